@@ -1,0 +1,1 @@
+"""The schema, its rules and their composition. Nothing here imports torch."""

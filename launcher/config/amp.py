@@ -1,0 +1,100 @@
+"""The precision settings behind `amp.*`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+LEVELS = ("O0", "O1", "O2", "O3")
+DTYPES = ("fp16", "bf16")
+OP_LISTS = ("low", "fp32", "follow", "widest")
+
+# Each mode with the dtype that it fixes. None leaves the choice to `amp.dtype` or the hardware.
+MODES: dict[str, str | None] = {
+    "must_keep_origin_dtype": None,
+    "force_fp16": "fp16",
+    "force_fp32": "fp16",
+    "allow_fp32_to_fp16": "fp16",
+    "allow_fp32_to_bf16": "bf16",
+    "allow_mix_precision": None,
+    "allow_mix_precision_fp16": "fp16",
+    "allow_mix_precision_bf16": "bf16",
+}
+
+_DTYPE_SPELLINGS = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class OpMoves:
+    """Ops to move into each list, such as `softmax` or `my_library::my_op`."""
+
+    low: list[str] = field(default_factory=list)
+    fp32: list[str] = field(default_factory=list)
+    follow: list[str] = field(default_factory=list)
+    widest: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class AMPConfig:
+    """How a model is cast and its loss scaled. `AMPConfig()` is off.
+
+    A field left at None is filled in from the others. The one exception is `allow_mix_precision` with no dtype,
+    whose dtype and scale stay None until the device is known.
+    """
+
+    enabled: bool | None = None
+    level: str | None = None
+    dtype: str | None = None
+    dynamic_loss_scaling: bool | None = None
+    init_scale: float | None = None
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    min_scale: float = 1.0
+    max_scale: float = 2.0**24
+    hysteresis: int = 1
+    max_skips: int = 50
+    precision_mode: str | None = None
+    ops: OpMoves = field(default_factory=OpMoves)
+    keep_fp32: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        if isinstance(self.ops, dict):
+            put("ops", OpMoves(**self.ops))
+        if self.precision_mode is not None:
+            put("precision_mode", self.precision_mode.lower())
+        if self.dtype is not None:
+            name = str(self.dtype).lower().removeprefix("torch.")
+            put("dtype", _DTYPE_SPELLINGS.get(name, name))
+        asked = self.enabled or self.dtype or self.precision_mode
+        put("level", str(self.level).upper() if self.level is not None else "O1" if asked else "O0")
+        if self.enabled is False and self.level in LEVELS:
+            put("level", "O0")
+        put("enabled", self.level != "O0")
+
+        if self.dtype is None:
+            if self.precision_mode == "allow_mix_precision":
+                return
+            put("dtype", MODES.get(self.precision_mode or "") or "fp16")
+        scaled = self.dtype == "fp16" and self.level != "O3" and self.precision_mode != "must_keep_origin_dtype"
+        if self.dynamic_loss_scaling is None:
+            put("dynamic_loss_scaling", scaled)
+        if self.init_scale is None:
+            usual = min(max(65536.0, self.min_scale), self.max_scale)
+            put("init_scale", usual if scaled or self.dynamic_loss_scaling else 1.0)
+
+    @classmethod
+    def default(cls) -> "AMPConfig":
+        """O1 in fp16 with a dynamic loss scale: the preset `amp=default`."""
+        return cls(enabled=True, dtype="fp16")
+
+    @classmethod
+    def bf16(cls) -> "AMPConfig":
+        """O1 in bf16, which needs no loss scale: the preset `amp=bf16`."""
+        return cls(enabled=True, dtype="bf16")
+
+    @classmethod
+    def fp16_static(cls, scale: float = 65536.0) -> "AMPConfig":
+        """O1 in fp16 with a fixed loss scale: the preset `amp=fp16_static`."""
+        return cls(enabled=True, dtype="fp16", dynamic_loss_scaling=False, init_scale=float(scale))

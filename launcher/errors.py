@@ -1,0 +1,43 @@
+"""Errors that are shown to the user as a message, without a traceback."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One broken rule: the settings at fault, the reason, and what to type instead."""
+
+    what: str
+    why: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"Cannot start: {self.what}.\n  {self.why}\n  {self.fix}"
+
+
+class Refusal(ValueError):
+    """The job cannot work as it was asked for. The command exits with status 2."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.problems))
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on, and the message says all there is to say. A restart would meet it again."""
+
+
+def refusal(what: str, why: str, fix: str) -> Refusal:
+    return Refusal(Problem(what, why, fix))
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` most likely misspells."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None

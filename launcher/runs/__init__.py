@@ -1,0 +1,1 @@
+"""What a run folder holds, and the views of it. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Recipes, data, the step, the loop and checkpoints. Nothing here knows Hydra or starts workers."""

@@ -1,0 +1,84 @@
+"""What a user writes: a model, its data and its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import Dataset
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimizer's part of a step, with a loss scale of its own.
+
+    `parameters` are what it trains: a module, parameters, or parameter groups. `loss(model, batch)` is like
+    `Recipe.loss`. The phase runs in every `every`-th step. `optimizer(parameter_groups)` replaces the configured one.
+    """
+
+    name: str
+    parameters: torch.nn.Module | Iterable[Any]
+    loss: Callable[[Any, Any], Any]
+    every: int = 1
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None
+
+
+class Recipe:
+    """A training job as one process would see it. Define `build_model`, `dataset` and `loss`; the rest is optional."""
+
+    def build_model(self) -> torch.nn.Module:
+        """The model, on the CPU. Several models go into a `torch.nn.ModuleDict`."""
+        raise NotImplementedError
+
+    def dataset(self, split: str) -> Dataset | None:
+        """The examples of "train" or "validation". None skips validation."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> Any:
+        """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false."""
+        raise NotImplementedError
+
+    def count(self, batch: Any) -> int:
+        """The items behind the means of `loss`, from the batch on the CPU. The default is its examples."""
+        from launcher.training.batches import count_examples
+
+        return count_examples(batch)
+
+    def collate(self, examples: Sequence[Any]) -> Any:
+        """One micro-batch from its examples. The default is torch's, extended to dataclasses."""
+        from launcher.training.batches import collate
+
+        return collate(examples)
+
+    def prepare(self) -> None:
+        """Runs once a node, before the rest. It may have a process of its own, so leave results on disk."""
+
+    def param_groups(self, model: Any) -> list[dict[str, Any]]:
+        """The optimizer's parameter groups."""
+        return [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad]}]
+
+    def phases(self, model: Any) -> list[Phase]:
+        """For several optimizers: what each trains, in the order in which they run within a step."""
+        return [Phase("main", self.param_groups(model), self.loss)]
+
+    def predict(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
+        """Tensors to keep from a validation micro-batch, for `summarize`."""
+        return {}
+
+    def summarize(self, means: dict[str, float], predictions: dict[str, torch.Tensor]) -> dict[str, float]:
+        """More validation metrics, from the whole set's means (with `loss`) and its joined predictions."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """State to keep in checkpoints: tensors, arrays, numbers, strings, and lists and dicts of them."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` returned."""
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Writes extra files into the run folder at the end. The model holds the final weights, in fp32."""
