@@ -1,0 +1,76 @@
+"""`_target_` values: `file.py:Name`, `pkg.module:Name` or `pkg.module.Name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """The file or module, and the name within it."""
+    source, _, name = target.rpartition(":" if ":" in target else ".")
+    return source, name
+
+
+def arguments_of(spec: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if key != "_target_"}
+
+
+def absolute_target(target: str) -> str:
+    """The same target, valid from any working directory."""
+    source, name = split_target(target)
+    return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else target
+
+
+def source_file(target: str) -> Path | None:
+    """The file that defines the target, found without importing anything."""
+    source, _ = split_target(target)
+    if source.endswith(".py"):
+        return Path(source)
+    top, *rest = source.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    if not rest:
+        return Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
+    # A package that is already imported may have extended its path.
+    for root in getattr(sys.modules.get(top), "__path__", None) or spec.submodule_search_locations or ():
+        base = Path(root, *rest)
+        for candidate in (base / "__init__.py", base.with_suffix(".py")):
+            if candidate.is_file():
+                return candidate
+    return None
+
+
+def load_target(target: str) -> Any:
+    source, name = split_target(target)
+    module = _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
+    return reduce(getattr, name.split("."), module)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The file gets its own name where that is free, so that its neighbours can import it and pickle can find it.
+    name = path.stem
+    taken = sys.modules.get(name)
+    if not name.isidentifier() or (taken is not None and getattr(taken, "__file__", None) != str(path)):
+        name = f"_recipe_{hashlib.sha1(str(path).encode()).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
