@@ -13,6 +13,8 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
 
 def dispatcher_ops() -> list[str]:
     """Every overload that the dispatcher knows, such as `aten::add.Tensor`."""
@@ -26,3 +28,34 @@ def has_kernel(overload: str, key: str) -> bool:
 
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Takes back a library's kernels now, rather than when it is collected."""
+    library._destroy()
+
+
+def cpu_has(dtype_name: str) -> bool:
+    """Whether torch's matrix kernels find instructions for "fp16" or "bf16" on this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype_name == "fp16":
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # oneDNN also claims bf16 on plain AVX-512, where it emulates it.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that the next autograd node made by this thread will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and number of the autograd node that the backward pass is running."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())

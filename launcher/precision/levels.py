@@ -1,0 +1,132 @@
+"""The precision of a run: one object that prepares the model and sets up its forward passes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from launcher.config import op_lists
+from launcher.config.amp import AMPConfig
+from launcher.errors import Problem, Refusal, nearest
+from launcher.precision import casting, cpu_fp16, modules, registry
+from launcher.precision.policy import casts, policy_for
+from launcher.torch_private import cpu_has
+
+TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+_serial = itertools.count()
+_cpu_has = cache(cpu_has)
+
+
+def warm() -> None:
+    """Does ahead of time the look-ups that no setting changes. It starts no threads and leaves CUDA alone."""
+    casting.warm()
+    cpu_fp16.kernels()
+    # The first registration imports a good part of torch.fx.
+    torch.library.Library("aten", "IMPL")
+
+
+def native_dtypes(device: torch.device) -> dict[str, bool]:
+    """Whether the device has instructions for "fp16" and for "bf16"."""
+    if device.type != "cuda":
+        return {"fp16": _cpu_has("fp16"), "bf16": _cpu_has("bf16")}
+    if torch.version.hip:
+        return {"fp16": True, "bf16": True}
+    capability = torch.cuda.get_device_capability(device)
+    return {"fp16": capability >= (5, 3), "bf16": capability >= (8, 0)}
+
+
+def settle(amp: AMPConfig, device: torch.device) -> AMPConfig:
+    """`amp` with nothing left open. Refuses what this device or this torch cannot do."""
+    if amp.dtype is None:
+        amp = dataclasses.replace(amp, dtype="bf16" if native_dtypes(device)["bf16"] else "fp16")
+    if not casts(amp):
+        return amp
+    problems = op_lists.check_moves(amp.ops) or _unknown_ops(amp)
+    if device.type == "cuda" and not (native := native_dtypes(device))[str(amp.dtype)]:
+        fix = "Use amp.level=O0."
+        if native["fp16"]:
+            mode = (amp.precision_mode or "").replace("bf16", "fp16")
+            fix = f"Use amp.dtype=fp16{f' amp.precision_mode={mode}' if mode else ''}, or amp.level=O0."
+        what = f"amp.dtype={amp.dtype} on {torch.cuda.get_device_name(device)}"
+        problems.append(Problem(what, f"This GPU has no {amp.dtype} instructions.", fix))
+    if problems:
+        raise Refusal(*problems)
+    return amp
+
+
+def _unknown_ops(amp: AMPConfig) -> list[Problem]:
+    problems = []
+    for op, name in op_lists.moved(amp.ops).items():
+        if casting.overloads(op):
+            continue
+        what, known = f"amp.ops.{name} names {op}", casting.names_in_torch()
+        if op in known:
+            why = "It takes no tensors, or changes or aliases them, so it cannot be cast."
+            problems.append(Problem(what, why, "Remove it, or name the module that calls it in amp.keep_fp32."))
+            continue
+        guess = nearest(op, (other for other in known if "::" in other or other in op_lists.LIST_OF))
+        fix = (f"Did you mean {guess}? " if guess else "") + "A custom op must be defined when the recipe is imported."
+        problems.append(Problem(what, f"Torch {torch.__version__} has no such op.", fix))
+    return problems
+
+
+class Precision:
+    """Runs a model at the level, dtype and mode of `amp`.
+
+    Several may be used in turn, provided that each backward pass comes before another one's forward pass.
+    """
+
+    def __init__(self, amp: AMPConfig, device: torch.device) -> None:
+        self.amp = settle(amp, device)
+        self.device = device
+        self.dtype_name = str(self.amp.dtype) if casts(self.amp) else "fp32"
+        self.dtype = TORCH_DTYPES[self.dtype_name]
+        self.policy = policy_for(self.amp)
+        owner = f"{self.policy.tag}-{next(_serial)}"
+        self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
+
+    def apply(self, model: torch.nn.Module) -> None:
+        """Prepares the model, once it is on its device. At O2 and O3 this rounds its weights, in place."""
+        if self.amp.level == "O0":
+            return
+        kept = modules.kept_modules(model, self.amp.keep_fp32)
+        if casts(self.amp):
+            modules.prepare(model, self._scope, str(self.amp.level), kept)
+
+    @contextmanager
+    def forward(self, observer: casting.Observer | None = None) -> Iterator[None]:
+        """The context for a forward pass and its loss. The backward pass belongs outside it."""
+        if self.dtype is torch.float32:
+            yield
+            return
+        scope = self._scope
+        if observer or registry.installed.owner != scope.owner:
+            self._install(observer)
+        nested, scope.in_forward = scope.in_forward, True
+        if not nested:
+            for forward in scope.forwards:
+                forward.was_outermost = False
+        try:
+            with torch.autocast(scope.device_type, self.dtype):
+                yield
+        finally:
+            scope.in_forward = nested
+            if observer:
+                self._install(None)
+
+    def close(self) -> None:
+        """Undoes everything but the rounding of the weights."""
+        modules.release(self._scope)
+        if registry.installed.owner == self._scope.owner:
+            registry.uninstall()
+
+    def _install(self, observer: casting.Observer | None) -> None:
+        kind = self.device.type
+        emulate = kind == "cpu" and self.dtype is torch.float16 and not native_dtypes(self.device)["fp16"]
+        kernels = casting.kernels(self.policy, kind, self.dtype, observer)
+        fast = cpu_fp16.kernels() if emulate else ()
+        registry.install(self._scope.owner, self.policy.tag, casting.KEYS[kind], kernels, fast)

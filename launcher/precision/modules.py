@@ -1,0 +1,164 @@
+"""Precision by module: low weights, fp32 islands, and the casts at the model's boundary."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.errors import Problem, Refusal, nearest
+from launcher.precision.casting import LOW_DTYPES
+from launcher.precision.registry import installed
+from launcher.structure import map_tensors
+from launcher.torch_private import BatchNorm, in_backward
+
+# By name, so that a library's own layers, such as LlamaRMSNorm, count too.
+_NORM_CLASS = re.compile(r"[A-Za-z]\w*Norm(\dd)?")
+
+
+@dataclass(eq=False)
+class Scope:
+    """What the wrapped modules of one precision share."""
+
+    owner: str
+    device_type: str
+    dtype: torch.dtype
+    low_model: bool
+    in_forward: bool = False
+    in_model: bool = False
+    forwards: list["CastForward"] = field(default_factory=list)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
+        # A copy of the model, such as an EMA or a teacher, runs under the same precision.
+        return self
+
+    def lower(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype) if tensor.dtype == torch.float32 else tensor
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in LOW_DTYPES else tensor
+
+
+class CastForward:
+    """Stands in for a module's `forward`.
+
+    Unlike a pair of hooks it can hold a `with` block around the call, which the compiler understands, and it keeps
+    the module on the short path of `Module.__call__`.
+    """
+
+    def __init__(self, module: nn.Module, scope: Scope, role: str) -> None:
+        self.module = module
+        self.scope = scope
+        self.role = role
+        self.replaced = vars(module).get("forward")
+        self.inner: Callable[..., Any] = module.forward
+        self.was_outermost = False
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        # Libraries read forward's signature to decide what to pass.
+        return self.inner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        scope = self.scope
+        # Activation checkpointing restores autocast for its second pass, which therefore counts as in use.
+        if installed.owner != scope.owner or not torch.is_autocast_enabled(scope.device_type):
+            return self.inner(*args, **kwargs)
+        if scope.in_model or not self._is_boundary():
+            return self._run(args, kwargs) if self.role else self.inner(*args, **kwargs)
+        if scope.low_model and self.role not in ("kept", "fp32_norm"):
+            args, kwargs = map_tensors(scope.lower, (args, kwargs))
+        scope.in_model = True
+        try:
+            return map_tensors(_widen, self._run(args, kwargs))
+        finally:
+            scope.in_model = False
+
+    def _is_boundary(self) -> bool:
+        # A checkpoint's second pass starts in the middle of the model, and must cast just as the first did.
+        if self.scope.in_forward and (torch.compiler.is_compiling() or not in_backward()):
+            self.was_outermost = True
+        return self.was_outermost
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self.role == "low_norm":
+            args, kwargs = map_tensors(self.scope.lower, (args, kwargs))
+        elif self.role:
+            args, kwargs = map_tensors(_widen, (args, kwargs))
+            with torch.autocast(self.scope.device_type, enabled=False):
+                result = self.inner(*args, **kwargs)
+            return result if self.role == "kept" else map_tensors(self.scope.lower, result)
+        return self.inner(*args, **kwargs)
+
+
+def kept_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
+    """The modules that `amp.keep_fp32` names, and all inside them."""
+    named = dict(model.named_modules(remove_duplicate=False)) if patterns else {}
+    kept: set[nn.Module] = set()
+    problems = []
+    for pattern in map(str, patterns):
+        matches = [module for name, module in named.items() if fnmatchcase(name, pattern)]
+        kept.update(inner for module in matches for inner in module.modules())
+        if not matches:
+            guess = nearest(pattern, filter(None, named), cutoff=0.3)
+            fix = (f"Did you mean {guess}? " if guess else "") + "`python -m launcher ops` prints the modules' names."
+            problems.append(Problem(f"amp.keep_fp32 names {pattern}", "No module of the model matches it.", fix))
+    if problems:
+        raise Refusal(*problems)
+    return kept
+
+
+def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module]) -> None:
+    """Casts the weights as the level asks, and wraps every module's `forward`."""
+    modules = list(model.modules())
+    norms = {module for module in modules if _is_norm(module)} if scope.low_model else set()
+    if scope.low_model:
+        _lower_weights(modules, scope.dtype, kept | norms if level == "O2" else kept, buffers=level == "O3")
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        role = ""
+        if module in kept:
+            role = "kept"
+        elif module in norms and level == "O3":
+            role = "low_norm"
+        elif module in norms and not isinstance(module, BatchNorm):
+            # Only batch norm has kernels for low inputs with fp32 weights on every device.
+            role = "fp32_norm"
+        forward = vars(module)["forward"] = CastForward(module, scope, role)
+        scope.forwards.append(forward)
+
+
+def release(scope: Scope) -> None:
+    """Gives the modules their own `forward` back."""
+    while scope.forwards:
+        forward = scope.forwards.pop()
+        attributes = vars(forward.module)
+        # If someone has wrapped ours since, it stays in their chain, where it no longer acts.
+        if attributes.get("forward") is forward:
+            del attributes["forward"]
+            if forward.replaced is not None:
+                attributes["forward"] = forward.replaced
+
+
+def _is_norm(module: nn.Module) -> bool:
+    named = any(_NORM_CLASS.fullmatch(kind.__name__) for kind in type(module).__mro__)
+    return isinstance(module, BatchNorm) or (named and next(module.children(), None) is None)
+
+
+def _lower_weights(modules: list[nn.Module], dtype: torch.dtype, spared: set[nn.Module], buffers: bool) -> None:
+    def tensors(module: nn.Module) -> list[torch.Tensor]:
+        return [*module.parameters(recurse=False), *(module.buffers(recurse=False) if buffers else ())]
+
+    # A weight that is tied to one in a spared module stays fp32.
+    stay = {id(tensor) for module in spared for tensor in tensors(module)}
+    for module in modules:
+        for tensor in tensors(module):
+            if id(tensor) not in stay and tensor.dtype in (torch.float32, *LOW_DTYPES):
+                tensor.data = tensor.data.to(dtype)
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()

@@ -1,0 +1,69 @@
+"""What a level, a mode and the moved ops ask of each op."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.config import op_lists as lists
+from launcher.config.amp import AMPConfig
+
+# low, fp32, widest: cast the inputs. round_trip: run low, and hand back the dtype that came in.
+# as_is: cast nothing, nor anything that the op calls. native: leave the op to torch.
+Action = Literal["low", "fp32", "widest", "round_trip", "as_is", "native"]
+
+_MOVES: dict[str, Action] = {"low": "low", "fp32": "fp32", "widest": "widest", "follow": "as_is"}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The action for every listed op. `tag` differs between policies that differ."""
+
+    actions: Mapping[str, Action]
+    tag: str
+
+    def list_of(self, op: str) -> str:
+        """The list that `op` is in under this policy, or "" if it is in none."""
+        action = self.actions.get(op)
+        if action is None:
+            return ""
+        if action == "native" and op in lists.PROMOTING:
+            return "widest"
+        return {"native": "follow", "as_is": "follow", "round_trip": "low"}.get(action, action)
+
+
+def casts(amp: AMPConfig) -> bool:
+    return amp.level != "O0" and amp.precision_mode != "must_keep_origin_dtype"
+
+
+def policy_for(amp: AMPConfig) -> Policy:
+    actions: dict[str, Action] = dict.fromkeys(sorted(lists.LIST_OF), "native")
+    if casts(amp):
+        for group, action in _preset(amp):
+            actions.update(dict.fromkeys(group, action))
+        for op, name in sorted(lists.moved(amp.ops).items()):
+            # O3's running statistics are low, so a cast would hand the op a copy of them.
+            if not (amp.level == "O3" and op in lists.STATEFUL):
+                actions[op] = _MOVES[name]
+    digest = hashlib.sha256(repr((amp.level, amp.dtype, actions, amp.keep_fp32)).encode())
+    return Policy(actions, f"amp-{digest.hexdigest()[:16]}")
+
+
+def _preset(amp: AMPConfig) -> list[tuple[frozenset[str], Action]]:
+    """Groups of ops with their action. A later entry wins."""
+    always: list[tuple[frozenset[str], Action]] = [
+        (lists.LOW, "low"),
+        (lists.FP32_ONLY, "fp32"),
+        (lists.SAME_DTYPE, "widest"),
+    ]
+    if amp.level in ("O2", "O3"):
+        # The model is low already. These casts only let its weights meet fp32 tensors, as they do in a loss.
+        return [*always, (lists.NORMS, "widest"), (lists.LOSSES, "fp32")]
+    computing = lists.LOW | lists.LOSSES | lists.NORMS | lists.WIDE_RANGE | lists.MILD | lists.LISTS["widest"]
+    if amp.precision_mode == "force_fp16":
+        return [*always, (computing, "low")]
+    if amp.precision_mode == "force_fp32":
+        return [*always, (computing | lists.STATEFUL, "fp32")]
+    if amp.precision_mode in ("allow_fp32_to_fp16", "allow_fp32_to_bf16"):
+        return [*always, (lists.LOW, "round_trip")]
+    return [*always, (lists.LISTS["fp32"], "fp32")]
