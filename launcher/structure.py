@@ -2,13 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-
-_LEAVES = frozenset({type(None), bool, int, float, str})
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -17,36 +15,50 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
     A container in which `fn` changed nothing comes back as the same object, so one that a model fills in for its
     caller, such as a cache, still works.
     """
+    return _walk(fn, value)[0]
+
+
+def _walk(fn: Callable[[torch.Tensor], Any], value: Any) -> tuple[Any, bool]:
+    """The mapped value, and whether it is new: torch.compile cannot compare containers with `is`."""
     if isinstance(value, torch.Tensor):
-        return fn(value)
-    kind = type(value)
-    if kind in _LEAVES:
-        return value
+        result = fn(value)
+        return result, result is not value
+    if value is None or isinstance(value, (int, float, str)):
+        return value, False
     if isinstance(value, (tuple, list)):
-        if isinstance(value, PackedSequence):
-            # batch_sizes must stay on the CPU, in int64.
-            data, order, back = map_tensors(fn, (value.data, value.sorted_indices, value.unsorted_indices))
-            return kind(data, value.batch_sizes, order, back)
-        items = [map_tensors(fn, item) for item in value]
-        for new, old in zip(items, value, strict=True):
-            if new is not old:
-                return kind(*items) if hasattr(value, "_fields") else kind(items)
-        return value
-    if isinstance(value, Mapping):
-        return _map_mapping(fn, value)
+        changes = _changes(fn, enumerate(value))
+        return (_new_sequence(value, changes), True) if changes else (value, False)
+    if isinstance(value, (dict, Mapping)):
+        changes = _changes(fn, value.items())
+        return (_new_mapping(value, changes), True) if changes else (value, False)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _map_dataclass(fn, value)
-    return value
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        changes = _changes(fn, [(name, getattr(value, name)) for name in names])
+        return (_new_dataclass(value, changes), True) if changes else (value, False)
+    return value, False
 
 
-def _changes(fn: Callable[[torch.Tensor], Any], items: Any) -> dict[Any, Any]:
-    return {key: new for key, old in items if (new := map_tensors(fn, old)) is not old}
+def _changes(fn: Callable[[torch.Tensor], Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    changes = {}
+    for key, old in items:
+        new, changed = _walk(fn, old)
+        if changed:
+            changes[key] = new
+    return changes
 
 
-def _map_mapping(fn: Callable[[torch.Tensor], Any], value: Mapping[Any, Any]) -> Any:
-    changes = _changes(fn, value.items())
-    if not changes:
-        return value
+def _new_sequence(value: Any, changes: dict[int, Any]) -> Any:
+    kind = type(value)
+    items = [changes.get(index, item) for index, item in enumerate(value)]
+    if kind is tuple or kind is list:
+        return kind(items)
+    if isinstance(value, PackedSequence):
+        # batch_sizes must stay on the CPU, in int64.
+        items[1] = value.batch_sizes
+    return kind(*items) if hasattr(value, "_fields") else kind(items)
+
+
+def _new_mapping(value: Mapping[Any, Any], changes: dict[Any, Any]) -> Any:
     kind: Any = type(value)
     if kind is dict:
         return {**value, **changes}
@@ -64,11 +76,7 @@ def _map_mapping(fn: Callable[[torch.Tensor], Any], value: Mapping[Any, Any]) ->
     return result
 
 
-def _map_dataclass(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    changes = _changes(fn, [(name, getattr(value, name)) for name in names])
-    if not changes:
-        return value
+def _new_dataclass(value: Any, changes: dict[str, Any]) -> Any:
     # dataclasses.replace would run __post_init__ again, and refuses fields with init=False.
     result = copy.copy(value)
     for name, new in changes.items():

@@ -1,0 +1,169 @@
+"""Watching one micro-batch: which ops ran where, and where each non-finite value came from."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from launcher.config.op_lists import plain_name
+from launcher.precision.casting import Kernel
+from launcher.precision.levels import TORCH_DTYPES, Precision
+from launcher.torch_private import TorchDispatchMode, next_node_number, running_node, schema, tree_leaves
+
+_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.float64: "fp64"}
+
+# How bad a tensor is. Masks are made of -inf on purpose, so it ranks lowest.
+_FINITE, _MINUS_INF, _INF, _NAN = range(4)
+_TAKE_MASKS = ("softmax", "attention", "logsumexp")
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """One call of an op.
+
+    `module` is "" for the model itself and None for code outside it. `op_list` is "" where no list applied.
+    `largest` is the largest magnitude among the results, and `limit` the largest that their dtype holds.
+    """
+
+    module: str | None
+    op: str
+    op_list: str
+    dtypes_in: tuple[str, ...]
+    dtypes_out: tuple[str, ...]
+    largest: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a non-finite value began. With no `record`, it was there before the forward pass."""
+
+    order: int
+    record: OpRecord | None = None
+    largest_input: float = 0.0
+    backward: bool = False
+
+
+def _floats(value: Any) -> list[torch.Tensor]:
+    return [
+        leaf
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, torch.Tensor) and leaf.dtype in _NAMES and leaf.layout == torch.strided
+        if not leaf.is_nested and not leaf.is_meta and leaf.numel()
+    ]
+
+
+def _measure(tensor: torch.Tensor) -> tuple[int, float]:
+    """How bad the tensor is, and its largest magnitude."""
+    low, high = map(float, torch.aminmax(tensor.detach()))
+    if math.isnan(low) or math.isnan(high):
+        return _NAN, math.nan
+    return _INF if high == math.inf else _MINUS_INF if low == -math.inf else _FINITE, max(abs(low), abs(high))
+
+
+def _dtypes(tensors: list[torch.Tensor]) -> tuple[str, ...]:
+    return tuple(_NAMES[tensor.dtype] for tensor in tensors)
+
+
+class Recorder(TorchDispatchMode):
+    """Records ops as the lists see them, and those that no list covers as the dispatcher does.
+
+    Each non-finite tensor carries its origin along, so one that never reaches the loss, such as a mask, is never
+    blamed.
+    """
+
+    def __init__(self, model: torch.nn.Module, precision: Precision) -> None:
+        super().__init__()
+        self.records: list[OpRecord] = []
+        self._model = model
+        self._precision = precision
+        self._stack: list[str | None] = [None]
+        self._busy = False
+        # By storage, which views share.
+        self._origins: dict[int, Origin] = {}
+        # From which autograd node on each module was the one running.
+        self._spans: list[tuple[int, str | None]] = [(-1, None)]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(self._entering(name), prepend=True))
+                    stack.enter_context(module.register_forward_hook(self._leaving, always_call=True))
+            stack.enter_context(self)
+            yield
+
+    def observe(self, name: str, kernel: Kernel) -> Kernel:
+        """The `Observer` for `Precision.forward`."""
+        op_list = self._precision.policy.list_of(name)
+        return lambda *args, **kwargs: self._record(name, op_list, kernel, args, kwargs)
+
+    def origin(self, tensor: torch.Tensor) -> Origin:
+        """Where the non-finite values in `tensor` began."""
+        return self._origins.get(tensor.untyped_storage().data_ptr(), Origin(order=-1))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = plain_name(schema(func).name)
+        if self._busy or func.is_view or "empty" in name or name == "_unsafe_view":
+            return func(*args, **(kwargs or {}))
+        policy = self._precision.policy
+        name = "to" if name == "_to_copy" else name.removeprefix("_").removeprefix("native_")
+        listed = torch.is_autocast_enabled(self._precision.device.type)
+        return self._record(name, policy.list_of(name) if listed else "", func, args, kwargs or {})
+
+    def _entering(self, name: str) -> Callable[..., None]:
+        def hook(*_: Any) -> None:
+            self._stack.append(name)
+            self._mark_span()
+
+        return hook
+
+    def _leaving(self, *_: Any) -> None:
+        self._stack.pop()
+        self._mark_span()
+
+    def _mark_span(self) -> None:
+        if (number := next_node_number()) >= self._spans[-1][0]:
+            self._spans.append((number, self._stack[-1]))
+
+    def _record(self, name: str, op_list: str, kernel: Kernel, args: Any, kwargs: Any) -> Any:
+        if self._busy:
+            return kernel(*args, **kwargs)
+        self._busy = True
+        try:
+            # Measured first, since an in-place op overwrites them.
+            inputs = [(tensor, *_measure(tensor)) for tensor in _floats((args, kwargs))]
+            result = kernel(*args, **kwargs)
+            if outputs := _floats(result):
+                self._note(name, op_list, inputs, outputs)
+            return result
+        finally:
+            self._busy = False
+
+    def _note(
+        self, name: str, op_list: str, inputs: list[tuple[torch.Tensor, int, float]], outputs: list[torch.Tensor]
+    ) -> None:
+        measures = [_measure(tensor) for tensor in outputs]
+        module, node = self._stack[-1], running_node()
+        if node and module is None:
+            name, module = node[0], self._spans[bisect.bisect(self._spans, node[1], key=lambda span: span[0]) - 1][1]
+        limit = min(torch.finfo(tensor.dtype).max for tensor in outputs)
+        dtypes_in = _dtypes([tensor for tensor, _, _ in inputs])
+        record = OpRecord(module, name, op_list, dtypes_in, _dtypes(outputs), max(measures)[1], limit)
+        self.records.append(record)
+
+        harmless = _MINUS_INF if any(word in name for word in _TAKE_MASKS) else _FINITE
+        suspects = [(state, self.origin(tensor)) for tensor, state, _ in inputs if state > harmless]
+        if suspects:
+            origin = min(suspects, key=lambda suspect: (suspect[0] == _MINUS_INF, suspect[1].order))[1]
+        else:
+            largest = max((size for _, state, size in inputs if state == _FINITE), default=0.0)
+            origin = Origin(len(self.records), record, largest, backward=node is not None)
+        for tensor, (state, _) in zip(outputs, measures, strict=True):
+            if state != _FINITE:
+                self._origins[tensor.untyped_storage().data_ptr()] = origin
