@@ -1,0 +1,17 @@
+# @package _global_
+recipe:
+  _target_: launcher.recipes.finetune:Finetune
+  model: distilbert/distilgpt2
+  data: null
+  text_field: text
+  context: 128
+  validation_tokens: 4096
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.00005
+scheduler:
+  name: linear
+clip_norm: 1.0
+global_batch_size: 8
+max_length:
+  epochs: 1

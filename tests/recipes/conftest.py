@@ -1,0 +1,80 @@
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.utils.data import DataLoader
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "amp-launcher"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def full_mnist():
+    folder = CHECKOUT.parent / "shared" / "data" / "mnist"
+    if not folder.is_dir():
+        pytest.skip("the full MNIST files are not in ../shared/data/mnist")
+    return folder
+
+
+class PlainLoop:
+    """A built-in recipe on its YAML's settings, trained without the launcher."""
+
+    def __init__(self, name, **arguments):
+        self.config = yaml.safe_load((CHECKOUT / "conf" / "recipe" / f"{name}.yaml").read_text())
+        self.arguments = dict(self.config["recipe"])
+        module, _, attribute = self.arguments.pop("_target_").partition(":")
+        self.recipe = getattr(import_module(module), attribute)(**self.arguments | arguments)
+        torch.manual_seed(0)
+
+    def start(self):
+        self.recipe.prepare()
+        self.model = self.recipe.build_model()
+        return self
+
+    def train(self, batches, **optimizer):
+        settings = self.config["optimizer"] | optimizer
+        build = getattr(torch.optim, settings.pop("_target_").removeprefix("torch.optim."))
+        phases = [
+            (phase, build(each.parameters() if isinstance(each, torch.nn.Module) else each, **settings))
+            for phase in self.recipe.phases(self.model)
+            for each in [phase.parameters]
+        ]
+        loader = DataLoader(self.recipe.dataset("train"), self.config["global_batch_size"], shuffle=True)
+        stream = (batch for _ in range(batches) for batch in loader)
+        self.model.train()
+        for _, batch in zip(range(batches), stream, strict=False):
+            for phase, optimizer in phases:
+                optimizer.zero_grad()
+                result = phase.loss(self.model, batch)
+                (result[0] if isinstance(result, tuple) else result).backward()
+                optimizer.step()
+        return self
+
+    @torch.no_grad()
+    def validate(self):
+        dataset = self.recipe.dataset("validation")
+        batch = next(iter(DataLoader(dataset, len(dataset))))
+        result = self.recipe.loss(self.model.eval(), batch)
+        loss, metrics = result if isinstance(result, tuple) else (result, {})
+        means = {name: float(value) for name, value in {"loss": loss, **metrics}.items()}
+        return means | self.recipe.summarize(means, self.recipe.predict(self.model, batch))
+
+
+@pytest.fixture
+def plain_loop():
+    return PlainLoop
