@@ -1,0 +1,2 @@
+_target_: launcher.runs.logger_tensorboard:TensorBoard
+log_dir: tensorboard

@@ -1,0 +1,110 @@
+"""Feeding a run's records to TensorBoard, MLflow or a user's logger, without ever holding up training."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from launcher.config.targets import arguments_of, load_target
+
+BATCH_SECONDS = 1.0
+MAX_BATCH = 1000
+MAX_WAITING = 200_000
+CLOSE_SECONDS = 60.0
+
+
+class Logger(Protocol):
+    """What `logger._target_` builds from the other `logger` keys. Only `log` is required.
+
+    All calls, the constructor's too, come from one thread beside training, so they may be slow.
+    """
+
+    def start(self, folder: Path, config: dict[str, Any]) -> None:
+        """Called first, with the run folder and the resolved config. A resumed run calls it again."""
+
+    def log(self, records: list[dict[str, Any]]) -> None:
+        """The next lines of metrics.jsonl. After a restart, the steps since the checkpoint come again."""
+
+    def close(self, status: str) -> None:
+        """Called last, with "completed", "failed" or "stopped"."""
+
+
+class Loggers:
+    """The configured logger, on a thread of its own. Its first failure is a warning, and turns it off."""
+
+    def __init__(self, spec: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]) -> None:
+        self._name = spec.get("_target_", "without a _target_")
+        self._warn = warn
+        self._waiting: deque[dict[str, Any]] = deque()
+        self._closing = threading.Event()
+        self._status = "failed"
+        self._warned = threading.Lock()
+        self._accepting = bool(spec)
+        # A daemon, so that a logger that hangs cannot keep the process alive.
+        self._thread = threading.Thread(target=self._serve, args=(spec, folder, config), name="logger", daemon=True)
+        if spec:
+            self._thread.start()
+
+    def log(self, record: dict[str, Any]) -> None:
+        if not self._accepting:
+            return
+        if len(self._waiting) < MAX_WAITING:
+            self._waiting.append(dict(record))
+        else:
+            self._give_up(f"fell {MAX_WAITING:,} records behind")
+
+    def close(self, status: str) -> None:
+        """Waits for the logger to take what is left, for `CLOSE_SECONDS` at most."""
+        if self._closing.is_set():
+            return
+        self._status = status
+        self._accepting = False
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join(CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self._give_up(f"did not finish within {CLOSE_SECONDS:g} seconds")
+
+    def _serve(self, spec: dict[str, Any], folder: Path, config: dict[str, Any]) -> None:
+        try:
+            logger: Logger = load_target(spec["_target_"])(**arguments_of(spec))
+            if hasattr(logger, "start"):
+                logger.start(folder, config)
+            try:
+                self._feed(logger)
+            except BaseException as error:
+                self._fail(error)
+                # The run goes on, and the logger should still hear how it ended.
+                self._closing.wait()
+            if hasattr(logger, "close"):
+                logger.close(self._status)
+        except BaseException as error:
+            self._fail(error)
+
+    def _feed(self, logger: Logger) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(BATCH_SECONDS)
+            while self._waiting:
+                logger.log([self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))])
+
+    def _fail(self, error: BaseException) -> None:
+        self._give_up(f"failed with {type(error).__name__}: {str(error).rstrip('.')}")
+        self._waiting.clear()
+
+    def _give_up(self, reason: str) -> None:
+        self._accepting = False
+        if self._warned.acquire(blocking=False):
+            self._warn(f"The logger {self._name} {reason}. It gets no more records; metrics.jsonl has them all.")
+
+
+def scalars(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """A record's finite numbers, named like `train/loss`, `train/generator/loss` and `validation/accuracy`."""
+    kind = record["kind"]
+    phases = record.get("phases") or {}
+    for prefix, fields in ((kind, record), *((f"{kind}/{name}", each) for name, each in phases.items())):
+        for name, value in fields.items():
+            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+                yield f"{prefix}/{name}", float(value)

@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import yaml
+
+from launcher.runs import loggers
+from launcher.runs.loggers import Loggers, scalars
+
+CHECKOUT = Path(__file__).parents[2]
+CONFIG = {"optimizer": {"lr": 0.5}, "logger": {"password": "hunter2"}}
+
+
+@pytest.fixture(autouse=True)
+def local_only(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+
+
+def option(name):
+    return yaml.safe_load((CHECKOUT / "conf" / "logger" / f"{name}.yaml").read_text())
+
+
+def steps(*numbers):
+    return [{"kind": "train", "step": step, "loss": step / 4, "grad_norm": None, "top@5": 1} for step in numbers]
+
+
+def validation(step):
+    return [{"kind": "validation", "step": step, "loss": 0.5, "accuracy": 0.75}]
+
+
+def run(spec, folder, records, status="completed"):
+    warnings = []
+    logger = Loggers(spec, folder, CONFIG, warnings.append)
+    for record in records:
+        logger.log(record)
+    logger.close(status)
+    return warnings
+
+
+def built_by(factory):
+    # `_target_` may be any callable, and this one passes its `call` on.
+    return {"_target_": "launcher_test_logger:build", "call": factory}
+
+
+@pytest.fixture(autouse=True)
+def builder_module(tmp_path, monkeypatch):
+    (tmp_path / "launcher_test_logger.py").write_text("def build(call):\n    return call()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_record_becomes_named_numbers():
+    record = {"kind": "train", "step": 3, "loss": None, "skipped": True, "overflow": {}, "phases": {"g": {"lr": 2}}}
+    assert dict(scalars(record)) == {"train/skipped": 1.0, "train/g/lr": 2.0}
+
+
+def test_none_does_nothing(tmp_path):
+    threads = set(threading.enumerate())
+    logger = Loggers(option("none"), tmp_path, CONFIG, pytest.fail)
+    logger.log(steps(1)[0])
+    assert set(threading.enumerate()) <= threads
+    logger.close("completed")
+
+
+def test_the_logger_in_the_docs_gets_every_record_in_order(tmp_path):
+    source = (CHECKOUT / "docs" / "reports.md").read_text().split("```python\n")[1].split("```")[0]
+    (tmp_path / "losses.py").write_text(source)
+    assert run({"_target_": f"{tmp_path}/losses.py:Losses", "name": "a.csv"}, tmp_path, steps(*range(2500))) == []
+    assert (tmp_path / "a.csv").read_text().splitlines() == [f"{step},{step / 4}" for step in range(2500)]
+
+
+def test_records_arrive_while_the_run_is_live(tmp_path):
+    arrived = threading.Event()
+
+    class OnlyLog:
+        def log(self, records):
+            arrived.set()
+
+    logger = Loggers(built_by(OnlyLog), tmp_path, CONFIG, pytest.fail)
+    logger.log(steps(1)[0])
+    assert arrived.wait(60)
+    logger.close("completed")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"_target_": "no_such_package.Logger"}, "No module named 'no_such_package'"),
+        ({"_target_": "sys.exit"}, "SystemExit"),
+        ({"_target_": "builtins.object"}, "no attribute 'log'"),
+        ({"_target_": "launcher.runs.logger_tensorboard:TensorBoard", "typo": 1}, "typo"),
+        ({"log_dir": "x"}, "without a _target_"),
+    ],
+)
+def test_a_logger_that_cannot_start_warns_once(tmp_path, spec, message):
+    (warning,) = run(spec, tmp_path, steps(1, 2))
+    assert message in warning
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "mlflow"])
+def test_a_missing_package_is_named(tmp_path, monkeypatch, name):
+    for module in {name, *(module for module in sys.modules if module.startswith(f"{name}."))}:
+        monkeypatch.setitem(sys.modules, module, None)
+    (warning,) = run(option(name), tmp_path, steps(1))
+    assert f"pip install {name}" in warning
+
+
+def test_a_logger_that_fails_warns_once_and_still_hears_the_end(tmp_path):
+    calls = []
+
+    class Broken:
+        def log(self, records):
+            calls.append("log")
+            raise OSError("disk full")
+
+        def close(self, status):
+            calls.append(status)
+            raise OSError("still full")
+
+    (warning,) = run(built_by(Broken), tmp_path, steps(*range(3000)), "stopped")
+    assert "OSError: disk full" in warning and calls == ["log", "stopped"]
+
+
+@pytest.mark.parametrize(("count", "message"), [(5, "did not finish"), (50, "fell 10 records behind")])
+def test_a_logger_that_hangs_holds_up_neither_training_nor_the_end(tmp_path, monkeypatch, count, message):
+    monkeypatch.setattr(loggers, "CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr(loggers, "MAX_WAITING", 10)
+    release = threading.Event()
+    try:
+        (warning,) = run(built_by(lambda: release.wait(60)), tmp_path, steps(*range(count)))
+    finally:
+        release.set()
+    assert message in warning
+
+
+def test_tensorboard_reads_each_step_once_through_a_restart_and_a_resume(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    assert run(option("tensorboard"), tmp_path, steps(1, 2, 3) + steps(2, 3, 4), "stopped") == []
+    assert run(option("tensorboard"), tmp_path, steps(4, 5) + validation(5)) == []
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(each.step, each.value) for each in events.Scalars("train/loss")] == [(n, n / 4) for n in range(1, 6)]
+    assert [(each.step, each.value) for each in events.Scalars("validation/accuracy")] == [(5, 0.75)]
+    assert "train/grad_norm" not in events.Tags()["scalars"]
+
+
+def test_tensorboard_needs_no_torch(tmp_path):
+    pytest.importorskip("tensorboard")
+    code = (
+        "import pathlib, sys; from launcher.runs.loggers import Loggers\n"
+        f"logger = Loggers({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
+        f"logger.log({steps(1)[0]}); logger.close('completed'); print('torch' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=CHECKOUT, capture_output=True, timeout=60)
+    assert result.stdout.strip() == b"False"
+
+
+def test_mlflow_reads_one_run_through_a_restart_and_a_resume(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    pytest.importorskip("alembic")
+    folder = tmp_path / "my run"
+    folder.mkdir()
+    assert run(option("mlflow"), folder, steps(1, 2, 3) + steps(2, 3, 4), "stopped") == []
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    run_id = json.loads((folder / "mlflow.json").read_text())["run_id"]
+    assert client.get_run(run_id).info.status == "KILLED"
+
+    assert run(option("mlflow"), folder, steps(*range(4, 701)) + validation(700)) == []
+    (result,) = client.search_runs([client.get_experiment_by_name("amp-launcher").experiment_id])
+    assert (result.info.run_id, result.info.run_name, result.info.status) == (run_id, "my run", "FINISHED")
+    history = sorted((each.step, each.value) for each in client.get_metric_history(run_id, "train/loss"))
+    assert history == [(step, step / 4) for step in range(1, 701)]
+    assert result.data.metrics["validation/accuracy"] == 0.75 and result.data.metrics["train/top_5"] == 1
+    assert result.data.params == {"optimizer.lr": "0.5", "logger.password": "***"}
+    assert list(Path.cwd().iterdir()) == []
