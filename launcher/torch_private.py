@@ -1,5 +1,6 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ def schema(op: Any) -> torch.FunctionSchema:
 def unregister(library: torch.library.Library) -> None:
     """Takes back a library's kernels now, rather than when it is collected."""
     library._destroy()
+
+
+def never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of `function` and all it calls, without the import and call cost of `disable`."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def cpu_has(dtype_name: str) -> bool:

@@ -32,7 +32,7 @@ def print_trace(records: Sequence[OpRecord]) -> None:
     """One row for each op of each module. Calls that differ only in magnitude share a row."""
     modules: dict[str | None, dict[tuple[str, ...], list[OpRecord]]] = {}
     for record in records:
-        key = (record.op, record.op_list or "-", _dtypes(record.dtypes_in), _dtypes(record.dtypes_out))
+        key: tuple[str, ...] = (record.op, record.op_list or "-", _dtypes(record.dtypes_in), _dtypes(record.dtypes_out))
         modules.setdefault(record.module, {}).setdefault(key, []).append(record)
 
     table = Table(box=None, pad_edge=False)

@@ -18,20 +18,20 @@ LOW = _ops("""
 
 # The fp32 list, in the groups that levels and modes tell apart.
 LOSSES = _ops("""
-    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss
-    hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss nll_loss2d nll_loss2d_forward
-    nll_loss_forward nll_loss_nd poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
+    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss hinge_embedding_loss
+    huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss nll_loss2d nll_loss2d_forward nll_loss_forward
+    nll_loss_nd poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
 """)
 NORMS = _ops("group_norm layer_norm native_group_norm native_layer_norm rms_norm")
 WIDE_RANGE = _ops("""
     acos acosh arccos arccosh arcsin arcsinh arctanh asin asinh atanh corrcoef cosh cosine_similarity cov cumprod
     cumsum cumulative_trapezoid digamma dist erfc erfinv exp exp2 expm1 float_power frobenius_norm i0 ldexp lgamma
     linalg__powsum linalg_vector_norm log log10 log1p log2 log_softmax logaddexp logaddexp2 logcumsumexp logit
-    logsumexp mvlgamma nansum norm norm_except_dim pairwise_distance polygamma pow prod reciprocal renorm rsqrt sinh
-    softmax softplus special_digamma special_entr special_erfc special_erfinv special_exp2 special_expm1
-    special_gammaln special_i0 special_i0e special_i1 special_i1e special_log1p special_log_softmax special_logit
-    special_logsumexp special_multigammaln special_ndtr special_polygamma special_psi special_softmax special_xlog1py
-    special_xlogy square std std_mean sum tan trapezoid trapz var var_mean xlogy
+    logsumexp mvlgamma nanmean nansum norm norm_except_dim pairwise_distance polygamma pow prod reciprocal renorm rsqrt
+    sinh softmax softplus special_digamma special_entr special_erfc special_erfinv special_exp2 special_expm1
+    special_gammaln special_i0 special_i0e special_log1p special_log_softmax special_logit special_logsumexp
+    special_multigammaln special_ndtr special_polygamma special_psi special_softmax special_xlog1py special_xlogy
+    square std std_mean sum tan trapezoid trapz var var_mean xlogy
 """)
 # Some device has no usable fp16 or bf16 kernel for these, so they run in fp32 at every level and in every mode.
 FP32_ONLY = _ops("""
@@ -49,7 +49,7 @@ FP32_ONLY = _ops("""
     pinverse poisson polar qr quantile rrelu segment_reduce slogdet smm special_airy_ai special_bessel_j0
     special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
     special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_erfcx special_gammainc special_gammaincc
-    special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l
+    special_hermite_polynomial_h special_hermite_polynomial_he special_i1 special_i1e special_laguerre_polynomial_l
     special_legendre_polynomial_p special_log_ndtr special_modified_bessel_i0 special_modified_bessel_i1
     special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri special_scaled_modified_bessel_k0
     special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
@@ -64,8 +64,8 @@ PROMOTING = _ops("""
     sub subtract true_divide vstack where
 """)
 SAME_DTYPE = _ops("""
-    cartesian_prod cross heaviside index_add index_copy index_put index_reduce isclose lerp linalg_cross masked_scatter
-    meshgrid prelu put scatter scatter_add scatter_reduce
+    cartesian_prod cross embedding_bag heaviside index_add index_copy index_put index_reduce isclose lerp linalg_cross
+    masked_scatter meshgrid prelu put scatter scatter_add scatter_reduce
 """)
 
 # The follow list: ops that compute, ops that update an argument unannounced, and ops that only move or test values.
@@ -74,8 +74,8 @@ MILD = _ops("""
     amin aminmax arctan atan avg_pool1d avg_pool2d celu clamp clamp_max clamp_min clip cos cummax cummin deg2rad diff
     dropout elu erf feature_alpha_dropout feature_dropout gelu glu gradient hardshrink hardsigmoid hardswish hardtanh
     leaky_relu log_sigmoid log_sigmoid_forward max max_pool1d max_pool1d_with_indices max_pool2d
-    max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean min mish nanmean native_dropout neg negative
-    rad2deg relu relu6 selu sigmoid silu sin sinc softshrink special_erf special_expit special_sinc sqrt tanh threshold
+    max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean min mish native_dropout neg negative rad2deg relu
+    relu6 selu sigmoid silu sin sinc softshrink special_erf special_expit special_sinc sqrt tanh threshold
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d
 """)
@@ -87,20 +87,19 @@ EXACT = _ops("""
     all angle any argmax argmin argsort argwhere as_strided_scatter atleast_1d atleast_2d atleast_3d batch_norm_elemt
     batch_norm_stats bernoulli bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
     bitwise_xor broadcast_tensors bucketize cauchy ceil chalf channel_shuffle clone col2im combinations conj_physical
-    constant_pad_nd copy count_nonzero data diag diag_embed diagflat diagonal_scatter embedding embedding_bag
-    embedding_renorm empty_like eq exponential fft_fftshift fft_ifftshift fill fix flatten_dense_tensors flip fliplr
-    flipud floor frac frexp full_like gather gcd ge geometric glu_jvp greater greater_equal gt hash_tensor im2col index
-    index_fill index_select isfinite isin isinf isnan isneginf isposinf isreal kthvalue lcm le less less_equal lift
-    linspace log_normal logical_and logical_not logical_or logical_xor logspace lt masked_fill masked_select
-    max_unpool2d max_unpool3d median mode msort multinomial nan_to_num nanmedian native_channel_shuffle ne
-    nested_to_padded_tensor new_empty new_empty_strided new_full new_ones new_zeros nextafter nonzero nonzero_numpy
-    nonzero_static normal normal_functional not_equal one_hot ones_like pad pad_sequence pixel_shuffle pixel_unshuffle
-    rand_like randint_like randn_like random reflection_pad1d reflection_pad2d reflection_pad3d repeat
-    repeat_interleave replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90 round
-    rrelu_with_noise_functional searchsorted select_scatter set sgn sign signbit slice_scatter sort special_round
-    sum_to_size take take_along_dim tile to_dense to_padded_tensor topk tril triu trunc type_as unflatten_dense_tensors
-    uniform unique_consecutive unique_dim unique_dim_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes zero
-    zeros_like
+    constant_pad_nd copy count_nonzero data diag diag_embed diagflat diagonal_scatter embedding embedding_renorm
+    empty_like eq exponential fft_fftshift fft_ifftshift fill fix flatten_dense_tensors flip fliplr flipud floor frac
+    frexp full_like gather gcd ge geometric glu_jvp greater greater_equal gt hash_tensor im2col index index_fill
+    index_select isfinite isin isinf isnan isneginf isposinf isreal kthvalue lcm le less less_equal lift linspace
+    log_normal logical_and logical_not logical_or logical_xor logspace lt masked_fill masked_select max_unpool2d
+    max_unpool3d median mode msort multinomial nan_to_num nanmedian native_channel_shuffle ne nested_to_padded_tensor
+    new_empty new_empty_strided new_full new_ones new_zeros nextafter nonzero nonzero_numpy nonzero_static normal
+    normal_functional not_equal one_hot ones_like pad pad_sequence pixel_shuffle pixel_unshuffle rand_like randint_like
+    randn_like random reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
+    replication_pad2d replication_pad3d resize resize_as roll rot90 round rrelu_with_noise_functional searchsorted
+    select_scatter set sgn sign signbit slice_scatter sort special_round sum_to_size take take_along_dim tile to_dense
+    to_padded_tensor topk tril triu trunc type_as unflatten_dense_tensors uniform unique_consecutive unique_dim
+    unique_dim_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes zero zeros_like
 """)
 
 GROUPS: dict[str, tuple[frozenset[str], ...]] = {

@@ -9,7 +9,7 @@ import torch
 
 from launcher.config import op_lists as lists
 from launcher.precision.policy import Action, Policy
-from launcher.torch_private import dispatcher_ops, has_kernel, schema
+from launcher.torch_private import dispatcher_ops, has_kernel, never_compile, schema
 
 Kernel = Callable[..., Any]
 # Given an op's name and its kernel, returns a kernel that also watches the call.
@@ -99,7 +99,8 @@ def _kernel(
     target = torch.float32 if action == "fp32" else low
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if action == "as_is":
+        # A dtype that the caller spelled out wins, as it does under torch's own autocast.
+        if action == "as_is" or kwargs.get("dtype") is not None:
             return op(*args, **kwargs)
         given = _widest([*args, *kwargs.values()]) if action in ("widest", "round_trip") else None
         dtype = given if action == "widest" else target
@@ -111,6 +112,8 @@ def _kernel(
 
     call = watch(run) if watch else run
 
+    # After a graph break the compiler would take this frame, deep inside the dispatcher, for the user's code.
+    @never_compile
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # With autocast off the call goes on to the real kernel, and whatever that calls is not cast again.
         torch.set_autocast_enabled(device_type, False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from launcher.precision.casting import Kernel
+from launcher.torch_private import never_compile
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # Linear layers, recurrent layers, einsum and transposed convolutions all come down to these.
@@ -39,6 +40,7 @@ def _widened(original: Any, rounded: int) -> Kernel:
     def widen(value: Any) -> Any:
         return value.float() if isinstance(value, torch.Tensor) and value.dtype is half else value
 
+    @never_compile
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Mixed operands are the caller's mistake, which the original reports just as a GPU would.
         if args[0].dtype is not half or any(

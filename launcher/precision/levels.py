@@ -17,6 +17,10 @@ from launcher.torch_private import cpu_has
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
+# Some releases cache a cast made under no_grad and reuse it later, which silently drops that weight's gradient.
+# This is the first that we have seen not to.
+_CACHE_CASTS = torch.__version__ >= "2.13"
+
 _serial = itertools.count()
 _cpu_has = cache(cpu_has)
 
@@ -111,7 +115,7 @@ class Precision:
             for forward in scope.forwards:
                 forward.was_outermost = False
         try:
-            with torch.autocast(scope.device_type, self.dtype):
+            with torch.autocast(scope.device_type, self.dtype, cache_enabled=_CACHE_CASTS):
                 yield
         finally:
             scope.in_forward = nested

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from launcher.config.amp import AMPConfig
+from launcher.precision.levels import Precision
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def precise():
+    """Makes a Precision from `amp.*` settings, applies it to a model if given one, and closes it after the test."""
+    made = []
+
+    def make(model=None, device="cpu", **settings):
+        made.append(Precision(AMPConfig(**settings), torch.device(device)))
+        if model is not None:
+            made[-1].apply(model.to(device))
+        return made[-1]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield make
+    for precision in reversed(made):
+        precision.close()
+    torch.set_num_threads(threads)
