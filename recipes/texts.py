@@ -16,7 +16,7 @@ PIECE = 1 << 16
 
 # A decoder reads ahead, so its error would not tell the line. Bad bytes become NUL, which no text file holds.
 _BAD_BYTES_TO_NUL = "amp-launcher.nul"
-codecs.register_error(_BAD_BYTES_TO_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_BAD_BYTES_TO_NUL, lambda error: ("\0", error.end))
 
 
 def find_files(data: str) -> list[Path]:

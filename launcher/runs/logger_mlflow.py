@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from launcher.runs.report_settings import flat_settings
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 # MLflow's limits for one request.
 _MAX_METRICS, _MAX_PARAMS, _MAX_VALUE = 1000, 100, 500
+# Setting up a database goes through Alembic's globals, which the jobs of a sweep may share.
+_SETTING_UP = threading.Lock()
 
 
 class MLflow:
@@ -36,7 +39,8 @@ class MLflow:
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
         folder = folder.resolve()
-        self._client = self._mlflow.MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
+        with _SETTING_UP:
+            self._client = self._mlflow.MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
         self._state_path = folder / "mlflow.json"
         if not self._continue_run():
             self._create_run(folder, config)
@@ -89,11 +93,11 @@ class MLflow:
             return experiment.experiment_id
         try:
             return self._client.create_experiment(self._experiment, None if self._uri else str(folder / "mlartifacts"))
-        except self._mlflow.MlflowException as error:
-            # Another job of the sweep got there first.
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-            return self._client.get_experiment_by_name(self._experiment).experiment_id
+        except self._mlflow.MlflowException:
+            # Another job of the sweep may have got there first.
+            if experiment := self._client.get_experiment_by_name(self._experiment):
+                return experiment.experiment_id
+            raise
 
     def _save_state(self) -> None:
         partial = self._state_path.with_suffix(".json.tmp")

@@ -45,12 +45,16 @@ def line_chart(
     high = min(max(float(trace.curve.values.max()) for trace in traces), _LARGEST)
     last_step = max(last_step, 1, *(float(trace.curve.steps[-1]) for trace in traces))
     chart = leather.Chart()
-    chart.set_x_scale(_Scale(0, last_step, [t for t in _round_ticks(0, last_step, least=1) if t <= last_step], _short))
-    chart.set_y_scale(y_scale := _value_scale(low, high, axis))
+    chart.set_x_scale(
+        _Scale(0, last_step, [t for t in _round_ticks(0, last_step, least=1) if t <= last_step], _step_label)
+    )
+    typical = min(float(np.quantile(trace.curve.values, 0.5, method="lower")) for trace in traces)
+    chart.set_y_scale(y_scale := _value_scale(low, typical, high, axis))
+    layers = []
 
     def add(steps: np.ndarray, values: np.ndarray, shape: leather.Shape) -> None:
         points = zip(steps.clip(0).tolist(), values.clip(y_scale.low, y_scale.high).tolist(), strict=True)
-        chart.add_series(leather.Series(list(points)), shape)
+        layers.append((leather.Series(list(points)), shape))
 
     buckets = min(max(_POINTS // (2 * len(traces)), 20), 400)
     for trace in reversed(traces):
@@ -72,7 +76,7 @@ def line_chart(
             # One mark a pixel shows as much as all of them.
             _, firsts = np.unique((marks * WIDTH / last_step).astype(int), return_index=True)
             add(marks[firsts].clip(max=last_step), np.full(len(firsts), y_scale.high), rule)
-    return _svg(chart, HEIGHT)
+    return _svg(chart, layers, HEIGHT)
 
 
 def rank_chart(ranks: Sequence[int], seconds: dict[str, np.ndarray]) -> str:
@@ -83,11 +87,13 @@ def rank_chart(ranks: Sequence[int], seconds: dict[str, np.ndarray]) -> str:
     chart = leather.Chart()
     ticks = [tick for tick in _round_ticks(0, longest) if tick <= longest]
     chart.set_x_scale(_Scale(0, longest, ticks, lambda value: f"{_short(value)} s"))
-    chart.set_y_scale(leather.Ordinal(labels))
+    chart.set_y_scale(leather.Ordinal(labels[::-1]))
     # Every bar starts at zero, so the longest goes underneath.
-    for color, end in reversed(list(zip(PART_COLORS.values(), ends.tolist(), strict=True))):
-        chart.add_series(leather.Series(list(zip(end, labels, strict=True))), _Bars(color))
-    return _svg(chart, 92 + max(min(40 * len(ranks), HEIGHT - 92), 16 * len(ranks)))
+    layers = [
+        (leather.Series(list(zip(end, labels, strict=True))), _Bars(color))
+        for color, end in zip(PART_COLORS.values(), ends.tolist(), strict=True)
+    ]
+    return _svg(chart, layers[::-1], 74 + max(min(40 * len(ranks), HEIGHT - 74), 16 * len(ranks)))
 
 
 def _extremes(curve: Curve, buckets: int) -> tuple[np.ndarray, np.ndarray]:
@@ -139,11 +145,11 @@ class _Scale(leather.Scale):
         return self._label(value)
 
 
-def _value_scale(low: float, high: float, axis: str) -> _Scale:
+def _value_scale(low: float, typical: float, high: float, axis: str) -> _Scale:
     if axis == "log2" and low > 1e-300:
         # The room above keeps the line clear of the marks for skipped steps.
         return _log_scale(math.ceil(math.log2(low)) - 1, math.floor(math.log2(high)) + 1, 2.0, _power_of_two)
-    if axis == "auto" and low > 1e-300 and high > 200 * low:
+    if axis == "auto" and low > 1e-300 and high > 50 * typical:
         return _log_scale(math.floor(math.log10(low)), math.ceil(math.log10(high)), 10.0, _short)
     if axis == "zero":
         low = min(low, 0)
@@ -172,6 +178,10 @@ def _short(value: float) -> str:
         if size <= abs(value) < 1000 * size:
             return f"{value / size:.7g}{suffix}"
     return f"{value:.7g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def _step_label(value: float) -> str:
+    return _short(value) if value else "step 0"
 
 
 def _power_of_two(value: float) -> str:
@@ -211,8 +221,11 @@ class _Rules(_WithoutLegend, leather.Shape):
         return ET.Element("path", {"class": self.name, "d": "".join(strokes)})
 
 
-def _svg(chart: leather.Chart, height: int) -> str:
-    # The view leaves out most of the margin that leather keeps for a title.
-    root = ET.Element("svg", viewBox=f"8 16 {WIDTH - 8} {height - 34}", role="img")
-    root.append(chart.to_svg_group(WIDTH, height))
+def _svg(chart: leather.Chart, layers: list[tuple[leather.Series, leather.Shape]], height: int) -> str:
+    for series, shape in layers:
+        chart.add_series(series, shape)
+    legend = leather.theme.legend_font_char_height + leather.theme.legend_gap if len(layers) > 1 else 0
+    # The view leaves out most of the margin that leather keeps for a title, and its empty legend.
+    root = ET.Element("svg", viewBox=f"8 {12 + legend} {WIDTH - 8} {height - 30}", role="img")
+    root.append(chart.to_svg_group(WIDTH, height + legend))
     return ET.tostring(root, encoding="unicode")

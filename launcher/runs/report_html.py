@@ -28,7 +28,7 @@ svg{display:block;width:100%}svg>g>rect{fill:none}svg text{font:13px system-ui,s
 .table{overflow-x:auto;margin-top:12px}table{border-collapse:collapse;width:100%;font-variant-numeric:tabular-nums}
 th,td{padding:6px 14px;text-align:left;vertical-align:top}td{border-top:1px solid var(--rule);white-space:pre-wrap}
 th{font-size:12px;color:var(--soft);font-weight:600}td span{white-space:nowrap}
-dl{columns:340px;margin:0;font-size:13px}dl div{display:flex;gap:12px;justify-content:space-between;
+dl{columns:340px;column-gap:36px;margin:0;font-size:13px}dl div{display:flex;gap:12px;justify-content:space-between;
 break-inside:avoid;padding:3px 0;border-bottom:1px solid var(--rule)}
 dt{color:var(--soft);overflow-wrap:anywhere}dd{margin:0;text-align:right;overflow-wrap:anywhere}
 .status{font-size:12px;font-weight:600;padding:2px 9px;border-radius:10px;background:#8883;vertical-align:middle}

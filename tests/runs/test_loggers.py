@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -177,3 +178,16 @@ def test_mlflow_reads_one_run_through_a_restart_and_a_resume(tmp_path):
     assert result.data.metrics["validation/accuracy"] == 0.75 and result.data.metrics["train/top_5"] == 1
     assert result.data.params == {"optimizer.lr": "0.5", "logger.password": "***"}
     assert list(Path.cwd().iterdir()) == []
+
+
+def test_jobs_side_by_side_each_get_their_mlflow_run(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    pytest.importorskip("alembic")
+    folders = [tmp_path / name for name in ("lr=0.1,a", "b")]
+    for folder in folders:
+        folder.mkdir()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda folder: run(option("mlflow"), folder, steps(1, 2)), folders)) == [[], []]
+    for folder in folders:
+        run_id = json.loads((folder / "mlflow.json").read_text())["run_id"]
+        assert mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").get_run(run_id).data.metrics["train/loss"] == 0.5
