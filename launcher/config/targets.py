@@ -51,8 +51,11 @@ def source_file(target: str) -> Path | None:
 
 def load_target(target: str) -> Any:
     source, name = split_target(target)
-    module = _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
-    return reduce(getattr, name.split("."), module)
+    return reduce(getattr, name.split("."), import_source(source))
+
+
+def import_source(source: str) -> ModuleType:
+    return _import_file(Path(source).absolute()) if source.endswith(".py") else importlib.import_module(source)
 
 
 def _import_file(path: Path) -> ModuleType:

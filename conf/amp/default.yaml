@@ -1,0 +1,4 @@
+enabled: true
+level: O1
+dtype: fp16
+dynamic_loss_scaling: null

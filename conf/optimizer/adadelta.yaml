@@ -1,0 +1,2 @@
+_target_: torch.optim.Adadelta
+lr: 1.0

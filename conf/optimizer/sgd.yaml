@@ -1,0 +1,2 @@
+_target_: torch.optim.SGD
+lr: 0.01

@@ -1,0 +1,108 @@
+"""Checks of `recipe.*` and `optimizer.*` that need no import: the recipe's source is read, not run."""
+
+import ast
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.config.schema import Config, show
+from launcher.config.targets import arguments_of, source_file, split_target
+from launcher.errors import Problem, nearest
+
+_SHARED = ("lr", "weight_decay", "maximize", "foreach", "differentiable")
+_ADAM = (*_SHARED, "betas", "eps", "amsgrad", "capturable", "fused")
+OPTIMIZER_ARGUMENTS = {
+    "torch.optim.SGD": (*_SHARED, "momentum", "dampening", "nesterov", "fused"),
+    "torch.optim.Adam": (*_ADAM, "decoupled_weight_decay"),
+    "torch.optim.AdamW": _ADAM,
+    "torch.optim.Adadelta": (*_SHARED, "rho", "eps", "capturable"),
+}
+
+# The built-in recipes' arguments that name a file or folder.
+BUILT_IN_PATHS = ("data_dir", "data")
+
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "int": ((int,), "a whole number"),
+    "float": ((int, float), "a number"),
+    "bool": ((bool,), "true or false"),
+}
+
+
+def is_built_in(target: str) -> bool:
+    return target.startswith("launcher.recipes.")
+
+
+def check_arguments(config: Config) -> list[Problem]:
+    if config.script:
+        return []
+    return [*_check_recipe(config.recipe), *_check_optimizer(config.optimizer)]
+
+
+def recipe_arguments(spec: dict[str, Any]) -> set[str]:
+    """The names that the recipe is known to take, from its YAML and its source."""
+    target = spec.get("_target_", "")
+    path = source_file(target)
+    return {*arguments_of(spec), *((_read_constructor(path, split_target(target)[1]) if path else None) or ())}
+
+
+def unknown_arguments(group: str, owner: str, given: Collection[str], known: Collection[str]) -> Iterator[Problem]:
+    for name in given:
+        if name not in known:
+            guess = nearest(name, known)
+            fix = f"Did you mean {group}.{guess}?" if guess else f"It takes {', '.join(known) or 'no arguments'}."
+            yield Problem(f"{group}.{name}", f"{owner} has no argument {name}.", fix)
+
+
+def _check_optimizer(spec: dict[str, Any]) -> Iterator[Problem]:
+    target, arguments = spec.get("_target_", ""), arguments_of(spec)
+    if target in OPTIMIZER_ARGUMENTS:
+        yield from unknown_arguments("optimizer", target, arguments, OPTIMIZER_ARGUMENTS[target])
+        for name in ("lr", "weight_decay", "momentum", "eps", "rho"):
+            value = arguments.get(name, 0)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+                fix = f"Give optimizer.{name} a finite number, 0 or more."
+                yield Problem(f"optimizer.{name}={show(value)}", "That is out of range.", fix)
+
+
+def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
+    target, arguments = spec.get("_target_", ""), arguments_of(spec)
+    source, name = split_target(target)
+    if not source or not name or name == "py":
+        yield Problem(f"recipe={target}", "That names no class.", "Use recipe=FILE.py:CLASS or recipe=MODULE:CLASS.")
+        return
+    path = source_file(target)
+    if path is not None and not path.is_file():
+        yield Problem(f"recipe={target}", f"There is no file {path}.", "Check the path.")
+        return
+    for key in BUILT_IN_PATHS if is_built_in(target) else ():
+        if arguments.get(key) is not None and not Path(str(arguments[key])).exists():
+            yield Problem(f"recipe.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
+    annotations = _read_constructor(path, name) if path else None
+    if annotations is None:
+        return
+    yield from unknown_arguments("recipe", name, arguments, annotations)
+    for key, value in arguments.items():
+        types, words = _TYPES.get(annotations.get(key, "").removesuffix(" | None"), ((), ""))
+        if types and value is not None and type(value) not in types:
+            yield Problem(f"recipe.{key}={show(value)}", f"{name} takes {words} there.", f"Give recipe.{key} {words}.")
+
+
+def _read_constructor(path: Path, name: str) -> dict[str, str] | None:
+    """Each argument's annotation, or None where only importing the class can tell."""
+    try:
+        module = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+    classes = [node for node in module.body if isinstance(node, ast.ClassDef) and node.name == name]
+    if len(classes) != 1 or classes[0].decorator_list:
+        return None
+    for node in classes[0].body:
+        if (
+            isinstance(node, ast.FunctionDef)
+            and node.name == "__init__"
+            and not (node.args.kwarg or node.decorator_list)
+        ):
+            parameters = [*node.args.args[1:], *node.args.kwonlyargs]
+            return {item.arg: ast.unparse(item.annotation) if item.annotation else "" for item in parameters}
+    return None

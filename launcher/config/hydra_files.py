@@ -1,0 +1,115 @@
+"""Finding config files and groups through Hydra. All use of Hydra's internals is here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+import launcher.conf
+from launcher.config.text import read_config_text
+from launcher.config.yaml_file import read_yaml
+from launcher.errors import refusal
+
+BUILT_IN = Path(launcher.conf.__file__).parent
+GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
+_ROOT = "_amp_launcher_root_"
+
+
+class TextSource(FileConfigSource):
+    """A folder of configs that may have a BOM or be UTF-16, and that need not spell out the built-in defaults."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "text"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._file(config_path)
+        tree = read_yaml(path)
+        if isinstance(tree.get("defaults"), list) and path != BUILT_IN / "config.yaml":
+            tree["defaults"] = _onto_built_in(tree["defaults"], group=Path(config_path).parent.name)
+        header = self._get_header_dict(read_config_text(path))
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
+
+    def _file(self, config_path: str) -> Path:
+        return Path(self.path, config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml")
+
+
+def _onto_built_in(defaults: list[Any], group: str) -> list[Any]:
+    """The built-in config is always there, so a file's choice in one of its groups is an override."""
+    entries, overrides = [], []
+    for entry in defaults:
+        key = next(iter(entry)) if isinstance(entry, dict) and len(entry) == 1 else ""
+        name = key.removeprefix("override ").lstrip("/")
+        if name in GROUPS or name in ("hydra/launcher", "hydra/sweeper"):
+            overrides.append({f"override /{name}": entry[key]})
+        elif key.startswith("override "):
+            overrides.append(entry)
+        elif entry != "/config" and (group or entry != "config"):
+            entries.append(entry)
+    return [*entries, *overrides, *([] if "_self_" in entries else ["_self_"])]
+
+
+class Files(ConfigLoaderImpl):
+    """Hydra's view of the built-in groups and the user's folders. It leaves Hydra's global instance alone."""
+
+    def __init__(self, folders: Sequence[Path], names: Sequence[str]) -> None:
+        if not version.base_at_least("1.2"):
+            version.setbase("1.3")
+        setup_globals()
+        SourcesRegistry.instance().register(TextSource)
+        search_path = create_config_search_path(f"text://{BUILT_IN}")
+        for folder in folders:
+            if not folder.is_dir():
+                raise refusal(f"--config-dir {folder}", "There is no such folder.", "Check the path.")
+            search_path.append("user", f"text://{folder.absolute()}")
+        super().__init__(search_path)
+        self.names = list(names)
+
+    def options(self, group: str) -> list[str]:
+        return self.get_group_options(group) if self.repository.group_exists(group) else []
+
+    def layers(self, choices: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+        """Each file that Hydra would merge, in its order, with its values under their package."""
+        defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
+        files = [item for item in defaults if not item.config_path.startswith(("hydra/", _ROOT))]
+        return [(item.config_path, self._load(item.config_path, item.package)) for item in files]
+
+    def option(self, group: str, name: str) -> list[dict[str, Any]]:
+        """The layers of one option of a built-in group."""
+        loaded = self.repository.load_config(f"{group}/{name}")
+        assert loaded is not None
+        if loaded.defaults_list:
+            return [tree for path, tree in Files.layers(self, [f"{group}={name}"]) if path.startswith(f"{group}/")]
+        package = loaded.header["package"] or group
+        return [self._load(f"{group}/{name}", "" if package == "_global_" else package)]
+
+    def hydra_node(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
+        """Hydra's own settings, as the files and the overrides leave them."""
+        JobRuntime().set("name", "launcher")
+        composed = self.load_configuration(self._root(), list(overrides), mode, from_shell=False)
+        return OmegaConf.masked_copy(composed, "hydra")
+
+    def _root(self) -> str:
+        ConfigStore.instance().store(_ROOT, {"defaults": ["_self_", "config", *self.names]})
+        return _ROOT
+
+    def _load(self, path: str, package: str | None) -> dict[str, Any]:
+        loaded = self.repository.load_config(path)
+        assert loaded is not None
+        tree: Any = OmegaConf.to_container(loaded.config)
+        for name in reversed(package.split(".")) if package else ():
+            tree = {name: tree}
+        return tree

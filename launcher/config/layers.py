@@ -1,0 +1,88 @@
+"""Stacking partial configs, each of which says only what its author set."""
+
+from copy import deepcopy
+from typing import Any
+
+from launcher.config.amp import AMPConfig
+
+Tree = dict[str, Any]
+
+TARGETED = ("recipe", "optimizer", "logger")
+_DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level")
+
+
+def nest(key: str, value: Any) -> Tree:
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def merge(base: Tree, layer: Tree) -> Tree:
+    """`layer` over `base`, section by section. A dotted key stands for the nested one."""
+    merged = dict(base)
+    for key, value in layer.items():
+        if isinstance(key, str) and "." in key.strip("."):
+            merged = merge(merged, nest(key, value))
+        elif isinstance(value, dict):
+            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+        else:
+            merged[key] = deepcopy(value)
+    return merged
+
+
+def stack(layers: list[Tree]) -> Tree:
+    """Later layers win. Where a value belongs to a choice, it goes when a later layer chooses otherwise."""
+    merged: Tree = {}
+    # Arguments given without a `_target_` are meant for whichever class is chosen in the end.
+    loose: dict[str, Tree] = {group: {} for group in TARGETED}
+    for layer in layers:
+        for group in TARGETED:
+            section = layer.get(group)
+            if not isinstance(section, dict):
+                continue
+            if "_target_" not in section:
+                loose[group] = merge(loose[group], section)
+            elif section["_target_"] != merged.get(group, {}).get("_target_"):
+                merged[group] = {}
+        if isinstance(layer.get("max_length"), dict) and any(v is not None for v in layer["max_length"].values()):
+            merged.pop("max_length", None)
+        if isinstance(layer.get("amp"), dict) and isinstance(merged.get("amp"), dict):
+            merged["amp"] = _make_way(merged["amp"], layer["amp"])
+        merged = merge(merged, layer)
+        for group in TARGETED:
+            if isinstance(layer.get(group), dict) and "_target_" in layer[group]:
+                given = layer[group] if not layer[group].get("_option_") else {}
+                loose[group] = {key: value for key, value in loose[group].items() if key not in given}
+                merged[group] = merge(merged[group], loose[group])
+                merged[group].pop("_option_", None)
+    return merged
+
+
+def _make_way(earlier: Tree, later: Tree) -> Tree:
+    """Drops from earlier `amp` settings the switch that would silently undo the later ones."""
+    kept = dict(earlier)
+    if later.get("level") or later.get("precision_mode"):
+        kept.pop("enabled", None)
+    if later.get("enabled") is True and str(kept.get("level")).upper() == "O0":
+        del kept["level"]
+    return kept
+
+
+def as_chosen(saved: Tree) -> Tree:
+    """A run's saved config without its folder, and without the `amp` values that were derived from others.
+
+    So `config=RUN/config.yaml amp.dtype=bf16` gets the scale of bf16, not the one that was recorded for fp16.
+    """
+    tree = {key: value for key, value in saved.items() if key != "run_dir"}
+    amp = tree.get("amp")
+    if isinstance(amp, dict) and amp.keys() == vars(AMPConfig()).keys():
+        try:
+            whole = AMPConfig(**amp)
+            for name in _DERIVED_AMP:
+                rest = {key: value for key, value in amp.items() if key != name}
+                if AMPConfig(**rest) == whole:
+                    amp = rest
+        except (TypeError, AttributeError):
+            return tree  # The schema reports what is wrong with it.
+        tree["amp"] = amp
+    return tree

@@ -1,0 +1,24 @@
+"""How often something happens: `100` steps, `2epochs`, `30s`, `10m`."""
+
+import re
+from dataclasses import dataclass
+
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_COUNTS = {"": "steps", "step": "steps", "epoch": "epochs", "batch": "batches", "batche": "batches"}
+
+
+@dataclass(frozen=True)
+class Period:
+    amount: float
+    unit: str  # steps, batches, epochs or seconds
+
+
+def parse_period(text: int | str) -> Period | None:
+    """None if the text is no period."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(text).strip().lower())
+    if not match or float(match[1]) == 0:
+        return None
+    amount, unit = float(match[1]), match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")
+    if unit in _SECONDS:
+        return Period(amount * _SECONDS[unit], "seconds")
+    return Period(amount, _COUNTS[unit]) if unit in _COUNTS and amount.is_integer() else None

@@ -1,0 +1,75 @@
+"""From a tree of plain values to a typed `Config`, with every mistake reported at once."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.schema import Config, flatten, show
+from launcher.errors import Problem, nearest
+
+_KINDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "list": "a list, as in [a,b]"}
+
+
+def build_config(tree: dict[str, Any]) -> tuple[Config, list[Problem]]:
+    """The config, and what was wrong. A key at fault keeps its default, so that the rules can still run."""
+    problems: list[Problem] = []
+    return _build(Config, tree, "", problems), problems
+
+
+def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Problem]) -> Any:
+    types = {item.name: item.type for item in fields(section)}
+    node = None
+    given = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        kind = types.get(name)
+        if kind is None:
+            problems.append(_unknown(key, value))
+        elif is_dataclass(kind):
+            if isinstance(value, dict):
+                given[name] = _build(kind, value, f"{key}.", problems)
+            elif value is not None:
+                inner = ", ".join(f"{key}.{item.name}" for item in fields(kind))
+                problems.append(Problem(f"{key}={show(value)}", f"{key} is a section.", f"Set one of {inner}."))
+        elif "dict[" in str(kind):
+            given[name] = value
+        else:
+            if node is None:
+                node = OmegaConf.structured(section)
+                OmegaConf.set_readonly(node, False)
+            try:
+                given[name] = _convert(node, name, str(kind), value)
+            except (OmegaConfBaseException, TypeError):
+                wanted = next((words for word, words in _KINDS.items() if word in str(kind)), "text")
+                problems.append(Problem(f"{key}={show(value)}", f"{key} takes {wanted}.", f"Give {key} {wanted}."))
+    return section(**given)
+
+
+def _convert(node: Any, name: str, kind: str, value: Any) -> Any:
+    if "list[" in kind:
+        # Lists hold text, which must not be read as interpolations a second time.
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in items):
+            raise TypeError
+        return [str(item) for item in items]
+    if isinstance(value, str) and "str" in kind:
+        return int(value) if "int" in kind and value.isdecimal() else value
+    if "int" in kind and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, dict | list) or (isinstance(value, bool) and "bool" not in kind):
+        raise TypeError
+    node[name] = value
+    return node[name]
+
+
+def _unknown(key: str, value: Any) -> Problem:
+    while isinstance(value, dict) and len(value) == 1:
+        ((name, value),) = value.items()
+        key = f"{key}.{name}"
+    known = [*flatten(Config()), "recipe", "optimizer", "optimizer.lr", "scheduler", "amp", "logger", "config"]
+    by_last_word = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    guess = nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
+    fix = f"Did you mean {guess}?" if guess else "`python -m launcher --help` lists the keys."
+    return Problem(key if isinstance(value, dict) else f"{key}={show(value)}", f"There is no key {key}.", fix)

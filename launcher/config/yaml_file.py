@@ -1,0 +1,60 @@
+"""Reading and writing config files."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.schema import Config
+from launcher.config.text import read_config_text
+from launcher.errors import refusal
+
+MAX_VALUES = 100_000
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The file's mapping, with interpolations left as they are. `1e-3` is a float, as on the command line."""
+    text = read_config_text(path)
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        if root is None or root.tag.endswith(":null"):
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise refusal(str(path), "It does not hold `key: value` lines.", "Check that this is the right file.")
+        _limit_aliases(root, path)
+        tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+        return tree
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        why = getattr(error, "problem", None) or str(error).splitlines()[0]
+        fix = "Indent with spaces, not tabs." if "\\t" in why else "Correct the YAML there."
+        raise refusal(f"{path}, line {mark.line + 1}" if mark else str(path), f"Bad YAML: {why}.", fix) from None
+
+
+def _limit_aliases(root: yaml.Node, path: Path) -> None:
+    pending = [root]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node = pending.pop()
+        if isinstance(node, yaml.MappingNode):
+            pending += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+    raise refusal(str(path), f"It expands to more than {MAX_VALUES:,} values.", "Use fewer aliases or values.")
+
+
+def to_yaml(config: Config | dict[str, Any]) -> str:
+    """YAML that composes to the same values."""
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: literal(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [literal(item) for item in value]
+        return value.replace("${", "\\${") if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(literal(asdict(config) if isinstance(config, Config) else config))
