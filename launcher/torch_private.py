@@ -68,3 +68,11 @@ def running_node() -> tuple[str, int] | None:
     """The name and number of the autograd node that the backward pass is running."""
     node: Any = torch._C._current_autograd_node()
     return None if node is None else (node.name(), node._sequence_nr())
+
+
+def on_compiling(started: Callable[[], None], ended: Callable[[], None]) -> None:
+    """Has torch.compile call these around each compilation, the lazy one of a backward pass too."""
+    from torch._dynamo import callback
+
+    callback.on_compile_start(lambda _: started())
+    callback.on_compile_end(lambda _: ended())

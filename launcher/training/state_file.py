@@ -1,0 +1,131 @@
+"""Nested state as one safetensors file: the tensors by number, and their arrangement as JSON. Nothing is pickled."""
+
+import collections
+import json
+import mmap
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from launcher.errors import TrainingError
+
+Tensors = dict[str, torch.Tensor]
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
+
+
+def encode(state: Any) -> tuple[Tensors, dict[str, str]]:
+    """The tensors in `state`, not yet copied, and the metadata from which `read_state` rebuilds it."""
+    tensors: Tensors = {}
+
+    def walk(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUM":
+            array = np.asarray(value)
+            return {"array": [walk(array.tobytes(), path), array.dtype.str, array.shape, np.isscalar(value)]}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, bytes):
+            return {"bytes": walk(torch.from_numpy(np.frombuffer(value, np.uint8).copy()), path)}
+        if isinstance(value, torch.Tensor):
+            if value.is_sparse:
+                return {"sparse": [walk(value.to_dense(), path), value.sparse_dim()]}
+            if value.is_complex():
+                return {"complex": walk(torch.view_as_real(value.resolve_conj()), path)}
+            name = str(len(tensors))
+            tensors[name] = value.detach()
+            return {"tensor": name}
+        if isinstance(value, Path | torch.dtype):
+            return {"path" if isinstance(value, Path) else "dtype": str(value)}
+        for tag, kind in _MAPPINGS.items():
+            if isinstance(value, kind):
+                return {tag: [[walk(key, path), walk(item, f"{path}.{key}")] for key, item in value.items()]}
+        if isinstance(value, list | collections.deque | tuple | set | frozenset):
+            items = [walk(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            if isinstance(value, collections.deque):
+                return {"deque": [items, value.maxlen]}
+            return next(({tag: items} for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), items)
+        raise TrainingError(
+            f"A checkpoint cannot hold {path.lstrip('.')}, which is a {type(value).__name__}: nothing is pickled.\n"
+            "  Have state_dict() return tensors, arrays, numbers, strings, and lists and dicts of them."
+        )
+
+    return tensors, {"tree": json.dumps(walk(state, ""))}
+
+
+def read_state(path: Path) -> Any:
+    with safe_open(path, "pt") as file:
+
+        def build(node: Any) -> Any:
+            if not isinstance(node, dict):
+                return [build(item) for item in node] if isinstance(node, list) else node
+            ((tag, body),) = node.items()
+            body = build(body)
+            match tag:
+                case "tensor":
+                    # The library maps the file, which pruning will remove.
+                    return file.get_tensor(body).clone()
+                case "bytes":
+                    return body.numpy().tobytes()
+                case "array":
+                    array = np.frombuffer(body[0], body[1]).reshape(body[2]).copy()
+                    return array[()] if body[3] else array
+                case "sparse":
+                    return body[0].to_sparse(body[1])
+                case "complex":
+                    return torch.view_as_complex(body)
+                case "path":
+                    return Path(body)
+                case "dtype":
+                    return getattr(torch, body.removeprefix("torch."))
+                case "deque":
+                    return collections.deque(*body)
+            return _MAPPINGS[tag](dict(body)) if tag in _MAPPINGS else _SEQUENCES[tag](body)
+
+        return build(json.loads(file.metadata()["tree"]))
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    """Raises OSError, as other writes do."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    # The library writes through a temporary file that only its owner may read.
+    path.chmod(mode)
+
+
+class Staging:
+    """Host memory to copy tensors into, so that training can go on while they are written.
+
+    It is kept from save to save and asks for huge pages: faulting fresh memory in takes far longer than the copy.
+    """
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def copy(self, tensors: Tensors) -> Tensors:
+        """Contiguous copies, valid until the next call."""
+        spans = {name: -(-tensor.nbytes // 64) * 64 for name, tensor in tensors.items()}
+        size = max(sum(spans.values()), 1)
+        if self._memory is None or len(self._memory) < size:
+            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+                with suppress(AttributeError, OSError):
+                    self._memory.madvise(getattr(mmap, advice))
+        copies, offset = {}, 0
+        for name, tensor in tensors.items():
+            if tensor.numel():
+                place = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+                copies[name] = place.view(tensor.shape).copy_(tensor)
+            else:
+                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
+            offset += spans[name]
+        return copies
