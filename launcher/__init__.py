@@ -6,18 +6,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.config.amp import AMPConfig
-    from launcher.errors import Refusal
+    from launcher.errors import Refusal, TrainingError
+    from launcher.launch.keeper import Result
+    from launcher.launch.start import train
+    from launcher.training.loader import Loader, Step
     from launcher.training.recipe import Phase, Recipe
+    from launcher.training.step import StepResult
+    from launcher.training.team import Team, join
+    from launcher.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["AMPConfig", "Phase", "Recipe", "Refusal"]
+__all__ = [
+    "AMPConfig",
+    "Loader",
+    "Phase",
+    "Recipe",
+    "Refusal",
+    "Result",
+    "Step",
+    "StepResult",
+    "Team",
+    "Trainer",
+    "TrainingError",
+    "join",
+    "train",
+]
 
 # Names load on first use, so that `import launcher` costs neither torch nor Hydra.
 _HOMES = {
-    "AMPConfig": "config.amp",
-    "Phase": "training.recipe",
-    "Recipe": "training.recipe",
-    "Refusal": "errors",
+    "config.amp": ("AMPConfig",),
+    "errors": ("Refusal", "TrainingError"),
+    "launch.keeper": ("Result",),
+    "launch.start": ("train",),
+    "training.loader": ("Loader", "Step"),
+    "training.recipe": ("Phase", "Recipe"),
+    "training.step": ("StepResult",),
+    "training.team": ("Team", "join"),
+    "training.trainer": ("Trainer",),
 }
 
 # In a checkout conf/ and recipes/ lie beside this package; a wheel has them inside it.
@@ -26,9 +51,10 @@ if not (_Path(__file__).parent / "conf").is_dir():
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(_import_module(f"launcher.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(_import_module(f"launcher.{home}"), name)
+    raise AttributeError(f"module 'launcher' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,52 @@
+"""The command's entry point: which tool is meant, and how its end becomes an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from launcher.errors import Refusal, TrainingError, nearest, refusal
+
+TOOLS = ("check", "compare", "ops", "report", "doctor", "new")
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except Refusal as error:
+        # Under torchrun every worker meets the same broken rule.
+        if error.problems:
+            print(error, file=sys.stderr)
+        return 2
+    except TrainingError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # The interpreter would try again as it ends, and change the exit status.
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else "="
+    if first in TOOLS:
+        return importlib.import_module(f"launcher.cli.{first}").main(arguments[1:])
+    if "=" not in first and not first.startswith(("-", "~")):
+        guess = (
+            f"script={first}"
+            if first.endswith(".py")
+            else f"config={first}"
+            if ".y" in first
+            else nearest(first, TOOLS)
+        )
+        fix = f"Did you mean {guess}?" if guess else f"The tools are {', '.join(TOOLS)}; settings are KEY=VALUE."
+        raise refusal(first, "That is neither a tool nor an override.", fix)
+    return importlib.import_module("launcher.cli.train").main(arguments)

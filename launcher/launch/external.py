@@ -1,0 +1,213 @@
+"""Being one worker of someone else's launch: torchrun's, or srun's with a task for each slot."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+import torch
+import torch.distributed as dist
+
+from launcher.config.cluster import Cluster
+from launcher.config.schema import Config
+from launcher.errors import Problem, Refusal, refusal
+from launcher.launch import network
+from launcher.launch.agent import place
+from launcher.launch.cores import threads_per_slot
+from launcher.launch.ending import Ending
+from launcher.launch.keeper import Keeper, Result
+from launcher.launch.nodes import check_proof, host_store, leave_proof, remove_proof
+from launcher.launch.plan import Plan
+from launcher.launch.worker import check_recipe, ending_of, log_failure, watch_compiler
+from launcher.lifetime import catching_stops
+from launcher.runs.folder import log_path
+from launcher.runs.follow import START_MARK
+from launcher.runs.progress import Display, Silent
+from launcher.runs.resume import HeldFolder, take_folder
+from launcher.training.building import build_recipe
+from launcher.training.loop import run_recipe
+from launcher.training.pulse import BEATS, COMPILING, PATIENT, SIGNAL, WAITING, Pulse
+from launcher.training.team import Team, connect_store, open_team
+
+_FOLDER_KEY = "launcher/run_dir"
+
+
+def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
+    """Trains with the other ranks, on rank 0's config. Of the ranks that fail, only one keeps its error."""
+    if plan.config.script:
+        why = f"{cluster.name} has started the workers already."
+        raise refusal(
+            f"script={plan.config.script}", why, f"Have {cluster.name} run the script, or start one task a node."
+        )
+    started, pulse = time.monotonic(), Pulse()
+    config = place(plan.config)
+    with ExitStack() as stack:
+        stack.enter_context(catching_stops(lambda number: pulse.cells.__setitem__(SIGNAL, pulse.stop_signal or number)))
+        store = _connect(config, cluster, stack)
+        team = open_team(config.device, store, pulse, max(config.timeout, config.startup_timeout) * 2 + 60)
+        config, held = _share_folder(config, team, cluster, store)
+        out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), team.rank)))
+        keeper = Keeper(config, Display(out, err) if team.rank == 0 else Silent(), team.rank == 0, started)
+        keeper.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        keeper.announce(config)
+        keeper.watch([team.rank], team.size)
+        watch_compiler(pulse)
+        try:
+            with _looking_on(keeper, pulse, team.rank, err):
+                ending = ending_of(_train(replace(plan, config=config), team, cluster))
+        except BaseException as error:
+            ending = Ending.of(error, f"Rank {team.rank}")
+            log_failure(ending)
+        if ending.status in ("failed", "refused"):
+            ending = _first_fault(ending, store, team, keeper)
+        if held and ending.status == "refused":
+            held.abandon()
+        elif held:
+            stack.callback(held.release)
+        if ending.status == "refused":
+            raise Refusal(*ending.problems)
+        result = keeper.conclude(ending)
+        if ending.status == "failed":
+            return result
+        # torchrun ends all ranks when one leaves with an error, as a stopped one does.
+        team.sum([0.0])
+        team._leave_host()
+        if store is not None:
+            dist.destroy_process_group()
+        return result
+
+
+def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store | None:
+    host, port = network.split_address(str(cluster.address))
+    if cluster.name == "SLURM":
+        variables = {"RANK": cluster.rank, "LOCAL_RANK": cluster.local_rank, "WORLD_SIZE": cluster.world_size}
+        variables |= {"LOCAL_WORLD_SIZE": cluster.slots, "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR=host)
+        torch.set_num_threads(threads_per_slot(cluster.slots or 1))
+    if cluster.nodes == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", network.LOOPBACK_INTERFACE)
+    claim = None
+    if cluster.name == "SLURM" and cluster.rank == 0:
+        claim = network.claim_rendezvous(replace(config, rendezvous=cluster.address))
+    if claim:
+        stack.callback(claim.close)
+        # torch's own store for this port then shares this one's server, and so its address.
+        stack.callback(id, host_store(claim.listener, config.startup_timeout))
+    return connect_store(config.startup_timeout)
+
+
+def _share_folder(
+    config: Config, team: Team, cluster: Cluster, store: dist.Store | None
+) -> tuple[Config, HeldFolder | None]:
+    held = None
+
+    def take() -> tuple[Config, str]:
+        nonlocal held, config
+        # torchrun's store outlives a restart, and tells the new workers where the old ones were.
+        if store and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            known = store.get(_FOLDER_KEY).decode() if store.check([_FOLDER_KEY]) else config.run_dir
+            config = replace(config, run_dir=known, resume="auto") if known else config
+        held = take_folder(config, lambda text: print(text, file=sys.stderr))
+        if store:
+            store.set(_FOLDER_KEY, str(held.path))
+        return held.config, leave_proof(held.path)
+
+    config, proof = team._on_first(take)
+    problems: tuple[Problem, ...] = ()
+    try:
+        check_proof(Path(str(config.run_dir)), proof)
+    except Refusal as error:
+        problems = error.problems
+    problems = next(filter(None, team.gather(problems)), ())
+    if held:
+        remove_proof(held.path)
+    if problems:
+        if held:
+            held.abandon()
+        raise Refusal(*problems)
+    return config, held
+
+
+def _train(plan: Plan, team: Team, cluster: Cluster) -> dict:
+    with team._pulse.patient():
+        if cluster.local_rank == 0:
+            check_recipe(plan).prepare()
+        team.sum([0.0])
+        recipe = build_recipe(plan.config, plan.given_recipe())
+    return run_recipe(recipe, plan.config, team)
+
+
+def _first_fault(ending: Ending, store: dist.Store | None, team: Team, keeper: Keeper) -> Ending:
+    """The rank that fails first speaks for all, and writes the summary: rank 0 may be killed before it could."""
+    first = ending
+    with suppress(dist.DistError):
+        if store is not None:
+            key = f"launcher/{keeper.restarts}/fault"
+            if ending.cause == "peer":
+                time.sleep(1)
+            first = Ending.from_json(store.compare_set(key, "", ending.to_json()))
+    keeper.is_owner = first == ending
+    if first == ending:
+        return ending
+    # Leaving first would have the speaker killed.
+    time.sleep(2)
+    return replace(first, error="", problems=())
+
+
+@contextmanager
+def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
+    """Sends all of this process's output to its log. Yields the streams that it had before."""
+    with open(os.dup(1), "w") as out, open(os.dup(2), "w") as err, log.open("ab", buffering=0) as file:
+        if file.tell():
+            file.write(f"\n{START_MARK}\n".encode())
+        try:
+            _redirect(file.fileno(), file.fileno())
+            yield out, err
+        finally:
+            _redirect(out.fileno(), err.fileno())
+
+
+def _redirect(out: int, err: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+
+
+@contextmanager
+def _looking_on(keeper: Keeper, pulse: Pulse, rank: int, err: TextIO) -> Iterator[None]:
+    """Shows progress, and without an agent to do it, ends this rank if it hangs or overstays its grace."""
+    done, config = threading.Event(), keeper.config
+
+    def look() -> None:
+        beats, quiet, stopping = 0, 0.0, 0.0
+        while not done.wait(0.25):
+            if rank == 0:
+                sys.stdout.flush()
+                keeper.update()
+            beats, quiet = pulse.cells[BEATS], quiet + 0.25 if beats == pulse.cells[BEATS] else 0.0
+            stopping += 0.25 if pulse.stop_signal else 0.0
+            if stopping > config.grace_seconds:
+                os._exit(128 + pulse.stop_signal)
+            limit = config.startup_timeout if pulse.cells[PATIENT] or pulse.cells[COMPILING] else config.timeout
+            # The rank that is behind goes first, and so is the one that is named.
+            if quiet > limit + 5 * pulse.cells[WAITING]:
+                state = "has waited for another rank" if pulse.cells[WAITING] else "is behind: no progress"
+                print(f"Rank {rank} {state} for {limit:g} seconds.", file=err, flush=True)
+                if not pulse.cells[WAITING]:
+                    faulthandler.dump_traceback(err)
+                os._exit(1)
+
+    thread = threading.Thread(target=look, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,104 @@
+"""Running one job to its end, from the command line or from Python."""
+
+import os
+import signal
+from contextlib import closing
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.config.cluster import Cluster, read_cluster
+from launcher.config.compose import Request, compose
+from launcher.config.layers import Tree, merge
+from launcher.errors import TrainingError, refusal
+from launcher.launch.children import ForkServer, warm_server
+from launcher.launch.cores import threads_per_slot
+from launcher.launch.job import Job
+from launcher.launch.keeper import Result
+from launcher.launch.plan import Plan
+from launcher.runs.progress import Display, Silent
+
+
+def run_once(plan: Plan, cluster: Cluster) -> Result:
+    """As a worker if someone else has launched this process, and else on a fork server of the job's own."""
+    if cluster.rank is not None:
+        from launcher.launch.external import run_as_worker
+
+        return run_as_worker(plan, cluster)
+    slots = plan.config.slots
+    threads = {"OMP_NUM_THREADS": str(threads_per_slot(slots) if isinstance(slots, int) else 1)}
+    with closing(Job(plan, Display())) as job, ForkServer(threads) as server:
+        return job.run(server)
+
+
+def run_warm(plan: Plan, display: Silent, cluster: Cluster | None = None) -> Result:
+    """On the fork server that this process keeps. A stop signal takes its usual course once the run has saved."""
+    if cluster and cluster.rank is not None:
+        return run_once(plan, cluster)
+    with closing(Job(plan, display)) as job:
+        result = job.run(warm_server())
+    if job.caught:
+        signal.raise_signal(job.caught[0])
+    return result
+
+
+def train(recipe: Any = None, /, *overrides: str, **settings: Any) -> Result:
+    """Runs a job as the command line would, and returns its result.
+
+    `recipe` is a `Recipe`, its class, or what `recipe=` takes. `overrides` are as on the command line, and `settings`
+    are config keys with Python values: `train(Net(), "optimizer.lr=0.1", slots=2, amp=AMPConfig.bf16())`.
+
+    Raises `Refusal` if the job cannot start, and `TrainingError` if it fails.
+    """
+    cluster, display = read_cluster(os.environ), Display()
+    request, packed = make_request(recipe, overrides, settings, cluster)
+    composed = compose(request)
+    for note in composed.notes:
+        display.warn(note)
+    result = run_warm(Plan(composed.config, packed_recipe=packed), display, cluster)
+    if result.status == "failed":
+        raise TrainingError(result.error or "Another rank failed.")
+    return result
+
+
+def make_request(
+    recipe: Any, overrides: tuple[str, ...], settings: dict[str, Any], cluster: Cluster
+) -> tuple[Request, bytes | None]:
+    """What `train` was given as a request, and the recipe packed for the workers if it is an object."""
+    settings, packed = dict(settings), None
+    if recipe is None and not isinstance(settings.get("recipe"), dict):
+        recipe = settings.pop("recipe", None)
+    layers: list[Tree] = []
+    if isinstance(recipe, str) and "=" in recipe:
+        overrides = (recipe, *overrides)
+    elif isinstance(recipe, str):
+        layers.append({"recipe": recipe})
+    elif recipe is not None:
+        kind = recipe if isinstance(recipe, type) else type(recipe)
+        layers.append({"recipe": {"_target_": f"{kind.__module__}:{kind.__qualname__}"}})
+        packed = pack(recipe)
+    return Request(overrides, layers=[*layers, merge({}, plain(settings))], cluster=cluster), packed
+
+
+def pack(value: Any) -> bytes:
+    """With the code of any class that the workers could not import, such as one from a notebook or a test."""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        why = f"It cannot be sent to the workers: {error}."
+        raise refusal(
+            f"the {type(value).__name__}", why, "Open files and connections in its methods instead."
+        ) from None
+
+
+def plain(value: Any) -> Any:
+    """Python's values as a config layer."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,151 @@
+"""What runs in the fork server's children that hold the user's code: the check, a recipe's worker, and a script."""
+
+import atexit
+import faulthandler
+import gc
+import mmap
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.config.targets import load_target
+from launcher.errors import refusal
+from launcher.launch.ending import Ending
+from launcher.launch.plan import Plan
+from launcher.lifetime import STOP_SIGNALS
+from launcher.precision.levels import settle
+from launcher.runs.follow import FAILURE_MARK
+from launcher.torch_private import on_compiling
+from launcher.training import loop as loop  # loaded here, so that the fork server has it
+from launcher.training.building import build_recipe, optimizer_class
+from launcher.training.pulse import CELLS, COMPILING, PATIENT, SIGNAL, Pulse
+from launcher.training.recipe import Recipe
+from launcher.training.team import choose_device, connect_store, open_team
+
+# A process ignores this signal unless it has asked for it.
+STACK_SIGNAL = signal.SIGURG
+
+
+def check_recipe(plan: Plan) -> Recipe:
+    """The checks that need the recipe's class, or the device."""
+    config = plan.config
+    if config.sync_batchnorm and config.device != "cuda":
+        why = "PyTorch's synchronised BatchNorm runs on CUDA only, and there is no GPU here."
+        raise refusal("sync_batchnorm=true", why, "Use sync_batchnorm=false.")
+    recipe = build_recipe(config, plan.given_recipe())
+    optimizer_class(config)
+    settle(config.amp, torch.device(config.device))
+    return recipe
+
+
+def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        recipe = check_recipe(plan)
+        if prepare:
+            recipe.prepare()
+        ending = Ending("completed")
+    except BaseException as error:
+        ending = Ending.of(error, "Preparing the recipe")
+    _tidy_up()
+    channel.send(ending)
+
+
+def count_gpus(channel: Connection, _: Sequence[int]) -> None:
+    channel.send(choose_device("auto", 1)[0] == "cuda" and torch.cuda.device_count())
+
+
+def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
+    rank, local_rank, config = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), plan.config
+    pulse = Pulse(memoryview(mmap.mmap(fds[0], 0)).cast("q")[local_rank * CELLS : (local_rank + 1) * CELLS])
+    faulthandler.register(STACK_SIGNAL, fds[1])
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda caught, _: pulse.cells.__setitem__(SIGNAL, pulse.stop_signal or caught))
+    _start(rank, threads)
+    watch_compiler(pulse)
+    try:
+        # The agent decides what is a hang, and must do so before the process group does.
+        patience = max(config.timeout, config.startup_timeout) * 2 + 60
+        with pulse.patient():
+            pulse.cells[PATIENT] -= 1  # The agent set it, for the time until here.
+            recipe = build_recipe(config, plan.given_recipe())
+            team = open_team(config.device, connect_store(patience), pulse, patience)
+        fields = load_target(plan.task)(recipe, config, team, *plan.arguments)
+        del recipe
+        with pulse.patient():
+            _tidy_up()
+        ending = ending_of(fields)
+    except BaseException as error:
+        ending = Ending.of(error, f"Rank {rank}")
+        log_failure(ending)
+    channel.send(ending)
+    # Leaving would close connections, and raise errors in the other ranks that hide what happened. The agent ends all.
+    while True:
+        signal.pause()
+
+
+def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) -> None:
+    rank, path = int(os.environ["RANK"]), str(plan.config.script)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    _start(rank, threads)
+    # Every child has the server's random state, where a new interpreter would have its own.
+    torch.default_generator.seed()
+    np.random.seed()
+    sys.argv = [path, *plan.config.script_args]
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit:
+        raise
+    except BaseException as error:
+        ending = Ending.of(error, f"Rank {rank}")
+        log_failure(ending)
+        channel.send(ending)
+        sys.exit(1)
+    # A script may count on all that an interpreter does as it ends.
+    sys.exit(0)
+
+
+def ending_of(fields: dict[str, Any]) -> Ending:
+    rest = {key: value for key, value in fields.items() if key not in ("status", "signal")}
+    return Ending(fields.get("status", "completed"), rest, fields.get("signal", 0))
+
+
+def watch_compiler(pulse: Pulse) -> None:
+    def mark(compiling: int) -> None:
+        pulse.beat()
+        pulse.cells[COMPILING] = compiling
+
+    on_compiling(lambda: mark(1), lambda: mark(0))
+
+
+def _start(rank: int, threads: int) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    faulthandler.enable()
+    torch.set_num_threads(threads)
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"rank-{rank}")
+
+
+def log_failure(ending: Ending) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(f"\n{FAILURE_MARK}\n{ending.error}", file=sys.stderr, flush=True)
+
+
+def _tidy_up() -> None:
+    """The part of an interpreter's end that a recipe can notice: its files are closed, and its exit handlers run."""
+    gc.collect()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -1,0 +1,184 @@
+"""The run folder: making it, holding it, and writing its files whole."""
+
+import errno
+import fcntl
+import itertools
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import TrainingError, refusal
+
+FORMAT = 1
+CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
+METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
+CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
+
+Record = dict[str, Any]
+
+_RUN_FILES = (CONFIG, SUMMARY, MODEL, METRICS, EVENTS, CHECKPOINTS, "sweep.json")
+_LINE = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)')
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _RUN_FILES)
+
+
+def log_path(folder: Path, rank: int) -> Path:
+    return folder / LOGS / f"rank-{rank}.log"
+
+
+def new_folder(parent: str = "outputs") -> Path:
+    """A folder named for the time, as Hydra's are. Launches in one second get a number each."""
+    base = Path(parent, time.strftime("%Y-%m-%d/%H-%M-%S")).absolute()
+    make_folder(base.parent)
+    for number in itertools.count(1):
+        folder = base if number == 1 else base.with_name(f"{base.name}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+    raise AssertionError
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        why = "A file has that name." if error.errno == errno.EEXIST else f"{error.strerror}."
+        raise refusal(f"the folder {folder} cannot be made", why, "Choose another with run_dir=.") from None
+
+
+def lock_folder(folder: Path) -> int:
+    """A descriptor that holds the folder until it is closed, or its process dies."""
+    try:
+        fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise refusal(f"{folder} cannot be written", f"{error.strerror}.", "Choose another folder.") from None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        why = "Another launcher is writing to it, and holds its lock."
+        raise refusal(f"{folder} is in use", why, "Wait for that one, stop it, or choose another folder.") from None
+    except OSError as error:
+        # Some cluster file systems are mounted without locks, and must still be usable.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        print(f"{folder} cannot be locked ({error.strerror}), so take care that no other launcher writes to it.")
+    return fd
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into a message with the path."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Free some space or mend the disk; the last complete checkpoint is intact."
+        raise TrainingError(f"Cannot write {path}: {error.strerror or error}.\n  {advice}") from None
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write under. The file then takes the place of `path`, whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            yield partial
+            sync(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def strict(value: Any) -> Any:
+    """`value` with None for every number that JSON does not have."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def write_json(path: Path, value: Record) -> None:
+    write_text(path, json.dumps(strict(value), indent=2) + "\n")
+
+
+def read_json(path: Path) -> Record:
+    """Empty if the file is absent or damaged. A newer format is refused."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    if not isinstance(value, dict):
+        return {}
+    if isinstance(value.get("format"), int | float) and value["format"] > FORMAT:
+        why = f"That is newer than format {FORMAT}, which this version of the launcher reads."
+        raise refusal(f"{path} has format {value['format']}", why, "Upgrade amp-launcher.")
+    return value
+
+
+class Journal:
+    """A JSON Lines file that is appended to a line at a time, so that a reader is never behind."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with writing(path):
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+
+    def add(self, record: Record) -> None:
+        try:
+            text = json.dumps(record, allow_nan=False)
+        except ValueError:
+            text = json.dumps(strict(record))
+        line = f"{text}\n".encode()
+        with writing(self._path):
+            while line:
+                line = line[os.write(self._fd, line) :]
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def add_event(folder: Path, kind: str, **fields: Any) -> None:
+    journal = Journal(folder / EVENTS)
+    try:
+        journal.add({"kind": kind, "time": round(time.time(), 3), **fields})
+    finally:
+        journal.close()
+
+
+def cut_records(folder: Path, step: int, validated: bool) -> None:
+    """Drops what came after a checkpoint, which will be written again. `validated`: it includes its own validation."""
+    for path in (folder / METRICS, folder / TIMING):
+        if not path.exists():
+            continue
+        with writing(path), path.open("r+b") as file:
+            kept = 0
+            for line in file:
+                match = _LINE.match(line)
+                if not line.endswith(b"\n"):
+                    break
+                if match and int(match[2] or match[3]) + (match[1] == b"validation" and not validated) > step:
+                    break
+                kept += len(line)
+            file.truncate(kept)

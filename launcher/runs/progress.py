@@ -1,0 +1,119 @@
+"""What a run shows while it trains: a bar on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TextIO
+
+from launcher.config.schema import Config
+from launcher.config.targets import split_target
+from launcher.runs.folder import Record
+from launcher.runs.follow import Follower
+
+_LINE_SECONDS, _BAR_SECONDS = 5.0, 0.25
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def describe_job(config: Config, dtype: str) -> str:
+    slots = count(int(config.slots or 1), "slot") + (f" a node, nodes={config.nodes}" if config.nodes != 1 else "")
+    if config.script:
+        return f"Running {Path(config.script).name} on {slots}."
+    precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
+    batch = f"effective batch {config.effective_batch}"
+    if config.aggregation_frequency > 1:
+        batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
+    return f"Training {split_target(config.recipe['_target_'])[1]} on {slots}, {config.device}, {precision}, {batch}."
+
+
+def describe_metrics(record: Record) -> str:
+    values = ((name, value) for name, value in record.items() if name not in ("kind", "step", "count"))
+    return ", ".join(f"{name} {_number(value)}" for name, value in values)
+
+
+def _number(value: Any) -> str:
+    return "n/a" if value is None else f"{value:.4g}"
+
+
+class Silent:
+    """Shows nothing, as for a job of a sweep. The warnings are kept."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def line(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def show(self, follower: Follower) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Display(Silent):
+    def __init__(self, out: TextIO | None = None, err: TextIO | None = None) -> None:
+        super().__init__()
+        self._out, self._err = out or sys.stdout, err or sys.stderr
+        self._on_terminal = self._out.isatty() and os.environ.get("TERM") != "dumb"
+        self._bar: Any = None
+        self._shown_at, self._shown_step = 0.0, 0
+
+    def line(self, text: str) -> None:
+        self._print(text, self._out)
+
+    def warn(self, text: str) -> None:
+        self._print(text, self._err)
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        if self._bar and stream.isatty():
+            self._bar.console.out(text, highlight=False)
+            return
+        # A reader that has gone, such as `head`, is no reason to stop training.
+        with suppress(OSError):
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+    def show(self, follower: Follower) -> None:
+        step, total = follower.step.get("step", 0), follower.start.get("total_steps")
+        due = time.monotonic() - self._shown_at >= (_BAR_SECONDS if self._on_terminal else _LINE_SECONDS)
+        if step <= follower.start.get("step", 0) or step == self._shown_step or not (due or step == total):
+            return
+        self._shown_at, self._shown_step = time.monotonic(), step
+        parts = [f"loss {_number(follower.step.get('loss'))}", f"scale {follower.step.get('loss_scale', 1):.8g}"]
+        parts.append(f"skips {follower.skipped}")
+        if seconds := follower.timing.get("seconds"):
+            parts.append(f"{follower.timing['examples'] / seconds:,.0f} examples/s")
+            if total:
+                parts.append(f"{timedelta(seconds=round((total - step) * seconds / follower.timing['steps']))} left")
+        where = f"step {step}/{total}" if total else f"step {step}"
+        if not self._on_terminal:
+            self.line("  ".join([where, *parts]))
+            return
+        self._bar = self._bar or self._start_bar()
+        self._bar.update(self._bar.task_ids[0], description=where, completed=step, total=total, facts="  ".join(parts))
+        self._bar.refresh()
+
+    def _start_bar(self) -> Any:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress
+
+        columns = "{task.description}", BarColumn(None), "{task.fields[facts]}"
+        console = Console(file=self._out)
+        bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+        bar.add_task("", facts="")
+        bar.start()
+        return bar
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,188 @@
+"""Choosing and taking the run folder: a new one, one to continue, or a new one that continues another."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from launcher.config.schema import Config, flatten, show
+from launcher.config.typed import build_config
+from launcher.config.yaml_file import read_yaml, to_yaml
+from launcher.errors import Problem, Refusal, refusal
+from launcher.runs import checkpoints, folder
+from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, SUMMARY, TIMING
+
+# With one of these changed it is no longer the same run, but one that can go on from the same state.
+_NOTED = (
+    *("micro_batch_size", "device", "reproducible", "sync_batchnorm", "tf32", "compile", "gradient_compression"),
+    *("amp.ops.*", "amp.keep_fp32", "amp.min_scale", "amp.max_scale", "recipe.data", "recipe.data_dir"),
+    *("script", "script_args", "objective.*"),
+)
+_FREE = (
+    *("slots", "nodes", "rendezvous", "run_dir", "resume", "init_from", "max_length.*", "max_restarts", "timeout"),
+    *("grace_seconds", "checkpoint.*", "validate.*", "early_stop.*", "loader.*", "amp.max_skips", "exchange"),
+    *("shard_optimizer", "bucket_mb", "profile", "logger.*", "report", "rules", "determined", "startup_timeout"),
+)
+
+
+@dataclass
+class HeldFolder:
+    """A locked run folder, and the config that is to run in it."""
+
+    config: Config
+    path: Path
+    lock: int
+    is_new: bool
+    was_there: bool
+
+    def release(self) -> None:
+        checkpoints.remove_partial(self.path / CHECKPOINTS)
+        os.close(self.lock)
+
+    def abandon(self) -> None:
+        """After a refusal: takes back what this launch made, so that the corrected command can use the folder."""
+        if self.is_new:
+            for name in (CONFIG, METRICS, TIMING, EVENTS, LOCK):
+                (self.path / name).unlink(missing_ok=True)
+            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+            for log in (self.path / LOGS).glob("rank-*.log"):
+                log.unlink()
+            with suppress(OSError):
+                (self.path / LOGS).rmdir()
+            if not self.was_there:
+                with suppress(OSError):
+                    self.path.rmdir()
+        os.close(self.lock)
+
+
+def saved_form(config: Config) -> str:
+    """The text of `config.yaml`, which starts the run afresh and needs no other file."""
+    return to_yaml(replace(config, resume=None, determined=None))
+
+
+def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
+    """Refuses a folder that cannot be used. Returns the config with what a resumed run keeps. Changes nothing."""
+    source, target = _source_and_target(config)
+    if target is not None and (source is None or not _continues_in_place(source, target)) and folder.holds_run(target):
+        fix = (
+            "Add resume=auto to continue it, or choose another run_dir."
+            if source is None
+            else "Choose another run_dir."
+        )
+        raise refusal(f"run_dir={target}", "That folder holds another run.", fix)
+    if source is None:
+        return config
+    folder.read_json(source / SUMMARY)
+    saved = (
+        [source] if checkpoints.is_checkpoint(source) else checkpoints.list_checkpoints(source / CHECKPOINTS).values()
+    )
+    for checkpoint in saved:
+        folder.read_json(checkpoint / checkpoints.MANIFEST)
+    if not (source / CONFIG).is_file():
+        why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
+        raise refusal(f"{source} cannot be resumed", why, "Give a run's folder; a sweep resumes by its own command.")
+    earlier, problems = build_config(read_yaml(source / CONFIG))
+    if problems:
+        raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
+    config = replace(config, init_from=config.init_from or earlier.init_from)
+    return carry_over(earlier, config, tell) if saved or (source / MODEL).exists() else config
+
+
+def take_folder(config: Config, tell: Callable[[str], None]) -> HeldFolder:
+    source, target = _source_and_target(config)
+    was_there = target is not None and target.exists()
+    if was_there and (Path(str(target)) / LOCK).exists():
+        # That a run is live is the more useful thing to hear.
+        os.close(folder.lock_folder(Path(str(target))))
+    checked = check_folder(config, tell)
+    path = target or folder.new_folder()
+    folder.make_folder(path)
+    held = HeldFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, was_there)
+    try:
+        held.is_new = not folder.holds_run(path)
+        if not held.is_new and source is None:
+            raise refusal(f"run_dir={path}", "Another run has just been made there.", "Choose another run_dir.")
+        if held.is_new and source is not None:
+            _copy_history(source, path, tell)
+        if held.is_new:
+            folder.write_text(path / CONFIG, saved_form(held.config))
+        folder.make_folder(path / LOGS)
+    except BaseException:
+        held.abandon()
+        raise
+    return held
+
+
+def carry_over(earlier: Config, config: Config, tell: Callable[[str], None]) -> Config:
+    """`config` with what was recorded at the first start. Refuses, by name, a change that would make another run."""
+    if config.micro_batch_size is None:
+        config = replace(config, micro_batch_size=earlier.micro_batch_size)
+    if config.scheduler.total_steps is None:
+        config = replace(config, scheduler=replace(config.scheduler, total_steps=earlier.scheduler.total_steps))
+    if config.amp.dtype is None:
+        config = replace(config, amp=replace(config.amp, dtype=earlier.amp.dtype))
+    before, now = flatten(earlier), flatten(config)
+    problems = []
+    for key in dict.fromkeys([*before, *now]):
+        old, new = before.get(key), now.get(key)
+        unused = key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
+        if old == new or unused or _matches(key, _FREE) or (key == "device" and "auto" in (old, new)):
+            continue
+        if _matches(key, _NOTED) or _is_moved_file(key, old, new):
+            tell(f"{key} was {show(old)} and is now {show(new)}, so this may not be the unbroken run to the bit.")
+        elif key != "amp.enabled":
+            why = f"The run has {key}={show(old)}, and with that changed it would be another run."
+            fix = f"Use {key}={show(old)}, or start a new run from its weights with init_from=."
+            problems.append(Problem(f"resuming with {key}={show(new)}", why, fix))
+    if problems:
+        raise Refusal(*problems)
+    return config
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _is_moved_file(key: str, old: object, new: object) -> bool:
+    return key.endswith("._target_") and Path(str(old)).name == Path(str(new)).name
+
+
+def _source_and_target(config: Config) -> tuple[Path | None, Path | None]:
+    """The run or checkpoint to go on from, and the folder to write to, which is None for a new one."""
+    target = Path(config.run_dir) if config.run_dir else None
+    if config.resume is None:
+        return None, target
+    if config.resume == "auto":
+        return (target if target and folder.holds_run(target) else None), target
+    source = Path(config.resume)
+    return source, target or (None if checkpoints.is_checkpoint(source) else source)
+
+
+def _continues_in_place(source: Path, target: Path) -> bool:
+    latest = next(iter(checkpoints.list_checkpoints(target / CHECKPOINTS).values()), target)
+    return source.resolve() in (target.resolve(), latest.resolve())
+
+
+def _copy_history(source: Path, target: Path, tell: Callable[[str], None]) -> None:
+    """Gives the new folder a checkpoint and the records before it, so that it never needs the old one again."""
+    if checkpoints.is_checkpoint(source):
+        if damage := checkpoints.find_damage(source):
+            raise refusal(f"the checkpoint {source} is damaged", f"{damage}.", "Resume from another one.")
+        start: Path | None = source
+    else:
+        start = checkpoints.latest_sound(source / CHECKPOINTS, tell)
+    if start is None:
+        return
+    manifest = folder.read_json(start / checkpoints.MANIFEST)
+    best = start.with_name(f"step-{manifest.get('best_step')}")
+    with folder.writing(target):
+        for step, checkpoint in {manifest.get("best_step"): best, manifest["step"]: start}.items():
+            if step is not None and checkpoint.is_dir():
+                partial = shutil.copytree(checkpoint, target / CHECKPOINTS / checkpoints.partial_name(step))
+                partial.rename(partial.with_name(f"step-{step}"))
+        for name in (METRICS, TIMING) if start.parent.name == CHECKPOINTS else ():
+            if (start.parent.parent / name).is_file():
+                shutil.copyfile(start.parent.parent / name, target / name)
