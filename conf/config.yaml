@@ -8,3 +8,4 @@ defaults:
   - amp: null
   - logger: null
   - _self_
+  - override hydra/launcher: slots

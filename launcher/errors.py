@@ -12,6 +12,7 @@ class Problem:
     what: str
     why: str
     fix: str
+    rule: str = ""  # its name, if it is a combination from the rule table
 
     def __str__(self) -> str:
         return f"Cannot start: {self.what}.\n  {self.why}\n  {self.fix}"
@@ -32,8 +33,8 @@ class TrainingError(RuntimeError):
     """Training cannot go on, and the message says all there is to say. A restart would meet it again."""
 
 
-def refusal(what: str, why: str, fix: str) -> Refusal:
-    return Refusal(Problem(what, why, fix))
+def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:
+    return Refusal(Problem(what, why, fix, rule))
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

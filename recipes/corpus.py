@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from launcher.recipes.texts import documents, find_files, manual
 from torch.utils.data import Dataset
 
 from launcher.errors import refusal
+from launcher.recipes.texts import documents, find_files, manual
 
 # The target that cross_entropy ignores.
 PADDING = -100

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from launcher.recipes import corpus
-from launcher.recipes.arguments import at_least
 from torch.nn import functional
 
 from launcher import Recipe
 from launcher.errors import refusal
+from launcher.recipes import corpus
+from launcher.recipes.arguments import at_least
 
 
 class Finetune(Recipe):

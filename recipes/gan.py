@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import torch
-from launcher.recipes.arguments import at_least
-from launcher.recipes.digits import Digits, check_digits
-from launcher.recipes.pictures import save_sheet
 from torch import nn
 from torch.nn import functional
 
 from launcher import Phase, Recipe
+from launcher.recipes.arguments import at_least
+from launcher.recipes.digits import Digits, check_digits
+from launcher.recipes.pictures import save_sheet
 
 Batch = list[torch.Tensor]
 LossAndMetrics = tuple[torch.Tensor, dict[str, torch.Tensor]]

@@ -1,13 +1,13 @@
 """A small transformer language model over the bytes of a text."""
 
 import torch
-from launcher.recipes import corpus
-from launcher.recipes.arguments import at_least, fraction
 from torch import nn
 from torch.nn import functional
 
 from launcher import Recipe
 from launcher.errors import refusal
+from launcher.recipes import corpus
+from launcher.recipes.arguments import at_least, fraction
 
 
 class Block(nn.Module):

@@ -1,12 +1,12 @@
 """A small convolutional network on MNIST, with the settings of Determined's example."""
 
 import torch
-from launcher.recipes.arguments import at_least, fraction
-from launcher.recipes.digits import Digits, check_digits
 from torch import nn
 from torch.nn import functional
 
 from launcher import Recipe
+from launcher.recipes.arguments import at_least, fraction
+from launcher.recipes.digits import Digits, check_digits
 
 
 class Mnist(Recipe):

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from launcher.recipes.digits import PREFIXES, SAMPLE_DIR, SAMPLE_SIZES, read_split
 
 from launcher.errors import Refusal
+from launcher.recipes.digits import PREFIXES, SAMPLE_DIR, SAMPLE_SIZES, read_split
 
 
 def write_idx(path: Path, array: np.ndarray) -> None:

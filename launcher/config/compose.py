@@ -178,10 +178,10 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     hydra = tree.pop("hydra", {})
     names_folder = "dir" in (hydra.get("run") or {}) or any(text.startswith("hydra.run.dir=") for text in for_hydra)
     if names_folder or "${hydra:" in str(tree) or any(text.lstrip("+").startswith("hydra") for text in for_hydra):
-        node = files.hydra_node(for_hydra, RunMode.RUN)
-        HydraConfig.instance().set_config(node)
+        own = files.hydra_node(for_hydra, RunMode.RUN)
+        HydraConfig.instance().set_config(own)
         if names_folder and not tree.get("run_dir"):
-            tree["run_dir"] = next(value for _, value in node.hydra.run.items_ex(resolve=False, keys=["dir"]))
+            tree["run_dir"] = next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"]))
     return _interpolate(tree) | {"hydra": "MULTIRUN" in f"{hydra.get('mode')} {for_hydra}"}
 
 

@@ -1,6 +1,7 @@
 """Finding config files and groups through Hydra. All use of Hydra's internals is here."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,11 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-import launcher.conf
 from launcher.config.text import read_config_text
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import refusal
 
-BUILT_IN = Path(launcher.conf.__file__).parent
+BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
 GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
 _ROOT = "_amp_launcher_root_"
 
@@ -84,8 +84,8 @@ class Files(ConfigLoaderImpl):
     def layers(self, choices: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
         """Each file that Hydra would merge, in its order, with its values under their package."""
         defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
-        files = [item for item in defaults if not item.config_path.startswith(("hydra/", _ROOT))]
-        return [(item.config_path, self._load(item.config_path, item.package)) for item in files]
+        files = [(str(item.config_path), item.package) for item in defaults]
+        return [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]
 
     def option(self, group: str, name: str) -> list[dict[str, Any]]:
         """The layers of one option of a built-in group."""

@@ -269,7 +269,7 @@ def check_rules(config: Config) -> list[Problem]:
             changed = [key for key in rule.keys if values[key] != defaults[key]] or rule.keys
             first, *rest = (f"{key}={show(values[key])}" for key in changed)
             what = f"{first} with {', '.join(rest)}" if rest else first
-            problems.append(Problem(what, rule.why, rule.fix.format(**vars(config))))
+            problems.append(Problem(what, rule.why, rule.fix.format(**vars(config)), rule.name))
     if config.amp.enabled:
         problems += check_moves(config.amp.ops)
     return problems

@@ -83,8 +83,8 @@ class Job:
         self._agent.close()
         if ending.status == "refused":
             if self._held:
-                self._held, held = None, self._held
-                held.abandon()
+                self._held.abandon()
+                self._held = None
             raise Refusal(*ending.problems)
         if self._keeper is None and ending.status == "failed":
             raise TrainingError(ending.error.removeprefix("Training failed: "))

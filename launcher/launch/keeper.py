@@ -15,12 +15,11 @@ from launcher.config.compose import quote_paths
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.ending import Ending, signal_name
-from launcher.precision.policy import casts
 from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.follow import Echo, Follower
 from launcher.runs.loggers import Loggers
-from launcher.runs.progress import Silent, count, describe_job, describe_metrics
+from launcher.runs.progress import Silent, count, describe_job, describe_metrics, dtype_of
 
 
 @dataclass(frozen=True)
@@ -70,14 +69,10 @@ class Keeper:
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self.restarts = 0
 
-    @property
-    def _dtype(self) -> str | None:
-        return self.config.amp.dtype if casts(self.config.amp) else "fp32"
-
     def announce(self, config: Config) -> None:
         """Takes the config as it came out on this machine."""
         self.config = config
-        self._display.line(describe_job(config, str(self._dtype)))
+        self._display.line(describe_job(config))
 
     def watch(self, ranks: list[int], world_size: int) -> None:
         """Echoes rank 0's log, or all of a script's, from where they end now."""
@@ -129,7 +124,7 @@ class Keeper:
         return Result(ending.status, self.folder, summary, code)
 
     def _summary(self, ending: Ending) -> files.Record:
-        place = {"world_size": self._world_size, "device": self.config.device, "dtype": self._dtype}
+        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype_of(self.config)}
         summary = {
             "format": files.FORMAT,
             "status": ending.status,

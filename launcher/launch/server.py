@@ -74,10 +74,10 @@ def _fork_on_request(requests: socket.socket) -> list[int]:
             while lifelines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 with suppress(OSError):
                     os.killpg(ended[0], signal.SIGKILL)
-                if lifeline := lifelines.pop(ended[0], None):  # type: ignore[assignment]
-                    with lifeline, suppress(KeyError):
-                        _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
-                        selector.unregister(lifeline)
+                # A library may have started a process of its own as it was imported.
+                with suppress(KeyError), lifelines.pop(ended[0]) as lifeline:
+                    _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
+                    selector.unregister(lifeline)
     os._exit(0)
 
 

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 from contextlib import closing
 from dataclasses import asdict, is_dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -76,14 +78,18 @@ def make_request(
     elif recipe is not None:
         kind = recipe if isinstance(recipe, type) else type(recipe)
         layers.append({"recipe": {"_target_": f"{kind.__module__}:{kind.__qualname__}"}})
-        packed = pack(recipe)
+        packed = pack(recipe, kind)
     return Request(overrides, layers=[*layers, merge({}, plain(settings))], cluster=cluster), packed
 
 
-def pack(value: Any) -> bytes:
+def pack(value: Any, kind: type) -> bytes:
     """With the code of any class that the workers could not import, such as one from a notebook or a test."""
     import cloudpickle
 
+    top, module = kind.__module__.partition(".")[0], sys.modules.get(kind.__module__)
+    by_value = module is not None and top not in ("launcher", "builtins") and PathFinder.find_spec(top) is None
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(value)
     except Exception as error:
@@ -91,6 +97,9 @@ def pack(value: Any) -> bytes:
         raise refusal(
             f"the {type(value).__name__}", why, "Open files and connections in its methods instead."
         ) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def plain(value: Any) -> Any:

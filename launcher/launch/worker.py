@@ -29,7 +29,7 @@ from launcher.training import loop as loop  # loaded here, so that the fork serv
 from launcher.training.building import build_recipe, optimizer_class
 from launcher.training.pulse import CELLS, COMPILING, PATIENT, SIGNAL, Pulse
 from launcher.training.recipe import Recipe
-from launcher.training.team import choose_device, connect_store, open_team
+from launcher.training.team import connect_store, open_team
 
 # A process ignores this signal unless it has asked for it.
 STACK_SIGNAL = signal.SIGURG
@@ -61,7 +61,7 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
 
 
 def count_gpus(channel: Connection, _: Sequence[int]) -> None:
-    channel.send(choose_device("auto", 1)[0] == "cuda" and torch.cuda.device_count())
+    channel.send(torch.cuda.device_count())
 
 
 def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:

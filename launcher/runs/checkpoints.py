@@ -50,7 +50,7 @@ def find_damage(checkpoint: Path) -> str | None:
 
 def latest_sound(folder: Path, tell: Callable[[str], None]) -> Path | None:
     """The latest checkpoint that is whole, or None if there are none at all. Damaged ones are named."""
-    damaged = []
+    damaged: list[str] = []
     for checkpoint in list_checkpoints(folder).values():
         damage = find_damage(checkpoint)
         if damage is None:

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from launcher.config.schema import Config
 from launcher.config.targets import split_target
+from launcher.precision.policy import casts
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
 
@@ -20,7 +21,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def describe_job(config: Config, dtype: str) -> str:
+def dtype_of(config: Config) -> str | None:
+    return config.amp.dtype if casts(config.amp) else "fp32"
+
+
+def describe_job(config: Config) -> str:
+    dtype = dtype_of(config)
     slots = count(int(config.slots or 1), "slot") + (f" a node, nodes={config.nodes}" if config.nodes != 1 else "")
     if config.script:
         return f"Running {Path(config.script).name} on {slots}."

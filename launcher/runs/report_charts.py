@@ -36,7 +36,7 @@ def line_chart(
     traces: Sequence[Trace],
     last_step: float,
     *,
-    axis: Literal["auto", "zero", "log2"] = "auto",
+    axis: Literal["auto", "zero", "log2", "log"] = "auto",
     skipped: np.ndarray | None = None,
     restarts: Sequence[float] = (),
 ) -> str:
@@ -149,8 +149,8 @@ def _value_scale(low: float, typical: float, high: float, axis: str) -> _Scale:
     if axis == "log2" and low > 1e-300:
         # The room above keeps the line clear of the marks for skipped steps.
         return _log_scale(math.ceil(math.log2(low)) - 1, math.floor(math.log2(high)) + 1, 2.0, _power_of_two)
-    if axis == "auto" and low > 1e-300 and high > 50 * typical:
-        return _log_scale(math.floor(math.log10(low)), math.ceil(math.log10(high)), 10.0, _short)
+    if low > 1e-300 and (axis == "log" or (axis == "auto" and high > 50 * typical)):
+        return _log_scale(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1, 10.0, _short)
     if axis == "zero":
         low = min(low, 0)
     if high - low <= max(abs(high) * 1e-5, 1e-300):

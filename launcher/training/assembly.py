@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -58,15 +59,22 @@ class Assembly:
     def next_step(self) -> Step | None:
         return next(self._steps, None)
 
-    def train(self, step: Step, riders: Riders = tuple) -> tuple[Step, dict[str, StepResult], list[float]]:
-        """Runs the step's phases. Out of memory, it cuts the step anew, which is why that is returned too."""
-        results, agreed = {}, []
+    def train(
+        self, step: Step, riders: Riders = tuple, again: Callable[[str, StepResult], bool] | None = None
+    ) -> tuple[Step, dict[str, StepResult], list[float]]:
+        """Runs the step's phases. Out of memory, it cuts the step anew, which is why that is returned too.
+
+        `again(phase, result)` may ask for a phase to be run once more.
+        """
+        results: dict[str, StepResult] = {}
+        agreed: list[float] = []
         due = [phase for phase in self.phases if step.number % phase.every == 0]
         while due:
             name = due[0].name
             try:
                 results[name], agreed = self.replica.step(name, step, self._losses[name], riders)
-                del due[0]
+                if not (again and again(name, results[name])):
+                    del due[0]
             except OutOfMemory:
                 step = self._shrink()
         return step, results, agreed

@@ -91,7 +91,7 @@ def build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch
     listed = (
         [p for p in source.parameters() if p.requires_grad] if isinstance(source, torch.nn.Module) else list(source)
     )
-    groups = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
+    groups: list[Any] = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
     groups = [g | {"params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])} for g in groups]
     if not any(group["params"] for group in groups):
         whose = "The model" if phase.name == "main" else f"The phase {phase.name}"

@@ -147,8 +147,11 @@ class Learner:
             foreach_copy_([self.parameters[i] for i in self._mastered], [self.weights[i] for i in self._mastered])
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """The last update's gradients, by name, from an optimizer that is not sharded."""
-        return {self.names[index]: target.grad for index, _, target in self._targets if target.grad is not None}
+        """The last update's gradients by name, on rank 0. All ranks must call it."""
+        pieces = [_piece(i, span, {"": t.grad.to_dense().cpu()}) for i, span, t in self._targets if t.grad is not None]
+        if self.sharded:
+            pieces = [piece for own in self._team._gather_on_first(pieces) for piece in own]
+        return {self.names[index]: state[""] for index, state in _assemble(pieces, self.weights).items()}
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on all ranks."""
@@ -167,7 +170,7 @@ class Learner:
         if self._team.rank and not self.sharded:
             return []
         return [
-            {"index": index, "span": span and [span.start, span.stop], "state": dict(self.optimizer.state[target])}
+            _piece(index, span, self.optimizer.state[target])
             for index, span, target in self._targets
             if self.optimizer.state.get(target)
         ]
@@ -183,13 +186,12 @@ class Learner:
             for average, saved in zip(self.ema, shared["ema"] or self.weights, strict=True):
                 average.copy_(saved)
         self.scale = LossScale(self.scale.amp, **shared["scale"])
-        by_index: dict[int, list[dict[str, Any]]] = {}
-        for piece in pieces:
-            by_index.setdefault(piece["index"], []).append(piece)
+        held = {index for index, _, _ in self._targets}
+        whole = _assemble([piece for piece in pieces if piece["index"] in held], self.weights)
         states = {
-            place: _cut(_assemble(by_index[index], self.weights[index]), self.weights[index], span)
+            place: _cut(whole[index], self.weights[index], span)
             for place, (index, span, _) in enumerate(self._targets)
-            if index in by_index
+            if index in whole
         }
         groups = self.optimizer.state_dict()["param_groups"]
         for group, saved in zip(groups, shared["groups"], strict=True):
@@ -216,11 +218,21 @@ def _cut(state: dict[str, Any], weight: torch.Tensor, span: Span | None) -> dict
     return cut
 
 
-def _assemble(pieces: list[dict[str, Any]], weight: torch.Tensor) -> dict[str, Any]:
-    whole = dict(pieces[0]["state"])
-    for key, value in whole.items():
-        if pieces[0]["span"] and isinstance(value, torch.Tensor) and value.dim() == 1:
-            whole[key] = torch.empty_like(weight, dtype=value.dtype, device="cpu")
-            for piece in pieces:
-                Span(0, *piece["span"]).of(whole[key]).copy_(piece["state"][key])
-    return whole
+def _piece(index: int, span: Span | None, state: dict[str, Any]) -> dict[str, Any]:
+    return {"index": index, "span": span and [span.start, span.stop], "state": dict(state)}
+
+
+def _assemble(pieces: list[dict[str, Any]], weights: list[torch.Tensor]) -> dict[int, dict[str, Any]]:
+    """Each parameter's whole state, from pieces that any ranks held."""
+    states: dict[int, dict[str, Any]] = {}
+    for piece in pieces:
+        index = piece["index"]
+        whole = states.setdefault(index, {})
+        for key, value in piece["state"].items():
+            if piece["span"] and isinstance(value, torch.Tensor) and value.dim() == 1:
+                if key not in whole:
+                    whole[key] = torch.empty_like(weights[index], dtype=value.dtype, device="cpu")
+                Span(index, *piece["span"]).of(whole[key]).copy_(value)
+            else:
+                whole[key] = value
+    return states

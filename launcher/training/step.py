@@ -47,8 +47,10 @@ class Rig:
     every_rank_must_run: bool
     gradient_is_optional: bool
     metric_names: list[str] = field(default_factory=lambda: ["loss"])
+    running: MicroBatch | None = None  # for hooks on the model, which are not told what they see
 
     def evaluate(self, loss_function: LossFunction, micro: MicroBatch) -> tuple[torch.Tensor, Any]:
+        self.running = micro
         seed_generators(micro.seed, self.team.device)
         with self.precision.forward():
             return call_loss(loss_function, self.model, micro.on(self.team.device))

@@ -57,7 +57,7 @@ class Stopwatch:
 
 @contextmanager
 def tracing(folder: Path, rank: int, steps_left: int | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. The first two steps are not typical, and are passed over if others follow."""
+    """Yields what to call after each step. The first two are not typical, and are passed over if others follow."""
     folder.mkdir(exist_ok=True)
     settle = int(steps_left is None or steps_left > 2)
     with torch.profiler.profile(

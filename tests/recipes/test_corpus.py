@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from launcher.recipes import corpus, texts
 
 from launcher import Refusal
+from launcher.recipes import corpus, texts
 
 TEXT = "Grüße, 世界\n  indented\nlast 🙂\n"
 JSON_LINES = '{"text": "Grüße\\n\\n世界"}\n{"id": 2, "text": "last 🙂"}\n'

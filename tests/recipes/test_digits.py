@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from launcher.recipes.digits import SAMPLE_DIR, Digits, check_digits
 
 from launcher import Refusal
+from launcher.recipes.digits import SAMPLE_DIR, Digits, check_digits
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 TWO_IMAGES = struct.pack(">4I", 2051, 2, 28, 28) + bytes([0] * 784 + [255] * 784)

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from launcher.recipes import corpus
-from launcher.recipes.pictures import save_sheet
 
 from launcher import Refusal
+from launcher.recipes import corpus
+from launcher.recipes.pictures import save_sheet
 
 
 @pytest.mark.parametrize("name", ["mnist", "gpt", "gan", "finetune"])

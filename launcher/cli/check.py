@@ -1,0 +1,23 @@
+"""`python -m launcher check`: every refusal that a job would meet before its model is built, and nothing else."""
+
+from launcher.cli.options import Parser, compose_aloud
+from launcher.launch.children import start_shared_server
+from launcher.launch.job import check_on_machine
+from launcher.launch.plan import Plan
+from launcher.runs.progress import describe_job
+from launcher.runs.resume import check_folder
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("check", "Checks a job, or with -m every cell of a sweep, without running it.")
+    parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep")
+    flags, request = parser.parse_job(arguments)
+    if flags.multirun or (composed := compose_aloud(request)).multirun:
+        from launcher.launch.sweep import run_sweep
+
+        return run_sweep(request, check_only=True)
+    config = check_folder(composed.config, print)
+    with start_shared_server() as server:
+        config = check_on_machine(Plan(config), server).config
+    print(f"This can run: {describe_job(config)}")
+    return 0

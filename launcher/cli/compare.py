@@ -1,0 +1,114 @@
+"""`python -m launcher compare`: whether variants of a job are the same run."""
+
+import argparse
+import math
+import shlex
+import sys
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from launcher.cli.options import Parser, compose_aloud
+from launcher.config.compose import Request
+from launcher.config.layers import as_chosen
+from launcher.errors import refusal
+from launcher.launch.children import ForkServer, start_shared_server
+from launcher.launch.plan import Plan
+from launcher.lifetime import catching_stops
+from launcher.runs.folder import make_folder, new_folder
+from launcher.runs.progress import count, describe_job
+
+_DEFAULT_STEPS = 20
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("compare", "Runs variants of a job in lockstep. The first is the baseline. Exits 1 if they part.")
+    parser.add_argument("--variant", action="append", default=[], metavar='"KEY=VALUE ..."', help="one job's overrides")
+    parser.add_argument(
+        "--steps", type=int, help=f"default: {_DEFAULT_STEPS}, or all if max_length is on the command line"
+    )
+    parser.add_argument("--keys", action="append", metavar="REGEX", help="compare only these of the state_dict")
+    parser.add_argument("--outputs", action="store_true", help="compare the loss and the model's outputs too")
+    parser.add_argument("--tolerance", type=float, help="the relative error allowed in one step; default: by dtype")
+    parser.add_argument("--rtol", type=float, help="let the jobs run freely, and compare weights element by element")
+    parser.add_argument("--atol", type=float, help="likewise")
+    parser.add_argument("--concurrency", type=int, help="the most jobs that compute at once")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="keep the baseline's steps")
+    parser.add_argument("--against", type=Path, metavar="DIR", help="take the baseline from a saved one")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="default: drift.html in run_dir, or under outputs/")
+    flags, request = parser.parse_job(arguments)
+    for name in ("steps", "concurrency", "tolerance", "rtol", "atol"):
+        least, value = int(name in ("steps", "concurrency")), getattr(flags, name)
+        if value is not None and not least <= value < math.inf:
+            raise refusal(f"--{name} {value}", "That is out of range.", f"Give a finite number, {least} or more.")
+    if len(flags.variant) < 2 and not (flags.save or flags.against):
+        fix = 'Give two, as in --variant "slots=1" --variant "slots=8 amp.level=O1"; or --save or --against.'
+        raise refusal(
+            f"a comparison of {count(len(flags.variant), 'variant')}", "It takes a baseline and another.", fix
+        )
+    plans = _plans(flags.variant or [""], request)
+    with start_shared_server() as server, catching_stops(lambda number: sys.exit(128 + number)):
+        return _compare(flags, request, plans, server)
+
+
+def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
+    plans: dict[str, Plan] = {}
+    for variant in variants:
+        try:
+            own = shlex.split(variant)
+        except ValueError as error:
+            raise refusal(f"--variant {variant}", f"{error}.", "Quote it as on a command line.") from None
+        name = f"[{' '.join(variant.split()) or 'as given'}]"
+        while name in plans:
+            name += "'"
+        plans[name] = Plan(compose_aloud(replace(request, overrides=[*request.overrides, *own])).config)
+    return plans
+
+
+def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan], server: ForkServer) -> int:
+    # Importing torch waits until the command line is known to be right.
+    from launcher.compare.comparer import get_default_comparer
+    from launcher.compare.comparison import Comparison, Terms
+    from launcher.compare.drift import write_plot
+    from launcher.compare.saved import Recorded, Recording
+
+    against, recording = flags.against and Recorded(flags.against), flags.save and Recording(flags.save)
+    if against and not (flags.variant or request.overrides or request.config_name):
+        plans = _plans([""], replace(request, layers=[as_chosen(asdict(against.config))]))
+    freely = flags.rtol is not None or flags.atol is not None
+    has_length = any("max_length" in text for text in [*request.overrides, *flags.variant])
+    terms = Terms(
+        keys=flags.keys,
+        compare_fn=get_default_comparer(flags.rtol or 0.0, flags.atol or 0.0) if freely else None,
+        tolerance=flags.tolerance,
+        most_steps=flags.steps or (against.steps if against else None if has_length else _DEFAULT_STEPS),
+        gradients=not freely,
+        outputs=flags.outputs,
+        concurrency=flags.concurrency,
+    )
+    comparison = Comparison(plans, terms, server, against)
+    for name, config in comparison.configs.items():
+        print(f"{name}: {describe_job(config)[:-1]}, micro-batch {config.micro_batch_size}.", flush=True)
+    with closing(comparison.mismatches(recording)) as mismatches:
+        firsts: dict[str, str] = {}
+        for mismatch in mismatches:
+            firsts.setdefault(mismatch.variant, str(mismatch))
+    if recording:
+        recording.finish(comparison.baseline, comparison.configs[comparison.baseline])
+        print(f"Saved {count(comparison.compared, 'step')} of {comparison.baseline} in {flags.save}.")
+    verdict = list(comparison.notes)
+    for name, drift in comparison.drifts.items():
+        key, error = next(iter(drift.largest().items()), ("", 0.0))
+        largest = f"the largest relative error is {error:.3g}, in {key}" if error else "there is no error to speak of"
+        limit = f" (tolerance {drift.tolerance:g})" if drift.tolerance else ""
+        agrees = (
+            f"{name} agrees with {comparison.baseline} over {count(comparison.compared, 'step')}: {largest}{limit}."
+        )
+        verdict.append(firsts.get(name, agrees))
+    if comparison.variants:
+        asked = next(iter(plans.values())).config.run_dir
+        plot = flags.plot or (Path(asked) if asked else new_folder()) / "drift.html"
+        make_folder(plot.parent)
+        write_plot(plot, comparison.baseline, comparison.drifts, "\n".join(verdict))
+        print(*verdict, f"Plot: {plot.absolute()}", sep="\n")
+    return int(bool(firsts))

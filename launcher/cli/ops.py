@@ -1,0 +1,62 @@
+"""`python -m launcher ops`: which op runs in which dtype."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from launcher.cli.ops_table import print_lists, print_trace
+from launcher.cli.options import Parser, compose_aloud
+from launcher.config.schema import Config
+from launcher.errors import Refusal, TrainingError, refusal
+from launcher.launch.ending import Ending
+from launcher.launch.plan import Plan
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("ops", "Runs one micro-batch and prints its ops by module, with their dtypes and magnitudes.")
+    parser.add_argument("--all", action="store_true", help="print the four op lists instead")
+    flags, request = parser.parse_job(arguments)
+    config = compose_aloud(request).config
+    if flags.all:
+        print_lists(config.amp)
+        return 0
+    if config.script:
+        raise refusal(f"ops with script={config.script}", "A script has no loss that can be called.", "Use recipe=.")
+    try:
+        _trace(config)
+    except (Refusal, TrainingError, BrokenPipeError):
+        raise
+    except Exception as error:
+        print(Ending.of(error, "The recipe").error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _trace(config: Config) -> None:
+    from launcher.launch.agent import place
+    from launcher.launch.worker import check_recipe
+    from launcher.precision.trace import trace
+    from launcher.training.assembly import Assembly
+    from launcher.training.means import call_loss
+    from launcher.training.seeding import seed_generators
+    from launcher.training.team import open_team
+
+    # One slot's micro-batch is run, however many slots the job has.
+    placed = place(replace(config, slots=1))
+    config = replace(placed, slots=config.slots if config.slots != "auto" else 1, compile=False)
+    recipe = check_recipe(Plan(config))
+    recipe.prepare()
+    job = Assembly(recipe, config, open_team(config.device, None))
+    model, micro = job.replica.model, job.loader._sample()
+
+    def run(loss: Any) -> Any:
+        seed_generators(micro.seed, job.team.device)
+        return call_loss(loss, model, micro.on(job.team.device))[0]
+
+    for phase in job.phases:
+        which = f", phase {phase.name}" if len(job.phases) > 1 else ""
+        print(
+            f"One micro-batch on {config.device}, {job.replica.rig.precision.dtype_name} at {config.amp.level}{which}:"
+        )
+        print_trace(trace(model, job.replica.rig.precision, partial(run, phase.loss)))

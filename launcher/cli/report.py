@@ -1,0 +1,18 @@
+"""`python -m launcher report`."""
+
+from pathlib import Path
+
+from launcher.cli.options import Parser
+from launcher.runs.folder import REPORT
+from launcher.runs.report import write_report
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("report", "Writes one HTML page for runs or sweeps, which may be live or have failed.")
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("--out", "-o", type=Path, help=f"default: {REPORT} in the one folder, or else here")
+    flags = parser.parse_intermixed_args(arguments)
+    out = flags.out or (flags.folders[0] if len(flags.folders) == 1 else Path()) / REPORT
+    write_report(flags.folders, out)
+    print(out.absolute())
+    return 0

@@ -1,0 +1,174 @@
+"""The jobs under comparison: making them see the same data, and running them a step at a time."""
+
+import math
+import shlex
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch.utils.data import DataLoader, default_collate
+
+from launcher.compare.probe import Orders
+from launcher.compare.snapshot import Snapshot
+from launcher.config.cluster import Cluster
+from launcher.config.compose import compose
+from launcher.config.rules import check_rules
+from launcher.config.schema import Config
+from launcher.errors import Refusal, TrainingError, refusal
+from launcher.launch.children import ForkServer
+from launcher.launch.job import POLL_SECONDS, Job
+from launcher.launch.plan import Plan
+from launcher.launch.start import make_request, pack
+from launcher.runs.progress import Silent
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """An engine that does not train. Its steps are the batches of the validation data, and its outputs are compared."""
+
+    job: Any
+
+
+def plan_of(engine: Any) -> Plan:
+    """An engine is a config, overrides in a list or one string, or a dict of `launcher.train`'s settings."""
+    job = engine.job if isinstance(engine, Evaluator) else engine
+    if isinstance(job, Plan | Config):
+        plan = job if isinstance(job, Plan) else Plan(job)
+        if problems := check_rules(plan.config):
+            raise Refusal(*problems)
+        return plan
+    if not isinstance(job, Mapping | Sequence):
+        fix = "Give a config from launcher.testing.load_config, overrides, or a dict of settings."
+        raise refusal(f"an engine that is a {type(job).__name__}", "An engine is a job.", fix)
+    overrides = shlex.split(job) if isinstance(job, str) else () if isinstance(job, Mapping) else job
+    request, packed = make_request(None, tuple(overrides), dict(job) if isinstance(job, Mapping) else {}, Cluster())
+    return Plan(compose(request).config, packed_recipe=packed)
+
+
+def align(configs: dict[str, Config]) -> dict[str, Config]:
+    """The configs with a `micro_batch_size`, where it was left open, that cuts the data alike for all."""
+    (first, baseline), *_ = configs.items()
+    for name, config in configs.items():
+        if config.script or config.node_range[1] > 1:
+            raise refusal(f"comparing {name}", "The comparer steps recipes on one node.", "Use recipe= and nodes=1.")
+        if config.effective_batch != baseline.effective_batch:
+            why = f"Their effective batches differ: {baseline.effective_batch} and {config.effective_batch}."
+            fix = "Make global_batch_size x aggregation_frequency the same for all."
+            raise refusal(f"comparing {first} with {name}", why, fix)
+    batches = {config.global_batch_size for config in configs.values()}
+    given = [config.micro_batch_size for config in configs.values() if isinstance(config.micro_batch_size, int)]
+    size = min(given or [math.ceil(c.global_batch_size / int(c.slots or 1)) for c in configs.values()])
+    while not given and len(batches) > 1 and math.gcd(*batches) % size:
+        size -= 1
+    return {
+        name: replace(config, micro_batch_size=config.micro_batch_size or min(size, config.global_batch_size))
+        for name, config in configs.items()
+    }
+
+
+def pack_data(loader: Any) -> bytes:
+    """A dataset, or a DataLoader's dataset and collation. The batches are the job's to cut."""
+    if not isinstance(loader, DataLoader):
+        return pack((loader, None), type(loader))
+    own = loader.batch_sampler is not None and loader.collate_fn is not default_collate
+    return pack((loader.dataset, loader.collate_fn if own else None), type(loader.dataset))
+
+
+class Engine:
+    """A job whose workers wait for this process before each step."""
+
+    def __init__(
+        self, name: str, plan: Plan, orders: Orders, folder: Path, server: ForkServer, stack: ExitStack
+    ) -> None:
+        self.name = name
+        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(address := f"{folder}.socket")
+        self._listener.listen()
+        self._line: Connection | None = None
+        self._stack = stack
+        config = replace(
+            plan.config, run_dir=str(folder), resume=None, rendezvous=None, report=False, logger={}, max_restarts=0
+        )
+        plan = replace(
+            plan, config=config, task="launcher.compare.probe:run_probe", arguments=(replace(orders, address=address),)
+        )
+        self._job = stack.enter_context(closing(Job(plan, Silent())))
+        self._job.start(server)
+
+    @property
+    def wakers(self) -> list[Any]:
+        return [self._line or self._listener, *self._job.wakers]
+
+    def order(self, wanted: bool, weights: bytes | None) -> None:
+        assert self._line is not None
+        try:
+            self._line.send((wanted, weights))
+        except OSError:
+            self._await_error()
+
+    def answer(self) -> bytes | None:
+        """None until it has one."""
+        self._check()
+        if self._line is None and wait([self._listener], 0):
+            self._line = self._stack.enter_context(Connection(self._listener.accept()[0].detach()))
+        try:
+            return self._line.recv_bytes() if self._line and self._line.poll() else None
+        except (EOFError, OSError):
+            self._await_error()
+            return None
+
+    def _check(self) -> None:
+        if result := self._job.poll():
+            raise TrainingError(f"The engine {self.name} {result.status}.\n{result.error or ''}".rstrip())
+
+    def _await_error(self) -> None:
+        while True:
+            wait(self._job.wakers, POLL_SECONDS)
+            self._check()
+
+
+class Lockstep:
+    """Engines that take each step together, at most `concurrency` of them computing at once."""
+
+    def __init__(self, engines: list[Engine], concurrency: int | None) -> None:
+        self._engines, self._concurrency = engines, concurrency or len(engines)
+
+    def start(self) -> dict[str, Snapshot | None]:
+        return self._collect([], list(self._engines), True, {})
+
+    def step(self, wanted: bool, weights: Mapping[str, bytes]) -> dict[str, Snapshot | None]:
+        """Each engine's snapshot, or None for one that has ended. Those named in `weights` start from them."""
+        return self._collect(list(self._engines), [], wanted, weights)
+
+    def _collect(
+        self, waiting: list[Engine], busy: list[Engine], wanted: bool, weights: Mapping[str, bytes]
+    ) -> dict[str, Snapshot | None]:
+        snapshots: dict[str, Snapshot | None] = dict.fromkeys(engine.name for engine in self._engines)
+        while waiting or busy:
+            while waiting and len(busy) < self._concurrency:
+                busy.append(waiting.pop(0))
+                busy[-1].order(wanted, weights.get(busy[-1].name))
+            wait([waker for engine in self._engines for waker in engine.wakers], POLL_SECONDS)
+            for engine in self._engines:
+                if (data := engine.answer()) is not None:
+                    busy.remove(engine)
+                    snapshots[engine.name] = Snapshot.from_bytes(data) if data else None
+        return snapshots
+
+
+@contextmanager
+def lockstep(
+    plans: dict[str, Plan], orders: dict[str, Orders], server: ForkServer, concurrency: int | None
+) -> Iterator[Lockstep]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="compare-")))
+        engines = [
+            Engine(name, plan, orders[name], folder / str(number), server, stack)
+            for number, (name, plan) in enumerate(plans.items())
+        ]
+        yield Lockstep(engines, concurrency)

@@ -1,0 +1,110 @@
+"""Whether one step of a variant is the baseline's, up to the rounding that their dtypes explain."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
+from launcher.config.schema import Config
+from launcher.runs.progress import dtype_of
+
+# The relative error of one step that passes, by the coarser dtype. docs/compare.md has the measurements behind them.
+TOLERANCES = {"fp32": 0.005, "fp16": 0.1, "bf16": 0.3}
+
+_EPSILON = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+# A tensor whose values are noise, such as the gradient of a bias before a normalisation, is measured against this
+# share of the typical value of its kind.
+_FLOOR = 0.1
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    absolute: float
+    relative: float
+
+
+class Mismatch(AssertionError):
+    """The engine `variant` parted from the baseline at `step`.
+
+    `differences` has the tensors that did, and is empty if the cause is another."""
+
+    def __init__(self, message: str, step: int = 0, differences: Iterable[Difference] = ()) -> None:
+        super().__init__(message)
+        self.step, self.differences, self.variant = step, list(differences), ""
+
+
+class Judge:
+    """For two jobs that take each step from the same weights, so that errors do not add up over the steps."""
+
+    def __init__(self, baseline: Config, variant: Config, tolerance: float | None = None) -> None:
+        pair = (baseline, variant)
+        self.tolerance = max(TOLERANCES[str(dtype_of(config))] for config in pair) if tolerance is None else tolerance
+        # Weights are rounded as they are stored, which at O3 is in the low dtype.
+        self._epsilon = max(_EPSILON[str(dtype_of(c)) if c.amp.level == "O3" else "fp32"] for c in pair)
+
+    def measure(self, before: Snapshot, a: Snapshot, b: Snapshot, keys: Iterable[str]) -> list[Difference]:
+        """Each tensor's error as a share of the baseline's tensor or, for a weight, of its change in this step.
+
+        A weight's elements count by the size of their gradient. Adam moves even those whose gradient is mere
+        rounding by a whole learning rate, in a direction that nothing fixes and that does not matter.
+        """
+        sizes: dict[str, tuple[float, float, float, int]] = {}
+        weights = before.state()
+        for key in keys:
+            (error, size, absolute), slack = _error(key, a, b), 0.0
+            if key in weights and key not in a.buffers:
+                gradient = a.tensors.get(GRADIENT + key)
+                weight = 1.0 if gradient is None else _real(gradient).abs()
+                slack = self._epsilon * _norm(size * weight)
+                error, size = error * weight, (size - _real(before.tensors[key]).nan_to_num(0, 0, 0)) * weight
+            sizes[key] = (
+                absolute,
+                max(_norm(error) - slack, 0.0) if math.isfinite(absolute) else math.inf,
+                _norm(size),
+                size.numel(),
+            )
+
+        typical = {}
+        for kind in {_kind(key, a) for key in sizes} - {None}:
+            own = [value for key, value in sizes.items() if _kind(key, a) == kind]
+            typical[kind] = math.sqrt(sum(size**2 for _, _, size, _ in own) / max(1, sum(count for *_, count in own)))
+        differences = []
+        for key, (absolute, distance, length, count) in sizes.items():
+            floor = _FLOOR * typical.get(_kind(key, a), 0.0) * math.sqrt(count)
+            differences.append(Difference(key, absolute, _share(distance, max(length, floor))))
+        return differences
+
+
+def plain_difference(key: str, a: Snapshot, b: Snapshot) -> Difference:
+    """The error as a share of the baseline's tensor."""
+    error, size, absolute = _error(key, a, b)
+    return Difference(key, absolute, _share(_norm(error), _norm(size)) if math.isfinite(absolute) else math.inf)
+
+
+def _error(key: str, a: Snapshot, b: Snapshot) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """The difference, the baseline's finite values, and the largest difference. Equal NaNs and infinities agree."""
+    ours, theirs = _real(a.tensors[key]), _real(b.tensors[key])
+    error = torch.where((ours == theirs) | (ours.isnan() & theirs.isnan()), 0.0, ours - theirs)
+    return error, ours.nan_to_num(0, 0, 0), float(error.abs().max()) if error.numel() else 0.0
+
+
+def _share(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+def _kind(key: str, snapshot: Snapshot) -> str | None:
+    """Tensors of one kind are on one scale."""
+    if key.startswith(OUTPUT) or key.endswith("(norm)") or key in snapshot.buffers:
+        return None
+    return "gradient" if key.startswith(GRADIENT) else "weight" if GRADIENT + key in snapshot.tensors else "untrained"
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))
