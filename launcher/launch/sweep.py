@@ -119,7 +119,8 @@ class Sweep:
             raise refusal(
                 what, "That is out of range.", "Give max_jobs a whole number from 1, and fail_fast true or false."
             )
-        cells = [Cell([*self._hydra.shared, *overrides]) for overrides in batch]
+        # Sweepers escape a colon, which needs none and would show in every table.
+        cells = [Cell([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
         before, self._cells = len(self._cells), self._cells + cells
         entries = [entry for number, cell in enumerate(cells, before) if (entry := self._check(cell, number))]
         refused = [cell for cell in cells if cell.status == "refused"]

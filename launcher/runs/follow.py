@@ -96,9 +96,11 @@ class Follower:
                 self.skipped += b'"skipped": true' in line
             if (on_record or not is_step) and (record := _parse(line)):
                 self.validation = self.validation if is_step else record
-                if on_record and record.get("step", 0) + (not is_step) > self.start["step"]:
+                is_new = record.get("step", 0) + (not is_step and not self.start.get("validated")) > self.start["step"]
+                if is_new and on_record:
                     on_record(record)
-                if not is_step and record.get("step", 0) >= self.start["step"]:
+                if is_new and not is_step:
+                    self.step = _parse(latest) if latest else self.step
                     on_news(record)
         self.step = _parse(latest) if latest else self.step
         for line in list(self._timing.lines())[-1:]:

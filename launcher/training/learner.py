@@ -148,7 +148,11 @@ class Learner:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The last update's gradients by name, on rank 0. All ranks must call it."""
-        pieces = [_piece(i, span, {"": t.grad.to_dense().cpu()}) for i, span, t in self._targets if t.grad is not None]
+        pieces = [
+            _piece(i, span, {"": t.grad.to_dense().to("cpu", copy=True)})
+            for i, span, t in self._targets
+            if t.grad is not None
+        ]
         if self.sharded:
             pieces = [piece for own in self._team._gather_on_first(pieces) for piece in own]
         return {self.names[index]: state[""] for index, state in _assemble(pieces, self.weights).items()}

@@ -284,6 +284,7 @@ class Loop:
             self._folder,
             "start",
             step=self._step,
+            validated=self._is_validated,
             **self._place(),
             **sizes,
             total_steps=job.loader.total_steps,

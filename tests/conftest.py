@@ -1,0 +1,129 @@
+import itertools
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from launcher.config.cluster import Cluster
+from launcher.config.compose import compose
+from launcher.launch.plan import Plan
+from launcher.launch.start import make_request, run_warm
+from launcher.runs.progress import Display
+
+CHECKOUT = Path(__file__).parents[1]
+pytest_plugins = ["pytester"]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
+            item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]} CUDA device(s)"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """No test writes into the checkout, or sees the cluster that the suite itself may run on."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Like `launcher.train` on real workers, but on 2 CPU slots by default, and a failure is a result."""
+    numbers = itertools.count(1)
+
+    def run(recipe, *overrides, **settings):
+        typed = {text.partition("=")[0] for text in overrides}
+        defaults = {"slots": 2, "device": "cpu", "report": False, "timeout": 120, "startup_timeout": 240}
+        if "resume" not in settings:
+            defaults["run_dir"] = tmp_path / f"run-{next(numbers)}"
+        settings = {key: value for key, value in defaults.items() if key not in typed} | settings
+        request, packed = make_request(recipe, overrides, settings, Cluster())
+        return run_warm(Plan(compose(request).config, packed_recipe=packed), Display())
+
+    return run
+
+
+@pytest.fixture
+def train(run):
+    """`run` for a job that must complete."""
+
+    def train(*arguments, **settings):
+        result = run(*arguments, **settings)
+        assert result.status == "completed", result.error
+        return result
+
+    return train
+
+
+@pytest.fixture
+def toy(train):
+    """Trains a `Toy` with plain SGD at rate 1, on its examples in their order."""
+
+    def toy(recipe, *overrides, **settings):
+        return train(recipe, "optimizer=sgd", "optimizer.lr=1", "shuffle=false", *overrides, **settings)
+
+    return toy
+
+
+class Commands:
+    """Real command lines. Every process that they start carries a mark, by which leftovers are found."""
+
+    def __init__(self):
+        self.mark = uuid.uuid4().hex
+        self.started = []
+
+    def start(self, *words, env=None, prefix=(), module="launcher"):
+        environment = {**os.environ, "TEST_MARK": self.mark, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+        command = [*prefix, sys.executable, *(["-m", module] if module else []), *map(str, words)]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.started.append(subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes))
+        return self.started[-1]
+
+    def finish(self, process, timeout=180):
+        """The exit status and the output."""
+        output = process.communicate(timeout=timeout)[0]
+        return process.returncode, output
+
+    def __call__(self, *words, **options):
+        return self.finish(self.start(*words, **options))
+
+    def torchrun(self, slots, *words, **options):
+        placing = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return self.start(*placing, f"--nproc-per-node={slots}", *words, module="torch.distributed.run", **options)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.environ().get("TEST_MARK") == self.mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+            except psutil.Error:
+                pass
+        return found
+
+    def leftovers(self):
+        deadline = time.monotonic() + 10
+        while self.processes() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.processes()
+
+
+@pytest.fixture
+def cli():
+    commands = Commands()
+    yield commands
+    for process in commands.started:
+        process.kill()
+        process.stdout.close()
+        process.wait()
+    for process in commands.leftovers():
+        process.kill()

@@ -1,0 +1,50 @@
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher import AMPConfig
+from launcher.precision.scale import LossScale
+
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+overflows = st.lists(st.booleans(), max_size=30)
+
+
+def scales(amp, outcomes):
+    scale, seen = LossScale.initial(amp), []
+    for overflowed in outcomes:
+        scale = scale.update(overflowed)
+        seen.append(scale.value)
+    return seen
+
+
+@seeded
+@given(overflows, st.integers(1, 5), st.sampled_from([2.0, 4.0]), st.sampled_from([0.5, 0.25]))
+def test_it_moves_as_torchs_grad_scaler(outcomes, interval, growth, backoff):
+    scaler, expected = torch.amp.GradScaler("cpu", 1024.0, growth, backoff, interval), []
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+    for overflowed in outcomes:
+        scaler.scale(weight.sum())
+        weight.grad = torch.tensor([torch.inf if overflowed else 0.0])
+        scaler.step(optimizer)
+        scaler.update()
+        expected.append(scaler.get_scale())
+    moves = {"growth_factor": growth, "backoff_factor": backoff, "growth_interval": interval}
+    assert scales(AMPConfig(True, init_scale=1024, min_scale=1e-30, max_scale=1e30, **moves), outcomes) == expected
+
+
+@seeded
+@given(overflows, st.integers(1, 3))
+def test_it_stays_between_floor_and_ceiling(outcomes, hysteresis):
+    amp = AMPConfig(True, init_scale=8, min_scale=2, max_scale=32, growth_interval=1, hysteresis=hysteresis)
+    assert all(2 <= value <= 32 for value in scales(amp, outcomes))
+
+
+def test_hysteresis_forgives_the_first_overflows():
+    assert scales(AMPConfig(True, init_scale=16, hysteresis=2), [True, False, True, True, False]) == [16, 16, 8, 4, 4]
+
+
+def test_a_static_scale_stays_but_counts_skips():
+    scale = LossScale.initial(AMPConfig(True, dynamic_loss_scaling=False, init_scale=8, max_skips=2))
+    assert not scale.update(True).update(False).update(True).exhausted
+    assert scale.update(True).update(True).exhausted and scale.update(True).value == 8
