@@ -30,7 +30,6 @@ def pytest_collection_modifyitems(items):
 def elsewhere(tmp_path, monkeypatch):
     """No test writes into the checkout, or sees the cluster that the suite itself may run on."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
 
@@ -40,7 +39,7 @@ def run(tmp_path):
     """Like `launcher.train` on real workers, but on 2 CPU slots by default, and a failure is a result."""
     numbers = itertools.count(1)
 
-    def run(recipe, *overrides, **settings):
+    def run(recipe=None, *overrides, **settings):
         typed = {text.partition("=")[0] for text in overrides}
         defaults = {"slots": 2, "device": "cpu", "report": False, "timeout": 120, "startup_timeout": 240}
         if "resume" not in settings:

@@ -14,8 +14,6 @@ from launcher.config.compose import Request, compose, hydra_errors, is_hydra_cho
 from launcher.config.hydra_files import GROUPS
 from launcher.config.yaml_file import to_yaml
 from launcher.errors import Refusal, refusal
-from launcher.launch.plan import Plan
-from launcher.launch.start import run_once
 
 _USAGE = """\
 python -m launcher slots=8 amp.level=O1                     train the default recipe, MNIST
@@ -57,6 +55,10 @@ def main(arguments: list[str]) -> int:
             time.sleep(1)
             return 2
         if not composed.multirun:
+            # A refusal does not wait for these to be imported.
+            from launcher.launch.plan import Plan
+            from launcher.launch.start import run_once
+
             result = run_once(Plan(composed.config), request.cluster)
             if result.error:
                 print(f"\n{result.error}", file=sys.stderr)

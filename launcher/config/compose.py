@@ -186,7 +186,7 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
 
 
 def _own_file(path: Path) -> Tree:
-    tree = merge({}, read_yaml(path))
+    tree = read_yaml(path)
     # A run's own config has every key. In a file that the user wrote, run_dir means what it says.
     return as_chosen(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
 
@@ -203,11 +203,13 @@ def _expand(files: Files, layers: Sequence[Tree]) -> list[Tree]:
     """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
     expanded = []
     for layer in layers:
-        layer = merge({}, layer)
-        for group in GROUPS:
-            if group in layer and not isinstance(layer[group], dict):
-                expanded += _choose(files, group, layer.pop(group))
-            elif group in TARGETED and isinstance(layer.get(group, {}).get("_target_"), str):
+        # Choices are taken out first: a dotted key beside one, such as `optimizer.lr`, would take its place.
+        choices = {group: layer[group] for group in GROUPS if not isinstance(layer.get(group, {}), dict)}
+        layer = merge({}, {key: value for key, value in layer.items() if key not in choices})
+        for group, choice in choices.items():
+            expanded += _choose(files, group, choice)
+        for group in TARGETED:
+            if isinstance(layer.get(group, {}).get("_target_"), str):
                 layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
         expanded.append(layer)
     return expanded

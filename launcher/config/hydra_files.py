@@ -40,7 +40,7 @@ class TextSource(FileConfigSource):
         tree = read_yaml(path)
         if isinstance(tree.get("defaults"), list) and path != BUILT_IN / "config.yaml":
             tree["defaults"] = _onto_built_in(tree["defaults"], group=Path(config_path).parent.name)
-        header = self._get_header_dict(read_config_text(path))
+        header = self._get_header_dict(read_config_text(path).lstrip().removeprefix("---"))
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
 
     def _file(self, config_path: str) -> Path:
@@ -83,6 +83,9 @@ class Files(ConfigLoaderImpl):
 
     def layers(self, choices: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
         """Each file that Hydra would merge, in its order, with its values under their package."""
+        if not (choices or self.names):
+            # The built-in config chooses nothing, which Hydra would take a tenth of a second to find out.
+            return []
         defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
         files = [(str(item.config_path), item.package) for item in defaults]
         return [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]

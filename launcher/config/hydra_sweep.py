@@ -30,7 +30,8 @@ class _CellLoader(Files):
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = copy.deepcopy(master_config)
         OmegaConf.copy_cache(master_config, config)
-        with read_write(config.hydra), open_dict(config.hydra):
+        OmegaConf.set_readonly(config.hydra, None)
+        with open_dict(config.hydra):
             config.hydra.overrides.task = [text.replace("${", "\\${") for text in sweep_overrides]
             config.hydra.output_subdir, config.hydra.job_logging = None, _NO_LOGGING
             config.hydra.job.chdir, config.hydra.sweep.subdir = False, "."

@@ -100,9 +100,10 @@ def _become_child(channel_fd: int, output: int, *fds: int) -> NoReturn:
     # Its own session keeps Ctrl-C for the launcher, and gives all that the child starts one group to be killed by.
     os.setsid()
     die_with_parent()
-    for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+    for name, number in (("stdout", 1), ("stderr", 2)):
         os.dup2(output, number)
-        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        stream = open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        vars(sys).update({name: stream, f"__{name}__": stream})
     os.close(output)
     for fd in (channel_fd, *fds):
         os.set_inheritable(fd, False)

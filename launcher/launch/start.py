@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.config.cluster import Cluster, read_cluster
 from launcher.config.compose import Request, compose
-from launcher.config.layers import Tree, merge
+from launcher.config.layers import Tree
 from launcher.errors import TrainingError, refusal
 from launcher.launch.children import ForkServer, warm_server
 from launcher.launch.cores import threads_per_slot
@@ -79,7 +79,7 @@ def make_request(
         kind = recipe if isinstance(recipe, type) else type(recipe)
         layers.append({"recipe": {"_target_": f"{kind.__module__}:{kind.__qualname__}"}})
         packed = pack(recipe, kind)
-    return Request(overrides, layers=[*layers, merge({}, plain(settings))], cluster=cluster), packed
+    return Request(overrides, layers=[*layers, plain(settings)], cluster=cluster), packed
 
 
 def pack(value: Any, kind: type) -> bytes:

@@ -1,0 +1,45 @@
+"""`scripts/benchmark [PART...]` prints Markdown tables. Run it on an otherwise idle machine."""
+
+import argparse
+import platform
+from importlib import metadata
+
+from launcher.launch.cores import usable_cores
+from scripts.bench import costs, quality
+from scripts.bench.measure import BATCH_SIZES, TOOLS
+from scripts.bench.peers import peers
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(peers, costs.start, costs.sweep, costs.growth, costs.checkpoint, costs.lists, costs.reproducible),
+        *(costs.report, quality.accuracy, quality.tolerances),
+    )
+}
+
+
+def main() -> None:
+    listing = "parts:\n" + "\n".join(f"  {name:<13} {part.__doc__}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser("scripts/benchmark", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: peers; or all")
+    parser.add_argument("--recipes", nargs="+", choices=BATCH_SIZES, default=list(BATCH_SIZES))
+    parser.add_argument("--slots", nargs="+", type=int, default=[1, 2, 8])
+    parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16", "fp16"], default=["fp32", "bf16", "fp16"])
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--batches", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=10)
+    flags = parser.parse_args()
+    names = list(PARTS) if flags.parts == ["all"] else flags.parts or ["peers"]
+    if unknown := [name for name in names if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "accelerate", "lightning"))
+    print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
+    for name in names:
+        print(f"\n{name}: {PARTS[name].__doc__}")
+        PARTS[name](flags)
+
+
+if __name__ == "__main__":
+    main()

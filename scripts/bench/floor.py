@@ -1,0 +1,23 @@
+"""The model's arithmetic alone: a process a core or GPU, each on one resident batch, with no exchange or optimizer."""
+
+import os
+
+import torch
+
+from launcher import AMPConfig
+from launcher.precision.cpu_fp16 import reuse_freed_memory
+from launcher.precision.levels import Precision
+from scripts.bench.jobs import PeerJob
+
+job = PeerJob()
+flags = job.flags
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if flags.device == "cuda" else torch.device("cpu")
+reuse_freed_memory()
+precision = Precision(AMPConfig() if flags.dtype == "fp32" else AMPConfig(dtype=flags.dtype), device)
+precision.apply(job.model.to(device))
+batch = [tensor.to(device) for tensor in next(iter(job.loader(sampler=False)))]
+for _ in range(flags.batches):
+    with precision.forward():
+        loss = job.loss(job.model, batch)
+    loss.backward()
+    job.model.zero_grad()

@@ -1,0 +1,117 @@
+"""Running one command and measuring it from outside, the same way for every tool."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from launcher.launch.cores import usable_cores
+
+CHECKOUT = Path(__file__).parents[2]
+JOBS = Path(__file__).with_name("jobs.py")
+BATCH_SIZES = {"mnist": 64, "gpt": 32}
+TOOLS = ("launcher", "ddp", "accelerate", "lightning", "floor", "launcher-tuned", "ddp-tuned")
+
+_WARM_UP_STEPS = 10
+_LIMIT_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Measured:
+    whole: float
+    memory: list[float]  # samples of the process tree's summed PSS, in GiB
+    first_step: float | None = None
+    step: float | None = None
+    loss: float | None = None
+    dtype: str | None = None
+
+
+def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device: str = "cpu") -> list[str]:
+    tool, _, tuned = tool.partition("-")
+    if tool == "launcher":
+        words = [
+            f"recipe={JOBS}:Probed{recipe.title()}",
+            f"slots={slots}",
+            f"device={device}",
+            f"max_length.batches={batches}",
+        ]
+        words += [f"global_batch_size={BATCH_SIZES[recipe]}", "amp=none" if dtype == "fp32" else f"amp.dtype={dtype}"]
+        words += ["optimizer=adadelta"] if recipe == "mnist" else ["optimizer.lr=0.005", "clip_norm=1"]
+        words += ["recipe.channels_last=true" if recipe == "mnist" else "optimizer.fused=true"] if tuned else []
+        return [sys.executable, "-m", "launcher", *words]
+    slots = usable_cores() if (tool, device) == ("floor", "cpu") else slots
+    script = [str(JOBS.with_name("floor.py" if tool == "floor" else f"peer_{tool}.py"))]
+    script += [recipe, dtype, device, str(slots), str(batches), str(int(bool(tuned)))]
+    if tool == "lightning":
+        return [sys.executable, *script]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={slots}", *script]
+
+
+def measure(words: Sequence[str], threads: int | None = None) -> Measured:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
+        environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        started, memory = time.time(), []
+        with psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output) as process:
+            pause = 0.5
+            while not _ends_within(process, pause):
+                if time.time() - started > _LIMIT_SECONDS:
+                    process.terminate()
+                before = time.perf_counter()
+                memory.append(_tree_memory(process))
+                # Reading it costs the processes under test time, which is so kept to a fiftieth of a core.
+                pause = max(0.5, 50 * (time.perf_counter() - before))
+        whole = time.time() - started
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{' '.join(words)} failed:\n{output.read()[-3000:]}")
+        probes = [json.loads(path.read_text()) for path in Path(folder).glob("probe-*.json")]
+    if not probes or len(probes[0]["times"]) <= _WARM_UP_STEPS + 1:
+        return Measured(whole, memory)
+    times = probes[0]["times"]
+    step = statistics.mean(
+        (p["times"][-1] - p["times"][_WARM_UP_STEPS]) / (len(p["times"]) - 1 - _WARM_UP_STEPS) for p in probes
+    )
+    return Measured(
+        whole, memory, times[1] - started, step, statistics.mean(p["loss"] for p in probes), probes[0]["dtype"]
+    )
+
+
+def _ends_within(process: psutil.Popen, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return process.poll() is not None
+
+
+def _tree_memory(root: psutil.Process) -> float:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total / 2**30
+
+
+def spread(values: Iterable[float | None], digits: int = 1) -> str:
+    """The median, and half the range."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return ""
+    half = f" ± {(max(known) - min(known)) / 2:,.{digits}f}" if len(known) > 1 else ""
+    return f"{statistics.median(known):,.{digits}f}{half}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,88 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from launcher import Refusal
+from launcher.config.compose import Request, compose
+from launcher.config.schema import Length
+
+OLD = """
+description: digits
+data: {url: somewhere}
+hyperparameters: {learning_rate: 0.5, global_batch_size: 32, n_filters1: 8, colour: red}
+resources: {slots_per_trial: 4}
+optimizations: {aggregation_frequency: 2, mixed_precision: O0, average_aggregated_gradients: false}
+searcher: {name: single, metric: validation_accuracy, smaller_is_better: false, max_steps: 3}
+min_validation_period: 2
+max_restarts: 5
+"""
+NEW = """
+hyperparameters:
+  global_batch_size: {type: const, val: 32}
+searcher: {name: single, metric: validation_loss, max_length: {epochs: 2}}
+min_checkpoint_period: {records: 100}
+min_validation_period: {epochs: 1}
+"""
+SEARCH = """
+hyperparameters:
+  learning_rate: {type: log, base: 10, minval: -2, maxval: 0, count: 3}
+  n_filters1: {type: categorical, vals: [8, 16]}
+searcher: {name: NAME, metric: validation_loss, max_trials: 6, max_length: {batches: 10}}
+"""
+
+
+def load(text, *overrides):
+    Path("const.yaml").write_text(text)
+    return compose(Request(["determined=const.yaml", *overrides]))
+
+
+def test_the_old_spelling():
+    composed = load(OLD)
+    job = composed.config
+    assert (job.slots, job.aggregation_frequency, job.global_batch_size, job.max_restarts) == (4, 2, 32, 5)
+    assert (job.optimizer["lr"], job.recipe["n_filters1"], job.average_aggregated_gradients) == (0.5, 8, False)
+    assert (job.max_length, job.validate.every, job.rules) == (Length(batches=300), "200batches", "determined")
+    assert vars(job.objective) == {"metric": "accuracy", "mode": "max"}
+    assert composed.notes == ["Ignoring these keys of const.yaml: description, data.url, hyperparameters.colour."]
+
+
+def test_the_new_spelling():
+    job = load(NEW).config
+    assert (job.global_batch_size, job.max_length) == (32, Length(epochs=2))
+    assert (job.checkpoint.every, job.validate.every) == ("4batches", "1epochs")
+
+
+def test_the_command_line_wins_and_determineds_rule_holds():
+    assert load(OLD, "slots=2", "max_length.steps=1").config.max_length == Length(steps=1)
+    with pytest.raises(Refusal, match="Determined does not support"):
+        load(OLD, "amp.level=O1")
+    assert load(OLD, "amp.level=O1", "rules=native").config.amp.enabled
+
+
+def test_native_parallel_is_refused():
+    with pytest.raises(Refusal, match="DataParallel"):
+        load("resources: {native_parallel: true}")
+
+
+@pytest.mark.parametrize(
+    ("name", "rest"),
+    [
+        ("grid", ["optimizer.lr=choice(0.01,0.1,1)"]),
+        ("random", ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "optimizer.lr=tag(log,interval(0.01,1.0))"]),
+    ],
+)
+def test_a_search_is_answered_with_its_sweep(name, rest):
+    with pytest.raises(Refusal) as refused:
+        load(SEARCH.replace("NAME", name))
+    command = shlex.split(refused.value.problems[0].fix.removeprefix("Run: "))
+    assert command == [
+        "python",
+        "-m",
+        "launcher",
+        "-m",
+        "determined=const.yaml",
+        *rest,
+        "recipe.n_filters1=choice(8,16)",
+    ]
+    assert load(SEARCH.replace("NAME", name), "optimizer.lr=0.1", "recipe.n_filters1=16").config.optimizer["lr"] == 0.1

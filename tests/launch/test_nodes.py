@@ -1,0 +1,134 @@
+"""Several nodes: on loopback, and in two network namespaces joined by a link that can be cut."""
+
+import shutil
+import signal
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from launcher import Refusal
+from launcher.launch.nodes import check_proof, leave_proof
+from tests.toys import Net, free_port, records, summary, target, until
+
+JOB = ("recipe.dropout=0.2", "global_batch_size=8", "micro_batch_size=2", "reproducible=true", "report=false")
+
+
+def starts(folder="run"):
+    return [event["world_size"] for event in records(folder, "events.jsonl") if event["kind"] == "start"]
+
+
+def on_nodes(run, *jobs):
+    """Each job's result or refusal, with the first as the host."""
+    place = {"nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}", "run_dir": "run", "slots": 1}
+
+    def node(job):
+        try:
+            return run(*job, **place)
+        except Refusal as error:
+            return error
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        host = pool.submit(node, jobs[0])
+        until(Path("run/config.yaml").exists)
+        return [*(future.result() for future in [host, *(pool.submit(node, job) for job in jobs[1:])])]
+
+
+def test_nodes_with_different_configs_are_refused_by_the_key(run):
+    for error in on_nodes(run, (Net(), "seed=1"), (Net(), "seed=2")):
+        assert "seed=2 on" in str(error) and "has seed=1" in str(error)
+    assert not Path("run").exists()
+
+
+def test_all_nodes_report_the_rank_at_fault(run):
+    results = on_nodes(run, *[(Net(fault="raise"), "global_batch_size=8")] * 2)
+    assert [result.error.partition("\n")[0] for result in results] == ["Rank 1 failed:"] * 2
+
+
+def test_a_hang_on_one_node_restarts_both(run, train):
+    job = (Net(fault="sleep", at_call=5, once="once"), "global_batch_size=8", "checkpoint.every=2")
+    results = on_nodes(run, *[(*job, "timeout=2", "max_restarts=1")] * 2)
+    assert [(result.status, result.summary["restarts"]) for result in results] == [("completed", 1)] * 2
+    assert records("run", "events.jsonl")[1]["reason"].startswith("Rank 1 is behind")
+    assert summary("run")["checksum"] == train(*job, exchange="ddp").summary["checksum"]
+
+
+def test_a_folder_that_a_node_cannot_see_is_refused(tmp_path):
+    (tmp_path / "private").mkdir()
+    token = leave_proof(tmp_path)
+    check_proof(tmp_path, token)
+    with pytest.raises(Refusal, match="a disk that all nodes share"):
+        check_proof(tmp_path / "private", token)
+
+
+def test_training_goes_on_as_a_node_joins_leaves_and_is_lost(cli, train):
+    place = ("nodes=1..2", f"rendezvous=127.0.0.1:{free_port()}", "slots=1", "checkpoint.every=5")
+    words = (target("Net"), *JOB, *place, "recipe.pause=0.02", "max_length.steps=100000")
+    host = cli.start(*words, "run_dir=run")
+
+    def trains_on(*sizes):
+        until(lambda: starts() == list(sizes))
+        step = len(records("run"))
+        until(lambda: len(records("run")) > step + 6)
+
+    trains_on(1)
+    guest = cli.start(*words)
+    trains_on(1, 2)
+    guest.terminate()
+    assert cli.finish(guest)[0] == 143
+    trains_on(1, 2, 1)
+    guest = cli.start(*words)
+    trains_on(1, 2, 1, 2)
+    guest.kill()
+    trains_on(1, 2, 1, 2, 1)
+    host.send_signal(signal.SIGUSR1)
+    assert cli.finish(host)[0] == 128 + signal.SIGUSR1 and not cli.leftovers()
+    length = f"max_length.steps={summary('run')['steps'] + 1}"
+    resumed, unbroken = train(length, "recipe.pause=0.02", resume="run"), train(target("Net"), *JOB, length)
+    assert resumed.summary["checksum"] == unbroken.summary["checksum"]
+
+
+@pytest.fixture
+def two_hosts():
+    """Command prefixes for two namespaces of the test's own, at 10.77.0.1 and .2, which reach nothing else."""
+    names = [f"amp-{uuid.uuid4().hex[:8]}-{side}" for side in "ab"]
+    if not shutil.which("ip"):
+        pytest.skip("network namespaces need iproute2")
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    try:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+            ip(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
+        for number, name in enumerate(names, 1):
+            for line in (f"addr add 10.77.0.{number}/24 dev link0", "link set link0 up", "link set lo up"):
+                ip(f"-n {name} {line}")
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
+
+
+ACROSS = (target("Net"), *JOB, "nodes=2", "rendezvous=10.77.0.1:29400", "slots=2", "run_dir=run")
+
+
+def test_two_hosts_match_one(cli, train, two_hosts):
+    nodes = [cli.start(*ACROSS, "max_length.epochs=2", prefix=host) for host in reversed(two_hosts)]
+    assert [cli.finish(node)[0] for node in nodes] == [0, 0] and summary("run")["world_size"] == 4
+    assert summary("run")["checksum"] == train(target("Net"), *JOB, "max_length.epochs=2").summary["checksum"]
+
+
+def test_a_cut_link_ends_in_a_clear_error_on_both_hosts(cli, two_hosts):
+    nodes = [cli.start(*ACROSS, "max_length.steps=1000000", "timeout=3", prefix=host) for host in two_hosts]
+    until(lambda: len(records("run")) > 2)
+    subprocess.run([*two_hosts[1], "ip", "link", "set", "link0", "down"], check=True)
+    (first, host), (second, guest) = map(cli.finish, nodes)
+    assert (first, second) == (1, 1) and not cli.leftovers()
+    assert "the network to it is down" in host and "Lost the connection to the rendezvous at 10.77.0.1:29400" in guest

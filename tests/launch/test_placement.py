@@ -1,0 +1,110 @@
+"""Threads, devices, ports, and being launched by torchrun or SLURM."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from launcher import Refusal
+from launcher.launch.cores import usable_cores
+from launcher.training.team import choose_device
+from tests.toys import Net, Toy, column, free_port, records, summary, target, until
+
+JOB = ("recipe.dropout=0.2", "amp.level=O1", "global_batch_size=8", "max_length.steps=6", "report=false")
+
+
+class Threads(Toy):
+    def loss(self, model, batch):
+        return model(batch).mean(), {"threads": torch.get_num_threads()}
+
+
+def test_threads_are_shared_out_unless_the_user_has_chosen(train, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert [column(train(Threads(), slots=n), "threads") for n in (1, 2)] == [
+        [usable_cores()],
+        [usable_cores() // 2 or 1],
+    ]
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert column(train(Threads()), "threads") == [2]
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"cpu.max": "max 100000", "jobs/cpu.max": "250000 100000", "jobs/7/cpu.max": "max 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_a_cgroup_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    for name, text in {**files, "membership": "0::/jobs/7\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def test_slots_go_by_the_gpus_that_torch_can_see(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert choose_device("auto", "auto") == ("cuda", 2) and choose_device("cpu", 3) == ("cpu", 3)
+    with pytest.raises(Refusal, match="Use slots=2, or device=cpu"):
+        choose_device("auto", 3)
+
+
+@pytest.mark.parametrize("setting", ["device=cuda", "slots=auto", "sync_batchnorm=true drop_last=true"])
+def test_without_a_gpu_nothing_falls_back(run, monkeypatch, setting):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(Refusal, match="GPU"):
+        run(Toy(), "device=auto", *setting.split())
+
+
+def test_two_launches_at_once_both_finish(train):
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(lambda _: train(Net(pause=0.1), run_dir=None, global_batch_size=8), range(2)))
+    assert runs[0].run_dir != runs[1].run_dir and runs[0].summary["checksum"] == runs[1].summary["checksum"]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_rendezvous_port_in_use_is_refused_by_number(run, nodes):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(Refusal, match=f"Port {port} is already in use"):
+            run(Toy(), nodes=nodes, rendezvous=f"127.0.0.1:{port}")
+
+
+@pytest.fixture
+def expected(train, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    return train(target("Net"), *JOB).summary["checksum"]
+
+
+def test_torchrun_gives_the_same_weights_in_one_folder_through_its_own_restart(cli, expected):
+    fault = ("recipe.fault=raise", "recipe.at_call=5", "recipe.once=once", "checkpoint.every=2")
+    code, output = cli.finish(cli.torchrun(2, "--max-restarts=1", "-m", "launcher", target("Net"), *JOB, *fault))
+    (folder,) = Path("outputs").glob("*/*")
+    assert code == 0 and summary(folder)["checksum"] == expected and summary(folder)["world_size"] == 2, output
+    assert output.count("KeyError: ") == 1 and "Rank 1 failed" in output and "Resuming from step" in output
+
+
+def start_tasks(cli, *words):
+    job = {"SLURM_JOB_ID": "9", "SLURM_STEP_ID": "0", "SLURM_NTASKS_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+    return [cli.start(*words, env=job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
+
+
+def test_slurms_tasks_stop_together_and_resume_by_the_job_id(cli, expected):
+    words = (target("Net"), *JOB, "resume=auto", "recipe.fault=SIGUSR1", "recipe.once=once")
+    assert [cli.finish(task)[0] for task in start_tasks(cli, *words)] == [128 + signal.SIGUSR1] * 2
+    assert [cli.finish(task)[0] for task in start_tasks(cli, *words)] == [0, 0]
+    assert summary("outputs/slurm-9")["checksum"] == expected
+
+
+def test_without_an_agent_a_rank_that_hangs_names_itself(cli):
+    tasks = start_tasks(cli, target("Net"), *JOB, "recipe.fault=sleep", "timeout=2", "run_dir=run")
+    until(lambda: len(records("run")) == 2)
+    (first, _), (second, output) = map(cli.finish, tasks)
+    assert (first, second) == (1, 1) and "Rank 1 is behind" in output and "in misbehave" in output
