@@ -36,7 +36,7 @@ class Weight(nn.Module):
 
 
 class Toy(Recipe):
-    """One weight with item loss `w * x`, so the gradient is the mean of `x`. An example is a number or a list of them."""
+    """One weight with item loss `w * x`, so the gradient is the mean of `x`. An example is one `x` or a list."""
 
     def __init__(self, train=(1.0,) * 8, validation=None, start=0.0):
         self.data, self.start = {"train": train, "validation": validation}, start

@@ -17,6 +17,7 @@ from launcher.errors import nearest, refusal
 from launcher.launch.children import ForkServer
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
+from launcher.memory import reuse_freed_memory
 
 CompareFunction = Callable[[str, str, str, Any, Any], None]
 
@@ -67,6 +68,7 @@ class Comparison:
     def mismatches(self, recording: Recording | None = None) -> Generator[Mismatch, None, None]:
         """Runs the engines. After a mismatch in tensors it can go on; after any other it ends."""
         terms, judged = self._terms, self._terms.compare_fn is None
+        reuse_freed_memory()
         common = Orders("", terms.evaluates, terms.gradients or judged, terms.outputs or terms.evaluates, judged)
         orders = {name: replace(common, packed_data=terms.data.get(name)) for name in self._plans}
         with lockstep(self._plans, orders, self._server, terms.concurrency) as engines:

@@ -4,9 +4,6 @@ Torch's own fp16 matrix kernels are scalar loops there. These widen their fp16 i
 the result to fp16, which is what a GPU's tensor cores compute: values overflow and vanish at the same magnitudes.
 """
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -15,8 +12,6 @@ import torch
 
 from launcher.precision.casting import Kernel
 from launcher.torch_private import never_compile
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # Linear layers, recurrent layers, einsum and transposed convolutions all come down to these.
@@ -30,19 +25,6 @@ _SLOW_OPS = (
 def kernels() -> tuple[tuple[Any, Kernel], ...]:
     """Each slow overload with its replacement for the CPU key. The first call must precede their registration."""
     return tuple(_kernels())
-
-
-@cache
-def reuse_freed_memory() -> None:
-    """Stops glibc from handing the widened copies back to the system, to fault them in again at the next call.
-
-    The thresholds are those at which its own adjustment ends. A user's own tuning is left alone.
-    """
-    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _kernels() -> Iterator[tuple[Any, Kernel]]:

@@ -131,8 +131,6 @@ class Precision:
     def _install(self, observer: casting.Observer | None) -> None:
         kind = self.device.type
         emulate = kind == "cpu" and self.dtype is torch.float16 and not native_dtypes(self.device)["fp16"]
-        if emulate:
-            cpu_fp16.reuse_freed_memory()
         kernels = casting.kernels(self.policy, kind, self.dtype, observer)
         fast = cpu_fp16.kernels() if emulate else ()
         registry.install(self._scope.owner, self.policy.tag, casting.KEYS[kind], kernels, fast)

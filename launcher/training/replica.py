@@ -9,6 +9,7 @@ import torch
 
 from launcher.config.schema import Config
 from launcher.errors import TrainingError, refusal
+from launcher.memory import reuse_freed_memory
 from launcher.precision.levels import Precision
 from launcher.precision.trace import diagnose
 from launcher.training.buffers import Buffers
@@ -31,6 +32,7 @@ class Replica:
         config: Config,
     ) -> None:
         self.model, self.team = model, team
+        reuse_freed_memory()
         held = {id(p): p for each in optimizers.values() for group in each.param_groups for p in group["params"]}
         precision = Precision(config.amp, team.device)
         self.weights = Weights(model, precision, held, team)

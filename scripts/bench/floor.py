@@ -5,7 +5,7 @@ import os
 import torch
 
 from launcher import AMPConfig
-from launcher.precision.cpu_fp16 import reuse_freed_memory
+from launcher.memory import reuse_freed_memory
 from launcher.precision.levels import Precision
 from scripts.bench.jobs import PeerJob
 

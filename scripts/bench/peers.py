@@ -9,7 +9,7 @@ from scripts.bench.measure import BATCH_SIZES, Measured, command, measure, print
 
 
 def peers(flags: argparse.Namespace) -> None:
-    """whole time, first step, steady speed, memory, loss and real dtype beside torchrun + DDP, Accelerate and Lightning"""
+    """times, memory, loss and real dtype beside torchrun + DDP, Accelerate and Lightning"""
     header = ["job", "slots", "asked", "tool", "ran", "whole, s", "first step, s", "examples/s", "peak GiB", "loss"]
     print_table(header, _rows(flags))
 

@@ -1,4 +1,4 @@
-"""The built-in recipes under the launcher: each learns at O1 on 2 slots with frequency 4, and resumes to the same bits."""
+"""Each built-in recipe learns at O1 on 2 slots with frequency 4, and resumes to the same bits."""
 
 import json
 from pathlib import Path
