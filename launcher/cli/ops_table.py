@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.config import op_lists
-from launcher.config.amp import OP_LISTS, AMPConfig
-from launcher.precision.policy import casts, policy_for
+from launcher.config.amp import OP_LISTS, AMPConfig, casts
+from launcher.precision.policy import policy_for
 
 if TYPE_CHECKING:
     from launcher.precision.recorder import OpRecord

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
+from launcher.config.amp import dtype_of
 from launcher.config.schema import Config
-from launcher.runs.progress import dtype_of
 
 # The relative error of one step that passes, by the coarser dtype. docs/compare.md has the measurements behind them.
 TOLERANCES = {"fp32": 0.005, "fp16": 0.1, "bf16": 0.3}
@@ -41,9 +41,9 @@ class Judge:
 
     def __init__(self, baseline: Config, variant: Config, tolerance: float | None = None) -> None:
         pair = (baseline, variant)
-        self.tolerance = max(TOLERANCES[str(dtype_of(config))] for config in pair) if tolerance is None else tolerance
+        self.tolerance = max(TOLERANCES[dtype_of(config.amp)] for config in pair) if tolerance is None else tolerance
         # Weights are rounded as they are stored, which at O3 is in the low dtype.
-        self._epsilon = max(_EPSILON[str(dtype_of(c)) if c.amp.level == "O3" else "fp32"] for c in pair)
+        self._epsilon = max(_EPSILON[dtype_of(c.amp) if c.amp.level == "O3" else "fp32"] for c in pair)
 
     def measure(self, before: Snapshot, a: Snapshot, b: Snapshot, keys: Iterable[str]) -> list[Difference]:
         """Each tensor's error as a share of the baseline's tensor or, for a weight, of its change in this step.

@@ -98,3 +98,12 @@ class AMPConfig:
     def fp16_static(cls, scale: float = 65536.0) -> "AMPConfig":
         """O1 in fp16 with a fixed loss scale: the preset `amp=fp16_static`."""
         return cls(enabled=True, dtype="fp16", dynamic_loss_scaling=False, init_scale=float(scale))
+
+
+def casts(amp: AMPConfig) -> bool:
+    return amp.level != "O0" and amp.precision_mode != "must_keep_origin_dtype"
+
+
+def dtype_of(amp: AMPConfig) -> str:
+    """The dtype that runs, once the device is known."""
+    return str(amp.dtype) if casts(amp) else "fp32"

@@ -20,7 +20,7 @@ from launcher.errors import Refusal, refusal
 MAX_CELLS = 10_000
 
 _POOL = f"{SlotLauncher.__module__}.{SlotLauncher.__name__}"
-_NO_LOGGING = {"version": 1, "disable_existing_loggers": False}
+_NO_LOGGING = {"version": 1, "root": None, "disable_existing_loggers": False}
 _EXTRAS = {"optuna": "hydra-optuna-sweeper", "submitit": "hydra-submitit-launcher"}
 
 

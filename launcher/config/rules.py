@@ -286,6 +286,8 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
             problems[key] = Problem(what, f"{key} is one of {', '.join(CHOICES[key])}.", _suggest(key, value))
         elif key in RANGES and not RANGES[key].holds(value):
             problems[key] = Problem(what, "That is out of range.", f"Give {key} {RANGES[key].words}.")
+        elif key == "script" and Path(value).is_dir():
+            problems[key] = Problem(what, "That is a folder.", "Give the Python file to run.")
         elif key in PATHS and (key, value) != ("resume", "auto") and not Path(value).exists():
             problems[key] = Problem(what, "There is no such file or folder.", "Check the path.")
     return problems

@@ -30,7 +30,7 @@ from launcher.launch.meeting import Meeting
 from launcher.launch.nodes import Nodes, remove_proof
 from launcher.launch.plan import Plan
 from launcher.launch.supervisor import Supervisor
-from launcher.precision.levels import native_dtypes
+from launcher.precision.levels import choose_dtype
 from launcher.runs.folder import add_event
 from launcher.training.team import choose_device
 
@@ -40,9 +40,7 @@ def place(config: Config) -> Config:
     # A script places its workers as it likes, and may put several on one GPU or use none.
     free = config.script and config.slots != "auto" and config.device == "auto"
     device, slots = choose_device(config.device, 1 if free else config.slots or 1)
-    amp = config.amp
-    if amp.dtype is None:
-        amp = replace(amp, dtype="bf16" if native_dtypes(torch.device(device))["bf16"] else "fp16")
+    amp = choose_dtype(config.amp, torch.device(device))
     return replace(config, device=device, slots=config.slots if free else slots, amp=amp)
 
 

@@ -16,7 +16,7 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe|connectFullMesh|gloo/transport"
     r"|ncclRemoteError|NCCL communicator was aborted|remote process exited"
 )
-_OWN_CODE = (str(Path(__file__).parents[1]), "<frozen runpy>")
+_OWN_CODE = f"{Path(__file__).parents[1]}/"
 _OUT_OF_MEMORY = "A smaller micro_batch_size, or micro_batch_size=auto, gives the same gradient in less memory."
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import launcher
+from launcher.config.amp import dtype_of
 from launcher.config.compose import quote_paths
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
@@ -19,7 +20,7 @@ from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.follow import Echo, Follower
 from launcher.runs.loggers import Loggers
-from launcher.runs.progress import Silent, count, describe_job, describe_metrics, dtype_of
+from launcher.runs.progress import Silent, count, describe_job, describe_metrics
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Keeper:
         return Result(ending.status, self.folder, summary, code)
 
     def _summary(self, ending: Ending) -> files.Record:
-        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype_of(self.config)}
+        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype_of(self.config.amp)}
         summary = {
             "format": files.FORMAT,
             "status": ending.status,

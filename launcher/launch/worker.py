@@ -5,13 +5,13 @@ import faulthandler
 import gc
 import mmap
 import os
-import runpy
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -103,8 +103,11 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     np.random.seed()
     sys.argv = [path, *plan.config.script_args]
     sys.path.insert(0, str(Path(path).resolve().parent))
+    # runpy would drop the script's globals as it returns, where DDP's destructor can deadlock with gloo's threads.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path
     try:
-        runpy.run_path(path, run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit:
         raise
     except BaseException as error:

@@ -9,10 +9,10 @@ from functools import cache
 import torch
 
 from launcher.config import op_lists
-from launcher.config.amp import AMPConfig
+from launcher.config.amp import AMPConfig, casts, dtype_of
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision import casting, cpu_fp16, modules, registry
-from launcher.precision.policy import casts, policy_for
+from launcher.precision.policy import policy_for
 from launcher.torch_private import cpu_has
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -43,10 +43,14 @@ def native_dtypes(device: torch.device) -> dict[str, bool]:
     return {"fp16": capability >= (5, 3), "bf16": capability >= (8, 0)}
 
 
+def choose_dtype(amp: AMPConfig, device: torch.device) -> AMPConfig:
+    """Fills in the dtype that `allow_mix_precision` leaves to the hardware."""
+    return amp if amp.dtype else dataclasses.replace(amp, dtype="bf16" if native_dtypes(device)["bf16"] else "fp16")
+
+
 def settle(amp: AMPConfig, device: torch.device) -> AMPConfig:
     """`amp` with nothing left open. Refuses what this device or this torch cannot do."""
-    if amp.dtype is None:
-        amp = dataclasses.replace(amp, dtype="bf16" if native_dtypes(device)["bf16"] else "fp16")
+    amp = choose_dtype(amp, device)
     if not casts(amp):
         return amp
     problems = op_lists.check_moves(amp.ops) or _unknown_ops(amp)
@@ -87,7 +91,7 @@ class Precision:
     def __init__(self, amp: AMPConfig, device: torch.device) -> None:
         self.amp = settle(amp, device)
         self.device = device
-        self.dtype_name = str(self.amp.dtype) if casts(self.amp) else "fp32"
+        self.dtype_name = dtype_of(self.amp)
         self.dtype = TORCH_DTYPES[self.dtype_name]
         self.policy = policy_for(self.amp)
         owner = f"{self.policy.tag}-{next(_serial)}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from launcher.config import op_lists as lists
-from launcher.config.amp import AMPConfig
+from launcher.config.amp import AMPConfig, casts
 
 # low, fp32, widest: cast the inputs. round_trip: run low, and hand back the dtype that came in.
 # as_is: cast nothing, nor anything that the op calls. native: leave the op to torch.
@@ -30,10 +30,6 @@ class Policy:
         if action == "native" and op in lists.PROMOTING:
             return "widest"
         return {"native": "follow", "as_is": "follow", "round_trip": "low"}.get(action, action)
-
-
-def casts(amp: AMPConfig) -> bool:
-    return amp.level != "O0" and amp.precision_mode != "must_keep_origin_dtype"
 
 
 def policy_for(amp: AMPConfig) -> Policy:

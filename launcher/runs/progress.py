@@ -8,9 +8,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
+from launcher.config.amp import dtype_of
 from launcher.config.schema import Config
 from launcher.config.targets import split_target
-from launcher.precision.policy import casts
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
 
@@ -21,12 +21,8 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def dtype_of(config: Config) -> str | None:
-    return config.amp.dtype if casts(config.amp) else "fp32"
-
-
 def describe_job(config: Config) -> str:
-    dtype = dtype_of(config)
+    dtype = dtype_of(config.amp)
     slots = count(int(config.slots or 1), "slot") + (f" a node, nodes={config.nodes}" if config.nodes != 1 else "")
     if config.script:
         return f"Running {Path(config.script).name} on {slots}."

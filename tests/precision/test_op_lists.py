@@ -31,8 +31,8 @@ IRRELEVANT = re.compile(
     r"::|^_|_$|backward|(?<!index)_copy$|cudnn|miopen|mkldnn|fbgemm|mps|overrideable|quantiz|qparams|^q_|int_repr|sparse"
 )
 
-# Ops of one tensor that still need a bound, or another shape than a matrix.
-NEED_MORE = {"clamp", "clip", "linalg_tensorinv", "vander"}
+# Ops of one tensor that still need a bound, a sparse tensor, or another shape than a matrix.
+NEED_MORE = {"clamp", "clip", "linalg_tensorinv", "native_norm", "vander"}
 
 half, single = torch.float16, torch.float32
 
