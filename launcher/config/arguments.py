@@ -3,6 +3,8 @@
 import ast
 import math
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from launcher.config.targets import arguments_of, source_file, split_target
 from launcher.errors import Problem, nearest
 
 _SHARED = ("lr", "weight_decay", "maximize", "foreach", "differentiable")
+_NUMBERS = ("lr", "weight_decay", "momentum", "eps", "rho")
 _ADAM = (*_SHARED, "betas", "eps", "amsgrad", "capturable", "fused")
 OPTIMIZER_ARGUMENTS = {
     "torch.optim.SGD": (*_SHARED, "momentum", "dampening", "nesterov", "fused"),
@@ -31,6 +34,23 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 def is_built_in(target: str) -> bool:
     return target.startswith("launcher.recipes.")
+
+
+def unquote_numbers(config: Config) -> Config:
+    """A number in quotes is a number wherever one is known to be wanted, as it is for the schema's own keys."""
+    path = source_file(config.recipe["_target_"]) if config.recipe.get("_target_") else None
+    annotations = (_read_constructor(path, split_target(config.recipe["_target_"])[1]) if path else None) or {}
+    numeric = [name for name, text in annotations.items() if text.removesuffix(" | None") in ("int", "float")]
+
+    def convert(spec: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        spec = dict(spec)
+        for name in names:
+            if isinstance(text := spec.get(name), str):
+                with suppress(ValueError):
+                    spec[name] = int(text) if text.isdecimal() else float(text)
+        return spec
+
+    return replace(config, recipe=convert(config.recipe, numeric), optimizer=convert(config.optimizer, _NUMBERS))
 
 
 def check_arguments(config: Config) -> list[Problem]:
@@ -58,7 +78,7 @@ def _check_optimizer(spec: dict[str, Any]) -> Iterator[Problem]:
     target, arguments = spec.get("_target_", ""), arguments_of(spec)
     if target in OPTIMIZER_ARGUMENTS:
         yield from unknown_arguments("optimizer", target, arguments, OPTIMIZER_ARGUMENTS[target])
-        for name in ("lr", "weight_decay", "momentum", "eps", "rho"):
+        for name in _NUMBERS:
             value = arguments.get(name, 0)
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
                 fix = f"Give optimizer.{name} a finite number, 0 or more."

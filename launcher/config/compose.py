@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.amp import AMPConfig
-from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in
+from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
 from launcher.config.determined import import_experiment
 from launcher.config.hydra_files import BUILT_IN, GROUPS, Files
@@ -67,7 +67,7 @@ def compose(request: Request, check: bool = True) -> Composed:
         config, problems = build_config(tree)
     if request.script_args:
         config = replace(config, script_args=list(request.script_args))
-    config, conflicts = adopt_cluster(_complete(config), request.cluster)
+    config, conflicts = adopt_cluster(unquote_numbers(_complete(config)), request.cluster)
     if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
         config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
     problems += conflicts + check_rules(config) + check_arguments(config) if check else []

@@ -43,6 +43,8 @@ NATIVE_PARALLEL = (
 def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: list[str]) -> Tree:
     """The file's settings for the recipe in `chosen`. Keys in `typed` were set on the command line, which wins."""
     experiment = read_yaml(path)
+    if not experiment:
+        raise refusal(f"determined={path}", "The file is empty.", "Give an experiment's config.")
     hyperparameters = experiment.pop("hyperparameters", None) or {}
     if not isinstance(hyperparameters, dict):
         raise refusal(str(path), "Its hyperparameters are not `name: value` lines.", "Correct the file.")
@@ -84,6 +86,7 @@ def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: li
 def _lengths(path: Path, rest: dict[str, Any], batch_size: Any) -> dict[str, Any]:
     def take(key: str, default: int | None = None) -> Any:
         value = rest.pop(key, default)
+        value = int(value) if isinstance(value, str) and value.isdecimal() else value
         if value is not None and (type(value) is not int or value < 0):
             raise refusal(f"{key}: {value} in {path}", "That is not a count.", "Give it a whole number.")
         return value

@@ -145,6 +145,13 @@ def test_a_recipe_without_yaml_gets_adamw_and_one_epoch():
     assert job.optimizer == {"_target_": "torch.optim.AdamW", "lr": 0.5} and job.max_length == Length(epochs=1)
 
 
+def test_numbers_may_be_in_quotes():
+    Path("mine.yaml").write_text('seed: "3"\noptimizer: {lr: "1e-3"}\nrecipe: {n_filters1: "8", dropout1: "0.5"}')
+    assert config("config=mine.yaml") == config(
+        "seed=3", "optimizer.lr=1e-3", "recipe.n_filters1=8", "recipe.dropout1=0.5"
+    )
+
+
 def test_a_dotted_key_may_stand_beside_its_groups_choice():
     Path("mine.yaml").write_text("optimizer: sgd\noptimizer.lr: 0.5")
     assert config("config=mine.yaml").optimizer == {"_target_": "torch.optim.SGD", "lr": 0.5}

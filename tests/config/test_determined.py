@@ -60,6 +60,12 @@ def test_the_command_line_wins_and_determineds_rule_holds():
     assert load(OLD, "amp.level=O1", "rules=native").config.amp.enabled
 
 
+def test_an_empty_file_is_refused_and_a_count_may_be_in_quotes():
+    with pytest.raises(Refusal, match="empty"):
+        load("")
+    assert load("searcher: {max_steps: '2'}").config.max_length == Length(batches=200)
+
+
 def test_native_parallel_is_refused():
     with pytest.raises(Refusal, match="DataParallel"):
         load("resources: {native_parallel: true}")
