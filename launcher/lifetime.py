@@ -1,15 +1,19 @@
 """Stop signals, and tying a process's life to its parent's."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
+# A wrapper such as `timeout` passes on a signal that the whole process group gets too. That is no second Ctrl-C.
+_ECHO_SECONDS = 0.05
 
 
 def die_with_parent(enabled: bool = True) -> None:
@@ -35,7 +39,14 @@ def holding_stops() -> Iterator[None]:
 def catching_stops(receive: Callable[[int], None]) -> Iterator[None]:
     """Hands stop signals to `receive`. Only the main thread can, so elsewhere they stay the program's own affair."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda caught, _: receive(caught)) for number in numbers}
+    last: dict[int, float] = {}
+
+    def handle(number: int, _: object) -> None:
+        if time.monotonic() - last.get(number, -math.inf) > _ECHO_SECONDS:
+            receive(number)
+        last[number] = time.monotonic()
+
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ from launcher.runs.follow import Echo, Tail
 from launcher.runs.progress import Silent
 from launcher.runs.resume import HeldFolder, take_folder
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.2
 STOPPING = "Stopping after this step. A second Ctrl-C stops at once, without saving."
 _AGENT = "launcher.launch.agent:run_agent"
 # The agent keeps to grace_seconds itself. This much later, it is taken to be stuck.

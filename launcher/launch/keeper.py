@@ -125,7 +125,8 @@ class Keeper:
         return Result(ending.status, self.folder, summary, code)
 
     def _summary(self, ending: Ending) -> files.Record:
-        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype_of(self.config.amp)}
+        dtype = None if self.config.script else dtype_of(self.config.amp)
+        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
         summary = {
             "format": files.FORMAT,
             "status": ending.status,

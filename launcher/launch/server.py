@@ -28,6 +28,8 @@ _PRELOADED = ("torch", "torch._dynamo", "launcher.launch.agent", "launcher.launc
 def serve(fd: int, parent_outlives_its_thread: bool) -> NoReturn:
     # While importing, nothing watches the socket.
     die_with_parent(not parent_outlives_its_thread)
+    # Should an import ask whether there is a GPU, this has it answered without starting CUDA, which a fork would break.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)

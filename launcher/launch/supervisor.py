@@ -9,7 +9,7 @@ from launcher.launch.crew import Crew
 from launcher.launch.ending import Ending
 from launcher.launch.meeting import Meeting
 
-_LISTEN_SECONDS = 0.1
+_LISTEN_SECONDS = 0.2
 # How long the cause of a lost connection, or another node's word on a hang, is waited for.
 _WORD_SECONDS = 2.0
 

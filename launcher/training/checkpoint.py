@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,11 @@ from launcher.training.state_file import Staging, Tensors, encode, read_state, w
 from launcher.training.team import Team
 
 _POLL_SECONDS = 0.002
+# So small a model is written in a moment, and takes many steps in one: overlapping would only risk losing the save.
+_TINY_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 25
+
+Files = dict[str, tuple[Tensors, dict[str, str]]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, team: Team, keep: int) -> None:
         self._folder, self._team, self.keep = folder, team, keep
-        self._staging: dict[str, Staging] = {}
+        self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self.latest_step: int | None = None
@@ -63,6 +69,21 @@ class Checkpoints:
         self.latest_step = manifest["step"]
         return Saved(path, manifest["step"], load_file(path / MODEL) | ranks[0]["model"], ranks, own)
 
+    def reserve(self, replica: Replica) -> None:
+        """Readies the memory for a large model's first save. The optimizers have their state once they have stepped."""
+        if sum(parameter.nbytes for parameter in replica.model.parameters()) > _LARGE_BYTES:
+            for name, (tensors, _) in self._contents(replica, *replica.weights.state(), {}).items():
+                self._staging[name].reserve(tensors)
+
+    def _contents(self, replica: Replica, model: Tensors, others: Record, own: Record) -> Files:
+        """This rank's files, with tensors that are not yet copied."""
+        learners, name = replica.learners.items(), _state_name(self._team.rank)
+        state = {"optimizers": {key: each.optimizer_state() for key, each in learners}, **own}
+        if self._team.rank:
+            return {name: encode(state)}
+        state |= {"learners": {key: each.shared_state() for key, each in learners}, "model": others}
+        return {name: encode(state), MODEL: (model, {"format": "pt"})}
+
     def save(
         self,
         replica: Replica,
@@ -79,17 +100,8 @@ class Checkpoints:
         self.wait()
         model, others = replica.weights.state()
         replica.weights.compare_ranks(model, step)
-        learners = replica.learners.items()
-        state = {"optimizers": {name: each.optimizer_state() for name, each in learners}, "loader": loader.state_dict()}
-        if team.rank == 0:
-            state |= {"learners": {name: each.shared_state() for name, each in learners}, "model": others}
-        files = {_state_name(team.rank): encode(state | extra())}
-        if team.rank == 0:
-            files[MODEL] = model, {"format": "pt"}
-        copies = {
-            name: (self._staging.setdefault(name, Staging()).copy(tensors), metadata)
-            for name, (tensors, metadata) in files.items()
-        }
+        files = self._contents(replica, model, others, {"loader": loader.state_dict(), **extra()})
+        copies = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
         partial = team._on_first(lambda: self._begin(step))
         self.latest_step = step
 
@@ -107,6 +119,8 @@ class Checkpoints:
 
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
+        if sum(tensor.nbytes for tensor in model.values()) < _TINY_BYTES:
+            self.wait()
 
     def check(self) -> None:
         """Raises the error of a write that has failed on this rank."""
@@ -134,7 +148,7 @@ class Checkpoints:
             partial.mkdir(parents=True)
         return partial
 
-    def _write(self, partial: Path, files: dict[str, tuple[Tensors, dict[str, str]]]) -> None:
+    def _write(self, partial: Path, files: Files) -> None:
         for name, (tensors, metadata) in files.items():
             write_tensors(partial / name, tensors, metadata)
             sync(partial / name)

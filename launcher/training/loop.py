@@ -145,7 +145,7 @@ class Loop:
 
     def _train(self) -> int:
         """Runs to the end, or until a stop signal, whose number it returns."""
-        job, signal = self._job, 0
+        job, signal, reserved = self._job, 0, self._config.checkpoint.every is None
         # Finding its place again may take a stream much longer than a step.
         with self._team._pulse.patient() if self._step else ExitStack():
             before = job.loader._position
@@ -158,6 +158,9 @@ class Loop:
             job.check_skips(step, results)
             self._checkpoints.check()
             self._after_step()
+            if not (reserved or any(result.skipped for result in results.values())):
+                self._checkpoints.reserve(job.replica)
+                reserved = True
             if timing or step.number == 1:
                 self._add_timing()
 

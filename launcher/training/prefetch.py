@@ -1,12 +1,14 @@
 """Loader processes that read ahead, sit out stop signals and die with their worker."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from launcher.lifetime import STOP_SIGNALS, die_with_parent, holding_stops
+from launcher.lifetime import die_with_parent, holding_stops
 
 
 class _Call(Dataset):
@@ -56,6 +58,15 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
 
 
 def _start_loader_process(_: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    """The stop signals stay blocked. Only the parent's SIGTERM counts, after which its exit waits for this process."""
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
     die_with_parent()
+    if hasattr(signal, "sigwaitinfo"):
+        threading.Thread(target=obey_parent, daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

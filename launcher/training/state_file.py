@@ -3,6 +3,7 @@
 import collections
 import json
 import mmap
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -110,22 +111,38 @@ class Staging:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
+        self._faulting: threading.Thread | None = None
+
+    def reserve(self, tensors: Tensors) -> None:
+        """Has a thread fault in enough memory for such tensors, ahead of the first copy."""
+        pages = np.frombuffer(self._room_for(tensors), np.uint8)[:: mmap.PAGESIZE]
+        self._faulting = threading.Thread(target=np.copyto, args=(pages, np.uint8(0)), daemon=True)
+        self._faulting.start()
 
     def copy(self, tensors: Tensors) -> Tensors:
         """Contiguous copies, valid until the next call."""
-        spans = {name: -(-tensor.nbytes // 64) * 64 for name, tensor in tensors.items()}
-        size = max(sum(spans.values()), 1)
-        if self._memory is None or len(self._memory) < size:
-            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-                with suppress(AttributeError, OSError):
-                    self._memory.madvise(getattr(mmap, advice))
-        copies, offset = {}, 0
+        memory, copies, offset = self._room_for(tensors), {}, 0
         for name, tensor in tensors.items():
             if tensor.numel():
-                place = torch.frombuffer(self._memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+                place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
                 copies[name] = place.view(tensor.shape).copy_(tensor)
             else:
                 copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-            offset += spans[name]
+            offset += _aligned(tensor)
         return copies
+
+    def _room_for(self, tensors: Tensors) -> mmap.mmap:
+        if self._faulting is not None:
+            self._faulting.join()
+        size = sum(map(_aligned, tensors.values()))
+        if self._memory is None or len(self._memory) < size:
+            # With room to spare, a recipe's own state can grow a little without a new mapping.
+            self._memory = mmap.mmap(-1, size + (1 << 20), flags=mmap.MAP_PRIVATE)
+            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+                with suppress(AttributeError, OSError):
+                    self._memory.madvise(getattr(mmap, advice))
+        return self._memory
+
+
+def _aligned(tensor: torch.Tensor) -> int:
+    return -(-tensor.nbytes // 64) * 64

@@ -89,10 +89,14 @@ def checkpoint(flags: argparse.Namespace) -> None:
     stalls, plain = [], []
     with launcher.join("cpu") as team, tempfile.TemporaryDirectory() as folder:
         trainer = launcher.Trainer(model, optimizer, team)
-        loader = launcher.Loader(torch.randn(8, 2000), team, global_batch_size=2, steps=flags.repeats + 1)
+        loader = launcher.Loader(torch.randn(512, 2000), team, global_batch_size=512, steps=flags.repeats + 2)
         checkpoints = Checkpoints(Path(folder), team, keep=1)
         for step in loader:
             trainer.step(step, lambda model, batch: model(batch).square().mean())
+            if step.number == 1:
+                # The loop does this after its first step, and trains on meanwhile.
+                checkpoints.reserve(trainer._replica)
+                continue
             started = time.perf_counter()
             checkpoints.save(trainer._replica, loader, dict)
             stalls.append(time.perf_counter() - started)

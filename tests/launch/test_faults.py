@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from launcher import Refusal
+from launcher.lifetime import catching_stops
 from tests.toys import Net, column, records, same_weights, summary, target, until
 
 JOB = ("global_batch_size=8", "max_length.steps=8")
@@ -85,6 +86,16 @@ def test_a_signal_to_one_worker_has_all_finish_the_step_and_save(run, train, nam
     assert column(resumed, "step", "validation") == [3, 6, 8]
 
 
+def test_a_signal_that_a_wrapper_repeats_counts_once():
+    caught = []
+    with catching_stops(caught.append):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(0.1)
+        signal.raise_signal(signal.SIGINT)
+    assert caught == [signal.SIGINT] * 2
+
+
 def test_the_end_of_the_grace_stops_at_once(run):
     class Stubborn(Net):
         def misbehave(self, model):
@@ -94,13 +105,11 @@ def test_the_end_of_the_grace_stops_at_once(run):
     assert run(Stubborn(fault=True), *JOB, grace_seconds=0.5).exit_code == 143
 
 
-def test_a_signal_to_every_process_saves_and_the_printed_command_resumes(cli):
+def test_a_signal_to_every_process_saves_and_the_printed_command_resumes(cli, run):
     launcher = cli.start(*ENDLESS, "loader.workers=1")
     until(lambda: len(records("run")) > 2)
     with pytest.raises(Refusal, match="in use"):
-        import launcher as library
-
-        library.train(resume="run")
+        run(resume="run")
     for process in cli.processes():
         process.send_signal(signal.SIGTERM)
     code, output = cli.finish(launcher)
@@ -117,6 +126,7 @@ def test_a_second_ctrl_c_stops_at_once(cli):
     os.killpg(launcher.pid, signal.SIGINT)
     while "second Ctrl-C" not in launcher.stdout.readline():
         assert launcher.poll() is None
+    time.sleep(0.2)
     os.killpg(launcher.pid, signal.SIGINT)
     assert cli.finish(launcher)[0] == 130 and summary("run")["status"] == "stopped" and not cli.leftovers()
 

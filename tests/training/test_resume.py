@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from launcher import Refusal
 from launcher.training.state_file import Staging, encode, read_state, write_tensors
-from tests.toys import Net, Toy, column, distance, same_weights, weight
+from tests.toys import Net, Toy, column, distance, same_weights, until, weight
 from tests.training.test_data import Witness
 
 NOISY = ("global_batch_size=12", "amp.level=O1", "amp.init_scale=256", "scheduler=cosine", "scheduler.total_steps=8")
@@ -154,26 +154,28 @@ class SecondSave(Net):
 def test_a_kill_in_the_middle_of_a_save_leaves_the_one_before(run, train):
     class Killed(SecondSave):
         def sabotage(self):
+            until(Path("run-1/checkpoints/step-2").exists)
             os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL)
 
     job = ("checkpoint.every=2", "max_length.steps=6", "global_batch_size=8")
-    broken = run(Killed(), *job)
+    broken = run(Killed(width=5000), *job)
     assert "SIGKILL" in broken.error and steps_saved(broken.run_dir) == ["step-2"]
     Path("sabotaged").touch()
-    resumed, unbroken = train(Killed(), resume=broken.run_dir), train(Net(), *job)
+    resumed, unbroken = train(Killed(width=5000), resume=broken.run_dir), train(Net(width=5000), *job)
     assert same_weights(resumed, unbroken) and resumed.metrics() == unbroken.metrics()
 
 
 def test_a_full_disk_is_an_error_with_the_path_and_leaves_no_litter(run, train):
     class Full(SecondSave):
         def sabotage(self):
+            until(Path("run-1/checkpoints/step-2").exists)
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    broken = run(Full(width=2000), "checkpoint.every=2", "checkpoint.keep=1", "max_length.steps=6", global_batch_size=8)
+    broken = run(Full(width=5000), "checkpoint.every=2", "checkpoint.keep=1", "max_length.steps=6", global_batch_size=8)
     assert f"Cannot write {broken.run_dir}/checkpoints/step-4" in broken.error and "Traceback" not in broken.error
     assert steps_saved(broken.run_dir) == ["step-2"]
     Path("sabotaged").touch()
-    assert train(Full(width=2000), resume=broken.run_dir).summary["steps"] == 6
+    assert train(Full(width=5000), resume=broken.run_dir).summary["steps"] == 6
 
 
 @pytest.mark.parametrize("source", ["", "checkpoints/step-2"])

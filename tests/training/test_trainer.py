@@ -92,6 +92,12 @@ def test_train_returns_the_result_and_raises_what_went_wrong():
         launcher.train(slot=2)
 
 
+def test_a_script_can_end_with_its_loader_processes_still_reading(train):
+    loop = "with launcher.join('cpu') as team: steps = iter(launcher.Loader(range(999), team, workers=2)); next(steps)"
+    Path("loop.py").write_text(f"import launcher\n{loop}")
+    assert train("script=loop.py").exit_code == 0
+
+
 NOTEBOOK = """
 import launcher, torch
 
