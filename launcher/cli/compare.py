@@ -70,6 +70,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
     from launcher.compare.comparer import get_default_comparer
     from launcher.compare.comparison import Comparison, Terms
     from launcher.compare.drift import write_plot
+    from launcher.compare.judge import WHOLE
     from launcher.compare.saved import Recorded, Recording
 
     against, recording = flags.against and Recorded(flags.against), flags.save and Recording(flags.save)
@@ -98,7 +99,10 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
         print(f"Saved {count(comparison.compared, 'step')} of {comparison.baseline} in {flags.save}.")
     verdict = list(comparison.notes)
     for name, drift in comparison.drifts.items():
-        key, error = next(iter(drift.largest().items()), ("", 0.0))
+        errors = drift.largest()
+        key, error = next(
+            (item for item in errors.items() if item[0].endswith(WHOLE)), next(iter(errors.items()), ("", 0))
+        )
         largest = f"the largest relative error is {error:.3g}, in {key}" if error else "there is no error to speak of"
         limit = f" (tolerance {drift.tolerance:g})" if drift.tolerance else ""
         agrees = (

@@ -144,7 +144,7 @@ class Comparison:
         if self._must_be_exact(name):
             parted, limit = [each for each in differences if each.absolute], "reproducible=true allows none"
         else:
-            parted = [each for each in differences if not each.relative <= judge.tolerance]
+            parted = judge.parted(differences)
             limit = f"the tolerance is {judge.tolerance:g}"
         return self._parting(name, a.step, parted, limit)
 

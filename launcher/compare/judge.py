@@ -10,9 +10,15 @@ from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import dtype_of
 from launcher.config.schema import Config
 
-# The relative error of one step that passes, by the coarser dtype. docs/compare.md has the measurements behind them.
-TOLERANCES = {"fp32": 0.005, "fp16": 0.1, "bf16": 0.3}
+# The error of all weights together, and after `grad:` of all gradients.
+WHOLE = "(all)"
 
+# The relative errors of one step that pass, by the coarser dtype: for the whole model, for one tensor `_STREAK` steps
+# in a row, and for one tensor once. Rounding can put a ReLU on the other side of its kink for many inputs at once,
+# which changes a small tensor by far more than rounding does. docs/compare.md has the measurements.
+TOLERANCES = {"fp32": (0.005, 0.01, 0.05), "fp16": (0.1, 0.2, 0.75), "bf16": (0.2, 0.3, 0.75)}
+
+_STREAK = 3
 _EPSILON = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # A tensor whose values are noise, such as the gradient of a bias before a normalisation, is measured against this
 # share of the typical value of its kind.
@@ -41,7 +47,9 @@ class Judge:
 
     def __init__(self, baseline: Config, variant: Config, tolerance: float | None = None) -> None:
         pair = (baseline, variant)
-        self.tolerance = max(TOLERANCES[dtype_of(config.amp)] for config in pair) if tolerance is None else tolerance
+        by_dtype = max(TOLERANCES[dtype_of(config.amp)] for config in pair)
+        self.tolerance, self._lasting, self._gross = by_dtype if tolerance is None else (tolerance,) * 3
+        self._streaks: dict[str, int] = {}
         # Weights are rounded as they are stored, which at O3 is in the low dtype.
         self._epsilon = max(_EPSILON[dtype_of(c.amp) if c.amp.level == "O3" else "fp32"] for c in pair)
 
@@ -67,15 +75,26 @@ class Judge:
                 size.numel(),
             )
 
-        typical = {}
-        for kind in {_kind(key, a) for key in sizes} - {None}:
-            own = [value for key, value in sizes.items() if _kind(key, a) == kind]
-            typical[kind] = math.sqrt(sum(size**2 for _, _, size, _ in own) / max(1, sum(count for *_, count in own)))
-        differences = []
+        differences, typical = [], {}
+        for kind, whole in (("weight", WHOLE), ("gradient", GRADIENT + WHOLE)):
+            if own := [value for key, value in sizes.items() if _kind(key, a) == kind]:
+                absolutes, distances, lengths, counts = zip(*own, strict=True)
+                typical[kind] = math.hypot(*lengths) / math.sqrt(max(1, sum(counts)))
+                differences.append(
+                    Difference(whole, max(absolutes), _share(math.hypot(*distances), math.hypot(*lengths)))
+                )
         for key, (absolute, distance, length, count) in sizes.items():
             floor = _FLOOR * typical.get(_kind(key, a), 0.0) * math.sqrt(count)
             differences.append(Difference(key, absolute, _share(distance, max(length, floor))))
         return differences
+
+    def parted(self, differences: list[Difference]) -> list[Difference]:
+        """The tensors over the tolerance, if this step's `differences` are more than rounding explains."""
+        over = [each for each in differences if not each.relative <= self.tolerance]
+        self._streaks = {each.key: self._streaks.get(each.key, 0) + 1 for each in over if each.relative > self._lasting}
+        is_broad = any(each.key.endswith((WHOLE, "(norm)")) or each.key.startswith(OUTPUT) for each in over)
+        is_gross = any(not each.relative <= self._gross for each in over)
+        return over if is_broad or is_gross or _STREAK in self._streaks.values() else []
 
 
 def plain_difference(key: str, a: Snapshot, b: Snapshot) -> Difference:
@@ -95,11 +114,11 @@ def _share(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
-def _kind(key: str, snapshot: Snapshot) -> str | None:
+def _kind(key: str, snapshot: Snapshot) -> str:
     """Tensors of one kind are on one scale."""
     if key.startswith(OUTPUT) or key.endswith("(norm)") or key in snapshot.buffers:
-        return None
-    return "gradient" if key.startswith(GRADIENT) else "weight" if GRADIENT + key in snapshot.tensors else "untrained"
+        return "other"
+    return "gradient" if key.startswith(GRADIENT) else "weight" if GRADIENT + key in snapshot.tensors else "other"
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

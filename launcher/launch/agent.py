@@ -21,7 +21,9 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
+from launcher.config.rules import check_rules
 from launcher.config.schema import Config
+from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.children import Child
 from launcher.launch.crew import Crew
@@ -41,7 +43,10 @@ def place(config: Config) -> Config:
     free = config.script and config.slots != "auto" and config.device == "auto"
     device, slots = choose_device(config.device, 1 if free else config.slots or 1)
     amp = choose_dtype(config.amp, torch.device(device))
-    return replace(config, device=device, slots=config.slots if free else slots, amp=amp)
+    placed = replace(config, device=device, slots=config.slots if free else slots, amp=amp)
+    if config.slots == "auto" and (problems := check_rules(placed)):
+        raise Refusal(*problems)
+    return placed
 
 
 class Launcher:

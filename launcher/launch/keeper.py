@@ -125,13 +125,18 @@ class Keeper:
         return Result(ending.status, self.folder, summary, code)
 
     def _summary(self, ending: Ending) -> files.Record:
+        standing = self._follower.summary()
+        if not self._follower.start:
+            # A resume that ends before its first step leaves the run where it stood.
+            earlier = files.read_json(self.folder / files.SUMMARY)
+            standing = {key: earlier.get(key, value) for key, value in standing.items()}
         dtype = None if self.config.script else dtype_of(self.config.amp)
         place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
         summary = {
             "format": files.FORMAT,
             "status": ending.status,
             **place,
-            **self._follower.summary(),
+            **standing,
             **ending.fields,
         }
         summary |= {

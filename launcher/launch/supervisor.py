@@ -44,7 +44,7 @@ class Supervisor:
         if reported := meeting.reported():
             return reported
         if newcomers or (self._stopping is None and crew.stop_signal):
-            self.ask_to_stop(crew.stop_signal or signal.SIGUSR1, others_go_on=not crew.stop_signal)
+            self.ask_to_stop(crew.stop_signal or signal.SIGTERM, others_go_on=not crew.stop_signal)
         ending = self._stopped() or self._fault() or self._finished() or self._hang()
         return ending and meeting.report(ending)
 

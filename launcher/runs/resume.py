@@ -76,9 +76,7 @@ def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
     if source is None:
         return config
     folder.read_json(source / SUMMARY)
-    saved = (
-        [source] if checkpoints.is_checkpoint(source) else checkpoints.list_checkpoints(source / CHECKPOINTS).values()
-    )
+    saved = _checkpoints_of(source)
     for checkpoint in saved:
         folder.read_json(checkpoint / checkpoints.MANIFEST)
     if not (source / CONFIG).is_file():
@@ -94,10 +92,15 @@ def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
 def take_folder(config: Config, tell: Callable[[str], None]) -> HeldFolder:
     source, target = _source_and_target(config)
     was_there = target is not None and target.exists()
-    if was_there and (Path(str(target)) / LOCK).exists():
+    if target is not None and (target / LOCK).exists():
         # That a run is live is the more useful thing to hear.
-        os.close(folder.lock_folder(Path(str(target))))
+        os.close(folder.lock_folder(target))
     checked = check_folder(config, tell)
+    if source is not None and not (config.script or _checkpoints_of(source)):
+        if folder.read_json(source / SUMMARY).get("status") == "completed":
+            why = "It is complete, and its checkpoints are gone: starting it again would overwrite its results."
+            raise refusal(f"{source} cannot be resumed", why, f"Start from its weights with init_from={source}.")
+        tell(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
     folder.make_folder(path)
     held = HeldFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, was_there)
@@ -140,6 +143,12 @@ def carry_over(earlier: Config, config: Config, tell: Callable[[str], None]) -> 
     if problems:
         raise Refusal(*problems)
     return config
+
+
+def _checkpoints_of(source: Path) -> list[Path]:
+    if checkpoints.is_checkpoint(source):
+        return [source]
+    return list(checkpoints.list_checkpoints(source / CHECKPOINTS).values())
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

@@ -3,9 +3,9 @@
 import argparse
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 
-from launcher.compare import Mismatch, ModelComparer
+from launcher.compare import ModelComparer
+from launcher.compare.judge import WHOLE
 from launcher.config.amp import MODES
 from scripts.bench.costs import quiet_train
 from scripts.bench.measure import print_table
@@ -26,22 +26,19 @@ def accuracy(flags: argparse.Namespace) -> None:
 
 def tolerances(flags: argparse.Namespace) -> None:
     """the comparer's largest error against fp32 on one slot, over 20 steps and --seeds seeds"""
-    variants = [
-        "slots=2",
-        *(f"slots=2 amp.level={level} amp.dtype={d}" for d in ("fp16", "bf16") for level in ("O1", "O2")),
-    ]
+    variants = ["slots=2", "slots=2 amp.level=O1", "slots=2 amp=bf16"]
 
     def rows() -> Iterator[list[object]]:
         for recipe in flags.recipes:
-            worst: dict[str, list[float]] = {variant: [] for variant in variants}
+            seen: dict[str, list[tuple[str, float]]] = {variant: [] for variant in variants}
             for seed in range(flags.seeds):
                 job = f"recipe={recipe} seed={seed} max_length.steps=20 device={flags.device}"
                 comparer = ModelComparer({"fp32": job} | {variant: f"{job} {variant}" for variant in variants})
-                # A pair that parts shows as an error over its tolerance.
-                with suppress(Mismatch):
-                    comparer.compare()
+                comparer.compare()
                 for variant, errors in comparer.largest_errors.items():
-                    worst[variant].append(max(errors.values()))
-            yield from ([recipe, f"`{v}`", f"{min(errors):.2g}", f"{max(errors):.2g}"] for v, errors in worst.items())
+                    seen[variant] += errors.items()
+            for variant, found in seen.items():
+                whole = max(error for key, error in found if key.endswith(WHOLE))
+                yield [recipe, f"`{variant}`", f"{whole:.2g}", f"{max(error for _, error in found):.2g}"]
 
-    print_table(["recipe", "variant", "best seed", "worst seed"], rows())
+    print_table(["recipe", "variant", "whole model", "one tensor"], rows())

@@ -13,7 +13,7 @@ from launcher.cli import compare as compare_command
 from launcher.cli.main import main
 from launcher.compare import Evaluator, Mismatch, ModelComparer, get_default_comparer
 from launcher.compare.drift import Drift
-from launcher.compare.judge import Difference
+from launcher.compare.judge import Difference, Judge
 from launcher.launch.children import warm_server
 from launcher.testing import load_config
 from tests.toys import Net, Points, Toy, target
@@ -148,6 +148,15 @@ def test_unequal_effective_batches_are_refused_and_equal_ones_see_the_same_micro
     )
     comparer.compare()
     assert "Buffers are not compared" in comparer.notes[0]
+
+
+def test_one_tensor_must_part_grossly_or_three_times_in_a_row():
+    def verdicts(key, *errors):
+        judge = Judge(load_config(), load_config("amp=default"))
+        return [bool(judge.parted([Difference(key, 1.0, error)])) for error in errors]
+
+    assert verdicts("bias", 0.3, 0.3, 0.01, 0.3, 0.3, 0.3) == [False] * 5 + [True]
+    assert verdicts("bias", 1.0) == verdicts("bias", float("nan")) == verdicts("grad:(all)", 0.11) == [True]
 
 
 def test_drift_stays_bounded_and_keeps_its_peaks():

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from launcher import Refusal
+from launcher.launch.agent import place
 from launcher.launch.cores import usable_cores
+from launcher.testing import load_config
 from launcher.training.team import choose_device
 from tests.toys import Net, Toy, column, free_port, records, summary, target, until
 
@@ -54,6 +56,8 @@ def test_slots_go_by_the_gpus_that_torch_can_see(monkeypatch):
     assert choose_device("auto", "auto") == ("cuda", 2) and choose_device("cpu", 3) == ("cpu", 3)
     with pytest.raises(Refusal, match="Use slots=2, or device=cpu"):
         choose_device("auto", 3)
+    with pytest.raises(Refusal, match="Determined does not support"):
+        place(load_config("slots=auto", "rules=determined", "amp.level=O1", "aggregation_frequency=2"))
 
 
 @pytest.mark.parametrize("setting", ["device=cuda", "slots=auto", "sync_batchnorm=true drop_last=true"])

@@ -1,3 +1,4 @@
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -25,10 +26,9 @@ def one_thread():
 
 @pytest.fixture
 def full_mnist():
-    folder = CHECKOUT.parent / "shared" / "data" / "mnist"
-    if not folder.is_dir():
-        pytest.skip("the full MNIST files are not in ../shared/data/mnist")
-    return folder
+    if "MNIST_DIR" not in os.environ:
+        pytest.skip("set MNIST_DIR to a folder with the full MNIST files")
+    return Path(os.environ["MNIST_DIR"])
 
 
 class PlainLoop:

@@ -10,6 +10,7 @@ import yaml
 
 from launcher.runs import loggers
 from launcher.runs.loggers import Loggers, scalars
+from tests.toys import Net
 
 CHECKOUT = Path(__file__).parents[2]
 CONFIG = {"optimizer": {"lr": 0.5}, "logger": {"password": "hunter2"}}
@@ -191,3 +192,16 @@ def test_jobs_side_by_side_each_get_their_mlflow_run(tmp_path):
     for folder in folders:
         run_id = json.loads((folder / "mlflow.json").read_text())["run_id"]
         assert mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").get_run(run_id).data.metrics["train/loss"] == 0.5
+
+
+def test_a_launched_run_feeds_its_logger_each_record_once(train):
+    method = "def log(self, records): open('fed', 'a').writelines(json.dumps(each) + chr(10) for each in records)"
+    Path("lines.py").write_text(f"import json\nclass Lines:\n {method}")
+    first = train(Net(), "logger=lines.py:Lines", "max_length.steps=2")
+    train(Net(), "max_length.steps=4", resume=first.run_dir)
+    assert Path("fed").read_text() == (first.run_dir / "metrics.jsonl").read_text()
+
+
+def test_a_logger_that_fails_does_not_end_a_launched_run(train, capsys):
+    assert train(Net(), "logger=no.such:Logger").exit_code == 0
+    assert "The logger no.such:Logger failed" in capsys.readouterr().err

@@ -77,6 +77,7 @@ MODELS = {
     "empty": lambda: Wrap(lambda m, x: m.net(x) + m.none.sum(), net=nn.Linear(8, 1), none=nn.Parameter(torch.zeros(0))),
     "penalty": lambda: Wrap(penalised, net=nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 1))),
     "large": lambda: nn.Sequential(nn.Linear(8, 301), nn.Tanh(), nn.Linear(301, 150)),
+    "large_double": lambda: Wrap(lambda m, x: m.net(x.double()), net=MODELS["large"]().double()),
 }
 X = torch.randn(24, 8, generator=torch.Generator().manual_seed(1))
 
@@ -145,13 +146,11 @@ def test_models_in_fp16(toy, name, level):
     ["Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "ASGD", "Adafactor", "LBFGS"],
 )
 def test_optimizers_match_plain_pytorch_through_a_resume_on_other_slots(toy, kind):
-    # Each of L-BFGS's inner iterations magnifies rounding, and it would take 20.
-    arguments = {"lr": 0.01} | ({"max_iter": 3} if kind == "LBFGS" else {})
-    settings = [f"optimizer.{name}={value}" for name, value in arguments.items()]
-    job = (Any("large"), f"optimizer=torch.optim.{kind}", *settings, "global_batch_size=8")
+    # In fp64, because L-BFGS magnifies rounding ten thousand times.
+    job = (Any("large_double"), f"optimizer=torch.optim.{kind}", "optimizer.lr=0.01", "global_batch_size=8")
     toy(*job, "max_length.steps=1", slots=3, run_dir="run")
     run = toy(*job, "max_length.steps=3", run_dir="run", resume="auto")
-    assert_like_plain(run, job[0], lambda p: getattr(torch.optim, kind)(p, **arguments), 2e-3)
+    assert_like_plain(run, job[0], lambda p: getattr(torch.optim, kind)(p, lr=0.01), 1e-8)
 
 
 def test_sparse_adam(toy):

@@ -213,6 +213,24 @@ def test_with_no_sound_checkpoint_nothing_is_overwritten(toy):
     assert before == {name: (first.run_dir / name).read_bytes() for name in before}
 
 
+def test_a_complete_run_without_its_checkpoints_is_not_started_over(toy):
+    shutil.rmtree(toy(Toy(), run_dir="run").run_dir / "checkpoints")
+    with pytest.raises(Refusal, match="init_from="):
+        toy(Toy(), resume="run")
+
+
+def test_a_resume_that_fails_to_start_keeps_the_runs_standing(toy, run):
+    class Fragile(Toy):
+        def load_state_dict(self, state):
+            raise KeyError("planted")
+
+        def state_dict(self):
+            return {"any": 1}
+
+    failed = run(Fragile(), resume=toy(Fragile(), "max_length.steps=3").run_dir)
+    assert (failed.status, failed.summary["steps"]) == ("failed", 3)
+
+
 @pytest.mark.parametrize("file", ["summary.json", "checkpoints/step-1/manifest.json"])
 def test_a_newer_format_is_refused(toy, file):
     path = toy(Toy(), run_dir="run").run_dir / file
