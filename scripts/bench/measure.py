@@ -68,8 +68,8 @@ def measure(words: Sequence[str], threads: int | None = None) -> Measured:
                     process.terminate()
                 before = time.perf_counter()
                 memory.append(_tree_memory(process))
-                # Reading it costs the processes under test time, which is so kept to a fiftieth of a core.
-                pause = max(0.5, 50 * (time.perf_counter() - before))
+                # Reading it takes time from the processes under test, so a large tree is read less often.
+                pause = min(max(0.5, 50 * (time.perf_counter() - before)), 5.0)
         whole = time.time() - started
         if process.returncode:
             output.seek(0)
