@@ -13,6 +13,7 @@ import signal
 import socket
 import struct
 import sys
+import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -34,6 +35,9 @@ def serve(fd: int, parent_outlives_its_thread: bool) -> NoReturn:
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("launcher.precision.levels").warm()
+    # At its exit, each child would otherwise spend a twentieth of a second on unregistering torch's own operators.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     # A collection in a child would write to every object's header, and so copy every page.
     gc.freeze()
     gc.enable()

@@ -1,12 +1,13 @@
 """A sweep: checking its cells, giving each a folder, running what is not finished, and ranking the results."""
 
+import importlib
 import math
 import os
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +20,7 @@ from launcher.config.hydra_sweep import HydraSweep, overrides_of_job
 from launcher.config.schema import Config, Objective, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
-from launcher.launch.children import ForkServer, start_shared_server
+from launcher.launch.children import start_shared_server
 from launcher.launch.ending import Ending, signal_name
 from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
@@ -65,8 +66,9 @@ def run_sweep(request: Request, check_only: bool = False) -> int:
 
 class Sweep:
     def __init__(self, request: Request, check_only: bool, stack: ExitStack) -> None:
-        self._request, self._check_only, self._stack = request, check_only, stack
+        self._request, self._check_only = request, check_only
         self._hydra, self._display = HydraSweep(request), Display()
+        self._server = cache(lambda: stack.enter_context(start_shared_server()))
         self._cells: list[Cell] = []
         self._problems: list[Problem] = []
         self._caught: list[int] = []
@@ -83,10 +85,6 @@ class Sweep:
                 replace(self._request, overrides=self._hydra.fixed_overrides()), check=False
             ).config.objective
         return Objective()
-
-    @cached_property
-    def _server(self) -> ForkServer:
-        return self._stack.enter_context(start_shared_server())
 
     def run(self) -> int:
         with suppress(_Over):
@@ -123,6 +121,11 @@ class Sweep:
         cells = [Cell([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
         before, self._cells = len(self._cells), self._cells + cells
         entries = [entry for number, cell in enumerate(cells, before) if (entry := self._check(cell, number))]
+        if entries and self._hydra.uses_pool:
+            if self._report:
+                # While the server imports torch, this process has time to spare.
+                importlib.import_module("launcher.runs.report")
+            entries = [entry for entry in entries if self._place(entry)]
         refused = [cell for cell in cells if cell.status == "refused"]
         # A search may draw refused values at first, but not a mistake that no value mends.
         hopeless = not (self._hydra.searches and all(problem.rule for problem in self._problems))
@@ -161,15 +164,8 @@ class Sweep:
                 raise refusal(f"nodes={plan.config.nodes} in a sweep", why, "Use hydra/launcher=submitit_slurm.")
             summary = files.read_json(self._folder / name / files.SUMMARY)
             is_finished = summary.get("status") == "completed" and _has_same_length(kept)
-            if self._hydra.uses_pool and not is_finished:
-                plan = check_on_machine(plan, self._server)
-        except Refusal as error:
-            self._problems += error.problems
-            cell.status, cell.error = "refused", str(error)
-            return None
-        except TrainingError as error:
-            cell.status, cell.error = "failed", str(error)
-            self._display.warn(f"{label(cell, self._cells)} failed.\n{error}")
+        except (Refusal, TrainingError) as error:
+            self._reject(cell, error)
             return None
         for note in composed.notes:
             self._tell_once(note)
@@ -179,13 +175,30 @@ class Sweep:
         if is_finished:
             cell.take(summary)
             return None
+        if self._hydra.uses_pool:
+            self._server()  # It imports torch while the other cells are composed.
         return Entry(cell, plan)
+
+    def _place(self, entry: Entry) -> bool:
+        """Whether the cell passes the checks that need its recipe's class or the devices."""
+        try:
+            entry.plan = check_on_machine(entry.plan, self._server())
+        except (Refusal, TrainingError) as error:
+            self._reject(entry.cell, error)
+            return False
+        return True
+
+    def _reject(self, cell: Cell, error: Refusal | TrainingError) -> None:
+        cell.status, cell.error, cell.folder = "refused" if isinstance(error, Refusal) else "failed", str(error), None
+        if isinstance(error, Refusal):
+            self._problems += error.problems
+        else:
+            self._display.warn(f"{label(cell, self._cells)} failed.\n{error}")
 
     def _run_here(self, entries: list[Entry], max_jobs: int | None, fail_fast: bool) -> None:
         on_gpus = any(entry.plan.config.device == "cuda" for entry in entries)
-        pool = Pool(
-            self._server, self._server.call("launcher.launch.worker:count_gpus") if on_gpus else 0, max_jobs, fail_fast
-        )
+        server = self._server()
+        pool = Pool(server, server.call("launcher.launch.worker:count_gpus") if on_gpus else 0, max_jobs, fail_fast)
 
         def receive(number: int) -> None:
             if not self._caught:

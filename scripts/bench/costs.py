@@ -31,12 +31,16 @@ def quiet_train(*arguments: Any, **settings: Any) -> launcher.Result:
 
 
 def sweep(flags: argparse.Namespace) -> None:
-    """8 short 2-slot jobs as a sweep, and as a shell loop over torchrun"""
-    ours, theirs = (command(tool, "mnist", 2, "fp32", 5) for tool in ("launcher", "ddp"))
-    rows = []
-    for _ in range(flags.repeats):
-        rows.append((measure([*ours, "-m", "seed=range(0,8)"]).whole, sum(measure(theirs).whole for _ in range(8))))
-    print_table(["sweep, s", "loop over torchrun, s"], [[spread(column) for column in zip(*rows, strict=True)]])
+    """8 short 2-slot jobs as a shell loop over torchrun, as a sweep, and as a sweep that also validates each"""
+    theirs = command("ddp", "mnist", 2, "fp32", 5)
+    validating = [*command("launcher", "mnist", 2, "fp32", 5), "-m", "seed=range(0,8)"]
+    same = [word.replace(":ProbedMnist", ":UnvalidatedMnist") for word in validating]
+    rounds = [
+        (sum(measure(theirs).whole for _ in range(8)), measure(same).whole, measure(validating).whole)
+        for _ in range(flags.repeats)
+    ]
+    header = ["loop over torchrun, s", "sweep, s", "sweep with validation, s"]
+    print_table(header, [[spread(column) for column in zip(*rounds, strict=True)]])
 
 
 def start(flags: argparse.Namespace) -> None:

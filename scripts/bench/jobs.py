@@ -50,6 +50,11 @@ class ProbedMnist(Probed, Mnist):
     pass
 
 
+class UnvalidatedMnist(ProbedMnist):
+    def dataset(self, split: str) -> Any:
+        return super().dataset(split) if split == "train" else None
+
+
 class ProbedGpt(Probed, Gpt):
     pass
 

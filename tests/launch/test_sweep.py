@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,7 +41,7 @@ class Meeting(Net):
 @pytest.fixture
 def run_sweep(monkeypatch, capsys):
     """The command in this process, on the suite's warm server."""
-    monkeypatch.setattr(sweep.Sweep, "_server", property(lambda _: warm_server()))
+    monkeypatch.setattr(sweep, "start_shared_server", lambda: nullcontext(warm_server()))
 
     def run_sweep(*words):
         code = main(["-m", *words])
