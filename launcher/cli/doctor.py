@@ -69,7 +69,7 @@ def list_devices(channel: Any, _: Any) -> None:
             f"{name} {'in hardware' if has else otherwise[name]}" for name, has in native_dtypes(device).items()
         )
 
-    emulated = {"fp16": "through fp32 kernels, rounded to fp16", "bf16": "emulated by torch, slowly"}
+    emulated = {name: f"through fp32 kernels, rounded to {name}" for name in ("fp16", "bf16")}
     rows = {"cpu": f"{torch.backends.cpu.get_cpu_capability()}; {dtypes(torch.device('cpu'), emulated)}"}
     gpus = torch.cuda.device_count()
     for index in range(gpus):

@@ -11,7 +11,7 @@ import torch
 from launcher.config import op_lists
 from launcher.config.amp import AMPConfig, casts, dtype_of
 from launcher.errors import Problem, Refusal, nearest
-from launcher.precision import casting, cpu_fp16, modules, registry
+from launcher.precision import casting, cpu_kernels, modules, registry
 from launcher.precision.policy import policy_for
 from launcher.torch_private import cpu_has
 
@@ -28,7 +28,7 @@ _cpu_has = cache(cpu_has)
 def warm() -> None:
     """Does ahead of time the look-ups that no setting changes. It starts no threads and leaves CUDA alone."""
     casting.warm()
-    cpu_fp16.kernels()
+    cpu_kernels.originals()
     # The first registration imports a good part of torch.fx.
     torch.library.Library("aten", "IMPL")
 
@@ -134,7 +134,6 @@ class Precision:
 
     def _install(self, observer: casting.Observer | None) -> None:
         kind = self.device.type
-        emulate = kind == "cpu" and self.dtype is torch.float16 and not native_dtypes(self.device)["fp16"]
         kernels = casting.kernels(self.policy, kind, self.dtype, observer)
-        fast = cpu_fp16.kernels() if emulate else ()
+        fast = cpu_kernels.kernels(self.dtype, native_dtypes(self.device)[self.dtype_name]) if kind == "cpu" else []
         registry.install(self._scope.owner, self.policy.tag, casting.KEYS[kind], kernels, fast)

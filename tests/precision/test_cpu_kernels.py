@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from launcher.precision import cpu_fp16
+from launcher.precision import cpu_kernels
+from launcher.precision.levels import TORCH_DTYPES
 
 CASES = {
     "linear": (F.linear, [(6, 16), (8, 16), (8,)]),
@@ -21,11 +22,11 @@ CASES = {
 
 @pytest.fixture
 def fast(precise, monkeypatch):
-    """Turns the fast kernels on, even on a CPU that would not need them."""
-    monkeypatch.setattr("launcher.precision.levels.native_dtypes", lambda _: {"fp16": False, "bf16": False})
+    """Turns on the kernels for a CPU with or without the dtype's instructions, whichever this one is."""
 
-    def turn_on():
-        with precise(level="O1").forward():
+    def turn_on(dtype="fp16", has_instructions=False):
+        monkeypatch.setattr("launcher.precision.levels.native_dtypes", lambda _: {dtype: has_instructions})
+        with precise(level="O1", dtype=dtype).forward():
             pass
 
     return turn_on
@@ -36,19 +37,51 @@ def results(function, inputs, scale=1.0):
     return [output, *torch.autograd.grad(output.float().square().mean() * scale, inputs)]
 
 
-def make(shapes):
-    return [torch.randn(shape).half().requires_grad_() for shape in shapes]
+def make(shapes, dtype=torch.float16):
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients_are_those_of_native_fp16(fast, name):
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_results_and_gradients_are_those_of_torchs_own_kernels(fast, name, dtype, has_instructions):
     function, shapes = CASES[name]
-    inputs = make(shapes)
+    low = TORCH_DTYPES[dtype]
+    inputs = make(shapes, low)
     native = results(function, inputs)
-    fast()
+    fast(dtype, has_instructions)
     for ours, theirs in zip(results(function, inputs), native, strict=True):
-        assert ours.dtype == torch.float16
-        assert (ours.float() - theirs.float()).norm() < 2e-3 * theirs.float().norm()
+        assert ours.dtype == low
+        assert (ours.float() - theirs.float()).norm() < 2 * torch.finfo(low).eps * theirs.float().norm()
+
+
+@pytest.mark.parametrize(
+    "name, shapes, dtype, has_instructions, widened",
+    [
+        ("conv", None, "fp16", False, ["forward", "backward"]),
+        ("conv", None, "bf16", False, ["forward", "backward"]),
+        ("conv", None, "fp16", True, ["backward"]),
+        ("conv", None, "bf16", True, []),
+        ("attention", None, "fp16", True, ["backward"]),
+        ("attention", [(1, 1, 256, 8)] * 3, "bf16", True, ["backward"]),
+        ("attention", [(1, 1, 257, 8)] * 3, "bf16", True, []),
+    ],
+)
+def test_which_passes_run_in_fp32(fast, monkeypatch, name, shapes, dtype, has_instructions, widened):
+    class Watched:
+        def __init__(self, op, original):
+            self.op, self.original = op, original
+
+        def call_boxed(self, keys, *args, **kwargs):
+            if name in self.op and args[0].dtype == torch.float32:
+                seen.append("backward" if "backward" in self.op else "forward")
+            return self.original.call_boxed(keys, *args, **kwargs)
+
+    seen, watched = [], {op: Watched(op, original) for op, original in cpu_kernels.originals().items()}
+    monkeypatch.setattr(cpu_kernels, "originals", lambda: watched)
+    fast(dtype, has_instructions)
+    results(CASES[name][0], make(shapes or CASES[name][1], TORCH_DTYPES[dtype]))
+    assert seen == widened
 
 
 @pytest.mark.parametrize("name", ["linear", "conv", "bmm"])
@@ -76,7 +109,7 @@ def test_the_original_kernel_is_given_fp32_and_only_for_fp16():
             seen.append(a.dtype)
             return a @ b
 
-    seen, kernel = [], cpu_fp16._widened(Original(), rounded=1)
+    seen, kernel = [], cpu_kernels._widened(Original(), torch.float16, rounded=1)
     dtypes = [torch.float16, torch.bfloat16, torch.float64]
     assert [kernel(None, torch.eye(2, dtype=d), torch.eye(2, dtype=d)).dtype for d in dtypes] == dtypes
     assert seen == [torch.float32, torch.bfloat16, torch.float64]
