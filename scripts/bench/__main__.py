@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import signal
 from importlib import metadata
 
 from launcher.launch.cores import usable_cores
@@ -36,6 +37,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown[0]}")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "accelerate", "lightning"))
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the command being measured is ended too
     for name in names:
         print(f"\n{name}: {PARTS[name].__doc__}")
         PARTS[name](flags)

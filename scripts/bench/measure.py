@@ -61,15 +61,18 @@ def measure(words: Sequence[str], threads: int | None = None) -> Measured:
         environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
         environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
         started, memory = time.time(), []
-        with psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output) as process:
+        process = psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output)
+        try:
             pause = 0.5
             while not _ends_within(process, pause):
                 if time.time() - started > _LIMIT_SECONDS:
-                    process.terminate()
+                    sys.exit(f"{' '.join(words)} took more than {_LIMIT_SECONDS} s. Lower --batches.")
                 before = time.perf_counter()
                 memory.append(_tree_memory(process))
                 # Reading it takes time from the processes under test, so a large tree is read less often.
                 pause = min(max(0.5, 50 * (time.perf_counter() - before)), 5.0)
+        finally:
+            _kill_tree(process)
         whole = time.time() - started
         if process.returncode:
             output.seek(0)
@@ -91,6 +94,15 @@ def _ends_within(process: psutil.Popen, seconds: float) -> bool:
     while process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
     return process.poll() is not None
+
+
+def _kill_tree(root: psutil.Popen) -> None:
+    """Lightning's workers can outlive a SIGTERM, and would then disturb the next measurement."""
+    if root.poll() is None:
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.Error):
+                process.kill()
+        root.wait()
 
 
 def _tree_memory(root: psutil.Process) -> float:
