@@ -99,10 +99,8 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
         print(f"Saved {count(comparison.compared, 'step')} of {comparison.baseline} in {flags.save}.")
     verdict = list(comparison.notes)
     for name, drift in comparison.drifts.items():
-        errors = drift.largest()
-        key, error = next(
-            (item for item in errors.items() if item[0].endswith(WHOLE)), next(iter(errors.items()), ("", 0))
-        )
+        # The worst come first, so this is the worst whole-model error, or without one the worst tensor's.
+        key, error = max(drift.largest().items(), key=lambda item: item[0].endswith(WHOLE), default=("", 0.0))
         largest = f"the largest relative error is {error:.3g}, in {key}" if error else "there is no error to speak of"
         limit = f" (tolerance {drift.tolerance:g})" if drift.tolerance else ""
         agrees = (

@@ -38,8 +38,7 @@ def is_built_in(target: str) -> bool:
 
 def unquote_numbers(config: Config) -> Config:
     """A number in quotes is a number wherever one is known to be wanted, as it is for the schema's own keys."""
-    path = source_file(config.recipe["_target_"]) if config.recipe.get("_target_") else None
-    annotations = (_read_constructor(path, split_target(config.recipe["_target_"])[1]) if path else None) or {}
+    annotations = _known_annotations(config.recipe)
     numeric = [name for name, text in annotations.items() if text.removesuffix(" | None") in ("int", "float")]
 
     def convert(spec: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -61,9 +60,7 @@ def check_arguments(config: Config) -> list[Problem]:
 
 def recipe_arguments(spec: dict[str, Any]) -> set[str]:
     """The names that the recipe is known to take, from its YAML and its source."""
-    target = spec.get("_target_", "")
-    path = source_file(target)
-    return {*arguments_of(spec), *((_read_constructor(path, split_target(target)[1]) if path else None) or ())}
+    return {*arguments_of(spec), *_known_annotations(spec)}
 
 
 def unknown_arguments(group: str, owner: str, given: Collection[str], known: Collection[str]) -> Iterator[Problem]:
@@ -106,6 +103,12 @@ def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
         types, words = _TYPES.get(annotations.get(key, "").removesuffix(" | None"), ((), ""))
         if types and value is not None and type(value) not in types:
             yield Problem(f"recipe.{key}={show(value)}", f"{name} takes {words} there.", f"Give recipe.{key} {words}.")
+
+
+def _known_annotations(spec: dict[str, Any]) -> dict[str, str]:
+    target = spec.get("_target_") or ""
+    path = source_file(target)
+    return (_read_constructor(path, split_target(target)[1]) if path else None) or {}
 
 
 def _read_constructor(path: Path, name: str) -> dict[str, str] | None:
