@@ -20,7 +20,14 @@ CHECKOUT = Path(__file__).parents[1]
 pytest_plugins = ["pytester"]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked `long`, as .ci/run does")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
     for item in items:
         if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
             item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]} CUDA device(s)"))

@@ -26,7 +26,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: scripts/test -q -rs --junitxml=reports/junit.xml
+      - run: scripts/test --long -q -rs --junitxml=reports/junit.xml
       - name: Lint, and hit a run with faults
         if: matrix.python == '3.13' && matrix.torch == '2.13.0'
         run: |

@@ -277,3 +277,15 @@ def test_a_version_1_run_folder_resumes(train):
     # Its first steps ran on another machine, so they are equal only up to fp16's rounding.
     start = load_file(Path(__file__).parents[1] / "data/run-v1/model.safetensors")
     assert distance(resumed.state_dict(), unbroken.state_dict()) < 0.02 * distance(start, unbroken.state_dict())
+
+
+def test_a_version_1_run_with_a_logger_shards_an_ema_and_two_optimizers_resumes(train):
+    """Like `run-v1`, this folder must never be made again."""
+    stored = Path(__file__).parents[1] / "data/run-v1-sharded"
+    shutil.copytree(stored, "old")
+    unbroken = train("config=old/config.yaml", "max_length.steps=6")
+    resumed = train("max_length.steps=6", slots=2, resume="old")
+    assert column(resumed, "step") == [1, 2, 3, 4, 5, 6] and column(resumed, "lr") == column(unbroken, "lr")
+    assert column(resumed, "step", "validation") == [3, 6] and len(list(Path("old/tensorboard").iterdir())) == 2
+    start = load_file(stored / "model.safetensors")
+    assert distance(resumed.state_dict(), unbroken.state_dict()) < 0.02 * distance(start, unbroken.state_dict())
