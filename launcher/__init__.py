@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.config.amp import AMPConfig
+    from launcher.data.loader import Loader, Step
+    from launcher.distributed.team import Team, join
     from launcher.errors import Refusal, TrainingError
-    from launcher.launch.keeper import Result
+    from launcher.launch.monitor import Result
     from launcher.launch.start import train
-    from launcher.training.loader import Loader, Step
     from launcher.training.recipe import Phase, Recipe
     from launcher.training.step import StepResult
-    from launcher.training.team import Team, join
     from launcher.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -36,12 +36,12 @@ __all__ = [
 _HOMES = {
     "config.amp": ("AMPConfig",),
     "errors": ("Refusal", "TrainingError"),
-    "launch.keeper": ("Result",),
+    "launch.monitor": ("Result",),
     "launch.start": ("train",),
-    "training.loader": ("Loader", "Step"),
+    "data.loader": ("Loader", "Step"),
     "training.recipe": ("Phase", "Recipe"),
     "training.step": ("StepResult",),
-    "training.team": ("Team", "join"),
+    "distributed.team": ("Team", "join"),
     "training.trainer": ("Trainer",),
 }
 

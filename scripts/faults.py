@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.runs.report_records import read_records
+from launcher.runs.report.records import read_records
 
 KINDS = ("kill a worker", "kill the launcher", "SIGTERM to the launcher", "SIGTERM to a worker", "freeze a worker")
 JOB = (

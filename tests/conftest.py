@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from launcher.config.cluster import Cluster
-from launcher.config.compose import compose
+from launcher.config.compose.composer import compose
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request, run_warm
 from launcher.runs.progress import Display

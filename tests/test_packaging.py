@@ -10,7 +10,20 @@ from pathlib import Path
 from tests.toys import summary
 
 CHECKOUT = Path(__file__).parents[1]
-LAYERS = ["config", "runs", "precision", "training", "launch", "compare", "testing", "cli"]
+LAYERS = [
+    "config",
+    "runs",
+    "distributed",
+    "precision",
+    "data",
+    "parallel",
+    "training",
+    "launch",
+    "sweep",
+    "compare",
+    "testing",
+    "cli",
+]
 SHIPPED = {
     "launcher": "launcher",
     "conf": "launcher/conf",
@@ -39,7 +52,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(cli, tmp_path):
 
 def test_imports_point_up_the_layers():
     for place, layer in enumerate(LAYERS):
-        for path in (CHECKOUT / "launcher" / layer).glob("*.py"):
+        for path in (CHECKOUT / "launcher" / layer).rglob("*.py"):
             modules = [
                 node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
             ]

@@ -1,4 +1,4 @@
-_target_: launcher.runs.logger_mlflow:MLflow
+_target_: launcher.runs.loggers.mlflow:MLflow
 tracking_uri: null
 experiment: amp-launcher
 run_name: null

@@ -1,2 +1,2 @@
-_target_: launcher.runs.logger_tensorboard:TensorBoard
+_target_: launcher.runs.loggers.tensorboard:TensorBoard
 log_dir: tensorboard

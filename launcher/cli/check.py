@@ -1,7 +1,7 @@
 """`python -m launcher check`: every refusal that a job would meet before its model is built, and nothing else."""
 
 from launcher.cli.options import Parser, compose_aloud
-from launcher.launch.children import start_shared_server
+from launcher.launch.forkserver.client import start_shared_server
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
 from launcher.runs.progress import describe_job
@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep")
     flags, request = parser.parse_job(arguments)
     if flags.multirun or (composed := compose_aloud(request)).multirun:
-        from launcher.launch.sweep import run_sweep
+        from launcher.sweep.sweep import run_sweep
 
         return run_sweep(request, check_only=True)
     config = check_folder(composed.config, print)

@@ -9,10 +9,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from launcher.cli.options import Parser, compose_aloud
-from launcher.config.compose import Request
-from launcher.config.layers import as_chosen
+from launcher.config.compose.composer import Request
+from launcher.config.compose.layers import as_chosen
 from launcher.errors import refusal
-from launcher.launch.children import ForkServer, start_shared_server
+from launcher.launch.forkserver.client import ForkServer, start_shared_server
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops
 from launcher.runs.folder import make_folder, new_folder

@@ -9,11 +9,11 @@ from contextlib import closing
 from typing import Any
 
 from launcher.cli.options import Parser
-from launcher.config.compose import Request, compose
-from launcher.launch.children import start_shared_server
+from launcher.config.compose.composer import Request, compose
 from launcher.launch.cores import usable_cores
+from launcher.launch.forkserver.client import start_shared_server
 from launcher.launch.job import Job
-from launcher.launch.keeper import versions
+from launcher.launch.monitor import versions
 from launcher.launch.plan import Plan
 from launcher.runs.progress import Silent
 
@@ -83,13 +83,13 @@ def list_devices(channel: Any, _: Any) -> None:
     channel.send((rows, gpus))
 
 
-def try_all_reduce(recipe: Any, config: Any, team: Any) -> dict[str, Any]:
+def try_all_reduce(recipe: Any, config: Any, context: Any) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    value = torch.tensor([team.rank + 1.0], device=team.device)
-    with team._pulse:
+    value = torch.tensor([context.rank + 1.0], device=context.device)
+    with context.heartbeat:
         dist.all_reduce(value)
-    if value.item() != 3 or team.sum([team.rank + 1.0]) != [3]:
+    if value.item() != 3 or context.sum([context.rank + 1.0]) != [3]:
         raise ArithmeticError(f"1 + 2 came to {value.item()}")
-    return {"sum": value.item(), "shares_memory": team._host is not None}
+    return {"sum": value.item(), "shares_memory": context.shared_memory is not None}

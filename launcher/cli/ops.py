@@ -9,7 +9,7 @@ from launcher.cli.ops_table import print_lists, print_trace
 from launcher.cli.options import Parser, compose_aloud
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
-from launcher.launch.ending import Ending
+from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
 
 
@@ -28,31 +28,31 @@ def main(arguments: list[str]) -> int:
     except (Refusal, TrainingError, BrokenPipeError):
         raise
     except Exception as error:
-        print(Ending.of(error, "The recipe").error, file=sys.stderr)
+        print(ExitStatus.of(error, "The recipe").error, file=sys.stderr)
         return 1
     return 0
 
 
 def _trace(config: Config) -> None:
-    from launcher.launch.agent import place
+    from launcher.data.seeding import seed_generators
+    from launcher.distributed.context import open_context
+    from launcher.launch.elastic.agent import place
     from launcher.launch.worker import check_recipe
-    from launcher.precision.trace import trace
+    from launcher.precision.diagnose.trace import trace
     from launcher.training.assembly import Assembly
-    from launcher.training.means import call_loss
-    from launcher.training.seeding import seed_generators
-    from launcher.training.team import open_team
+    from launcher.training.metrics import call_loss
 
     # One slot's micro-batch is run, however many slots the job has.
     placed = place(replace(config, slots=1))
     config = replace(placed, slots=config.slots if config.slots != "auto" else 1, compile=False)
     recipe = check_recipe(Plan(config))
     recipe.prepare()
-    job = Assembly(recipe, config, open_team(config.device, None))
+    job = Assembly(recipe, config, open_context(config.device, None))
     model, micro = job.replica.model, job.loader._sample()
 
     def run(loss: Any) -> Any:
-        seed_generators(micro.seed, job.team.device)
-        return call_loss(loss, model, micro.on(job.team.device))[0]
+        seed_generators(micro.seed, job.context.device)
+        return call_loss(loss, model, micro.on(job.context.device))[0]
 
     for phase in job.phases:
         which = f", phase {phase.name}" if len(job.phases) > 1 else ""

@@ -16,7 +16,7 @@ from launcher.config.amp import OP_LISTS, AMPConfig, casts
 from launcher.precision.policy import policy_for
 
 if TYPE_CHECKING:
-    from launcher.precision.recorder import OpRecord
+    from launcher.precision.diagnose.recorder import OpRecord
 
 _MEANINGS = {
     "low": "inputs are cast to the low dtype",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.config.cluster import read_cluster
-from launcher.config.compose import Composed, Request, compose
+from launcher.config.compose.composer import Composed, Request, compose
 from launcher.errors import refusal
 
 

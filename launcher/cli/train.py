@@ -10,8 +10,15 @@ from omegaconf import OmegaConf
 
 import launcher
 from launcher.cli.options import Parser, compose_aloud
-from launcher.config.compose import Request, compose, hydra_errors, is_hydra_choice, open_files, parse_overrides
-from launcher.config.hydra_files import GROUPS
+from launcher.config.compose.composer import (
+    Request,
+    compose,
+    hydra_errors,
+    is_hydra_choice,
+    open_files,
+    parse_overrides,
+)
+from launcher.config.compose.hydra_files import GROUPS
 from launcher.config.yaml_file import to_yaml
 from launcher.errors import Refusal, refusal
 
@@ -64,7 +71,7 @@ def main(arguments: list[str]) -> int:
                 print(f"\n{result.error}", file=sys.stderr)
             return result.exit_code
 
-    from launcher.launch.sweep import run_sweep
+    from launcher.sweep.sweep import run_sweep
 
     return run_sweep(request)
 

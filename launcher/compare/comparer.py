@@ -10,7 +10,7 @@ from launcher.compare.comparison import CompareFunction, Comparison, Terms
 from launcher.compare.engines import Evaluator, pack_data, plan_of
 from launcher.compare.judge import Mismatch
 from launcher.errors import refusal
-from launcher.launch.children import warm_server
+from launcher.launch.forkserver.client import warm_server
 
 
 def get_default_comparer(rtol: float = 1e-4, atol: float = 0.0, equal_nan: bool = True) -> CompareFunction:

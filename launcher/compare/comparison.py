@@ -14,7 +14,7 @@ from launcher.compare.saved import Recorded, Recording
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.schema import Config
 from launcher.errors import nearest, refusal
-from launcher.launch.children import ForkServer
+from launcher.launch.forkserver.client import ForkServer
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
 from launcher.memory import reuse_freed_memory

@@ -9,9 +9,9 @@ import numpy as np
 from launcher.compare.judge import Difference
 from launcher.compare.snapshot import GRADIENT, OUTPUT
 from launcher.runs.folder import write_text
-from launcher.runs.report_charts import COLORS, GREY, Trace, line_chart
-from launcher.runs.report_html import Html, legend, page, section, tag
-from launcher.runs.report_records import Curve
+from launcher.runs.report.charts import COLORS, GREY, Trace, line_chart
+from launcher.runs.report.markup import Html, legend, page, section, tag
+from launcher.runs.report.records import Curve
 
 _MAX_POINTS = 256
 # The ends of the logarithmic axis, at which exact agreement and a non-finite error are drawn.

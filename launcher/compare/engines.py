@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, default_collate
 from launcher.compare.probe import Orders
 from launcher.compare.snapshot import Snapshot
 from launcher.config.cluster import Cluster
-from launcher.config.compose import compose
+from launcher.config.compose.composer import compose
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
-from launcher.launch.children import ForkServer
+from launcher.launch.forkserver.client import ForkServer
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request, pack

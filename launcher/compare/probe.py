@@ -13,15 +13,15 @@ import torch
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Config
+from launcher.data.loader import Step
+from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.structure import map_tensors
 from launcher.training.assembly import Assembly
-from launcher.training.loader import Step
-from launcher.training.means import Tally
+from launcher.training.evaluate import evaluate_without_gradients
+from launcher.training.metrics import MetricSums
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
-from launcher.training.team import Team
-from launcher.training.validation import evaluate_without_gradients
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Orders:
     packed_data: bytes | None = None
 
 
-def run_probe(recipe: Recipe, config: Config, team: Team, orders: Orders) -> dict[str, Any]:
+def run_probe(recipe: Recipe, config: Config, context: Context, orders: Orders) -> dict[str, Any]:
     """Gets whether tensors are wanted, and weights to start from. Answers with a snapshot, or no bytes at the end."""
-    with team._pulse.patient():
-        probe = Probe(recipe, config, team, orders)
-        line = Client(orders.address, "AF_UNIX") if team.rank == 0 else None
+    with context.heartbeat.long_timeout():
+        probe = Probe(recipe, config, context, orders)
+        line = Client(orders.address, "AF_UNIX") if context.rank == 0 else None
     snapshot: Snapshot | None = Snapshot(0, probe.state(), buffers=probe.buffers)
 
     def exchange() -> Any:
@@ -50,8 +50,8 @@ def run_probe(recipe: Recipe, config: Config, team: Team, orders: Orders) -> dic
 
     while True:
         # All ranks wait here, so that an engine whose turn it is not computes nothing.
-        with team._pulse.patient():
-            wanted, weights = team._on_first(exchange)
+        with context.heartbeat.long_timeout():
+            wanted, weights = context.run_on_rank_0(exchange)
         if weights:
             probe.job.replica.weights.load(
                 probe.job.replica.weights.state()[1] | Snapshot.from_bytes(weights).tensors, Path("the baseline")
@@ -60,12 +60,12 @@ def run_probe(recipe: Recipe, config: Config, team: Team, orders: Orders) -> dic
 
 
 class Probe:
-    def __init__(self, recipe: Recipe, config: Config, team: Team, orders: Orders) -> None:
+    def __init__(self, recipe: Recipe, config: Config, context: Context, orders: Orders) -> None:
         if orders.packed_data is not None:
             dataset, collate = pickle.loads(orders.packed_data)
             vars(recipe)["dataset"] = lambda split: dataset
             vars(recipe).update({"collate": collate} if collate else {})
-        self.job, self._orders, self._team = Assembly(recipe, config, team), orders, team
+        self.job, self._orders, self._context = Assembly(recipe, config, context), orders, context
         model = self.job.replica.model
         self.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         self._outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
@@ -125,12 +125,12 @@ class Probe:
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
 
     def _evaluate(self, step: Step) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        tally, replica = Tally(), self.job.replica
+        tally, replica = MetricSums(), self.job.replica
         with replica.evaluating():
             for micro in (micro for batch in step._batches for micro in batch.turns if micro):
                 tally.add(*evaluate_without_gradients(replica.rig, self.job.validation_loss, micro), micro.count)
             tally.settle([])
-        total, items = self._team.sum(tally.sums.get("loss", [0.0, 0]))
+        total, items = self._context.sum(tally.sums.get("loss", [0.0, 0]))
         return {f"{OUTPUT}loss": torch.tensor(total / items)} if items else {}, {}
 
     def _note_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
@@ -145,7 +145,7 @@ class Probe:
         if not self._orders.outputs:
             return {}
         parts: dict[str, list[torch.Tensor]] = {}
-        every = {place: kept for own in self._team._gather_on_first(self._outputs) for place, kept in own.items()}
+        every = {place: kept for own in self._context.gather_on_rank_0(self._outputs) for place, kept in own.items()}
         for place in sorted(every):
             for key, tensor in every[place].items():
                 parts.setdefault(key, []).append(torch.atleast_1d(tensor))

@@ -16,13 +16,15 @@ import torch.distributed as dist
 
 from launcher.config.cluster import Cluster
 from launcher.config.schema import Config
+from launcher.distributed.context import Context, connect_store, open_context
+from launcher.distributed.heartbeat import BEATS, COMPILING, PATIENT, SIGNAL, WAITING, Heartbeat
 from launcher.errors import Problem, Refusal, refusal
 from launcher.launch import network
-from launcher.launch.agent import place
 from launcher.launch.cores import threads_per_slot
-from launcher.launch.ending import Ending
-from launcher.launch.keeper import Keeper, Result
-from launcher.launch.nodes import check_proof, host_store, leave_proof, remove_proof
+from launcher.launch.elastic.agent import place
+from launcher.launch.elastic.nodes import check_proof, host_store, leave_proof, remove_proof
+from launcher.launch.exit_status import ExitStatus
+from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.launch.worker import check_recipe, ending_of, log_failure, watch_compiler
 from launcher.lifetime import catching_stops
@@ -30,10 +32,8 @@ from launcher.runs.folder import log_path
 from launcher.runs.follow import START_MARK
 from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import HeldFolder, take_folder
-from launcher.training.building import build_recipe
+from launcher.training.build import build_recipe
 from launcher.training.loop import run_recipe
-from launcher.training.pulse import BEATS, COMPILING, PATIENT, SIGNAL, WAITING, Pulse
-from launcher.training.team import Team, connect_store, open_team
 
 _FOLDER_KEY = "launcher/run_dir"
 
@@ -45,39 +45,41 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         raise refusal(
             f"script={plan.config.script}", why, f"Have {cluster.name} run the script, or start one task a node."
         )
-    started, pulse = time.monotonic(), Pulse()
+    started, heartbeat = time.monotonic(), Heartbeat()
     config = place(plan.config)
     with ExitStack() as stack:
-        stack.enter_context(catching_stops(lambda number: pulse.cells.__setitem__(SIGNAL, pulse.stop_signal or number)))
+        stack.enter_context(
+            catching_stops(lambda number: heartbeat.cells.__setitem__(SIGNAL, heartbeat.stop_signal or number))
+        )
         store = _connect(config, cluster, stack)
-        team = open_team(config.device, store, pulse, max(config.timeout, config.startup_timeout) * 2 + 60)
-        config, held = _share_folder(config, team, cluster, store)
-        out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), team.rank)))
-        keeper = Keeper(config, Display(out, err) if team.rank == 0 else Silent(), team.rank == 0, started)
-        keeper.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-        keeper.announce(config)
-        keeper.watch([team.rank], team.size)
-        watch_compiler(pulse)
+        context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
+        config, held = _share_folder(config, context, cluster, store)
+        out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
+        monitor = RunMonitor(config, Display(out, err) if context.rank == 0 else Silent(), context.rank == 0, started)
+        monitor.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        monitor.announce(config)
+        monitor.watch([context.rank], context.size)
+        watch_compiler(heartbeat)
         try:
-            with _looking_on(keeper, pulse, team.rank, err):
-                ending = ending_of(_train(replace(plan, config=config), team, cluster))
+            with _looking_on(monitor, heartbeat, context.rank, err):
+                ending = ending_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
-            ending = Ending.of(error, f"Rank {team.rank}")
+            ending = ExitStatus.of(error, f"Rank {context.rank}")
             log_failure(ending)
         if ending.status in ("failed", "refused"):
-            ending = _first_fault(ending, store, team, keeper)
+            ending = _first_fault(ending, store, context, monitor)
         if held and ending.status == "refused":
             held.abandon()
         elif held:
             stack.callback(held.release)
         if ending.status == "refused":
             raise Refusal(*ending.problems)
-        result = keeper.conclude(ending)
+        result = monitor.conclude(ending)
         if ending.status == "failed":
             return result
         # torchrun ends all ranks when one leaves with an error, as a stopped one does.
-        team.sum([0.0])
-        team._leave_host()
+        context.sum([0.0])
+        context.close_shared_memory()
         if store is not None:
             dist.destroy_process_group()
         return result
@@ -103,7 +105,7 @@ def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store |
 
 
 def _share_folder(
-    config: Config, team: Team, cluster: Cluster, store: dist.Store | None
+    config: Config, context: Context, cluster: Cluster, store: dist.Store | None
 ) -> tuple[Config, HeldFolder | None]:
     held = None
 
@@ -118,13 +120,13 @@ def _share_folder(
             store.set(_FOLDER_KEY, str(held.path))
         return held.config, leave_proof(held.path)
 
-    config, proof = team._on_first(take)
+    config, proof = context.run_on_rank_0(take)
     problems: tuple[Problem, ...] = ()
     try:
         check_proof(Path(str(config.run_dir)), proof)
     except Refusal as error:
         problems = error.problems
-    problems = next(filter(None, team.gather(problems)), ())
+    problems = next(filter(None, context.gather(problems)), ())
     if held:
         remove_proof(held.path)
     if problems:
@@ -134,25 +136,25 @@ def _share_folder(
     return config, held
 
 
-def _train(plan: Plan, team: Team, cluster: Cluster) -> dict:
-    with team._pulse.patient():
+def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
+    with context.heartbeat.long_timeout():
         if cluster.local_rank == 0:
             check_recipe(plan).prepare()
-        team.sum([0.0])
+        context.sum([0.0])
         recipe = build_recipe(plan.config, plan.given_recipe())
-    return run_recipe(recipe, plan.config, team)
+    return run_recipe(recipe, plan.config, context)
 
 
-def _first_fault(ending: Ending, store: dist.Store | None, team: Team, keeper: Keeper) -> Ending:
+def _first_fault(ending: ExitStatus, store: dist.Store | None, context: Context, monitor: RunMonitor) -> ExitStatus:
     """The rank that fails first speaks for all, and writes the summary: rank 0 may be killed before it could."""
     first = ending
     with suppress(dist.DistError):
         if store is not None:
-            key = f"launcher/{keeper.restarts}/fault"
+            key = f"launcher/{monitor.restarts}/fault"
             if ending.cause == "peer":
                 time.sleep(1)
-            first = Ending.from_json(store.compare_set(key, "", ending.to_json()))
-    keeper.is_owner = first == ending
+            first = ExitStatus.from_json(store.compare_set(key, "", ending.to_json()))
+    monitor.is_owner = first == ending
     if first == ending:
         return ending
     # Leaving first would have the speaker killed.
@@ -181,26 +183,26 @@ def _redirect(out: int, err: int) -> None:
 
 
 @contextmanager
-def _looking_on(keeper: Keeper, pulse: Pulse, rank: int, err: TextIO) -> Iterator[None]:
+def _looking_on(monitor: RunMonitor, heartbeat: Heartbeat, rank: int, err: TextIO) -> Iterator[None]:
     """Shows progress, and without an agent to do it, ends this rank if it hangs or overstays its grace."""
-    done, config = threading.Event(), keeper.config
+    done, config = threading.Event(), monitor.config
 
     def look() -> None:
         beats, quiet, stopping = 0, 0.0, 0.0
         while not done.wait(0.25):
             if rank == 0:
                 sys.stdout.flush()
-                keeper.update()
-            beats, quiet = pulse.cells[BEATS], quiet + 0.25 if beats == pulse.cells[BEATS] else 0.0
-            stopping += 0.25 if pulse.stop_signal else 0.0
+                monitor.update()
+            beats, quiet = heartbeat.cells[BEATS], quiet + 0.25 if beats == heartbeat.cells[BEATS] else 0.0
+            stopping += 0.25 if heartbeat.stop_signal else 0.0
             if stopping > config.grace_seconds:
-                os._exit(128 + pulse.stop_signal)
-            limit = config.startup_timeout if pulse.cells[PATIENT] or pulse.cells[COMPILING] else config.timeout
+                os._exit(128 + heartbeat.stop_signal)
+            limit = config.startup_timeout if heartbeat.cells[PATIENT] or heartbeat.cells[COMPILING] else config.timeout
             # The rank that is behind goes first, and so is the one that is named.
-            if quiet > limit + 5 * pulse.cells[WAITING]:
-                state = "has waited for another rank" if pulse.cells[WAITING] else "is behind: no progress"
+            if quiet > limit + 5 * heartbeat.cells[WAITING]:
+                state = "has waited for another rank" if heartbeat.cells[WAITING] else "is behind: no progress"
                 print(f"Rank {rank} {state} for {limit:g} seconds.", file=err, flush=True)
-                if not pulse.cells[WAITING]:
+                if not heartbeat.cells[WAITING]:
                     faulthandler.dump_traceback(err)
                 os._exit(1)
 

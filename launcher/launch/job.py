@@ -12,9 +12,9 @@ from typing import Any
 
 from launcher.errors import Refusal, TrainingError
 from launcher.launch import network
-from launcher.launch.children import Child, ForkServer
-from launcher.launch.ending import Ending
-from launcher.launch.keeper import Keeper, Result
+from launcher.launch.exit_status import ExitStatus
+from launcher.launch.forkserver.client import Child, ForkServer
+from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops
 from launcher.runs.follow import Echo, Tail
@@ -23,7 +23,7 @@ from launcher.runs.resume import HeldFolder, take_folder
 
 POLL_SECONDS = 0.2
 STOPPING = "Stopping after this step. A second Ctrl-C stops at once, without saving."
-_AGENT = "launcher.launch.agent:run_agent"
+_AGENT = "launcher.launch.elastic.agent:run_agent"
 # The agent keeps to grace_seconds itself. This much later, it is taken to be stuck.
 _AGENT_GRACE_SECONDS = 10.0
 
@@ -35,7 +35,7 @@ class Job:
         self._plan, self._asked, self._display = plan, plan.config, display
         self._started = time.monotonic()
         self.caught: list[int] = []  # the stop signals that this process got during `run`
-        self._keeper: Keeper | None = None
+        self._monitor: RunMonitor | None = None
         self._held: HeldFolder | None = None
         self._agent: Child | None = None
         self._stopping: tuple[int, float] | None = None
@@ -48,7 +48,7 @@ class Job:
             if self._claim or not plan.config.rendezvous:
                 self._held = take_folder(plan.config, display.warn)
                 self._plan = replace(plan, config=self._held.config)
-                self._keeper = Keeper(self._held.config, display, True, self._started)
+                self._monitor = RunMonitor(self._held.config, display, True, self._started)
             self._open = stack.pop_all()
 
     def start(self, server: ForkServer, environment: Mapping[str, str] | None = None) -> None:
@@ -76,8 +76,8 @@ class Job:
         for line in self._prepare_echo.lines(final=ending is not None):
             self._display.line(line)
         if ending is None:
-            if self._keeper:
-                self._keeper.update()
+            if self._monitor:
+                self._monitor.update()
             return None
         assert self._agent is not None
         self._agent.close()
@@ -86,13 +86,13 @@ class Job:
                 self._held.abandon()
                 self._held = None
             raise Refusal(*ending.problems)
-        if self._keeper is None and ending.status == "failed":
+        if self._monitor is None and ending.status == "failed":
             raise TrainingError(ending.error.removeprefix("Training failed: "))
-        if self._keeper is None:
+        if self._monitor is None:
             raise SystemExit(128 + ending.signal)
-        return self._keeper.conclude(ending)
+        return self._monitor.conclude(ending)
 
-    def _hear(self) -> Ending | None:
+    def _hear(self) -> ExitStatus | None:
         assert self._agent is not None
         code = self._agent.exit_code
         for kind, value in self._agent.messages():
@@ -101,22 +101,22 @@ class Job:
             if kind == "note":
                 self._display.line(value)
                 continue
-            self._keeper = keeper = self._keeper or Keeper(value, self._display, False, self._started)
+            self._monitor = monitor = self._monitor or RunMonitor(value, self._display, False, self._started)
             if kind == "config":
-                keeper.announce(value)
+                monitor.announce(value)
             elif kind == "ranks":
-                keeper.watch(*value)
+                monitor.watch(*value)
                 self._agent.send(0)
             elif kind == "restart":
-                reason, keeper.restarts, counted = value
-                keeper.update(final=True)
-                turn = f"Restart {keeper.restarts} of {keeper.config.max_restarts}." if counted else "Regrouping."
+                reason, monitor.restarts, counted = value
+                monitor.update(final=True)
+                turn = f"Restart {monitor.restarts} of {monitor.config.max_restarts}." if counted else "Regrouping."
                 self._display.warn(f"{reason}\n{turn}")
         if self._stopping and (code is not None or time.monotonic() > self._stopping[1] or not self._agent.pid):
-            return Ending("stopped", signal=self._stopping[0])
+            return ExitStatus("stopped", signal=self._stopping[0])
         if code is not None:
             output = b"\n".join(list(Tail(self._agent_output.fileno()).lines(final=True))[-25:])
-            return Ending.of_exit(code, "The launcher's agent", output.decode(errors="replace"))
+            return ExitStatus.of_exit(code, "The launcher's agent", output.decode(errors="replace"))
         return None
 
     def run(self, server: ForkServer) -> Result:
@@ -126,7 +126,7 @@ class Job:
             self.start(server)
             if self._plan.config.report:
                 # While the server imports torch, this process has time to spare.
-                importlib.import_module("launcher.runs.report")
+                importlib.import_module("launcher.runs.report.page")
             while (result := self.poll()) is None:
                 wait(self.wakers, POLL_SECONDS)
                 for number in self.caught[passed_on:]:

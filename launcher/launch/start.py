@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.cluster import Cluster, read_cluster
-from launcher.config.compose import Request, compose
-from launcher.config.layers import Tree
+from launcher.config.compose.composer import Request, compose
+from launcher.config.compose.layers import Tree
 from launcher.errors import TrainingError, refusal
-from launcher.launch.children import ForkServer, warm_server
 from launcher.launch.cores import threads_per_slot
+from launcher.launch.forkserver.client import ForkServer, warm_server
 from launcher.launch.job import Job
-from launcher.launch.keeper import Result
+from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
 from launcher.runs.progress import Display, Silent
 

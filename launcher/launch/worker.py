@@ -18,18 +18,18 @@ import numpy as np
 import torch
 
 from launcher.config.targets import load_target
+from launcher.distributed.context import connect_store, open_context
+from launcher.distributed.heartbeat import CELLS, COMPILING, PATIENT, SIGNAL, Heartbeat
 from launcher.errors import refusal
-from launcher.launch.ending import Ending
+from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
 from launcher.lifetime import STOP_SIGNALS
 from launcher.precision.levels import settle
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import loop as loop  # loaded here, so that the fork server has it
-from launcher.training.building import build_recipe, optimizer_class
-from launcher.training.pulse import CELLS, COMPILING, PATIENT, SIGNAL, Pulse
+from launcher.training.build import build_recipe, optimizer_class
 from launcher.training.recipe import Recipe
-from launcher.training.team import connect_store, open_team
 
 # A process ignores this signal unless it has asked for it.
 STACK_SIGNAL = signal.SIGURG
@@ -53,9 +53,9 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
         recipe = check_recipe(plan)
         if prepare:
             recipe.prepare()
-        ending = Ending("completed")
+        ending = ExitStatus("completed")
     except BaseException as error:
-        ending = Ending.of(error, "Preparing the recipe")
+        ending = ExitStatus.of(error, "Preparing the recipe")
     _tidy_up()
     channel.send(ending)
 
@@ -66,26 +66,26 @@ def count_gpus(channel: Connection, _: Sequence[int]) -> None:
 
 def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
     rank, local_rank, config = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), plan.config
-    pulse = Pulse(memoryview(mmap.mmap(fds[0], 0)).cast("q")[local_rank * CELLS : (local_rank + 1) * CELLS])
+    heartbeat = Heartbeat(memoryview(mmap.mmap(fds[0], 0)).cast("q")[local_rank * CELLS : (local_rank + 1) * CELLS])
     faulthandler.register(STACK_SIGNAL, fds[1])
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda caught, _: pulse.cells.__setitem__(SIGNAL, pulse.stop_signal or caught))
+        signal.signal(number, lambda caught, _: heartbeat.cells.__setitem__(SIGNAL, heartbeat.stop_signal or caught))
     _start(rank, threads)
-    watch_compiler(pulse)
+    watch_compiler(heartbeat)
     try:
         # The agent decides what is a hang, and must do so before the process group does.
         patience = max(config.timeout, config.startup_timeout) * 2 + 60
-        with pulse.patient():
-            pulse.cells[PATIENT] -= 1  # The agent set it, for the time until here.
+        with heartbeat.long_timeout():
+            heartbeat.cells[PATIENT] -= 1  # The agent set it, for the time until here.
             recipe = build_recipe(config, plan.given_recipe())
-            team = open_team(config.device, connect_store(patience), pulse, patience)
-        fields = load_target(plan.task)(recipe, config, team, *plan.arguments)
+            context = open_context(config.device, connect_store(patience), heartbeat, patience)
+        fields = load_target(plan.task)(recipe, config, context, *plan.arguments)
         del recipe
-        with pulse.patient():
+        with heartbeat.long_timeout():
             _tidy_up()
         ending = ending_of(fields)
     except BaseException as error:
-        ending = Ending.of(error, f"Rank {rank}")
+        ending = ExitStatus.of(error, f"Rank {rank}")
         log_failure(ending)
     channel.send(ending)
     # Leaving would close connections, and raise errors in the other ranks that hide what happened. The agent ends all.
@@ -111,7 +111,7 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     except SystemExit:
         raise
     except BaseException as error:
-        ending = Ending.of(error, f"Rank {rank}")
+        ending = ExitStatus.of(error, f"Rank {rank}")
         log_failure(ending)
         channel.send(ending)
         sys.exit(1)
@@ -119,15 +119,15 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     sys.exit(0)
 
 
-def ending_of(fields: dict[str, Any]) -> Ending:
+def ending_of(fields: dict[str, Any]) -> ExitStatus:
     rest = {key: value for key, value in fields.items() if key not in ("status", "signal")}
-    return Ending(fields.get("status", "completed"), rest, fields.get("signal", 0))
+    return ExitStatus(fields.get("status", "completed"), rest, fields.get("signal", 0))
 
 
-def watch_compiler(pulse: Pulse) -> None:
+def watch_compiler(heartbeat: Heartbeat) -> None:
     def mark(compiling: int) -> None:
-        pulse.beat()
-        pulse.cells[COMPILING] = compiling
+        heartbeat.beat()
+        heartbeat.cells[COMPILING] = compiling
 
     on_compiling(lambda: mark(1), lambda: mark(0))
 
@@ -140,7 +140,7 @@ def _start(rank: int, threads: int) -> None:
         Path("/proc/self/comm").write_text(f"rank-{rank}")
 
 
-def log_failure(ending: Ending) -> None:
+def log_failure(ending: ExitStatus) -> None:
     with suppress(OSError):
         sys.stdout.flush()
         print(f"\n{FAILURE_MARK}\n{ending.error}", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.errors import Refusal
-from launcher.launch.keeper import Result
+from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
 from launcher.launch.start import pack, run_warm
 from launcher.runs import checkpoints
@@ -57,7 +57,7 @@ def check_run(config: Config, result: Result) -> None:
 def _load_checkpoint(path: Path) -> dict[str, int]:
     from safetensors.torch import load_file
 
-    from launcher.training.state_file import read_state
+    from launcher.checkpoint.serialization import read_state
 
     damage = checkpoints.find_damage(path)
     _require(damage is None, f"The checkpoint {path} is damaged: {damage}.")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.cluster import Cluster
-from launcher.config.compose import compose
-from launcher.config.determined import BATCHES_PER_STEP, NATIVE_PARALLEL
-from launcher.config.layers import as_chosen, stack
+from launcher.config.compose.composer import compose
+from launcher.config.compose.determined import BATCHES_PER_STEP, NATIVE_PARALLEL
+from launcher.config.compose.layers import as_chosen, stack
 from launcher.config.rules import check_values
 from launcher.config.schema import Config, flatten
 from launcher.config.typed import build_config

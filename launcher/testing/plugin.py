@@ -12,7 +12,7 @@ import pytest
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
-    from launcher.launch.keeper import Result
+    from launcher.launch.monitor import Result
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -49,7 +49,7 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
     from dataclasses import replace
 
     from launcher.config.cluster import Cluster
-    from launcher.config.compose import compose
+    from launcher.config.compose.composer import compose
     from launcher.config.schema import Config
     from launcher.launch.start import make_request
     from launcher.testing.basic_test import run_basic_test
@@ -99,6 +99,6 @@ def _device_for(slots: int, options: pytest.Config) -> str:
 
 @cache
 def _gpus() -> int:
-    from launcher.launch.children import warm_server
+    from launcher.launch.forkserver.client import warm_server
 
     return warm_server().call("launcher.launch.worker:count_gpus")

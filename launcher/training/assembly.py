@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Config
+from launcher.data.loader import Loader, Step
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.precision.levels import settle
-from launcher.training.building import build_optimizer, is_default
-from launcher.training.loader import Loader, Step
-from launcher.training.means import LossFunction, call_loss
+from launcher.training.build import build_optimizer, is_default
+from launcher.training.metrics import LossFunction, call_loss
 from launcher.training.recipe import Phase, Recipe
 from launcher.training.replica import Replica
 from launcher.training.schedule import build_scheduler
-from launcher.training.seeding import seed_generators
 from launcher.training.step import OutOfMemory, Riders, StepResult
-from launcher.training.team import Team
 from launcher.training.weights import load_into, read_weights
 
 
@@ -28,20 +28,20 @@ class Assembly:
     """`config` is the job's with nothing left open. `schedule_steps` is the length that an earlier start fixed."""
 
     def __init__(
-        self, recipe: Recipe, config: Config, team: Team, resumed: bool = False, schedule_steps: int | None = None
+        self, recipe: Recipe, config: Config, context: Context, resumed: bool = False, schedule_steps: int | None = None
     ) -> None:
-        self.recipe, self.team = recipe, team
+        self.recipe, self.context = recipe, context
         # Where nodes may join later, they must find micro-batches to take.
-        most_slots = max(team.size, int(config.slots or 1) * config.node_range[1])
+        most_slots = max(context.size, int(config.slots or 1) * config.node_range[1])
         micro = config.micro_batch_size or math.ceil(config.global_batch_size / most_slots)
-        self.config = config = replace(config, amp=settle(config.amp, team.device), micro_batch_size=micro)
-        _set_up_torch(config, team.device)
+        self.config = config = replace(config, amp=settle(config.amp, context.device), micro_batch_size=micro)
+        _set_up_torch(config, context.device)
         self.loader, self.validation = self._loaders()
         self.schedule_steps = config.scheduler.total_steps or schedule_steps or self.loader.total_steps
 
         model = self._model(initial=not resumed)
         self.phases = _check_phases(recipe.phases(model))
-        optimizers = {phase.name: build_optimizer(phase, config, team.device) for phase in self.phases}
+        optimizers = {phase.name: build_optimizer(phase, config, context.device) for phase in self.phases}
         total = self.schedule_steps
         schedulers = {
             phase.name: build_scheduler(
@@ -49,7 +49,7 @@ class Assembly:
             )
             for phase in self.phases
         }
-        self.replica = Replica(model, optimizers, schedulers, team, config)
+        self.replica = Replica(model, optimizers, schedulers, context, config)
         self._losses = {
             phase.name: torch.compile(phase.loss) if config.compile else phase.loss for phase in self.phases
         }
@@ -103,9 +103,9 @@ class Assembly:
             raise TrainingError(
                 f"Out of memory, and streams per slot cannot be recut. Use micro_batch_size={size // 2}."
             )
-        if self.team.rank == 0:
+        if self.context.rank == 0:
             print(f"Out of memory at micro_batch_size={size}; going on with {(size + 1) // 2}.")
-        if self.team.device.type == "cuda":
+        if self.context.device.type == "cuda":
             torch.cuda.empty_cache()
         self.loader._rewind()
         self.resize((size + 1) // 2)
@@ -130,14 +130,14 @@ class Assembly:
             "count": None if is_default(recipe, "count") else recipe.count,
         }
         order = {key: getattr(config, key) for key in ("aggregation_frequency", "shuffle", "drop_last")}
-        loader = Loader(train, self.team, **both, **order, **asdict(config.max_length))
+        loader = Loader(train, self.context, **both, **order, **asdict(config.max_length))
         if config.reproducible and not loader._shared:
             why = "Each slot has a stream of its own, so the data depend on the slots."
             raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
-        return loader, None if held_out is None else Loader(held_out, self.team, **both, split="validation")
+        return loader, None if held_out is None else Loader(held_out, self.context, **both, split="validation")
 
     def _model(self, initial: bool) -> torch.nn.Module:
-        config, device = self.config, self.team.device
+        config, device = self.config, self.context.device
         seed_generators(config.seed, device)
         model = self.recipe.build_model()
         if not isinstance(model, torch.nn.Module):
@@ -154,8 +154,8 @@ class Assembly:
 
     def _materialise(self, model: torch.nn.Module) -> None:
         """Lazy layers learn their shapes from a forward pass, which in eval mode leaves no statistics behind."""
-        batch = self.loader._sample().on(self.team.device)
-        seed_generators(self.config.seed, self.team.device)
+        batch = self.loader._sample().on(self.context.device)
+        seed_generators(self.config.seed, self.context.device)
         for phase in self.recipe.phases(model.eval()):
             call_loss(phase.loss, model, batch)
         if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:

@@ -10,8 +10,13 @@ from typing import Any
 
 import torch
 
+from launcher.checkpoint.manager import Checkpoints
+from launcher.checkpoint.serialization import write_tensors
 from launcher.config.period import parse_period
 from launcher.config.schema import Config
+from launcher.data.loader import Position, Step
+from launcher.distributed.context import Context
+from launcher.distributed.heartbeat import TRAINING
 from launcher.errors import TrainingError, nearest
 from launcher.lifetime import STOP_SIGNALS
 from launcher.runs import folder as files
@@ -19,21 +24,16 @@ from launcher.runs.checkpoints import describe_file
 from launcher.runs.folder import Journal, Record
 from launcher.runs.resume import saved_form
 from launcher.training.assembly import Assembly
-from launcher.training.checkpoint import Checkpoints
-from launcher.training.loader import Position, Step
-from launcher.training.pulse import TRAINING
+from launcher.training.evaluate import validate
 from launcher.training.recipe import Recipe
-from launcher.training.state_file import write_tensors
 from launcher.training.step import StepResult
-from launcher.training.team import Team
 from launcher.training.timing import Stopwatch, tracing
-from launcher.training.validation import validate
 
 _TIMING_SECONDS = 1.0
 
 
 @dataclass
-class Standing:
+class LoopState:
     """What the loop itself must remember through a checkpoint."""
 
     schedule_steps: int | None = None
@@ -68,26 +68,26 @@ class Timer:
         return getattr(after, field) // self._period.amount > getattr(before, field) // self._period.amount
 
 
-def run_recipe(recipe: Recipe, config: Config, team: Team) -> Record:
+def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
     """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of its summary."""
     with ExitStack() as stack:
-        with team._pulse.patient():
-            loop = Loop(recipe, config, team, stack)
+        with context.heartbeat.long_timeout():
+            loop = Loop(recipe, config, context, stack)
         return loop.run()
 
 
 class Loop:
-    def __init__(self, recipe: Recipe, config: Config, team: Team, stack: ExitStack) -> None:
-        self._team, self._folder = team, Path(str(config.run_dir))
-        self._checkpoints = Checkpoints(self._folder / files.CHECKPOINTS, team, config.checkpoint.keep)
+    def __init__(self, recipe: Recipe, config: Config, context: Context, stack: ExitStack) -> None:
+        self._context, self._folder = context, Path(str(config.run_dir))
+        self._checkpoints = Checkpoints(self._folder / files.CHECKPOINTS, context, config.checkpoint.keep)
         saved = self._checkpoints.read_latest(print)
-        self._standing = standing = Standing(**saved.own["loop"]) if saved else Standing()
+        self._standing = standing = LoopState(**saved.own["loop"]) if saved else LoopState()
         if standing.objective != asdict(config.objective):
             standing.objective = asdict(config.objective)
             standing.best, standing.best_step, standing.validations_since_best = None, None, 0
         if saved and config.micro_batch_size is None:
             config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
-        self._job = job = Assembly(recipe, config, team, saved is not None, standing.schedule_steps)
+        self._job = job = Assembly(recipe, config, context, saved is not None, standing.schedule_steps)
         stack.callback(job.replica.close)
         standing.schedule_steps = job.schedule_steps
         if saved:
@@ -99,12 +99,12 @@ class Loop:
         self._config = job.config
         if job.schedule_steps != job.loader.total_steps and config.scheduler.name in ("cosine", "linear"):
             self._config = replace(job.config, scheduler=replace(config.scheduler, total_steps=job.schedule_steps))
-        self._config_text = saved_form(self._config) if team.rank == 0 else ""
+        self._config_text = saved_form(self._config) if context.rank == 0 else ""
 
         # Nothing in the folder changes until every rank has come this far without a refusal.
-        team.sum([0.0])
+        context.sum([0.0])
         self._metrics = self._timing = None
-        if team.rank == 0:
+        if context.rank == 0:
             self._open_records()
             self._metrics, self._timing = (Journal(self._folder / name) for name in (files.METRICS, files.TIMING))
             stack.callback(self._metrics.close)
@@ -112,8 +112,8 @@ class Loop:
         self._after_step: Callable[[], None] = lambda: None
         if config.profile:
             left = job.loader.total_steps and job.loader.total_steps - self._step
-            self._after_step = stack.enter_context(tracing(self._folder / "profile", team.rank, left))
-        self._stopwatch = Stopwatch(team)
+            self._after_step = stack.enter_context(tracing(self._folder / "profile", context.rank, left))
+        self._stopwatch = Stopwatch(context)
         self._validate_timer, self._save_timer = Timer(config.validate.every), Timer(config.checkpoint.every)
 
     @property
@@ -129,7 +129,7 @@ class Loop:
         return self._standing.validations_since_best >= (self._config.early_stop.patience or math.inf)
 
     def run(self) -> Record:
-        self._team._pulse.cells[TRAINING] = 1
+        self._context.heartbeat.cells[TRAINING] = 1
         signal = self._validate(scheduled=True) if self._standing.validation_owed else 0
         signal = signal or self._train()
         self._add_timing()
@@ -147,7 +147,7 @@ class Loop:
         """Runs to the end, or until a stop signal, whose number it returns."""
         job, signal, reserved = self._job, 0, self._config.checkpoint.every is None
         # Finding its place again may take a stream much longer than a step.
-        with self._team._pulse.patient() if self._step else ExitStack():
+        with self._context.heartbeat.long_timeout() if self._step else ExitStack():
             before = job.loader._position
             step = None if self._has_lost_patience else job.next_step()
         while step is not None:
@@ -174,18 +174,18 @@ class Loop:
             if self._standing.best_step == step.number or self._save_timer.is_due(before, after, saving):
                 self._save()
             before, step = after, job.next_step()
-        if self._has_lost_patience and self._team.rank == 0:
+        if self._has_lost_patience and self._context.rank == 0:
             print(f"Stopping early: {self._config.objective.metric} was best at step {self._standing.best_step}.")
         return signal
 
     def _riders(self) -> list[float]:
-        pending = self._team._pulse.stop_signal
+        pending = self._context.heartbeat.stop_signal
         clocks = (
             self._stopwatch.seconds >= _TIMING_SECONDS,
             self._validate_timer.has_run_out(),
             self._save_timer.has_run_out(),
         )
-        return [*(pending == number for number in STOP_SIGNALS), *(due and self._team.rank == 0 for due in clocks)]
+        return [*(pending == number for number in STOP_SIGNALS), *(due and self._context.rank == 0 for due in clocks)]
 
     def _record(self, step: Step, results: dict[str, StepResult]) -> None:
         fields = {name: _fields(result) for name, result in results.items()}
@@ -217,7 +217,7 @@ class Loop:
         self._validate_timer.restart()
         self._stopwatch.restart()
         if means is None:
-            return _first_signal(self._team.sum(self._riders()))
+            return _first_signal(self._context.sum(self._riders()))
         if objective.metric not in means and means["count"]:
             self._save()
             self._checkpoints.wait()
@@ -260,10 +260,10 @@ class Loop:
                 write_tensors(partial, copies, {"format": "pt"})
             return describe_file(path)["sha256"]
 
-        with self._team._pulse.patient():
+        with self._context.heartbeat.long_timeout():
             tensors, _ = replica.weights.state(replica.averages())
             replica.weights.compare_ranks(tensors, self._step)
-            return {"status": "completed", "checksum": self._team._on_first(write)}
+            return {"status": "completed", "checksum": self._context.run_on_rank_0(write)}
 
     def _export(self) -> None:
         replica = self._job.replica
@@ -273,8 +273,8 @@ class Loop:
             replica.weights.widen(replica.weights.state(replica.averages())[0])
             self._job.recipe.export(replica.model.eval(), self._folder)
 
-        with self._team._pulse.patient():
-            self._team._on_first(export)
+        with self._context.heartbeat.long_timeout():
+            self._context.run_on_rank_0(export)
 
     def _open_records(self) -> None:
         config, job = self._config, self._job
@@ -296,7 +296,7 @@ class Loop:
 
     def _place(self) -> Record:
         dtype = self._job.replica.rig.precision.dtype_name
-        return {"world_size": self._team.size, "device": self._team.device.type, "dtype": dtype}
+        return {"world_size": self._context.size, "device": self._context.device.type, "dtype": dtype}
 
     def _summary(self) -> Record:
         standing = self._standing

@@ -44,13 +44,13 @@ class Recipe:
 
     def count(self, batch: Any) -> int:
         """The items behind the means of `loss`, from the batch on the CPU. The default is its examples."""
-        from launcher.training.batches import count_examples
+        from launcher.data.micro_batches import count_examples
 
         return count_examples(batch)
 
     def collate(self, examples: Sequence[Any]) -> Any:
         """One micro-batch from its examples. The default is torch's, extended to dataclasses."""
-        from launcher.training.batches import collate
+        from launcher.data.micro_batches import collate
 
         return collate(examples)
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Config
+from launcher.data.loader import Step
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.memory import reuse_freed_memory
+from launcher.parallel.buffer_sync import BufferSync
+from launcher.precision.diagnose.trace import diagnose
 from launcher.precision.levels import Precision
-from launcher.precision.trace import diagnose
-from launcher.training.buffers import Buffers
-from launcher.training.learner import Learner
-from launcher.training.loader import Step
-from launcher.training.means import LossFunction, call_loss
-from launcher.training.seeding import seed_generators
+from launcher.training.metrics import LossFunction, call_loss
+from launcher.training.optimizer import ManagedOptimizer
 from launcher.training.step import Riders, Rig, StepResult, take_step
-from launcher.training.team import Team
 from launcher.training.weights import Weights
 
 
@@ -28,23 +28,25 @@ class Replica:
         model: torch.nn.Module,
         optimizers: Mapping[str, torch.optim.Optimizer],
         schedulers: Mapping[str, Any],
-        team: Team,
+        context: Context,
         config: Config,
     ) -> None:
-        self.model, self.team = model, team
+        self.model, self.context = model, context
         reuse_freed_memory()
         held = {id(p): p for each in optimizers.values() for group in each.param_groups for p in group["params"]}
-        precision = Precision(config.amp, team.device)
-        self.weights = Weights(model, precision, held, team)
+        precision = Precision(config.amp, context.device)
+        self.weights = Weights(model, precision, held, context)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         sparse = any(getattr(module, "sparse", None) is True for module in model.modules())
         self.learners = {
-            name: Learner(optimizer, schedulers.get(name), names, self.weights.masters, team, config, sparse)
+            name: ManagedOptimizer(
+                optimizer, schedulers.get(name), names, self.weights.masters, context, config, sparse
+            )
             for name, optimizer in optimizers.items()
         }
-        synchronised = team.size > 1 and any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
-        buffers = Buffers(model, team, ordered=config.reproducible)
-        self.rig = Rig(model, team, precision, buffers, config, synchronised, len(optimizers) > 1)
+        synchronised = context.size > 1 and any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules())
+        buffers = BufferSync(model, context, ordered=config.reproducible)
+        self.rig = Rig(model, context, precision, buffers, config, synchronised, len(optimizers) > 1)
         self._others = {
             name: [held[key] for key in held.keys() - set(map(id, learner.parameters))]
             for name, learner in self.learners.items()
@@ -74,9 +76,9 @@ class Replica:
         if not (scale.exhausted and overflow):
             return
         ranks = overflow["ranks"]
-        with self.team._pulse.patient():
-            replays = ranks[:1] == [self.team.rank] and not self.rig.every_rank_must_run
-            cause = "".join(self.team.gather(self._replay(step, loss, result) if replays else ""))
+        with self.context.heartbeat.long_timeout():
+            replays = ranks[:1] == [self.context.rank] and not self.rig.every_rank_must_run
+            cause = "".join(self.context.gather(self._replay(step, loss, result) if replays else ""))
         where = f"on rank {', rank '.join(map(str, ranks[:8]))}" if ranks else "only in the sum over the ranks"
         what = "the loss itself was NaN or infinite" if overflow["loss_nonfinite"] else "the gradient was not finite"
         hit = f" First hit: {', '.join(overflow['parameters'])}." if overflow["parameters"] else ""
@@ -94,8 +96,8 @@ class Replica:
         for micro in (micro for batch in step._batches for micro in batch.turns if micro):
 
             def run(micro: Any = micro) -> torch.Tensor:
-                seed_generators(micro.seed, self.team.device)
-                return call_loss(loss, self.model, micro.on(self.team.device))[0]
+                seed_generators(micro.seed, self.context.device)
+                return call_loss(loss, self.model, micro.on(self.context.device))[0]
 
             scale = result.loss_scale * max(1.0, lift * micro.count / result.count)
             if cause := diagnose(self.model, self.rig.precision, run, scale):

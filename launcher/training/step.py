@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Config
+from launcher.data.loader import Step
+from launcher.data.micro_batches import MicroBatch
+from launcher.data.seeding import derive_seed, seed_generators
+from launcher.distributed.context import Context
 from launcher.errors import TrainingError
+from launcher.parallel.buffer_sync import BufferSync
 from launcher.precision.levels import Precision
-from launcher.training.batches import MicroBatch
-from launcher.training.buffers import Buffers
-from launcher.training.learner import Learner
-from launcher.training.loader import Step
-from launcher.training.means import LossFunction, Tally, call_loss
-from launcher.training.seeding import derive_seed, seed_generators
-from launcher.training.team import Team
+from launcher.training.metrics import LossFunction, MetricSums, call_loss
+from launcher.training.optimizer import ManagedOptimizer
 
 Riders = Callable[[], Sequence[float]]
 
@@ -40,9 +40,9 @@ class Rig:
     """What all of a model's optimizers work with."""
 
     model: torch.nn.Module
-    team: Team
+    context: Context
     precision: Precision
-    buffers: Buffers
+    buffers: BufferSync
     config: Config
     every_rank_must_run: bool
     gradient_is_optional: bool
@@ -51,9 +51,9 @@ class Rig:
 
     def evaluate(self, loss_function: LossFunction, micro: MicroBatch) -> tuple[torch.Tensor, Any]:
         self.running = micro
-        seed_generators(micro.seed, self.team.device)
+        seed_generators(micro.seed, self.context.device)
         with self.precision.forward():
-            return call_loss(loss_function, self.model, micro.on(self.team.device))
+            return call_loss(loss_function, self.model, micro.on(self.context.device))
 
 
 class OutOfMemory(Exception):
@@ -70,12 +70,12 @@ class _Agreed:
 
 
 def take_step(
-    rig: Rig, learner: Learner, step: Step, loss_function: LossFunction, riders: Riders = tuple
+    rig: Rig, learner: ManagedOptimizer, step: Step, loss_function: LossFunction, riders: Riders = tuple
 ) -> tuple[StepResult, list[float]]:
     """One update. `riders` are summed over the ranks along with the overflow decision, and returned."""
     count, lr, scale = sum(batch.count for batch in step._batches), learner.lr, learner.scale.value
     if count == 0:
-        return StepResult(None, 0, lr, None, scale), rig.team.sum(riders())
+        return StepResult(None, 0, lr, None, scale), rig.context.sum(riders())
     # Each mean is weighted as if its batch were its own to average, and the sum is divided afterwards, in fp32. Small
     # fp16 gradients so survive, and overflow does not depend on the slots. O3 has no fp32 to divide in.
     lift = 1 if rig.config.amp.level == "O3" else step._micro_batches_a_batch
@@ -107,7 +107,7 @@ def take_step(
         return StepResult(loss, count, lr, norm, scale, True, metrics, overflow), agreed.riders
     if any(agreed.used):
         # An optimizer that draws noise must draw the same on all ranks.
-        seed_generators(derive_seed(rig.config.seed, "update", step.number), rig.team.device)
+        seed_generators(derive_seed(rig.config.seed, "update", step.number), rig.context.device)
         learner.update(closure)
         learner.scale = learner.scale.update(overflowed=False)
     rig.buffers.commit()
@@ -115,10 +115,10 @@ def take_step(
 
 
 def _accumulate(
-    rig: Rig, learner: Learner, step: Step, loss_function: LossFunction, scale: float, count: int
-) -> tuple[Tally, bool]:
+    rig: Rig, learner: ManagedOptimizer, step: Step, loss_function: LossFunction, scale: float, count: int
+) -> tuple[MetricSums, bool]:
     """Runs this rank's micro-batches. Returns their tally, and whether they fitted in memory."""
-    tally, fits, exchange = Tally(), True, learner.exchange
+    tally, fits, exchange = MetricSums(), True, learner.exchange
     averaged = rig.config.average_aggregated_gradients
     turns = [(micro, count if averaged else batch.count) for batch in step._batches for micro in batch.turns]
     exchange.begin()
@@ -142,7 +142,7 @@ def _accumulate(
             fits = False
             exchange.backward(None, last=turn == len(turns))
         rig.buffers.after_turn(ran=micro is not None)
-        rig.team._pulse.beat()
+        rig.context.heartbeat.beat()
     return tally, fits
 
 
@@ -161,22 +161,26 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
 
 
-def _agree(rig: Rig, tally: Tally, norms: list[torch.Tensor], used: list[bool], fits: bool, riders: Riders) -> _Agreed:
+def _agree(
+    rig: Rig, tally: MetricSums, norms: list[torch.Tensor], used: list[bool], fits: bool, riders: Riders
+) -> _Agreed:
     """The one small all-reduce from which every decision comes. An overflow on any rank makes its norm non-finite."""
-    with rig.team._pulse:
+    with rig.context.heartbeat:
         square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in tally.settle(norms))
     while True:
         names = rig.metric_names
         sums = [value for name in names for value in tally.sums.get(name, (0.0, 0))]
         unheard = not tally.sums.keys() <= set(names)
-        values = rig.team.sum([square, not fits, unheard, *sums, *used, *riders()])
+        values = rig.context.sum([square, not fits, unheard, *sums, *used, *riders()])
         if values[1]:
             rig.buffers.restore()
             raise OutOfMemory
         if not values[2]:
             break
         # An idle rank cannot know the metrics' names, so each is announced when it first appears.
-        rig.metric_names = list(dict.fromkeys([*names, *(n for own in rig.team.gather(list(tally.sums)) for n in own)]))
+        rig.metric_names = list(
+            dict.fromkeys([*names, *(n for own in rig.context.gather(list(tally.sums)) for n in own)])
+        )
     sums, rest = values[3 : 3 + len(sums)], values[3 + len(sums) :]
     means = {name: total / items for name, total, items in zip(names, sums[::2], sums[1::2], strict=True) if items}
     own_loss = tally.sums.get("loss", (0.0, 0))[0]
@@ -184,9 +188,9 @@ def _agree(rig: Rig, tally: Tally, norms: list[torch.Tensor], used: list[bool], 
     return _Agreed(means, math.sqrt(values[0]), flags, rest[len(used) :], math.isfinite(own_loss))
 
 
-def _place_overflow(rig: Rig, learner: Learner, own_loss_is_finite: bool) -> dict[str, Any]:
+def _place_overflow(rig: Rig, learner: ManagedOptimizer, own_loss_is_finite: bool) -> dict[str, Any]:
     hit = [index for index, overflowed in enumerate(learner.exchange.local_overflows()) if overflowed]
-    reports = rig.team.gather((own_loss_is_finite, hit))
+    reports = rig.context.gather((own_loss_is_finite, hit))
     # The backward pass meets the last parameters first.
     first = sorted({index for _, indices in reports for index in indices}, reverse=True)[:5]
     return {

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from launcher.distributed.context import Context
 from launcher.runs.folder import Record
-from launcher.training.team import Team
 
 _TRACED_STEPS = 5
 
@@ -16,14 +16,14 @@ _TRACED_STEPS = 5
 class Stopwatch:
     """Adds up data, compute and waiting between two lines of timing.jsonl. Validation and saving are left out."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._spent = [0.0, 0.0, 0.0]
         self._steps = self._examples = 0
         self.restart()
 
     def restart(self) -> None:
-        self._last, self._waited = time.perf_counter(), self._team._pulse.waited
+        self._last, self._waited = time.perf_counter(), self._context.heartbeat.waited
 
     def loaded(self) -> None:
         self._book(0)
@@ -47,9 +47,9 @@ class Stopwatch:
         """All ranks' times since the last call, which they must all make."""
         if not self._steps:
             return None
-        rank, size = self._team.rank, self._team.size
+        rank, size = self._context.rank, self._context.size
         mine = [spent if place == rank else 0.0 for spent in self._spent for place in range(size)]
-        times = [round(value, 6) for value in self._team.sum(mine)]
+        times = [round(value, 6) for value in self._context.sum(mine)]
         record = {"step": step, "steps": self._steps, "examples": self._examples, "seconds": round(self.seconds, 6)}
         self._spent, self._steps, self._examples = [0.0, 0.0, 0.0], 0, 0
         return record | {"data": times[:size], "compute": times[size : 2 * size], "wait": times[2 * size :]}

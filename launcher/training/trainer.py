@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
+from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
+from launcher.data.loader import Loader, Step
+from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
 from launcher.precision.levels import settle
-from launcher.training.checkpoint import Checkpoints
-from launcher.training.loader import Loader, Step
-from launcher.training.means import LossFunction
+from launcher.training.evaluate import validate
+from launcher.training.metrics import LossFunction
 from launcher.training.replica import Replica
 from launcher.training.step import StepResult
-from launcher.training.team import Team
-from launcher.training.validation import validate
 
 _MAIN = "main"
 
@@ -63,7 +63,7 @@ class Trainer:
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
             raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Name it as its optimizer.")
         self._config = replace(config, amp=settle(config.amp, team.device))
-        self._replica = Replica(model, optimizers, schedulers, team, self._config)
+        self._replica = Replica(model, optimizers, schedulers, context_of(team), self._config)
         self._checkpoints: dict[Path, Checkpoints] = {}
 
     def step(self, step: Step, loss: LossFunction, optimizer: str = _MAIN) -> StepResult:
@@ -111,4 +111,4 @@ class Trainer:
 
     def _in(self, folder: str | os.PathLike[str]) -> Checkpoints:
         path = Path(folder).absolute()
-        return self._checkpoints.setdefault(path, Checkpoints(path, self._replica.team, keep=2))
+        return self._checkpoints.setdefault(path, Checkpoints(path, self._replica.context, keep=2))

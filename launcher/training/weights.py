@@ -11,19 +11,21 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from launcher.checkpoint.serialization import Tensors
+from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
 from launcher.runs.folder import MODEL
-from launcher.training.state_file import Tensors
-from launcher.training.team import Team
 
 
 class Weights:
     """Applies the precision to the model, and at O2 keeps what the weights were before they were rounded."""
 
-    def __init__(self, model: torch.nn.Module, precision: Precision, trained: Collection[int], team: Team) -> None:
-        self._model, self._team = model, team
+    def __init__(
+        self, model: torch.nn.Module, precision: Precision, trained: Collection[int], context: Context
+    ) -> None:
+        self._model, self._context = model, context
         for parameter in model.parameters():
             # Flat buffers and shards address a parameter's memory as one unbroken stretch.
             if not parameter.is_sparse and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
@@ -69,9 +71,9 @@ class Weights:
                 value.data = state[name].to(value.device)
 
     def compare_ranks(self, tensors: Tensors, step: int) -> None:
-        if self._team.size == 1:
+        if self._context.size == 1:
             return
-        first, *others = self._team.gather(_fingerprints(tensors))
+        first, *others = self._context.gather(_fingerprints(tensors))
         for rank, prints in enumerate(others, 1):
             if names := [name for name in first if prints.get(name) != first[name]]:
                 shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
@@ -83,18 +85,18 @@ class Weights:
     @torch.no_grad()
     def _align_ranks(self) -> None:
         """Gives all ranks rank 0's weights. Seeded alike, they seldom need the copy."""
-        if self._team.size == 1:
+        if self._context.size == 1:
             return
         tensors = {name: value for name, value in self._model.state_dict().items() if isinstance(value, torch.Tensor)}
         tensors = {name: value for name, value in tensors.items() if not value.is_sparse}
         shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
-        reports = self._team.gather((shapes, _fingerprints(tensors)))
+        reports = self._context.gather((shapes, _fingerprints(tensors)))
         if any(theirs != shapes for theirs, _ in reports):
             raise TrainingError("The ranks built different models: the names or shapes of their weights differ.")
         for name, tensor in tensors.items():
             if len({prints[name] for _, prints in reports}) > 1:
                 packed = tensor.contiguous()
-                with self._team._pulse:
+                with self._context.heartbeat:
                     dist.broadcast(packed.view(-1).view(torch.uint8), 0)
                 tensor.copy_(packed)
 

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 import launcher
+from launcher.checkpoint.manager import Checkpoints
+from launcher.distributed.team import context_of
 from launcher.precision.levels import Precision
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
-from launcher.runs.report import write_report
-from launcher.runs.report_records import read_records
-from launcher.training.checkpoint import Checkpoints
+from launcher.runs.report.page import write_report
+from launcher.runs.report.records import read_records
 from scripts.bench.measure import command, measure, print_table, spread
 
 
@@ -94,7 +95,7 @@ def checkpoint(flags: argparse.Namespace) -> None:
     with launcher.join("cpu") as team, tempfile.TemporaryDirectory() as folder:
         trainer = launcher.Trainer(model, optimizer, team)
         loader = launcher.Loader(torch.randn(512, 2000), team, global_batch_size=512, steps=flags.repeats + 2)
-        checkpoints = Checkpoints(Path(folder), team, keep=1)
+        checkpoints = Checkpoints(Path(folder), context_of(team), keep=1)
         for step in loader:
             trainer.step(step, lambda model, batch: model(batch).square().mean())
             if step.number == 1:

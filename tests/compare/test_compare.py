@@ -14,7 +14,7 @@ from launcher.cli.main import main
 from launcher.compare import Evaluator, Mismatch, ModelComparer, get_default_comparer
 from launcher.compare.drift import Drift
 from launcher.compare.judge import Difference, Judge
-from launcher.launch.children import warm_server
+from launcher.launch.forkserver.client import warm_server
 from launcher.testing import load_config
 from tests.toys import Net, Points, Toy, target
 

@@ -10,7 +10,7 @@ import torch
 from launcher import AMPConfig, Refusal
 from launcher.config.arguments import OPTIMIZER_ARGUMENTS
 from launcher.config.cluster import Cluster, first_host, read_cluster
-from launcher.config.compose import Request, compose
+from launcher.config.compose.composer import Request, compose
 from launcher.config.rules import RULES
 from launcher.config.schema import Length
 from launcher.config.yaml_file import to_yaml

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Refusal
-from launcher.config.compose import Request, compose
+from launcher.config.compose.composer import Request, compose
 from launcher.config.schema import Length
 
 OLD = """

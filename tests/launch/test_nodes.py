@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Refusal
-from launcher.launch.nodes import check_proof, leave_proof
+from launcher.launch.elastic.nodes import check_proof, leave_proof
 from tests.toys import Net, free_port, records, summary, target, until
 
 JOB = ("recipe.dropout=0.2", "global_batch_size=8", "micro_batch_size=2", "reproducible=true", "report=false")

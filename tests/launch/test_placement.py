@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from launcher import Refusal
-from launcher.launch.agent import place
+from launcher.distributed.context import choose_device
 from launcher.launch.cores import usable_cores
+from launcher.launch.elastic.agent import place
 from launcher.testing import load_config
-from launcher.training.team import choose_device
 from tests.toys import Net, Toy, column, free_port, records, summary, target, until
 
 JOB = ("recipe.dropout=0.2", "amp.level=O1", "global_batch_size=8", "max_length.steps=6", "report=false")

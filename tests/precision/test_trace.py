@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.cli.ops_table import print_lists, print_trace
 from launcher.config.amp import AMPConfig, OpMoves
-from launcher.precision.trace import OpRecord, diagnose, trace
+from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
 
 
 class Apply(nn.Module):

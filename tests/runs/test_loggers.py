@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.runs import loggers
-from launcher.runs.loggers import Loggers, scalars
+from launcher.runs.loggers import forwarding as loggers
+from launcher.runs.loggers.forwarding import Loggers, scalars
 from tests.toys import Net
 
 CHECKOUT = Path(__file__).parents[2]
@@ -95,7 +95,7 @@ def test_records_arrive_while_the_run_is_live(tmp_path):
         ({"_target_": "no_such_package.Logger"}, "No module named 'no_such_package'"),
         ({"_target_": "sys.exit"}, "SystemExit"),
         ({"_target_": "builtins.object"}, "no attribute 'log'"),
-        ({"_target_": "launcher.runs.logger_tensorboard:TensorBoard", "typo": 1}, "typo"),
+        ({"_target_": "launcher.runs.loggers.tensorboard:TensorBoard", "typo": 1}, "typo"),
         ({"log_dir": "x"}, "without a _target_"),
     ],
 )
@@ -153,7 +153,7 @@ def test_tensorboard_reads_each_step_once_through_a_restart_and_a_resume(tmp_pat
 def test_tensorboard_needs_no_torch(tmp_path):
     pytest.importorskip("tensorboard")
     code = (
-        "import pathlib, sys; from launcher.runs.loggers import Loggers\n"
+        "import pathlib, sys; from launcher.runs.loggers.forwarding import Loggers\n"
         f"logger = Loggers({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
         f"logger.log({steps(1)[0]}); logger.close('completed'); print('torch' in sys.modules)"
     )

@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from launcher import Refusal
-from launcher.runs.report import write_report
-from launcher.runs.report_records import read_metrics, read_timing
+from launcher.runs.report.page import write_report
+from launcher.runs.report.records import read_metrics, read_timing
 
 CHECKOUT = Path(__file__).parents[2]
 MARKUP = "<script>alert(1)</script>$\\frac{$ & \"'"
@@ -269,7 +269,7 @@ def test_threads_may_write_one_report_at_once(tmp_path):
 
 
 def test_the_report_imports_no_torch():
-    code = "import sys, launcher.runs.report; sys.exit('torch' in sys.modules)"
+    code = "import sys, launcher.runs.report.page; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, timeout=60).returncode == 0
 
 

@@ -84,7 +84,7 @@ def test_a_parameter_outside_the_model_overflows_for_all(toy, exchange):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_skipped_step_moves_neither_schedule_nor_optimizer(toy, fused):
-    from launcher.training.state_file import read_state
+    from launcher.checkpoint.serialization import read_state
 
     halving = ("scheduler=step", "scheduler.step_size=1", "scheduler.gamma=0.5")
     run = toy(

@@ -1,0 +1,321 @@
+"""From overrides and files to one checked `Config`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.amp import AMPConfig
+from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
+from launcher.config.cluster import Cluster, adopt_cluster
+from launcher.config.compose.determined import import_experiment
+from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, Files
+from launcher.config.compose.layers import TARGETED, Tree, as_chosen, merge, nest, stack
+from launcher.config.rules import PATHS, check_rules
+from launcher.config.schema import Config, Length, flatten, show
+from launcher.config.targets import absolute_target, source_file, split_target
+from launcher.config.typed import build_config
+from launcher.config.yaml_file import read_yaml
+from launcher.errors import Refusal, nearest, refusal
+
+_DEFAULT_OPTIMIZER = "adamw"
+_DEFAULT_RECIPE = "mnist"
+# Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
+_PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
+_SCRIPT_KEYS = (
+    *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
+    *("max_restarts", "grace_seconds", "objective"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user typed. `layers` are further settings from Python, which win over everything else."""
+
+    overrides: Sequence[str] = ()
+    config_dirs: Sequence[Path] = ()
+    config_name: str | None = None
+    script_args: Sequence[str] = ()
+    layers: Sequence[Tree] = ()
+    cluster: Cluster = field(default_factory=Cluster)
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    notes: list[str]
+    multirun: bool = False  # the files or overrides set Hydra's own `hydra.mode=MULTIRUN`
+
+
+def compose(request: Request, check: bool = True) -> Composed:
+    """Precedence: schema, the recipe's YAML, the user's files, the command line. Raises `Refusal`."""
+    with hydra_errors():
+        notes: list[str] = []
+        tree = _stack_layers(request, notes)
+        multirun = tree.pop("hydra")
+        config, problems = build_config(tree)
+    if request.script_args:
+        config = replace(config, script_args=list(request.script_args))
+    config, conflicts = adopt_cluster(unquote_numbers(_complete(config)), request.cluster)
+    if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
+        config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
+    problems += conflicts + check_rules(config) + check_arguments(config) if check else []
+    if problems:
+        raise Refusal(*problems)
+    return Composed(config, notes + _ignored_keys(config), multirun)
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        options = list(error.options or [])
+        guess = nearest(name, options)
+        fix = f"Did you mean {group}={guess}?" if guess else f"Choose from {', '.join(options)}." if options else ""
+        what = f"{group}={name}" if group else f"the config {name}"
+        raise refusal(what, "There is no such config.", fix or "Check its name, and --config-dir.") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        key = getattr(error, "full_key", None)
+        why = str(error).strip().splitlines()[0]
+        raise refusal(key or "the config cannot be composed", why, "Correct that value or override.") from None
+
+
+def quote_paths(override: str) -> str:
+    key, equals, value = override.partition("=")
+    is_path = key.lstrip("+") in _PATH_KEYS or key.lstrip("+") in [f"recipe.{name}" for name in BUILT_IN_PATHS]
+    unparsable = re.search(r"[^\x21-\x7e]|[()\[\]{}=&;#!~]", value) and not re.match(r"['\"{]|choice\(|glob\(", value)
+    plain_words = not re.search(r"[,'\"\[{(]", value) and re.search(r"[^\x20-\x7e]", value)
+    if equals and ((is_path and unparsable and "${" not in value) or plain_words):
+        return f"{key}='" + value.replace("'", "\\'") + "'"
+    return override
+
+
+def parse_overrides(overrides: Sequence[str]) -> list[Override]:
+    parser, parsed = OverridesParser.create(), []
+    for text in overrides:
+        try:
+            parsed += parser.parse_overrides([quote_paths(text)])
+        except HydraException:
+            fix = "Write KEY=VALUE, and put a value with special characters in quotes, as in \"key='a (b)'\"."
+            raise refusal(text, "That is not an override.", fix) from None
+    return parsed
+
+
+def open_files(request: Request, overrides: Sequence[Override]) -> tuple[Files, list[Path]]:
+    """Hydra's search path for this request, and the files of `config=` that can be read without Hydra."""
+    folders, names, plain = list(request.config_dirs), [], []
+    if request.config_name is not None:
+        names.append(request.config_name.removesuffix(".yaml"))
+    for override in overrides:
+        if override.key_or_group == "config" and not override.is_sweep_override():
+            path = Path(str(override.value())).expanduser()
+            if {"defaults", "hydra"}.isdisjoint(read_yaml(path)):
+                plain.append(path)
+            else:
+                folders.append(path.parent)
+                names.append(path.name.removesuffix(".yaml"))
+    if "config" in names or (request.config_name is None and any((f / "config.yaml").exists() for f in folders)):
+        for folder in folders:
+            if (folder / "config.yaml").exists() and folder.resolve() != BUILT_IN.resolve():
+                fix = "Rename it, for instance to train.yaml, and use --config-name train."
+                raise refusal(str(folder / "config.yaml"), "The built-in config of that name would shadow it.", fix)
+    return Files(folders, [name for name in names if name != "config"]), plain
+
+
+def is_hydra_choice(files: Files, override: Override) -> bool:
+    """Whether the override is for Hydra itself: its own settings, or a group other than the schema's."""
+    key = override.key_or_group
+    return key.startswith(("hydra.", "hydra/")) or (key not in GROUPS and bool(files.options(key)))
+
+
+def _stack_layers(request: Request, notes: list[str]) -> Tree:
+    overrides = parse_overrides(request.overrides)
+    for override in overrides:
+        if override.is_sweep_override():
+            raise refusal(str(override.input_line), "That is a sweep.", "Add -m, or quote the value if it is one text.")
+    files, plain = open_files(request, overrides)
+    for_hydra = [str(item.input_line) for item in overrides if is_hydra_choice(files, item)]
+    values = [item for item in overrides if item.input_line not in for_hydra and item.key_or_group != "config"]
+
+    # Choices come before values wherever they were typed, as in Hydra.
+    typed: Tree = {}
+    choices = [nest(item.key_or_group, item.value()) for item in values if item.key_or_group in GROUPS]
+    for item in values:
+        if item.key_or_group not in GROUPS and not item.is_delete():
+            typed = merge(typed, nest(item.key_or_group, item.value()))
+    found = [_mark_option(path, tree) for path, tree in files.layers(for_hydra)]
+    from_files = _expand(files, [*found, *(_own_file(path) for path in plain)])
+    from_command = _expand(files, [*choices, typed, *request.layers])
+
+    said = stack([*from_files, *from_command])
+    base = _expand(files, _resumed_config(said, request.cluster))
+    defaults = _defaults(files, stack([*base, *from_files, *from_command]))
+    if said.get("determined"):
+        path = Path(str(said["determined"])).expanduser()
+        from_files += _expand(files, [import_experiment(path, stack([*defaults, said]), flatten(typed), notes)])
+    tree = stack([*defaults, *base, *from_files, *from_command])
+    for item in values:
+        if item.is_delete():
+            *sections, name = item.key_or_group.split(".")
+            node = tree
+            for section in sections:
+                node = node.get(section, {})
+            node.pop(name, None)
+
+    hydra = tree.pop("hydra", {})
+    names_folder = "dir" in (hydra.get("run") or {}) or any(text.startswith("hydra.run.dir=") for text in for_hydra)
+    if names_folder or "${hydra:" in str(tree) or any(text.lstrip("+").startswith("hydra") for text in for_hydra):
+        own = files.hydra_node(for_hydra, RunMode.RUN)
+        HydraConfig.instance().set_config(own)
+        if names_folder and not tree.get("run_dir"):
+            tree["run_dir"] = next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"]))
+    return _interpolate(tree) | {"hydra": "MULTIRUN" in f"{hydra.get('mode')} {for_hydra}"}
+
+
+def _own_file(path: Path) -> Tree:
+    tree = read_yaml(path)
+    # A run's own config has every key. In a file that the user wrote, run_dir means what it says.
+    return as_chosen(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
+
+
+def _mark_option(path: str, tree: Tree) -> Tree:
+    """Marks a group option's arguments as defaults, which give way to those that the user set anywhere."""
+    group = path.partition("/")[0]
+    if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
+        return merge(tree, {group: {"_option_": True}})
+    return tree
+
+
+def _expand(files: Files, layers: Sequence[Tree]) -> list[Tree]:
+    """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
+    expanded = []
+    for layer in layers:
+        # Choices are taken out first: a dotted key beside one, such as `optimizer.lr`, would take its place.
+        choices = {group: layer[group] for group in GROUPS if not isinstance(layer.get(group, {}), dict)}
+        layer = merge({}, {key: value for key, value in layer.items() if key not in choices})
+        for group, choice in choices.items():
+            expanded += _choose(files, group, choice)
+        for group in TARGETED:
+            if isinstance(layer.get(group, {}).get("_target_"), str):
+                layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
+        expanded.append(layer)
+    return expanded
+
+
+def _choose(files: Files, group: str, choice: Any) -> list[Tree]:
+    name = show(choice)
+    if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
+        return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
+    if choice is None:
+        return []
+    name = "default" if group == "amp" and name.lower() in ("on", "true") else name
+    options = files.options(group)
+    option = next((option for option in options if option in (name, name.lower())), None)
+    if option is not None:
+        return _expand(files, [_mark_option(f"{group}/", tree) for tree in files.option(group, option)])
+    if group in TARGETED and re.search(r"[.:]", name):
+        return [{group: {"_target_": absolute_target(name)}}]
+    guess = nearest(name, options)
+    other = ", or FILE.py:CLASS or MODULE:CLASS" if group in TARGETED else ""
+    fix = f"Did you mean {group}={guess}?" if guess else "Use one of those."
+    if group == "amp" and re.fullmatch(r"[Oo0][0-3]", name):
+        fix = f"Did you mean amp.level=O{name[1]}?"
+    raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
+
+
+def _defaults(files: Files, said: Tree) -> list[Tree]:
+    """The layers under everything that the user said: the default optimizer, and the recipe's YAML."""
+    if said.get("script"):
+        return []
+    layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
+    target = said.get("recipe", {}).get("_target_")
+    if not target:
+        return layers + _choose(files, "recipe", _DEFAULT_RECIPE)
+    if not isinstance(target, str):
+        raise refusal(f"recipe._target_={show(target)}", "That names no class.", "Use FILE.py:CLASS or MODULE:CLASS.")
+    if is_built_in(target):
+        name = split_target(target)[0].rpartition(".")[2]
+        return layers + (_choose(files, "recipe", name) if name in files.options("recipe") else [])
+    source = source_file(target)
+    for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
+        if beside.is_file():
+            own = [read_yaml(beside)]
+            if "defaults" in own[0]:
+                own = [tree for _, tree in Files([beside.parent], [beside.name]).layers([])]
+            for tree in own:
+                if isinstance(tree.get("recipe"), dict):
+                    tree["recipe"]["_target_"] = target
+            return layers + _expand(files, own)
+    return layers
+
+
+def _resumed_config(said: Tree, cluster: Cluster) -> list[Tree]:
+    """With `resume=PATH`, the run's own config, so that only what is to change needs to be typed."""
+    if said.get("resume") in (None, "auto"):
+        return []
+    path = Path(str(said["resume"])).expanduser() / "config.yaml"
+    if not path.is_file():
+        return []
+    placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
+    return [{key: value for key, value in as_chosen(read_yaml(path)).items() if key not in placement}]
+
+
+def _interpolate(tree: Tree) -> Tree:
+    if "${" not in str(tree) and "???" not in str(tree):
+        return tree
+    node = OmegaConf.create(merge(asdict(Config()), tree))
+    resolved: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+    def pick(given: Tree, values: Tree) -> Tree:
+        return {k: pick(v, values[k]) if isinstance(v, dict) else values[k] for k, v in given.items()}
+
+    return pick(tree, resolved)
+
+
+def _complete(config: Config) -> Config:
+    """Fills in the length, and makes paths absolute: a saved config must mean the same from any directory."""
+
+    def absolute(path: Any) -> str:
+        return os.path.abspath(os.path.expanduser(str(path)))
+
+    paths: Tree = {key: getattr(config, key) for key in (*PATHS, "run_dir")}
+    paths = {key: absolute(value) for key, value in paths.items() if value and (key, value) != ("resume", "auto")}
+    recipe = dict(config.recipe) if not config.script else {}
+    for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
+        if recipe.get(key) is not None:
+            recipe[key] = absolute(recipe[key])
+    unset = config.max_length == Length() and not config.script
+    return replace(
+        config,
+        **paths,
+        recipe=recipe,
+        logger=config.logger if config.logger.get("_target_") else {},
+        max_length=Length(epochs=1) if unset else config.max_length,
+    )
+
+
+def _ignored_keys(config: Config) -> list[str]:
+    values, defaults = flatten(config), flatten(Config())
+    changed = [key for key, value in values.items() if value != defaults.get(key)]
+    if config.script:
+        ignored = [key for key in changed if key.partition(".")[0] not in _SCRIPT_KEYS]
+        reason = "A script has its own loop, and gets only the arguments after --"
+    else:
+        derived = flatten(Config(amp=AMPConfig(level="O0", dtype=config.amp.dtype)))
+        ignored = [key for key in changed if key.startswith("amp.") and not config.amp.enabled]
+        ignored = [key for key in ignored if key == "amp.dtype" or values[key] != derived[key]]
+        reason = "amp.level=O0 is fp32"
+    return [f"{reason}; ignoring {', '.join(ignored)}."] if ignored else []

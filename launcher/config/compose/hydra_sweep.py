@@ -1,0 +1,142 @@
+"""Driving Hydra's sweepers and launchers over cells that are composed here, not by Hydra."""
+
+import copy
+import itertools
+import math
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from hydra_plugins.amp_launcher_slots import SlotLauncher
+from launcher.config.compose.composer import Request, hydra_errors, is_hydra_choice, open_files, parse_overrides
+from launcher.config.compose.hydra_files import Files
+from launcher.errors import Refusal, refusal
+
+MAX_CELLS = 10_000
+
+_POOL = f"{SlotLauncher.__module__}.{SlotLauncher.__name__}"
+_NO_LOGGING = {"version": 1, "root": None, "disable_existing_loggers": False}
+_EXTRAS = {"optuna": "hydra-optuna-sweeper", "submitit": "hydra-submitit-launcher"}
+
+
+class _CellLoader(Files):
+    """A job's Hydra config only carries its overrides. Stock composition would reject many that are valid here."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = copy.deepcopy(master_config)
+        OmegaConf.copy_cache(master_config, config)
+        OmegaConf.set_readonly(config.hydra, None)
+        with open_dict(config.hydra):
+            config.hydra.overrides.task = [text.replace("${", "\\${") for text in sweep_overrides]
+            config.hydra.output_subdir, config.hydra.job_logging = None, _NO_LOGGING
+            config.hydra.job.chdir, config.hydra.sweep.subdir = False, "."
+        return config
+
+
+def overrides_of_job() -> list[str]:
+    """Within a job that another launcher plugin runs."""
+    return list(HydraConfig.get().overrides.task)
+
+
+class HydraSweep:
+    """`shared` are the overrides that every cell gets besides its own, and `folder` is the one that was asked for."""
+
+    def __init__(self, request: Request) -> None:
+        overrides = parse_overrides(request.overrides)
+        files, _ = open_files(request, overrides)
+        self._loader = _CellLoader.__new__(_CellLoader)
+        vars(self._loader).update(vars(files))
+        for_hydra = [item for item in overrides if is_hydra_choice(files, item) and not item.is_sweep_override()]
+        named = [item for item in overrides if item.key_or_group == "run_dir"]
+        self._arguments = [item for item in overrides if item not in for_hydra and item not in named]
+        self._typed = [str(item.input_line) for item in for_hydra]
+        self.shared = [text for text in self._typed if not text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        try:
+            with hydra_errors():
+                self._config = self._loader.hydra_node(self._typed, RunMode.MULTIRUN)
+                HydraConfig.instance().set_config(self._config)
+                given = OmegaConf.to_container(self._config.hydra.sweep)["dir"]  # type: ignore[index, call-overload]
+                self.folder = None if given.startswith("multirun/${now:") else str(self._config.hydra.sweep.dir)
+                self._check_size()
+        except Refusal as error:
+            missing = next((extra for extra in _EXTRAS if f"={extra}" in error.problems[0].what), None)
+            if missing is None or "no such config" not in error.problems[0].why:
+                raise
+            fix = f"Run: pip install {_EXTRAS[missing]}"
+            raise refusal(error.problems[0].what, "That plugin is not installed, or has no such option.", fix) from None
+        if any(item.is_sweep_override() for item in named):
+            raise refusal("a sweep over run_dir", "A sweep has one folder, with one for each job in it.", "Give one.")
+        self.folder = str(named[-1].value()) if named else self.folder
+        self._other: Any = None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
+
+    @property
+    def uses_pool(self) -> bool:
+        """Hydra's basic launcher is the pool with one job at a time."""
+        return self._other is None or self._other._target_.endswith(".BasicLauncher")
+
+    @property
+    def searches(self) -> bool:
+        return not self._config.hydra.sweeper._target_.endswith(".BasicSweeper")
+
+    def subfolder(self, number: int, overrides: list[str]) -> str:
+        template = OmegaConf.to_container(self._config.hydra.sweep)["subdir"]  # type: ignore[index, call-overload]
+        if template == "${hydra.job.num}":
+            return str(number)
+        config = copy.deepcopy(self._config)
+        with hydra_errors(), read_write(config.hydra):
+            config.hydra.job.num = config.hydra.job.id = number
+            config.hydra.job.override_dirname = ",".join(sorted(overrides)).replace("/", "_").replace("${", "{")
+            HydraConfig.instance().set_config(config)
+            return str(config.hydra.sweep.subdir)
+
+    def run(self, folder: str, launch: Any, mode: str) -> None:
+        """Has the sweeper hand batches of cells to `launch.launch`. `mode` is the objective's."""
+        hydra = self._config.hydra
+        with read_write(hydra), open_dict(hydra):
+            hydra.sweep.dir = folder.replace("${", "\\${")
+            if "direction" in hydra.sweeper and not any("sweeper.direction" in text for text in self._typed):
+                hydra.sweeper.direction = "maximize" if mode == "max" else "minimize"
+        self._own_config = copy.deepcopy(self._config)
+        if self._other is not None:
+            with read_write(hydra), open_dict(hydra):
+                hydra.launcher = None
+                hydra.launcher = {"_target_": _POOL, "max_jobs": 1}
+        plugins = Plugins.instance()
+        # Hydra's own scan misses a plugin that is installed in editable mode.
+        plugins.register(SlotLauncher)
+        self._context = HydraContext(self._loader, Callbacks(self._config))
+        with hydra_errors():
+            sweeper = plugins.instantiate_sweeper(
+                hydra_context=self._context, task_function=launch, config=self._config
+            )
+            self._context.callbacks.on_multirun_start(config=self._config, config_name=None)
+            sweeper.sweep([str(item.input_line) for item in self._arguments])
+            self._context.callbacks.on_multirun_end(config=self._config, config_name=None)
+
+    def other_launcher(self, task: Any) -> Launcher:
+        return Plugins.instance().instantiate_launcher(self._context, task, self._own_config)
+
+    def fixed_overrides(self) -> list[str]:
+        return [*self.shared, *(str(item.input_line) for item in self._arguments if not item.is_sweep_override())]
+
+    def _check_size(self) -> None:
+        if self.searches:
+            return
+        params = [f"{key}={value}" for key, value in (self._config.hydra.sweeper.params or {}).items()]
+        swept = {item.key_or_group: item for item in [*parse_overrides(params), *self._arguments]}
+        sizes = []
+        for item in swept.values():
+            item.config_loader = self._loader
+            if item.is_discrete_sweep():
+                sizes.append(sum(1 for _ in itertools.islice(item.sweep_iterator(), MAX_CELLS + 1)))
+            elif item.is_sweep_override():
+                fix = "Add hydra/sweeper=optuna, or list the values."
+                raise refusal(str(item.input_line), "An interval needs a sweeper that searches.", fix)
+        if math.prod(sizes) > MAX_CELLS:
+            fix = "Sweep fewer values, or search them with hydra/sweeper=optuna."
+            raise refusal("the sweep is too large", f"It has more than {MAX_CELLS:,} cells.", fix)

@@ -1,0 +1,137 @@
+"""The ranks of a job, and the small things that they tell each other."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from launcher.distributed.heartbeat import Heartbeat
+from launcher.distributed.shared_memory import SharedMemoryGroup
+from launcher.errors import Refusal, TrainingError, refusal
+
+_BOARD_WIDTH = 4096
+
+
+class Context:
+    """This process's place among the ranks, and the collectives that carry values of the host."""
+
+    def __init__(self, device: torch.device, heartbeat: Heartbeat | None = None, one_host: bool = False) -> None:
+        self.device = device
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.heartbeat = heartbeat or Heartbeat()
+        # Host values go through gloo, since NCCL would make each of them a device synchronisation.
+        needs_gloo = self.size > 1 and "gloo" not in dist.get_backend()
+        self._group: Any = dist.new_group(backend="gloo") if needs_gloo else None
+        self.shared_memory = SharedMemoryGroup.connect(self.rank, self.gather) if one_host and self.size > 1 else None
+        board = self.shared_memory.allocate(2 * self.size * _BOARD_WIDTH * 8) if self.shared_memory else None
+        if board is None:
+            self.close_shared_memory()
+        else:
+            # Two boards in turn, so that a fast rank's next values do not overwrite those being read.
+            self._boards = list(np.frombuffer(board).reshape(2, self.size, _BOARD_WIDTH))
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """The element-wise sum over all ranks, in float64. Every rank gets the same bits."""
+        if self.size == 1:
+            return list(values)
+        if self.shared_memory is not None and len(values) <= _BOARD_WIDTH:
+            self._boards.reverse()
+            board = self._boards[0][:, : len(values)]
+            board[self.rank] = values
+            self.shared_memory_barrier()
+            with np.errstate(all="ignore"):
+                return board.sum(axis=0).tolist()
+        summed = torch.tensor(values, dtype=torch.float64)
+        with self.heartbeat:
+            dist.all_reduce(summed, group=self._group)
+        return summed.tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.heartbeat:
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_on_rank_0(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self.heartbeat:
+                dist.gather_object(value, values if self.rank == 0 else None, group=self._group)
+        return values if self.rank == 0 else []
+
+    def run_on_rank_0(self, function: Callable[[], Any]) -> Any:
+        """Calls `function` on rank 0 only. All ranks get its result, or raise its refusal."""
+        box: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                box = [function()]
+            except (Refusal, TrainingError) as error:
+                box = [error]
+        if self.size > 1:
+            with self.heartbeat:
+                dist.broadcast_object_list(box, src=0, group=self._group)
+        if isinstance(box[0], Refusal | TrainingError):
+            raise box[0]
+        return box[0]
+
+    def shared_memory_barrier(self) -> None:
+        assert self.shared_memory is not None
+        with self.heartbeat:
+            self.shared_memory.barrier()
+
+    def close_shared_memory(self) -> None:
+        if self.shared_memory is not None:
+            self.shared_memory.close()
+            self.shared_memory = None
+
+
+def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
+    """The device type and the slot count that `device` and `slots` come to on this machine."""
+    if kind not in ("auto", "cpu", "cuda"):
+        raise refusal(f"device={kind}", "device is one of auto, cpu, cuda.", "Use one of them.")
+    gpus = torch.cuda.device_count() if kind != "cpu" else 0
+    if gpus == 0 and (kind == "cuda" or slots == "auto"):
+        what = "device=cuda" if kind == "cuda" else "slots=auto"
+        why = "No GPU is visible." if kind != "cpu" else "auto counts GPUs, and this job runs on the CPU."
+        raise refusal(what, why, "Use device=cpu with a number of slots, or check CUDA_VISIBLE_DEVICES.")
+    count = gpus if slots == "auto" else int(slots)
+    if 0 < gpus < count:
+        why = f"Each slot needs a GPU of its own, and {gpus} can be seen."
+        raise refusal(f"slots={count}", why, f"Use slots={gpus}, or device=cpu.")
+    return ("cuda" if gpus else "cpu"), count
+
+
+def connect_store(timeout: float = 3600.0) -> dist.Store | None:
+    """The store of the ranks that the environment describes, as torchrun sets it. None if this process is alone."""
+    if dist.is_initialized() or "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
+        return None
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
+
+
+def open_context(
+    kind: str, store: dist.Store | None, heartbeat: Heartbeat | None = None, timeout: float = 3600.0
+) -> Context:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    heartbeat = heartbeat or Heartbeat()
+    if store is not None:
+        with heartbeat:
+            # torchrun keeps one store across restarts, with the addresses of the dead workers in it.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
+                store=dist.PrefixStore(f"launcher/{attempt}", store),
+                rank=int(os.environ["RANK"]),
+                world_size=int(os.environ["WORLD_SIZE"]),
+                timeout=timedelta(seconds=timeout),
+            )
+    one_host = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
+    return Context(device, heartbeat, one_host)

@@ -1,0 +1,110 @@
+"""Elastic's rendezvous for each round of workers: its c10d one between nodes, and a trivial one on a single node."""
+
+import json
+import os
+import socket
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
+
+from launcher.config.schema import Config
+from launcher.launch import network
+from launcher.launch.elastic.nodes import Nodes, host_store
+from launcher.launch.exit_status import ExitStatus
+
+# How long a round that has its fewest nodes waits for more.
+_LAST_CALL = timedelta(seconds=2)
+
+
+class Rendezvous(RendezvousHandler):
+    """Each round gets a new store for its workers, so that none of them finds the address of a dead one."""
+
+    def __init__(self, config: Config, nodes: Nodes | None, listener: socket.socket | None) -> None:
+        self._config, self._nodes, self._listener = config, nodes, listener
+        self._workers_store: dist.TCPStore | None = None
+        self._board: dist.Store = dist.HashStore()
+        self._names: list[str] = []
+        self.address = listener.getsockname()[0] if listener else network.LOOPBACK
+        self.restarts = 0
+        self.wants_new_round = False
+        self._elastic: DynamicRendezvousHandler | None = None
+        if nodes is not None:
+            # Elastic's own store for the workers would listen on every interface, and be kept from round to round.
+            os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+            self._elastic = DynamicRendezvousHandler.from_backend(
+                "job",
+                nodes.store,
+                C10dRendezvousBackend(nodes.store, "job"),
+                *config.node_range,
+                local_addr=nodes.address(),
+                timeout=RendezvousTimeout(join=timedelta(seconds=nodes.patience), last_call=_LAST_CALL),
+                keep_alive_interval=2,
+                keep_alive_max_attempt=5,
+            )
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        self.wants_new_round, self._workers_store = False, None
+        rank, size, self._board = 0, 1, dist.HashStore()
+        if self._elastic and self._nodes:
+            met = self._elastic.next_rendezvous()
+            rank, size, self._board, self.address = met.rank, met.world_size, met.store, self._nodes.address()
+            self._board.set(f"name/{rank}", self._nodes.name)
+            self._names = [self._board.get(f"name/{node}").decode() for node in range(size)]
+        if rank == 0:
+            listener, self._listener = self._listener or network.listen(self.address), None
+            self._workers_store = host_store(listener, self._config.startup_timeout)
+            self._board.set("workers", json.dumps([self.address, self._workers_store.port, self.restarts]))
+        address, port, self.restarts = json.loads(self._board.get("workers"))
+        return RendezvousInfo(self._board, rank, size, RendezvousStoreInfo(address, port))
+
+    @property
+    def size(self) -> int:
+        return len(self._names) or 1
+
+    def count(self, what: str, more: int = 0) -> int:
+        """A counter that the nodes of this round share."""
+        return self._board.add(what, more)
+
+    def report(self, ending: ExitStatus) -> ExitStatus:
+        """Makes it the round's ending, unless another node was first. Returns whichever holds."""
+        return ExitStatus.from_json(self._board.compare_set("ending", "", ending.to_json()))
+
+    def reported(self) -> ExitStatus | None:
+        return ExitStatus.from_json(self._board.get("ending")) if self._board.check(["ending"]) else None
+
+    def newcomers(self) -> int:
+        return self._elastic.num_nodes_waiting() if self._elastic else 0
+
+    def silent_nodes(self) -> list[str]:
+        return self._nodes.silent(self._names) if self._nodes else []
+
+    def leave(self) -> None:
+        """The store goes with its host, which therefore leaves last."""
+        self.count("left", 1)
+        deadline = time.monotonic() + 5
+        while self._nodes and self._nodes.is_host and self.count("left") < self.size and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def num_nodes_waiting(self) -> int:
+        # Elastic starts a new round at once when this is positive. The agent first has the workers save.
+        return int(self.wants_new_round)
+
+    def get_run_id(self) -> str:
+        return Path(str(self._config.run_dir)).name
+
+    def get_backend(self) -> str:
+        return "c10d" if self._elastic else "static"
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        """The rendezvous ends with its host's process."""
+
+    def shutdown(self) -> bool:
+        return True

@@ -1,0 +1,126 @@
+"""Watching one round of workers until it is clear how it ends."""
+
+import signal
+import time
+from dataclasses import replace
+
+from launcher.config.schema import Config
+from launcher.launch.elastic.rendezvous import Rendezvous
+from launcher.launch.elastic.worker_group import NodeWorkers
+from launcher.launch.exit_status import ExitStatus
+
+_LISTEN_SECONDS = 0.2
+# How long the cause of a lost connection, or another node's word on a hang, is waited for.
+_WORD_SECONDS = 2.0
+
+
+class Supervisor:
+    def __init__(self, workers: NodeWorkers, rendezvous: Rendezvous, config: Config) -> None:
+        self._workers, self._rendezvous, self._config = workers, rendezvous, config
+        self._stopping: tuple[int, float] | None = None
+        self._done = False
+        self.stack = ""  # of the rank that hung, if it is this node's
+        self._progress: tuple[int, int] = (0, 0)
+        self._busy_told = 0
+        self._quiet, self._clock = 0.0, time.monotonic()
+
+    def ask_to_stop(self, number: int, others_go_on: bool) -> None:
+        if self._stopping is None:
+            self._rendezvous.count("regroup" if others_go_on else "stop", 1)
+            self._stopping = number, time.monotonic() + self._config.grace_seconds
+            self._workers.ask_to_stop(number)
+
+    @property
+    def is_regrouping(self) -> bool:
+        """Whether the workers were stopped only because a node comes or goes."""
+        return bool(self._rendezvous.count("regroup")) and not self._rendezvous.count("stop")
+
+    def poll(self) -> ExitStatus | None:
+        """The round's ending, the same on all nodes, or None while it goes on."""
+        workers, rendezvous = self._workers, self._rendezvous
+        workers.listen(_LISTEN_SECONDS)
+        # A node that has reported a fault then waits for the next round, so its report is looked at second.
+        newcomers = rendezvous.newcomers()
+        if reported := rendezvous.reported():
+            return reported
+        if newcomers or (self._stopping is None and workers.stop_signal):
+            self.ask_to_stop(workers.stop_signal or signal.SIGTERM, others_go_on=not workers.stop_signal)
+        ending = self._stopped() or self._fault() or self._finished() or self._hang()
+        return ending and rendezvous.report(ending)
+
+    def _stopped(self) -> ExitStatus | None:
+        if self._stopping is None:
+            return None
+        number, deadline = self._stopping
+        if (self._config.script and self._workers.outcome()) or not self._workers.has_work_to_save:
+            return ExitStatus("stopped", signal=number)
+        if time.monotonic() > deadline and not self._workers.outcome():
+            error = f"The workers did not finish within grace_seconds={self._config.grace_seconds:g}, and were killed."
+            return ExitStatus("stopped", signal=number, error=error)
+        return None
+
+    def _fault(self) -> ExitStatus | None:
+        fault = self._workers.fault()
+        if fault is None or (self._stopping and self._config.script):
+            return None
+        if fault.cause == "peer":
+            return self._better_account() or replace(fault, cause="error")
+        return fault
+
+    def _finished(self) -> ExitStatus | None:
+        outcome = self._workers.outcome()
+        if outcome is None or outcome.status == "failed":
+            return None
+        if self._rendezvous.count("done", int(not self._done)) >= self._rendezvous.size:
+            return outcome
+        self._done = True
+        return self._lost_node()
+
+    def _hang(self) -> ExitStatus | None:
+        workers, config = self._workers, self._config
+        # A gap of minutes between two looks means that the whole job was suspended.
+        self._quiet, self._clock = self._quiet + min(time.monotonic() - self._clock, 1.0), time.monotonic()
+        # A node that is compiling, say, tells those that wait for it.
+        busy = workers.beats != self._progress[0] or (
+            workers.is_patient and bool(workers.behind()) and not workers.frozen()
+        )
+        self._busy_told += busy
+        progress = workers.beats, self._rendezvous.count("busy", busy) - self._busy_told
+        if progress != self._progress:
+            self._progress, self._quiet = progress, 0.0
+        if config.script or self._done or self._quiet < min(config.timeout, config.startup_timeout):
+            return None
+        key = "startup_timeout" if workers.is_patient and not workers.frozen() else "timeout"
+        if self._quiet < getattr(config, key):
+            return None
+        limit = f"{key}={getattr(config, key):g} seconds"
+        behind = workers.behind()
+        if not behind and (account := self._better_account()):
+            return account
+        if behind:
+            state = "is frozen" if workers.frozen() else "is behind"
+            others = f" (and rank {', rank '.join(map(str, behind[1:8]))})" if behind[1:] else ""
+            error = f"Rank {behind[0]}{others} {state}: no progress for {limit}."
+        else:
+            error = f"No progress for {limit}, with every rank waiting for another. The network may be at fault."
+        # Taking the stack ends the other workers, which other nodes must not take for the cause.
+        ending = ExitStatus.failure("hang", error)
+        if (reported := self._rendezvous.report(ending)) != ending:
+            return reported
+        self.stack = workers.stack(behind[0] if behind else min(workers.children))
+        return ending
+
+    def _better_account(self) -> ExitStatus | None:
+        """For a node whose workers see only consequences: the cause, from a worker or another node, or a lost node."""
+        deadline = time.monotonic() + _WORD_SECONDS
+        while time.monotonic() < deadline:
+            self._workers.listen(_LISTEN_SECONDS)
+            fault = self._workers.fault()
+            if account := self._rendezvous.reported() or (fault if fault and fault.cause != "peer" else None):
+                return account
+        return self._lost_node()
+
+    def _lost_node(self) -> ExitStatus | None:
+        silent = self._rendezvous.silent_nodes()
+        error = f"Lost the node {', '.join(silent)}: it has died, or the network to it is down."
+        return ExitStatus.failure("node", error) if silent else None

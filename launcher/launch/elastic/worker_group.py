@@ -1,0 +1,151 @@
+"""The workers of one node in one round: starting them, and telling which of them is at fault."""
+
+import mmap
+import os
+import signal
+import socket
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from launcher.distributed.heartbeat import BEATS, CELLS, COMPILING, PATIENT, SIGNAL, TRAINING, WAITING
+from launcher.launch.cores import threads_per_slot
+from launcher.launch.exit_status import ExitStatus
+from launcher.launch.forkserver.client import Child
+from launcher.launch.plan import Plan
+from launcher.launch.worker import STACK_SIGNAL
+from launcher.runs.folder import log_path, writing
+from launcher.runs.follow import START_MARK, last_lines
+
+# How long scripts get to act on the SIGTERM that ends a failed round.
+_SCRIPT_EXIT_SECONDS = 5.0
+
+
+class NodeWorkers:
+    def __init__(self, requests: socket.socket, plan: Plan, environments: dict[int, dict[str, str]]) -> None:
+        """`environments` has each worker's variables, by its global rank."""
+        self._is_script, self._folder = bool(plan.config.script), Path(str(plan.config.run_dir))
+        self._grace = plan.config.grace_seconds
+        self._endings: dict[int, ExitStatus] = {}
+        self._stacks = {rank: _nameless_file() for rank in environments}
+        self.children: dict[int, Child] = {}
+        shared = _nameless_file()
+        os.ftruncate(shared, len(environments) * CELLS * 8)
+        cells = memoryview(mmap.mmap(shared, 0)).cast("q")
+        self._cells = {rank: cells[place * CELLS : (place + 1) * CELLS] for place, rank in enumerate(environments)}
+        threads = threads_per_slot(len(environments))
+        entry = f"launcher.launch.worker:{'run_script' if self._is_script else 'work'}"
+        for rank, environment in environments.items():
+            self._cells[rank][PATIENT] = 1
+            path = log_path(self._folder, rank)
+            with writing(path), path.open("ab", buffering=0) as log:
+                if log.tell():
+                    log.write(f"\n{START_MARK}\n".encode())
+                variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)), **environment}
+                fds = [shared, self._stacks[rank]]
+                self.children[rank] = Child(requests, entry, (plan, threads), log.fileno(), fds, variables)
+        os.close(shared)
+
+    def listen(self, seconds: float) -> None:
+        """Waits that long at most for a worker to end."""
+        wait([waker for rank in self._running() for waker in self.children[rank].wakers], seconds)
+        for rank in self._running():
+            child = self.children[rank]
+            code = child.exit_code
+            if messages := child.messages():
+                self._endings[rank] = messages[0]
+            elif code == 0 and self._is_script:
+                self._endings[rank] = ExitStatus("completed")
+            elif code is not None:
+                output = last_lines(log_path(self._folder, rank)) if code != -signal.SIGKILL else ""
+                self._endings[rank] = ExitStatus.of_exit(code, f"Rank {rank}", output)
+
+    def fault(self) -> ExitStatus | None:
+        """The first failure that is not the echo of another, or else the first echo."""
+        faults = [ending for ending in self._endings.values() if ending.status in ("failed", "refused")]
+        return min(faults, key=lambda ending: (ending.cause == "peer", ending.time), default=None)
+
+    def outcome(self) -> ExitStatus | None:
+        """Once all have ended, the first rank's ending."""
+        return None if self._running() else self._endings[min(self._endings)]
+
+    def _running(self) -> list[int]:
+        return [rank for rank in self.children if rank not in self._endings]
+
+    def _any(self, cell: int) -> int:
+        return max(cells[cell] for cells in self._cells.values())
+
+    @property
+    def beats(self) -> int:
+        return sum(cells[BEATS] for cells in self._cells.values())
+
+    @property
+    def is_patient(self) -> bool:
+        """Whether a worker is at something that comes under `startup_timeout`."""
+        return bool(self._any(PATIENT) or self._any(COMPILING))
+
+    @property
+    def has_work_to_save(self) -> bool:
+        return self._is_script or bool(self._any(TRAINING))
+
+    @property
+    def stop_signal(self) -> int:
+        return self._any(SIGNAL)
+
+    def ask_to_stop(self, number: int) -> None:
+        for rank, cells in self._cells.items():
+            cells[SIGNAL] = cells[SIGNAL] or number
+            if self._is_script:
+                self.children[rank].signal(number)
+
+    def frozen(self) -> list[int]:
+        """The ranks that the system has stopped, as SIGSTOP does."""
+        ranks = []
+        for rank in self._running():
+            with suppress(OSError, IndexError):
+                if Path(f"/proc/{self.children[rank].pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt":
+                    ranks.append(rank)
+        return ranks
+
+    def behind(self) -> list[int]:
+        """The ranks that others wait for."""
+        return self.frozen() or [rank for rank in self._running() if not self._cells[rank][WAITING]]
+
+    def stack(self, rank: int) -> str:
+        """Where the rank's main thread is, if it can tell. The other ranks are killed, since it may wake."""
+        for other, child in self.children.items():
+            if other != rank:
+                child.kill()
+        self.children[rank].signal(STACK_SIGNAL)
+        self.children[rank].signal(signal.SIGCONT)
+        text = ""
+        for _ in range(20):
+            time.sleep(0.1)
+            text, before = os.pread(self._stacks[rank], 1 << 20, 0).decode(errors="replace"), text
+            if text and text == before:
+                break
+        frames = [line for line in text.rpartition("(most recent call first):")[2].splitlines() if line.strip()]
+        return "\n".join(line for line in frames if "/launch/" not in line and '"<string>"' not in line)
+
+    def close(self) -> None:
+        if self._is_script:
+            for rank in self._running():
+                self.children[rank].signal(signal.SIGTERM)
+            deadline = time.monotonic() + min(self._grace, _SCRIPT_EXIT_SECONDS)
+            while time.monotonic() < deadline and any(child.exit_code is None for child in self.children.values()):
+                time.sleep(0.02)
+        for child in self.children.values():
+            child.kill()
+        for child in self.children.values():
+            child.close()
+        for fd in self._stacks.values():
+            os.close(fd)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("amp-launcher")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

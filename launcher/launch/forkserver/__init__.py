@@ -1,0 +1,1 @@
+"""The fork server, which imports torch once and starts every other process."""

@@ -1,0 +1,172 @@
+"""Starting a fork server, and asking it for children. Nothing here imports torch."""
+
+import atexit
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+from launcher.errors import TrainingError
+from launcher.launch.forkserver.server import NUMBER
+from launcher.lifetime import holding_stops
+
+_SERVE = (
+    "import json, sys; sys.path[:], *rest = json.loads(sys.argv[1]); "
+    "from launcher.launch.forkserver.server import serve; serve(*rest)"
+)
+# What a library reads as it is loaded is fixed when the server starts.
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "ATEN_", "OMP_", "MKL_", "DNNL_", "ONEDNN_", "LD_", "PYTHONHASHSEED")
+
+
+class Child:
+    """A process forked by the server. It lives no longer than this object's process, or than `close`."""
+
+    def __init__(
+        self,
+        requests: socket.socket,
+        entry: str,
+        arguments: Sequence[Any],
+        output: int,
+        fds: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """Runs `module:function(channel, fds, *arguments)`, writing to the descriptor `output`."""
+        self._lifeline, theirs = socket.socketpair()
+        self.channel, their_channel = multiprocessing.Pipe()
+        self._heard = b""
+        self._ended = False
+        # If the server is gone, that shows as the end of the lifeline.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            with theirs, their_channel:
+                socket.send_fds(requests, [b"."], [theirs.fileno(), their_channel.fileno(), output, *fds])
+            self.channel.send(({**os.environ, **(environment or {})}, os.getcwd(), sys.path))
+            self.channel.send((entry, tuple(arguments)))
+
+    def _listen(self) -> None:
+        while not self._ended and wait([self._lifeline], 0):
+            try:
+                data = self._lifeline.recv(2 * NUMBER.size)
+            except ConnectionResetError:
+                data = b""
+            self._heard += data
+            self._ended = not data or len(self._heard) == 2 * NUMBER.size
+
+    @property
+    def pid(self) -> int | None:
+        self._listen()
+        return NUMBER.unpack_from(self._heard)[0] if len(self._heard) >= NUMBER.size else None
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs, and minus the signal if one killed it, as one does when the server dies."""
+        self._listen()
+        if not self._ended:
+            return None
+        return NUMBER.unpack_from(self._heard, NUMBER.size)[0] if len(self._heard) == 2 * NUMBER.size else -9
+
+    @property
+    def wakers(self) -> list[Any]:
+        """What becomes readable when there is news of the child."""
+        return [] if self._ended else [self._lifeline, *([] if self.channel.closed else [self.channel])]
+
+    def messages(self) -> list[Any]:
+        received = []
+        try:
+            while not self.channel.closed and self.channel.poll():
+                received.append(self.channel.recv())
+        except (EOFError, OSError):
+            self.channel.close()
+        return received
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):
+            self.channel.send(message)
+
+    def signal(self, number: int) -> None:
+        with suppress(OSError):
+            self._lifeline.send(bytes([number]))
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self, patience: float = 30.0) -> None:
+        """Kills it and waits. A process stuck in a driver may never go, hence the limit."""
+        self.kill()
+        while self.pid is not None and self.exit_code is None and wait([self._lifeline], patience):
+            pass
+        self._ended = True
+        self._lifeline.close()
+        self.channel.close()
+
+
+class ForkServer:
+    """It imports in the background; children can be asked for at once. `defaults` give way to the environment."""
+
+    def __init__(self, defaults: Mapping[str, str]) -> None:
+        self.requests, theirs = socket.socketpair()
+        in_side_thread = threading.current_thread() is not threading.main_thread()
+        settings = json.dumps([[str(entry) for entry in sys.path], theirs.fileno(), in_side_thread])
+        with theirs, holding_stops():
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _SERVE, settings],
+                pass_fds=[theirs.fileno()],
+                env={**defaults, **os.environ},
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, entry: str, *arguments: Any) -> Any:
+        """Runs an entry in a child that writes to this process's stderr, and returns the one message that it sends."""
+        child = Child(self.requests, entry, arguments, output=2)
+        try:
+            return child.channel.recv()
+        except (EOFError, OSError):
+            raise TrainingError("A helper process ended without an answer. Its output is above.") from None
+        finally:
+            child.close()
+
+    def close(self, patience: float = 0.3) -> None:
+        """It ends by itself once its children have, unless it is still importing."""
+        self.requests.close()
+        try:
+            self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def __enter__(self) -> "ForkServer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def start_shared_server() -> ForkServer:
+    """A server for jobs that run side by side, whose idle threads must not spin on each other's cores."""
+    return ForkServer({"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"})
+
+
+_warm: dict[Any, ForkServer] = {}
+_warm_lock = threading.Lock()
+
+
+def warm_server() -> ForkServer:
+    """The server that this process keeps for launches from Python, so that only the first one waits for torch."""
+    key = (os.getpid(), *sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_IMPORT)))
+    with _warm_lock:
+        if key not in _warm or not _warm[key].is_alive:
+            _warm[key] = start_shared_server()
+            atexit.register(_warm[key].close)
+        return _warm[key]

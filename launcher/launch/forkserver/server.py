@@ -1,0 +1,127 @@
+"""The fork server: a process that imports torch once, and then forks agents and workers from that state.
+
+It differs from multiprocessing's in what a launcher needs. A child does not import the caller's main module again. It
+gets the caller's present environment. Any process that holds the server's socket can ask for children. And a child is
+killed, with all that it started, as soon as whoever asked for it lets go or dies.
+"""
+
+import gc
+import importlib
+import os
+import selectors
+import signal
+import socket
+import struct
+import sys
+import weakref
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from launcher.lifetime import die_with_parent
+
+NUMBER = struct.Struct("i")
+_MAX_FDS = 16
+# The first optimizer imports torch's compiler, which would cost every worker a second. None of these touches CUDA.
+_PRELOADED = ("torch", "torch._dynamo", "launcher.launch.elastic.agent", "launcher.launch.worker")
+
+
+def serve(fd: int, parent_outlives_its_thread: bool) -> NoReturn:
+    # While importing, nothing watches the socket.
+    die_with_parent(not parent_outlives_its_thread)
+    # Should an import ask whether there is a GPU, this has it answered without starting CUDA, which a fork would break.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    gc.disable()
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    importlib.import_module("launcher.precision.levels").warm()
+    # At its exit, each child would otherwise spend a twentieth of a second on unregistering torch's own operators.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # A collection in a child would write to every object's header, and so copy every page.
+    gc.freeze()
+    gc.enable()
+    die_with_parent(False)
+    _become_child(*_fork_on_request(socket.socket(fileno=fd)))
+
+
+def _fork_on_request(requests: socket.socket) -> list[int]:
+    """Returns only in a child, with the descriptors that were sent for it."""
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    lifelines: dict[int, socket.socket] = {}
+    with selectors.PollSelector() as selector, requests, woken, waker:
+        selector.register(requests, selectors.EVENT_READ)
+        selector.register(woken, selectors.EVENT_READ)
+        while lifelines or requests in selector.get_map():
+            for key, _ in selector.select():
+                if key.fileobj is woken:
+                    woken.recv(4096)
+                elif key.fileobj is not requests:
+                    if not _pass_on(lifelines[key.data], key.data):
+                        selector.unregister(key.fileobj)
+                elif not (fds := socket.recv_fds(requests, 1, _MAX_FDS)[1]):
+                    selector.unregister(requests)
+                else:
+                    lifeline = socket.socket(fileno=fds.pop(0))
+                    if (pid := os.fork()) == 0:
+                        signal.set_wakeup_fd(-1)
+                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                        for other in (lifeline, *lifelines.values()):
+                            other.close()
+                        return fds
+                    for fd in fds:
+                        os.close(fd)
+                    lifelines[pid] = lifeline
+                    selector.register(lifeline, selectors.EVENT_READ, pid)
+                    _tell(lifeline, pid)
+            while lifelines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                with suppress(OSError):
+                    os.killpg(ended[0], signal.SIGKILL)
+                # A library may have started a process of its own as it was imported.
+                with suppress(KeyError), lifelines.pop(ended[0]) as lifeline:
+                    _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
+                    selector.unregister(lifeline)
+    os._exit(0)
+
+
+def _pass_on(lifeline: socket.socket, pid: int) -> bool:
+    """Sends the child the signal that its owner asks for. The end of the lifeline kills it, and returns False."""
+    try:
+        asked = lifeline.recv(1)
+    except OSError:
+        asked = b""
+    os.kill(pid, asked[0] if asked else signal.SIGKILL)
+    return bool(asked)
+
+
+def _tell(lifeline: socket.socket, number: int) -> None:
+    with suppress(OSError):
+        lifeline.sendall(NUMBER.pack(number))
+
+
+def _become_child(channel_fd: int, output: int, *fds: int) -> NoReturn:
+    # Its own session keeps Ctrl-C for the launcher, and gives all that the child starts one group to be killed by.
+    os.setsid()
+    die_with_parent()
+    for name, number in (("stdout", 1), ("stderr", 2)):
+        os.dup2(output, number)
+        stream = open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        vars(sys).update({name: stream, f"__{name}__": stream})
+    os.close(output)
+    for fd in (channel_fd, *fds):
+        os.set_inheritable(fd, False)
+    channel = Connection(channel_fd)
+    environment, directory, sys.path[:] = channel.recv()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(directory)
+    importlib.invalidate_caches()
+    entry, arguments = channel.recv()
+    importlib.import_module(entry.partition(":")[0]).__dict__[entry.partition(":")[2]](channel, fds, *arguments)
+    # Taking the interpreter apart would cost each child most of a second.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

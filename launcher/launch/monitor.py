@@ -1,0 +1,169 @@
+"""Keeping a run from outside its loop: following it, feeding its logger, and writing its summary and report."""
+
+import importlib
+import platform
+import shlex
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import launcher
+from launcher.config.amp import dtype_of
+from launcher.config.compose.composer import quote_paths
+from launcher.config.schema import Config
+from launcher.errors import Refusal, TrainingError
+from launcher.launch.exit_status import ExitStatus, signal_name
+from launcher.runs import folder as files
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.follow import Echo, Follower
+from launcher.runs.loggers.forwarding import Loggers
+from launcher.runs.progress import Silent, count, describe_job, describe_metrics
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a job ended. `summary` is its `summary.json`."""
+
+    status: str
+    run_dir: Path
+    summary: dict[str, Any] = field(repr=False)
+    exit_code: int
+
+    @property
+    def validation(self) -> dict[str, Any] | None:
+        """The last validation's record."""
+        return self.summary.get("validation")
+
+    @property
+    def objective(self) -> float | None:
+        return self.summary.get("objective")
+
+    @property
+    def error(self) -> str | None:
+        return self.summary.get("error")
+
+    def metrics(self, kind: str = "train") -> list[dict[str, Any]]:
+        """The records of `metrics.jsonl` of one kind, "train" or "validation"."""
+        from launcher.runs.report.records import read_records
+
+        return [record for record in read_records(self.run_dir / files.METRICS) if record.get("kind") == kind]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The final weights."""
+        from safetensors.torch import load_file
+
+        return load_file(self.run_dir / files.MODEL)
+
+
+class RunMonitor:
+    """Only the `owner` of a folder writes to it; the launchers of other nodes just look on."""
+
+    def __init__(self, config: Config, display: Silent, owner: bool, started: float) -> None:
+        self.folder, self.config = Path(str(config.run_dir)), config
+        self._display, self.is_owner, self._started = display, owner, started
+        self._follower = Follower(self.folder)
+        self._echoes: dict[int, Echo] = {}
+        self._loggers: Loggers | None = None
+        self._world_size = config.slots if isinstance(config.slots, int) else None
+        self.restarts = 0
+
+    def announce(self, config: Config) -> None:
+        """Takes the config as it came out on this machine."""
+        self.config = config
+        self._display.line(describe_job(config))
+
+    def watch(self, ranks: list[int], world_size: int) -> None:
+        """Echoes rank 0's log, or all of a script's, from where they end now."""
+        self._world_size = world_size
+        for rank in ranks:
+            if rank not in self._echoes and (rank == 0 or self.config.script):
+                self._echoes[rank] = Echo(files.log_path(self.folder, rank))
+        if self.is_owner and self.config.script:
+            (self.folder / files.SUMMARY).unlink(missing_ok=True)
+
+    def update(self, final: bool = False) -> None:
+        for echo in self._echoes.values():
+            for line in echo.lines(final):
+                self._display.line(line)
+        logs = self.is_owner and self.config.logger
+        self._follower.update(self._tell, self._log if logs else None)
+        self._display.show(self._follower)
+
+    def _log(self, record: files.Record) -> None:
+        if self._loggers is None:
+            self._loggers = Loggers(self.config.logger, self.folder, asdict(self.config), self._display.warn)
+        self._loggers.log(record)
+
+    def _tell(self, record: files.Record) -> None:
+        if record["kind"] == "validation":
+            self._display.show(self._follower)
+            self._display.line(f"validation at step {record['step']}: {describe_metrics(record)}")
+        elif record["step"]:
+            self._display.line(f"Resuming from step {record['step']} on {count(record['world_size'], 'slot')}.")
+
+    def conclude(self, ending: ExitStatus) -> Result:
+        self.update(final=True)
+        self._display.close()
+        summary = self._summary(ending)
+        if self.is_owner:
+            try:
+                files.add_event(self.folder, "end", status=ending.status)
+                files.write_json(self.folder / files.SUMMARY, summary)
+                if self.config.report:
+                    importlib.import_module("launcher.runs.report.page").write_report(
+                        [self.folder], self.folder / files.REPORT
+                    )
+            except (Refusal, TrainingError) as error:
+                self._display.warn(str(error).removeprefix("Cannot start: "))
+        if self._loggers:
+            self._loggers.close(ending.status)
+        self._sum_up(ending, summary)
+        code = {"completed": 0, "failed": 1, "stopped": 128 + (ending.signal or signal.SIGTERM)}[ending.status]
+        return Result(ending.status, self.folder, summary, code)
+
+    def _summary(self, ending: ExitStatus) -> files.Record:
+        standing = self._follower.summary()
+        if not self._follower.start:
+            # A resume that ends before its first step leaves the run where it stood.
+            earlier = files.read_json(self.folder / files.SUMMARY)
+            standing = {key: earlier.get(key, value) for key, value in standing.items()}
+        dtype = None if self.config.script else dtype_of(self.config.amp)
+        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
+        summary = {
+            "format": files.FORMAT,
+            "status": ending.status,
+            **place,
+            **standing,
+            **ending.fields,
+        }
+        summary |= {
+            "restarts": self.restarts,
+            "seconds": round(time.monotonic() - self._started, 3),
+            "versions": versions(),
+        }
+        return files.strict(summary | ({"error": ending.error} if ending.status == "failed" else {}))
+
+    def _sum_up(self, ending: ExitStatus, summary: files.Record) -> None:
+        line, script = self._display.line, self.config.script
+        steps = (
+            f"{count(summary['steps'], 'step')} ({count(summary['batches'], 'batch')}, {summary['skipped']} skipped)"
+        )
+        if ending.status == "completed":
+            line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s.")
+        if ending.status == "stopped":
+            saved = next(iter(list_checkpoints(self.folder / files.CHECKPOINTS)), None)
+            state = "" if script else f" Step {saved} is saved." if saved else " Nothing is saved yet."
+            line(" ".join(filter(None, [f"Stopped by {signal_name(ending.signal)}.{state}", ending.error])))
+            words = ["python", "-m", "launcher", quote_paths(f"resume={self.folder}")]
+            if self.config.nodes != 1:
+                words += [f"nodes={self.config.nodes}", f"rendezvous={self.config.rendezvous}"]
+            line(f"To resume: {shlex.join(words)}")
+        line(f"Run folder: {self.folder}")
+
+
+def versions() -> dict[str, str]:
+    found = {name: metadata.version(package) for name, package in (("torch", "torch"), ("hydra", "hydra-core"))}
+    return {"launcher": launcher.__version__, "python": platform.python_version(), **found}

@@ -1,0 +1,1 @@
+"""Summing gradients over the ranks, and keeping the ranks' models equal."""

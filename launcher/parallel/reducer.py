@@ -1,0 +1,92 @@
+"""How the ranks' gradients become one sum. This is the interface, and the case of a single rank."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from launcher.distributed.context import Context
+from launcher.parallel.layout import Span
+from launcher.torch_private import foreach_mul_, foreach_norm
+
+Gradients = list[torch.Tensor | None]
+
+
+class GradientReducer(Protocol):
+    """A step calls `begin`, `backward` once a turn, and `reduce`; then `scaled` if the sum is to be applied."""
+
+    name: str
+
+    def begin(self) -> None: ...
+
+    def backward(self, loss: torch.Tensor | None, last: bool) -> None:
+        """Adds a micro-batch's gradient. An idle rank passes None, so that all make the same collective calls."""
+
+    def reduce(self) -> tuple[Gradients, list[bool]]:
+        """The sum, valid at least on this rank's share, and which parameters got a gradient on this rank."""
+
+    def scaled(self, factor: float) -> Gradients:
+        """The sum times `factor`, valid wherever this rank's optimizer needs it."""
+
+    def local_overflows(self) -> list[bool]:
+        """Which of this rank's own gradients were not finite before the sum."""
+
+    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
+        """After a sharded update, gives every rank the other ranks' spans of the weights."""
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor's norm, in fp32 or better. It is finite only if the tensor is."""
+    if not tensors:
+        return []
+    if all(tensor.element_size() > 2 for tensor in tensors):
+        return list(foreach_norm(list(tensors)))
+    return [torch.linalg.vector_norm(t, dtype=torch.float32 if t.element_size() <= 2 else None) for t in tensors]
+
+
+def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
+    present = [gradient for gradient in gradients if gradient is not None]
+    if factor != 1.0 and present:
+        foreach_mul_(present, factor)
+    return gradients
+
+
+def broadcast_shares(weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]], context: Context) -> None:
+    spans = [(rank, span) for rank, share in enumerate(shares) for span in share]
+    with context.heartbeat:
+        for work in [dist.broadcast(span.of(weights[span.index]), rank, async_op=True) for rank, span in spans]:
+            work.wait()
+
+
+class LocalReducer:
+    """One rank, whose gradients stay where autograd puts them."""
+
+    name = "none"
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._gradients: Gradients = []
+
+    def begin(self) -> None:
+        self._gradients = []
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def backward(self, loss: torch.Tensor | None, last: bool) -> None:
+        if loss is not None:
+            loss.backward()
+
+    def reduce(self) -> tuple[Gradients, list[bool]]:
+        grads = (parameter.grad for parameter in self._parameters)
+        self._gradients = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+        return self._gradients, [gradient is not None for gradient in self._gradients]
+
+    def scaled(self, factor: float) -> Gradients:
+        return scale_in_place(self._gradients, factor)
+
+    def local_overflows(self) -> list[bool]:
+        return [gradient is not None and not norms([gradient])[0].isfinite() for gradient in self._gradients]
+
+    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
+        """One rank already has them all."""

@@ -1,0 +1,1 @@
+"""Tracing a model's ops, and finding the cause of an overflow."""

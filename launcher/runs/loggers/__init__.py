@@ -1,0 +1,1 @@
+"""Sending a run's records to TensorBoard, MLflow or the user's own logger."""

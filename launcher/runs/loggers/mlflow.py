@@ -1,0 +1,110 @@
+"""The MLflow logger."""
+
+import json
+import logging
+import os
+import re
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.loggers.forwarding import scalars
+from launcher.runs.report.settings import flat_settings
+
+_STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+# MLflow's limits for one request.
+_MAX_METRICS, _MAX_PARAMS, _MAX_VALUE = 1000, 100, 500
+# Setting up a database goes through Alembic's globals, which the jobs of a sweep may share.
+_SETTING_UP = threading.Lock()
+
+
+class MLflow:
+    """Logs to `tracking_uri`, else to MLFLOW_TRACKING_URI, else to mlflow.db in the run folder."""
+
+    def __init__(
+        self, tracking_uri: str | None = None, experiment: str = "amp-launcher", run_name: str | None = None
+    ) -> None:
+        # A logger that writes to a local file should not reach the network unasked.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        try:
+            import mlflow
+        except ImportError as error:
+            raise ImportError(f"{error}. Run: pip install mlflow-skinny sqlalchemy alembic") from None
+        # Its notes on setting up a database would cut through the progress bar.
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
+        self._mlflow = mlflow
+        self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._experiment, self._run_name = str(experiment), run_name
+
+    def start(self, folder: Path, config: dict[str, Any]) -> None:
+        folder = folder.resolve()
+        with _SETTING_UP:
+            self._client = self._mlflow.MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
+        self._state_path = folder / "mlflow.json"
+        if not self._continue_run():
+            self._create_run(folder, config)
+
+    def log(self, records: list[dict[str, Any]]) -> None:
+        now = round(time.time() * 1000)
+        metrics = []
+        for record in records:
+            # MLflow cannot replace a value, so a step that comes again would be drawn twice.
+            if record["step"] > self._last_steps.get(record["kind"], -1):
+                self._last_steps[record["kind"]] = record["step"]
+                for name, value in scalars(record):
+                    metrics.append(self._mlflow.entities.Metric(_legal(name), value, now, record["step"]))
+        for start in range(0, len(metrics), _MAX_METRICS):
+            self._client.log_batch(self._run_id, metrics=metrics[start : start + _MAX_METRICS], synchronous=True)
+        self._save_state()
+
+    def close(self, status: str) -> None:
+        self._client.set_terminated(self._run_id, _STATUSES.get(status, "FAILED"))
+
+    def _continue_run(self) -> bool:
+        if not self._state_path.exists():
+            return False
+        state = json.loads(self._state_path.read_text())
+        self._run_id: str = state["run_id"]
+        self._last_steps: dict[str, int] = state["last_steps"]
+        try:
+            if self._client.get_run(self._run_id).info.lifecycle_stage != "active":
+                return False
+        except self._mlflow.MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+        self._client.update_run(self._run_id, status="RUNNING")
+        return True
+
+    def _create_run(self, folder: Path, config: dict[str, Any]) -> None:
+        run = self._client.create_run(
+            self._experiment_id(folder), run_name=str(self._run_name or folder.name), tags={"run_dir": str(folder)}
+        )
+        self._run_id, self._last_steps = run.info.run_id, {}
+        self._save_state()
+        settings = {_legal(key): value[:_MAX_VALUE] for key, value in flat_settings(config).items()}
+        params = [self._mlflow.entities.Param(key, value) for key, value in settings.items()]
+        for start in range(0, len(params), _MAX_PARAMS):
+            self._client.log_batch(self._run_id, params=params[start : start + _MAX_PARAMS], synchronous=True)
+
+    def _experiment_id(self, folder: Path) -> str:
+        if experiment := self._client.get_experiment_by_name(self._experiment):
+            return experiment.experiment_id
+        try:
+            return self._client.create_experiment(self._experiment, None if self._uri else str(folder / "mlartifacts"))
+        except self._mlflow.MlflowException:
+            # Another job of the sweep may have got there first.
+            if experiment := self._client.get_experiment_by_name(self._experiment):
+                return experiment.experiment_id
+            raise
+
+    def _save_state(self) -> None:
+        partial = self._state_path.with_suffix(".json.tmp")
+        partial.write_text(json.dumps({"run_id": self._run_id, "last_steps": self._last_steps}))
+        partial.replace(self._state_path)
+
+
+def _legal(name: str) -> str:
+    """MLflow refuses a whole batch over one name such as `top@5`."""
+    return re.sub(r"[^\w\-. /]", "_", name)[:250]

@@ -1,0 +1,121 @@
+"""Which curves go into which figure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from launcher.runs.report.charts import COLORS, GREY, PART_COLORS, RED, Trace, line_chart, rank_chart
+from launcher.runs.report.markup import Html, legend, tag
+from launcher.runs.report.records import Curve, Metrics, Timing, read_metrics, read_timing
+
+MAX_METRICS = 12
+MAX_RANKS = 32
+STRAGGLER_RATIO = 1.25
+
+Style = Literal["line", "noisy", "held", "points"]
+Axis = Literal["auto", "zero", "log2"]
+
+_STEP_FIGURES: dict[str, tuple[str, Style, Axis]] = {
+    "loss_scale": ("Loss scale", "held", "log2"),
+    "grad_norm": ("Gradient norm", "noisy", "auto"),
+    "lr": ("Learning rate", "line", "zero"),
+}
+_THROUGHPUT = "Throughput, examples a second"
+
+
+@dataclass(frozen=True)
+class History:
+    """What a run has recorded, and how it looks beside others."""
+
+    label: str
+    color: str
+    metrics: Metrics
+    timing: Timing
+
+
+def read_history(folder: Path, label: str = "", color: str = COLORS[0]) -> History:
+    return History(label, color, read_metrics(folder / "metrics.jsonl"), read_timing(folder / "timing.jsonl"))
+
+
+def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
+    metrics = history.metrics
+    sources = metrics.phases or {"train": metrics.train}
+    # Validation keeps the second colour, however many phases there are.
+    colors = dict(zip(sources, cycle((COLORS[0], *COLORS[2:-1])), strict=False))
+
+    def traces(field: str, style: Style) -> list[Trace]:
+        return [Trace(name, each[field], colors[name], style) for name, each in sources.items() if field in each]
+
+    def figure(title: str, lines: list[Trace], axis: Axis = "auto", **marks: Any) -> list[Html]:
+        if not lines:
+            return []
+        keys = [(line.color, line.label) for line in lines if len(lines) > 1 or line.label != "train"]
+        keys += [(RED, f"skipped steps ({len(metrics.skipped):,})")] if len(marks.get("skipped", ())) else []
+        keys += [(GREY, "resumed")] if marks.get("restarts") else []
+        return [_figure(title, legend(keys), Html(line_chart(lines, metrics.steps, axis=axis, **marks)))]
+
+    figures = []
+    for field in _metric_names([metrics.validation, *sources.values()]):
+        lines = traces(field, "noisy")
+        if field in metrics.validation:
+            lines.insert(0, Trace("validation", metrics.validation[field], COLORS[1], "points"))
+        figures += figure("Loss", lines, restarts=restarts) if field == "loss" else figure(field, lines)
+    for field, (title, style, axis) in _STEP_FIGURES.items():
+        figures += figure(title, traces(field, style), axis, skipped=metrics.skipped if field == "loss_scale" else ())
+    if len(history.timing.throughput.steps):
+        figures += figure(_THROUGHPUT, [Trace("train", history.timing.throughput, COLORS[0], "noisy")], "zero")
+    return figures + rank_figure("Time by rank", history.timing)
+
+
+def overlay_figures(histories: Sequence[History]) -> list[Html]:
+    last_step = max((history.metrics.steps for history in histories), default=0)
+    skipped = np.concatenate([np.empty(0), *(history.metrics.skipped for history in histories)])
+
+    def figure(title: str, curves: list[Curve | None], style: Style, axis: Axis = "auto") -> list[Html]:
+        lines = [
+            Trace(history.label, curve, history.color, style)
+            for history, curve in zip(histories, curves, strict=True)
+            if curve is not None and len(curve.steps)
+        ]
+        if not lines:
+            return []
+        marked = axis == "log2" and len(skipped) > 0
+        chart = line_chart(lines, last_step, axis=axis, skipped=skipped if marked else None)
+        return [_figure(title, legend([(RED, "skipped in any run")] if marked else []), Html(chart))]
+
+    train = [history.metrics.train for history in histories]
+    validation = [history.metrics.validation for history in histories]
+    figures = figure("Training loss", [each.get("loss") for each in train], "noisy")
+    for field in _metric_names(validation):
+        figures += figure(f"Validation {field}", [each.get(field) for each in validation], "points")
+    for field, (title, style, axis) in _STEP_FIGURES.items():
+        figures += figure(title, [each.get(field) for each in train], style, axis)
+    return figures + figure(_THROUGHPUT, [history.timing.throughput for history in histories], "noisy", "zero")
+
+
+def rank_figure(title: str, timing: Timing) -> list[Html]:
+    busy = timing.seconds["data"] + timing.seconds["compute"]
+    if not len(busy):
+        return []
+    slowest = np.argsort(-busy, kind="stable").tolist()
+    notes = []
+    if len(busy) > 1 and busy.max() > STRAGGLER_RATIO * (usual := np.median(busy[slowest[1:]])) > 0:
+        notes.append(f"Rank {slowest[0]} was busy {busy.max() / usual:.1f} times as long as the others' median.")
+    if len(busy) > MAX_RANKS:
+        notes.append(f"These are the {MAX_RANKS} busiest of {len(busy):,} ranks.")
+    keys = legend((color, part) for part, color in PART_COLORS.items())
+    chart = Html(rank_chart(sorted(slowest[:MAX_RANKS]), timing.seconds))
+    return [_figure(title, keys, chart, *(tag("p", note) for note in notes))]
+
+
+def _metric_names(sources: Sequence[dict[str, Curve]]) -> list[str]:
+    names = dict.fromkeys(["loss", *(name for source in sources for name in source)])
+    return [name for name in names if name not in (*_STEP_FIGURES, "skipped")][: 1 + MAX_METRICS]
+
+
+def _figure(title: str, *children: Html) -> Html:
+    return tag("figure", tag("figcaption", title), *children)

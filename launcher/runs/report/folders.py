@@ -1,0 +1,142 @@
+"""Run and sweep folders, as the rows of a report."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.text import encoding_of
+from launcher.errors import refusal
+from launcher.runs.report.records import Record, is_number
+from launcher.runs.report.settings import flat_settings, override_settings
+
+FORMAT = 1
+UNFINISHED = "unfinished"
+
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run, or a sweep's job, which has `overrides` and may have no folder. `goal` is a metric and its mode."""
+
+    name: str
+    folder: Path | None
+    status: str = UNFINISHED
+    settings: dict[str, str] = field(default_factory=dict)
+    summary: Record = field(default_factory=dict)
+    overrides: dict[str, str] | None = None
+    goal: tuple[str, str] = ("loss", "min")
+    objective: float | None = None
+    metrics: Record = field(default_factory=dict)
+    seconds: float | None = None
+    error: str | None = None
+
+
+def read_folders(folders: Sequence[Path]) -> list[Run]:
+    """One row for each run folder, and one for each job of a sweep folder."""
+    if not folders:
+        raise refusal("a report of no folder", "There is nothing to show.", "Give the folder of a run or a sweep.")
+    unique = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
+    runs = []
+    for folder, name in zip(unique, _short_names(unique), strict=True):
+        if (folder / "sweep.json").is_file():
+            runs += _read_sweep(folder, f"{name}/" if len(unique) > 1 else "")
+        elif any((folder / file).is_file() for file in _RUN_FILES):
+            runs.append(_read_run(folder, name))
+        else:
+            why = f"It holds none of sweep.json, {', '.join(_RUN_FILES)}."
+            raise refusal(
+                f"{folder} is neither a run nor a sweep",
+                why if folder.is_dir() else "There is no such folder.",
+                "Give the folder of a run or a sweep, such as one under outputs/.",
+            )
+    return runs
+
+
+def ranked(runs: list[Run]) -> list[Run]:
+    """Completed runs first, the best on top. Runs with different goals cannot be ranked, and keep their order."""
+    if len({run.goal for run in runs}) != 1:
+        return runs
+    sign = -1 if runs[0].goal[1] == "max" else 1
+    return sorted(runs, key=lambda run: (run.status != "completed", run.objective is None, sign * (run.objective or 0)))
+
+
+def mapping(value: Any) -> Record:
+    return value if isinstance(value, dict) else {}
+
+
+def _short_names(folders: list[Path]) -> list[str]:
+    for depth in range(1, max(len(folder.parts) for folder in folders)):
+        names = ["/".join(folder.parts[-depth:]) for folder in folders]
+        if len(set(names)) == len(names):
+            return names
+    return [str(folder) for folder in folders]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    config, summary = _read_mapping(folder / "config.yaml"), _read_mapping(folder / "summary.json")
+    return Run(
+        name,
+        folder,
+        status=str(summary.get("status", UNFINISHED)),
+        settings=flat_settings(config),
+        summary=summary,
+        goal=_goal(config),
+        metrics=mapping(summary.get("validation")),
+        **_outcome(summary),
+    )
+
+
+def _read_sweep(folder: Path, prefix: str) -> list[Run]:
+    sweep = _read_mapping(folder / "sweep.json")
+    jobs = sweep.get("jobs")
+    if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
+        raise refusal(f"{folder / 'sweep.json'} is damaged", "It holds no list of jobs.", "Run the sweep again.")
+    runs = []
+    for number, job in enumerate(jobs):
+        if job.get("folder") is None:
+            run = Run(f"{prefix}{number}", None)
+        else:
+            run = _read_run(folder / str(job["folder"]), f"{prefix}{job['folder']}")
+        runs.append(
+            replace(
+                run,
+                status=str(job.get("status", UNFINISHED)),
+                overrides=override_settings(map(str, job.get("overrides") or ())),
+                goal=_goal(sweep),
+                metrics=mapping(job.get("metrics")),
+                **_outcome(job),
+            )
+        )
+    return runs
+
+
+def _goal(source: Record) -> tuple[str, str]:
+    objective = mapping(source.get("objective"))
+    return str(objective.get("metric", "loss")), str(objective.get("mode", "min"))
+
+
+def _outcome(source: Record) -> Record:
+    numbers = {key: source[key] if is_number(source.get(key)) else None for key in ("objective", "seconds")}
+    return {**numbers, "error": str(source["error"]) if source.get("error") else None}
+
+
+def _read_mapping(path: Path) -> Record:
+    """A JSON or YAML file. One that is absent or half-written counts as empty, so that the rest still shows."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(encoding_of(raw[:1024]))
+        if path.suffix == ".yaml":
+            return mapping(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        content = mapping(json.loads(text))
+    except (FileNotFoundError, ValueError, yaml.YAMLError):
+        return {}
+    if is_number(content.get("format")) and content["format"] > FORMAT:
+        why = f"This version of the launcher reads format {FORMAT}."
+        raise refusal(f"{path} has format {content['format']}", why, "Upgrade amp-launcher.")
+    return content

@@ -1,0 +1,1 @@
+"""Sweeps: many jobs on a pool of slots, and their results."""
