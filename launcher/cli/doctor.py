@@ -88,7 +88,7 @@ def try_all_reduce(recipe: Any, config: Any, context: Any) -> dict[str, Any]:
     import torch.distributed as dist
 
     value = torch.tensor([context.rank + 1.0], device=context.device)
-    with context.heartbeat:
+    with context.collective:
         dist.all_reduce(value)
     if value.item() != 3 or context.sum([context.rank + 1.0]) != [3]:
         raise ArithmeticError(f"1 + 2 came to {value.item()}")

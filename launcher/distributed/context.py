@@ -9,9 +9,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from launcher.distributed.heartbeat import Heartbeat
+from launcher.distributed import accelerator
+from launcher.distributed.device_wait import DeviceWait
+from launcher.distributed.heartbeat import Heartbeat, HostWait
 from launcher.distributed.shared_memory import SharedMemoryGroup
-from launcher.errors import Refusal, TrainingError, refusal
+from launcher.errors import Refusal, TrainingError
 
 _BOARD_WIDTH = 4096
 
@@ -23,6 +25,10 @@ class Context:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.heartbeat = heartbeat or Heartbeat()
+        # `with context.collective:` goes around each collective on tensors of `device`.
+        self.collective: HostWait | DeviceWait = self.heartbeat.waiting
+        if accelerator.is_gpu(device) and self.size > 1:
+            self.collective = DeviceWait(self.heartbeat.status, device)
         # Host values go through gloo, since NCCL would make each of them a device synchronisation.
         needs_gloo = self.size > 1 and "gloo" not in dist.get_backend()
         self._group: Any = dist.new_group(backend="gloo") if needs_gloo else None
@@ -46,7 +52,7 @@ class Context:
             with np.errstate(all="ignore"):
                 return board.sum(axis=0).tolist()
         summed = torch.tensor(values, dtype=torch.float64)
-        with self.heartbeat:
+        with self.heartbeat.waiting:
             dist.all_reduce(summed, group=self._group)
         return summed.tolist()
 
@@ -54,14 +60,14 @@ class Context:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with self.heartbeat:
+            with self.heartbeat.waiting:
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
     def gather_on_rank_0(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            with self.heartbeat:
+            with self.heartbeat.waiting:
                 dist.gather_object(value, values if self.rank == 0 else None, group=self._group)
         return values if self.rank == 0 else []
 
@@ -74,7 +80,7 @@ class Context:
             except (Refusal, TrainingError) as error:
                 box = [error]
         if self.size > 1:
-            with self.heartbeat:
+            with self.heartbeat.waiting:
                 dist.broadcast_object_list(box, src=0, group=self._group)
         if isinstance(box[0], Refusal | TrainingError):
             raise box[0]
@@ -82,29 +88,13 @@ class Context:
 
     def shared_memory_barrier(self) -> None:
         assert self.shared_memory is not None
-        with self.heartbeat:
+        with self.heartbeat.waiting:
             self.shared_memory.barrier()
 
     def close_shared_memory(self) -> None:
         if self.shared_memory is not None:
             self.shared_memory.close()
             self.shared_memory = None
-
-
-def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
-    """The device type and the slot count that `device` and `slots` come to on this machine."""
-    if kind not in ("auto", "cpu", "cuda"):
-        raise refusal(f"device={kind}", "device is one of auto, cpu, cuda.", "Use one of them.")
-    gpus = torch.cuda.device_count() if kind != "cpu" else 0
-    if gpus == 0 and (kind == "cuda" or slots == "auto"):
-        what = "device=cuda" if kind == "cuda" else "slots=auto"
-        why = "No GPU is visible." if kind != "cpu" else "auto counts GPUs, and this job runs on the CPU."
-        raise refusal(what, why, "Use device=cpu with a number of slots, or check CUDA_VISIBLE_DEVICES.")
-    count = gpus if slots == "auto" else int(slots)
-    if 0 < gpus < count:
-        why = f"Each slot needs a GPU of its own, and {gpus} can be seen."
-        raise refusal(f"slots={count}", why, f"Use slots={gpus}, or device=cpu.")
-    return ("cuda" if gpus else "cpu"), count
 
 
 def connect_store(timeout: float = 3600.0) -> dist.Store | None:
@@ -118,12 +108,11 @@ def open_context(
     kind: str, store: dist.Store | None, heartbeat: Heartbeat | None = None, timeout: float = 3600.0
 ) -> Context:
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
+    device = accelerator.device_of(kind, local_rank)
+    accelerator.set_device(device)
     heartbeat = heartbeat or Heartbeat()
     if store is not None:
-        with heartbeat:
+        with heartbeat.waiting:
             # torchrun keeps one store across restarts, with the addresses of the dead workers in it.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             dist.init_process_group(

@@ -1,43 +1,77 @@
-"""A rank's signs of life, in cells that its launcher can read."""
+"""What a rank is doing, kept in memory that its launcher can read."""
 
+import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-BEATS, WAITING, PATIENT, SIGNAL, TRAINING, COMPILING, CELLS = range(7)
+from typing import Any, ClassVar
 
 
-class Heartbeat:
-    """`with pulse:` marks a wait for other ranks, so that a hang is blamed on the rank that is not waiting."""
+class RankStatus(ctypes.Structure):
+    """The fields that a worker and its agent share. The agent writes `stop_signal`, and the worker writes the rest."""
 
-    def __init__(self, cells: Any = None) -> None:
-        self.cells = [0] * CELLS if cells is None else cells
-        self.waited = 0.0
-        self._since = 0.0
+    beats: int  # grows whenever the rank makes progress
+    waiting_on_host: int  # the main thread is blocked until other ranks arrive
+    waiting_on_device: int  # the GPU has done its own work, and is in a collective
+    long_timeout: int  # above 0 during work that `startup_timeout` limits, and `timeout` does not
+    compiling: int
+    training: int  # there is trained state that a stop should save
+    stop_signal: int
 
-    def beat(self) -> None:
-        self.cells[BEATS] += 1
+    _fields_: ClassVar[Any] = [(name, ctypes.c_int64) for name in __annotations__ if name != "_fields_"]
 
     @property
-    def stop_signal(self) -> int:
-        return self.cells[SIGNAL]
+    def is_waiting(self) -> bool:
+        """Whether the rank waits for other ranks. A hang is blamed on a rank that does not."""
+        return bool(self.waiting_on_host or self.waiting_on_device)
+
+    @property
+    def has_long_timeout(self) -> bool:
+        return bool(self.long_timeout or self.compiling)
+
+    def request_stop(self, number: int) -> None:
+        """Asks the rank to save and stop. The first signal is the one that counts."""
+        self.stop_signal = self.stop_signal or number
+
+
+class HostWait:
+    """A context for code that blocks until other ranks arrive. `seconds` is the total time spent in it."""
+
+    def __init__(self, status: RankStatus) -> None:
+        self._status = status
+        self._since = 0.0
+        self.seconds = 0.0
 
     def __enter__(self) -> None:
-        self.cells[WAITING] = 1
+        self._status.waiting_on_host = 1
         self._since = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self.waited += time.perf_counter() - self._since
-        self.cells[WAITING] = 0
-        self.cells[BEATS] += 1
+        self.seconds += time.perf_counter() - self._since
+        self._status.waiting_on_host = 0
+        self._status.beats += 1
+
+
+class Heartbeat:
+    """A worker's side of its `RankStatus`."""
+
+    def __init__(self, status: RankStatus | None = None) -> None:
+        self.status = RankStatus() if status is None else status
+        self.waiting = HostWait(self.status)
+
+    def beat(self) -> None:
+        self.status.beats += 1
+
+    @property
+    def stop_signal(self) -> int:
+        return self.status.stop_signal
 
     @contextmanager
     def long_timeout(self) -> Iterator[None]:
-        """Marks work that is under `startup_timeout`, not `timeout`."""
-        self.cells[PATIENT] += 1
+        """Marks work that `startup_timeout` limits, and `timeout` does not."""
+        self.status.long_timeout += 1
         try:
             yield
         finally:
             self.beat()
-            self.cells[PATIENT] -= 1
+            self.status.long_timeout -= 1

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from launcher.distributed.context import Context, choose_device, connect_store, open_context
+from launcher.distributed.accelerator import choose_device
+from launcher.distributed.context import Context, connect_store, open_context
 
 
 class Team:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from launcher.config.cluster import Cluster
 from launcher.config.schema import Config
 from launcher.distributed.context import Context, connect_store, open_context
-from launcher.distributed.heartbeat import BEATS, COMPILING, PATIENT, SIGNAL, WAITING, Heartbeat
+from launcher.distributed.heartbeat import Heartbeat
 from launcher.errors import Problem, Refusal, refusal
 from launcher.launch import network
 from launcher.launch.cores import threads_per_slot
@@ -48,9 +48,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
     started, heartbeat = time.monotonic(), Heartbeat()
     config = place(plan.config)
     with ExitStack() as stack:
-        stack.enter_context(
-            catching_stops(lambda number: heartbeat.cells.__setitem__(SIGNAL, heartbeat.stop_signal or number))
-        )
+        stack.enter_context(catching_stops(heartbeat.status.request_stop))
         store = _connect(config, cluster, stack)
         context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
         config, held = _share_folder(config, context, cluster, store)
@@ -193,16 +191,16 @@ def _looking_on(monitor: RunMonitor, heartbeat: Heartbeat, rank: int, err: TextI
             if rank == 0:
                 sys.stdout.flush()
                 monitor.update()
-            beats, quiet = heartbeat.cells[BEATS], quiet + 0.25 if beats == heartbeat.cells[BEATS] else 0.0
+            beats, quiet = heartbeat.status.beats, quiet + 0.25 if beats == heartbeat.status.beats else 0.0
             stopping += 0.25 if heartbeat.stop_signal else 0.0
             if stopping > config.grace_seconds:
                 os._exit(128 + heartbeat.stop_signal)
-            limit = config.startup_timeout if heartbeat.cells[PATIENT] or heartbeat.cells[COMPILING] else config.timeout
+            limit = config.startup_timeout if heartbeat.status.has_long_timeout else config.timeout
             # The rank that is behind goes first, and so is the one that is named.
-            if quiet > limit + 5 * heartbeat.cells[WAITING]:
-                state = "has waited for another rank" if heartbeat.cells[WAITING] else "is behind: no progress"
+            if quiet > limit + 5 * heartbeat.status.is_waiting:
+                state = "has waited for another rank" if heartbeat.status.is_waiting else "is behind: no progress"
                 print(f"Rank {rank} {state} for {limit:g} seconds.", file=err, flush=True)
-                if not heartbeat.cells[WAITING]:
+                if not heartbeat.status.is_waiting:
                     faulthandler.dump_traceback(err)
                 os._exit(1)
 

@@ -1,6 +1,7 @@
 """What runs in the fork server's children that hold the user's code: the check, a recipe's worker, and a script."""
 
 import atexit
+import ctypes
 import faulthandler
 import gc
 import mmap
@@ -19,7 +20,7 @@ import torch
 
 from launcher.config.targets import load_target
 from launcher.distributed.context import connect_store, open_context
-from launcher.distributed.heartbeat import CELLS, COMPILING, PATIENT, SIGNAL, Heartbeat
+from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
@@ -66,17 +67,17 @@ def count_gpus(channel: Connection, _: Sequence[int]) -> None:
 
 def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
     rank, local_rank, config = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), plan.config
-    heartbeat = Heartbeat(memoryview(mmap.mmap(fds[0], 0)).cast("q")[local_rank * CELLS : (local_rank + 1) * CELLS])
+    heartbeat = Heartbeat(RankStatus.from_buffer(mmap.mmap(fds[0], 0), local_rank * ctypes.sizeof(RankStatus)))
     faulthandler.register(STACK_SIGNAL, fds[1])
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda caught, _: heartbeat.cells.__setitem__(SIGNAL, heartbeat.stop_signal or caught))
+        signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
     _start(rank, threads)
     watch_compiler(heartbeat)
     try:
         # The agent decides what is a hang, and must do so before the process group does.
         patience = max(config.timeout, config.startup_timeout) * 2 + 60
         with heartbeat.long_timeout():
-            heartbeat.cells[PATIENT] -= 1  # The agent set it, for the time until here.
+            heartbeat.status.long_timeout -= 1  # The agent set it, for the time until here.
             recipe = build_recipe(config, plan.given_recipe())
             context = open_context(config.device, connect_store(patience), heartbeat, patience)
         fields = load_target(plan.task)(recipe, config, context, *plan.arguments)
@@ -127,7 +128,7 @@ def ending_of(fields: dict[str, Any]) -> ExitStatus:
 def watch_compiler(heartbeat: Heartbeat) -> None:
     def mark(compiling: int) -> None:
         heartbeat.beat()
-        heartbeat.cells[COMPILING] = compiling
+        heartbeat.status.compiling = compiling
 
     on_compiling(lambda: mark(1), lambda: mark(0))
 

@@ -51,7 +51,7 @@ class BufferSync:
             now = self._now()
             raw = [buffer.detach().reshape(-1).view(torch.uint8) for buffer in now]
             packed = torch.cat(raw)
-            with self._context.heartbeat:
+            with self._context.collective:
                 dist.broadcast(packed, 0)
             if self._context.rank:
                 pieces = packed.split([len(piece) for piece in raw])
@@ -61,7 +61,7 @@ class BufferSync:
         rows = [torch.stack(self._changes)]
         if self._context.size > 1:
             mine, rows = rows[0], [torch.empty_like(rows[0]) for _ in range(self._context.size)]
-            with self._context.heartbeat:
+            with self._context.collective:
                 dist.all_gather(rows, mine)
         total = torch.zeros_like(self._changes[0])
         for change in torch.stack(rows, dim=1).flatten(0, 1):

@@ -58,7 +58,7 @@ class DdpReducer:
         self._local_norms: dict[int, torch.Tensor] = {}
         self._nothing = torch.zeros((), device=context.device)
         self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression else None
-        with context.heartbeat:
+        with context.collective:
             self._ddp = DistributedDataParallel(
                 _Anchor(parameters), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
             )
@@ -74,7 +74,7 @@ class DdpReducer:
             index = self._index[id(parameter)]
             self._used[index], self._local_norms[index] = parameter.grad is not None, norm
         if bucket.is_last():
-            self._context.heartbeat.__enter__()
+            self._context.collective.__enter__()
         if self._compress is not None:
             return self._compress(None, bucket).then(lambda done: done.value().mul_(self._context.size))
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
@@ -89,7 +89,7 @@ class DdpReducer:
             loss = None
         if last:
             self._ddp(self._nothing if loss is None else loss).backward()
-            self._context.heartbeat.__exit__()
+            self._context.collective.__exit__()
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
         self._gradients: Gradients = [parameter.grad for parameter in self._parameters]

@@ -96,7 +96,7 @@ class FlatReducer:
             elif self._ordered:
                 self._fold(flat.total, self._gather(flat.mine))
             elif self._context.size > 1:
-                with self._context.heartbeat:
+                with self._context.collective:
                     dist.all_reduce(flat.mine)
         self._sums += 1
 
@@ -104,7 +104,7 @@ class FlatReducer:
         if self._context.size == 1:
             return [mine]
         rows = [torch.empty_like(mine) for _ in range(self._context.size)]
-        with self._context.heartbeat:
+        with self._context.collective:
             dist.all_gather(rows, mine)
         return rows
 

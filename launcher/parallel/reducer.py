@@ -54,7 +54,7 @@ def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
 
 def broadcast_shares(weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]], context: Context) -> None:
     spans = [(rank, span) for rank, share in enumerate(shares) for span in share]
-    with context.heartbeat:
+    with context.collective:
         for work in [dist.broadcast(span.of(weights[span.index]), rank, async_op=True) for rank, span in spans]:
             work.wait()
 

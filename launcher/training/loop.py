@@ -16,7 +16,6 @@ from launcher.config.period import parse_period
 from launcher.config.schema import Config
 from launcher.data.loader import Position, Step
 from launcher.distributed.context import Context
-from launcher.distributed.heartbeat import TRAINING
 from launcher.errors import TrainingError, nearest
 from launcher.lifetime import STOP_SIGNALS
 from launcher.runs import folder as files
@@ -129,7 +128,7 @@ class Loop:
         return self._standing.validations_since_best >= (self._config.early_stop.patience or math.inf)
 
     def run(self) -> Record:
-        self._context.heartbeat.cells[TRAINING] = 1
+        self._context.heartbeat.status.training = 1
         signal = self._validate(scheduled=True) if self._standing.validation_owed else 0
         signal = signal or self._train()
         self._add_timing()

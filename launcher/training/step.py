@@ -165,8 +165,7 @@ def _agree(
     rig: Rig, tally: MetricSums, norms: list[torch.Tensor], used: list[bool], fits: bool, riders: Riders
 ) -> _Agreed:
     """The one small all-reduce from which every decision comes. An overflow on any rank makes its norm non-finite."""
-    with rig.context.heartbeat:
-        square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in tally.settle(norms))
+    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in tally.settle(norms))
     while True:
         names = rig.metric_names
         sums = [value for name in names for value in tally.sums.get(name, (0.0, 0))]

@@ -23,7 +23,7 @@ class Stopwatch:
         self.restart()
 
     def restart(self) -> None:
-        self._last, self._waited = time.perf_counter(), self._context.heartbeat.waited
+        self._last, self._waited = time.perf_counter(), self._context.heartbeat.waiting.seconds
 
     def loaded(self) -> None:
         self._book(0)

@@ -96,7 +96,7 @@ class Weights:
         for name, tensor in tensors.items():
             if len({prints[name] for _, prints in reports}) > 1:
                 packed = tensor.contiguous()
-                with self._context.heartbeat:
+                with self._context.collective:
                     dist.broadcast(packed.view(-1).view(torch.uint8), 0)
                 tensor.copy_(packed)
 

@@ -23,7 +23,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTime
 
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
-from launcher.distributed.context import choose_device
+from launcher.distributed.accelerator import choose_device
 from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.elastic.nodes import Nodes, remove_proof

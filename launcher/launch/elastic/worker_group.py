@@ -1,5 +1,6 @@
 """The workers of one node in one round: starting them, and telling which of them is at fault."""
 
+import ctypes
 import mmap
 import os
 import signal
@@ -10,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from launcher.distributed.heartbeat import BEATS, CELLS, COMPILING, PATIENT, SIGNAL, TRAINING, WAITING
+from launcher.distributed.heartbeat import RankStatus
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
@@ -32,13 +33,13 @@ class NodeWorkers:
         self._stacks = {rank: _nameless_file() for rank in environments}
         self.children: dict[int, Child] = {}
         shared = _nameless_file()
-        os.ftruncate(shared, len(environments) * CELLS * 8)
-        cells = memoryview(mmap.mmap(shared, 0)).cast("q")
-        self._cells = {rank: cells[place * CELLS : (place + 1) * CELLS] for place, rank in enumerate(environments)}
+        layout = RankStatus * len(environments)
+        os.ftruncate(shared, ctypes.sizeof(layout))
+        self._status = dict(zip(environments, layout.from_buffer(mmap.mmap(shared, 0)), strict=True))
         threads = threads_per_slot(len(environments))
         entry = f"launcher.launch.worker:{'run_script' if self._is_script else 'work'}"
         for rank, environment in environments.items():
-            self._cells[rank][PATIENT] = 1
+            self._status[rank].long_timeout = 1
             path = log_path(self._folder, rank)
             with writing(path), path.open("ab", buffering=0) as log:
                 if log.tell():
@@ -74,29 +75,26 @@ class NodeWorkers:
     def _running(self) -> list[int]:
         return [rank for rank in self.children if rank not in self._endings]
 
-    def _any(self, cell: int) -> int:
-        return max(cells[cell] for cells in self._cells.values())
-
     @property
     def beats(self) -> int:
-        return sum(cells[BEATS] for cells in self._cells.values())
+        return sum(status.beats for status in self._status.values())
 
     @property
     def is_patient(self) -> bool:
         """Whether a worker is at something that comes under `startup_timeout`."""
-        return bool(self._any(PATIENT) or self._any(COMPILING))
+        return any(status.has_long_timeout for status in self._status.values())
 
     @property
     def has_work_to_save(self) -> bool:
-        return self._is_script or bool(self._any(TRAINING))
+        return self._is_script or any(status.training for status in self._status.values())
 
     @property
     def stop_signal(self) -> int:
-        return self._any(SIGNAL)
+        return max(status.stop_signal for status in self._status.values())
 
     def ask_to_stop(self, number: int) -> None:
-        for rank, cells in self._cells.items():
-            cells[SIGNAL] = cells[SIGNAL] or number
+        for rank, status in self._status.items():
+            status.request_stop(number)
             if self._is_script:
                 self.children[rank].signal(number)
 
@@ -111,7 +109,7 @@ class NodeWorkers:
 
     def behind(self) -> list[int]:
         """The ranks that others wait for."""
-        return self.frozen() or [rank for rank in self._running() if not self._cells[rank][WAITING]]
+        return self.frozen() or [rank for rank in self._running() if not self._status[rank].is_waiting]
 
     def stack(self, rank: int) -> str:
         """Where the rank's main thread is, if it can tell. The other ranks are killed, since it may wake."""
