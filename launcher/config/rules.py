@@ -56,7 +56,7 @@ _SCALE = Range("a number from 1e-30 to 1e30", lambda value: 1e-30 <= value <= 1e
 _PERIOD = Range("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
 
 CHOICES: dict[str, tuple[str, ...]] = {
-    "device": ("auto", "cpu", "cuda"),
+    "device": ("auto", "cpu", "cuda", "simulated"),
     "amp.level": LEVELS,
     "amp.dtype": DTYPES,
     "amp.precision_mode": tuple(MODES),
@@ -102,6 +102,7 @@ RANGES: dict[str, Range] = {
     "startup_timeout": _SECONDS,
     "grace_seconds": Range("a number of seconds from 0 to 10,000,000", lambda value: 0 <= value <= 1e7),
     "bucket_mb": Range("a number above 0, up to 100,000", lambda value: 0 < value <= 1e5),
+    "simulated_memory_gb": Range("a number above 0, up to 1,000,000", lambda value: 0 < value <= 1e6),
 }
 
 PATHS = ("script", "init_from", "resume")
@@ -196,7 +197,7 @@ RULES = (
         ("sync_batchnorm", "device"),
         lambda c: c.sync_batchnorm and c.device == "cpu",
         "PyTorch's synchronised BatchNorm runs on CUDA only.",
-        "Use sync_batchnorm=false, or device=cuda.",
+        "Use sync_batchnorm=false, or device=cuda or device=simulated.",
     ),
     Rule(
         "sync-batchnorm-idle",

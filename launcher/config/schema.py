@@ -110,13 +110,14 @@ class Config:
     gradient_compression: str | None = None
     bucket_mb: float = 25.0
     compile: bool = False
-    tf32: bool = False
+    tf32: bool | None = None
     profile: bool = False
 
     logger: dict[str, Any] = field(default_factory=dict)
     report: bool = True
     rules: str = "native"
     determined: str | None = None
+    simulated_memory_gb: float = 80.0
 
     @property
     def node_range(self) -> tuple[int, int]:

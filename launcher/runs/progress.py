@@ -24,13 +24,15 @@ def count(number: int, noun: str) -> str:
 def describe_job(config: Config) -> str:
     dtype = dtype_of(config.amp)
     slots = count(int(config.slots or 1), "slot") + (f" a node, nodes={config.nodes}" if config.nodes != 1 else "")
+    simulated = config.device == "simulated"
     if config.script:
-        return f"Running {Path(config.script).name} on {slots}."
+        return f"Running {Path(config.script).name} on {slots}{', simulated GPUs' if simulated else ''}."
+    device = "simulated GPUs" if simulated else config.device
     precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
     batch = f"effective batch {config.effective_batch}"
     if config.aggregation_frequency > 1:
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
-    return f"Training {split_target(config.recipe['_target_'])[1]} on {slots}, {config.device}, {precision}, {batch}."
+    return f"Training {split_target(config.recipe['_target_'])[1]} on {slots}, {device}, {precision}, {batch}."
 
 
 def describe_metrics(record: Record) -> str:

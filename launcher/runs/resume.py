@@ -25,6 +25,7 @@ _FREE = (
     *("slots", "nodes", "rendezvous", "run_dir", "resume", "init_from", "max_length.*", "max_restarts", "timeout"),
     *("grace_seconds", "checkpoint.*", "validate.*", "early_stop.*", "loader.*", "amp.max_skips", "exchange"),
     *("shard_optimizer", "bucket_mb", "profile", "logger.*", "report", "rules", "determined", "startup_timeout"),
+    "simulated_memory_gb",
 )
 
 
@@ -133,6 +134,8 @@ def carry_over(earlier: Config, config: Config, tell: Callable[[str], None]) -> 
         old, new = before.get(key), now.get(key)
         unused = key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
         if old == new or unused or _matches(key, _FREE) or (key == "device" and "auto" in (old, new)):
+            continue
+        if key == "tf32" and not (old or new):
             continue
         if _matches(key, _NOTED) or _is_moved_file(key, old, new):
             tell(f"{key} was {show(old)} and is now {show(new)}, so this may not be the unbroken run to the bit.")

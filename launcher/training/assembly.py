@@ -176,7 +176,7 @@ def _check_phases(phases: Any) -> list[Phase]:
 
 def _set_up_torch(config: Config, device: torch.device) -> None:
     if device.type == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = bool(config.tf32)
     if config.reproducible:
         # The number of threads changes the order of sums, and it would follow the slots.
         torch.set_num_threads(1)

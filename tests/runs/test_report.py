@@ -115,6 +115,23 @@ def test_a_run_shows_its_curves_straggler_restarts_config_and_versions(tmp_path)
     assert not re.search(r"<script|<link|\b(src|href|id)=|url\(|@import", page.source)
 
 
+def test_simulated_gpus_are_named_and_their_times_are_not_given_as_a_gpus(tmp_path):
+    calls = {"launches": 1234, "syncs": 1, "collectives": 2}
+    run = make_run(tmp_path / "fake", device="simulated", device_calls=calls, sync_lines=["net.py:12", MARKUP])
+    text = Page(run).text
+    for expected in ("simulated GPUs", "CPU times, not a GPU's", "launches 1,234", "syncs 1", "net.py:12", MARKUP):
+        assert expected in text
+    other = make_run(tmp_path / "other")
+    assert not re.search("simulated|Device calls", Page(other).text)
+    assert "On simulated GPUs: fake. " in Page(run, other).text
+
+    sweep = make_sweep(tmp_path / "sweep")
+    assert "simulated" not in Page(sweep).text
+    for config in sweep.glob("*/config.yaml"):
+        config.write_text("device: simulated")
+    assert re.search("These runs used simulated GPUs.*CPU times", Page(sweep).text)
+
+
 def test_a_live_run_shows_all_but_its_half_written_line(tmp_path):
     run = make_run(tmp_path / "run", status=None)
     write_lines(run / "metrics.jsonl", learning(60, 1.0))

@@ -36,6 +36,10 @@ class Run:
     seconds: float | None = None
     error: str | None = None
 
+    @property
+    def is_simulated(self) -> bool:
+        return "simulated" in (self.summary.get("device"), self.settings.get("device"))
+
 
 def read_folders(folders: Sequence[Path]) -> list[Run]:
     """One row for each run folder, and one for each job of a sweep folder."""

@@ -14,6 +14,7 @@ h1{font-size:22px;margin:0;overflow-wrap:anywhere}h2{font-size:16px;margin:26px 
 p{margin:6px 0 12px;color:var(--soft);overflow-wrap:anywhere}
 figure,pre,.tile,.table{background:var(--card);border:1px solid var(--rule);border-radius:8px;margin:0}
 pre{padding:12px 14px;white-space:pre-wrap;overflow-wrap:anywhere;font-size:12px;margin-bottom:8px}
+.notice{padding:8px 14px;border-radius:8px;background:#ee8a1d40;color:var(--ink)}
 .tiles{display:flex;flex-wrap:wrap;gap:10px;margin:14px 0}
 .tile{padding:8px 14px;flex:1 1 auto;color:var(--soft);font-size:12px;overflow-wrap:anywhere}
 .tile b{display:block;font-size:19px;font-weight:600;color:var(--ink)}

@@ -24,6 +24,7 @@ MAX_LOGS, LOG_LINES = 8, 20
 _NOT_METRICS = ("kind", "step", "count")
 # These differ between any two runs, and say nothing about them.
 _PLACES = ("run_dir", "resume")
+_CPU_TIMES = "The arithmetic ran on the CPU, so times and throughput are CPU times, not a GPU's."
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -62,6 +63,8 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
     facts = {**(starts[-1] if starts else {}), **run.summary}
     yield tag("h1", run.name, " ", badge(run.status))
     yield tag("p", _headline(run, facts))
+    if run.is_simulated:
+        yield tag("p", f"This run used simulated GPUs. {_CPU_TIMES}", kind="notice")
     if run.status == UNFINISHED:
         yield tag("p", "There is no summary.json: the run is live, or its launcher was killed.")
     yield tiles(_totals(run, facts, history, events))
@@ -72,6 +75,7 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
         yield tag("div", *figures, kind="charts")
     if overflow := history.metrics.last_overflow:
         yield section("The last skipped step", pairs({"step": overflow.get("step"), **_listed(overflow["overflow"])}))
+    yield from _device_calls(run.summary)
     if run.status == "failed" or not figures:
         yield from _log_ends(folder)
     if events:
@@ -105,6 +109,13 @@ def _totals(run: Run, facts: Record, history: History, events: list[Record]) -> 
         totals["loss scale"] = facts.get("loss_scale")
     totals["restarts"] = sum(event.get("kind") == "restart" for event in events) if events else facts.get("restarts")
     return {**totals, "time": duration(run.seconds)}
+
+
+def _device_calls(summary: Record) -> Iterator[Html]:
+    if calls := mapping(summary.get("device_calls")):
+        yield section("Device calls per step", tiles(calls))
+    if (lines := summary.get("sync_lines")) and isinstance(lines, list):
+        yield section("Lines of your code that wait for the device", tag("pre", "\n".join(map(str, lines))))
 
 
 def _metric_names(validations: list[Record]) -> list[str]:
@@ -155,6 +166,10 @@ def _comparison_page(title: str, cells: list[Run]) -> Iterator[Html]:
 
     yield tag("h1", title)
     yield tag("p", " · ".join(f"{count} {status}" for status, count in Counter(run.status for run in cells).items()))
+    if simulated := [run.name for run in runs if run.is_simulated]:
+        everywhere = all(run.is_simulated for run in runs if run.settings or run.summary)
+        which = "These runs used simulated GPUs" if everywhere else f"On simulated GPUs: {', '.join(simulated)}"
+        yield tag("p", f"{which}. {_CPU_TIMES}", kind="notice")
     if runs:
         yield _ranking(runs, ["run", *varied], [[name(run), *overrides(run)] for run in runs])
     if figures := overlay_figures(list(histories.values())):
