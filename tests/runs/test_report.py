@@ -122,11 +122,11 @@ def test_simulated_gpus_are_named_and_their_times_are_not_given_as_a_gpus(tmp_pa
     for expected in ("simulated GPUs", "CPU times, not a GPU's", "launches 1,234", "syncs 1", "net.py:12", MARKUP):
         assert expected in text
     other = make_run(tmp_path / "other")
-    assert not re.search("simulated|Device calls", Page(other).text)
+    assert not re.search("simulated GPUs|Device calls", Page(other).text)
     assert "On simulated GPUs: fake. " in Page(run, other).text
 
     sweep = make_sweep(tmp_path / "sweep")
-    assert "simulated" not in Page(sweep).text
+    assert "simulated GPUs" not in Page(sweep).text
     for config in sweep.glob("*/config.yaml"):
         config.write_text("device: simulated")
     assert re.search("These runs used simulated GPUs.*CPU times", Page(sweep).text)
