@@ -56,7 +56,7 @@ class Checkpoints:
     def read_latest(self, tell: Callable[[str], None]) -> Saved | None:
         def choose() -> Path | None:
             checkpoints.remove_partial(self._folder)
-            if path := checkpoints.latest_sound(self._folder, tell):
+            if path := checkpoints.latest_intact(self._folder, tell):
                 checkpoints.set_aside_later(path)
             return path
 

@@ -1,6 +1,6 @@
 """`python -m launcher check`: every refusal that a job would meet before its model is built, and nothing else."""
 
-from launcher.cli.options import Parser, compose_aloud
+from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.launch.forkserver.client import start_shared_server
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser("check", "Checks a job, or with -m every cell of a sweep, without running it.")
     parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep")
     flags, request = parser.parse_job(arguments)
-    if flags.multirun or (composed := compose_aloud(request)).multirun:
+    if flags.multirun or (composed := compose_and_print_notes(request)).multirun:
         from launcher.sweep.sweep import run_sweep
 
         return run_sweep(request, check_only=True)

@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from launcher.cli.options import Parser, compose_aloud
+from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.compose.composer import Request
-from launcher.config.compose.layers import as_chosen
+from launcher.config.compose.layers import without_derived_values
 from launcher.errors import refusal
 from launcher.launch.forkserver.client import ForkServer, start_shared_server
 from launcher.launch.plan import Plan
@@ -61,7 +61,7 @@ def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
         name = f"[{' '.join(variant.split()) or 'as given'}]"
         while name in plans:
             name += "'"
-        plans[name] = Plan(compose_aloud(replace(request, overrides=[*request.overrides, *own])).config)
+        plans[name] = Plan(compose_and_print_notes(replace(request, overrides=[*request.overrides, *own])).config)
     return plans
 
 
@@ -75,7 +75,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
 
     against, recording = flags.against and Recorded(flags.against), flags.save and Recording(flags.save)
     if against and not (flags.variant or request.overrides or request.config_name):
-        plans = _plans([""], replace(request, layers=[as_chosen(asdict(against.config))]))
+        plans = _plans([""], replace(request, layers=[without_derived_values(asdict(against.config))]))
     freely = flags.rtol is not None or flags.atol is not None
     has_length = any("max_length" in text for text in [*request.overrides, *flags.variant])
     terms = Terms(

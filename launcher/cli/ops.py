@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from launcher.cli.ops_table import print_lists, print_trace
-from launcher.cli.options import Parser, compose_aloud
+from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser("ops", "Runs one micro-batch and prints its ops by module, with their dtypes and magnitudes.")
     parser.add_argument("--all", action="store_true", help="print the four op lists instead")
     flags, request = parser.parse_job(arguments)
-    config = compose_aloud(request).config
+    config = compose_and_print_notes(request).config
     if flags.all:
         print_lists(config.amp)
         return 0

@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         return flags, Request(flags.overrides, flags.config_dir, flags.config_name, arguments[cut + 1 :], (), cluster)
 
 
-def compose_aloud(request: Request) -> Composed:
+def compose_and_print_notes(request: Request) -> Composed:
     composed = compose(request)
     for note in composed.notes if not request.cluster.rank else ():
         print(note, file=sys.stderr)

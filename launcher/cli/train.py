@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 import launcher
-from launcher.cli.options import Parser, compose_aloud
+from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.compose.composer import (
     Request,
     compose,
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
         return 0
     if not flags.multirun and "hydra.mode=MULTIRUN" not in request.overrides:
         try:
-            composed = compose_aloud(request)
+            composed = compose_and_print_notes(request)
         except Refusal:
             if not request.cluster.local_rank:
                 raise

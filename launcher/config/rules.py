@@ -112,7 +112,7 @@ def _many_slots(config: Config) -> bool:
     return config.node_range[1] > 1 or (isinstance(config.slots, int) and config.slots > 1)
 
 
-def needs_own_buffers(config: Config) -> bool:
+def needs_flat_buffers(config: Config) -> bool:
     """Whether the job needs something that DistributedDataParallel cannot do."""
     return config.amp.level == "O2" or config.reproducible or config.micro_batch_size == "auto"
 
@@ -224,14 +224,14 @@ RULES = (
     Rule(
         "ddp-cannot",
         ("exchange", "amp.level", "reproducible", "micro_batch_size"),
-        lambda c: c.exchange == "ddp" and needs_own_buffers(c),
+        lambda c: c.exchange == "ddp" and needs_flat_buffers(c),
         "DDP cannot hold O2's fp32 gradients, sum in a fixed order, or recover from running out of memory.",
         "Use exchange=auto.",
     ),
     Rule(
         "compression-ddp",
         ("gradient_compression", "exchange", "amp.level", "micro_batch_size"),
-        lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or needs_own_buffers(c)),
+        lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or needs_flat_buffers(c)),
         "Compression is a DDP hook for fp32 gradients, and this job does not exchange those through DDP.",
         "Use gradient_compression=null, or exchange=auto at O0 or O1 with a fixed micro_batch_size.",
     ),

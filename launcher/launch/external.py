@@ -31,7 +31,7 @@ from launcher.lifetime import catching_stops
 from launcher.runs.folder import log_path
 from launcher.runs.follow import START_MARK
 from launcher.runs.progress import Display, Silent
-from launcher.runs.resume import HeldFolder, take_folder
+from launcher.runs.resume import LockedFolder, take_folder
 from launcher.training.build import build_recipe
 from launcher.training.loop import run_recipe
 
@@ -104,7 +104,7 @@ def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store |
 
 def _share_folder(
     config: Config, context: Context, cluster: Cluster, store: dist.Store | None
-) -> tuple[Config, HeldFolder | None]:
+) -> tuple[Config, LockedFolder | None]:
     held = None
 
     def take() -> tuple[Config, str]:

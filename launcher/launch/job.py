@@ -17,9 +17,9 @@ from launcher.launch.forkserver.client import Child, ForkServer
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops
-from launcher.runs.follow import Echo, Tail
+from launcher.runs.follow import LogReader, Tail
 from launcher.runs.progress import Silent
-from launcher.runs.resume import HeldFolder, take_folder
+from launcher.runs.resume import LockedFolder, take_folder
 
 POLL_SECONDS = 0.2
 STOPPING = "Stopping after this step. A second Ctrl-C stops at once, without saving."
@@ -36,7 +36,7 @@ class Job:
         self._started = time.monotonic()
         self.caught: list[int] = []  # the stop signals that this process got during `run`
         self._monitor: RunMonitor | None = None
-        self._held: HeldFolder | None = None
+        self._held: LockedFolder | None = None
         self._agent: Child | None = None
         self._stopping: tuple[int, float] | None = None
         with ExitStack() as stack:
@@ -44,7 +44,7 @@ class Job:
             if self._claim:
                 stack.callback(self._claim.close)
             self._agent_output, self._prepare_output = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-            self._prepare_echo = Echo(self._prepare_output.fileno())
+            self._prepare_echo = LogReader(self._prepare_output.fileno())
             if self._claim or not plan.config.rendezvous:
                 self._held = take_folder(plan.config, display.warn)
                 self._plan = replace(plan, config=self._held.config)

@@ -18,8 +18,8 @@ from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints
-from launcher.runs.follow import Echo, Follower
-from launcher.runs.loggers.forwarding import Loggers
+from launcher.runs.follow import Follower, LogReader
+from launcher.runs.loggers.forwarding import LoggerThread
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics
 
 
@@ -65,8 +65,8 @@ class RunMonitor:
         self.folder, self.config = Path(str(config.run_dir)), config
         self._display, self.is_owner, self._started = display, owner, started
         self._follower = Follower(self.folder)
-        self._echoes: dict[int, Echo] = {}
-        self._loggers: Loggers | None = None
+        self._echoes: dict[int, LogReader] = {}
+        self._loggers: LoggerThread | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self.restarts = 0
 
@@ -80,7 +80,7 @@ class RunMonitor:
         self._world_size = world_size
         for rank in ranks:
             if rank not in self._echoes and (rank == 0 or self.config.script):
-                self._echoes[rank] = Echo(files.log_path(self.folder, rank))
+                self._echoes[rank] = LogReader(files.log_path(self.folder, rank))
         if self.is_owner and self.config.script:
             (self.folder / files.SUMMARY).unlink(missing_ok=True)
 
@@ -94,7 +94,7 @@ class RunMonitor:
 
     def _log(self, record: files.Record) -> None:
         if self._loggers is None:
-            self._loggers = Loggers(self.config.logger, self.folder, asdict(self.config), self._display.warn)
+            self._loggers = LoggerThread(self.config.logger, self.folder, asdict(self.config), self._display.warn)
         self._loggers.log(record)
 
     def _tell(self, record: files.Record) -> None:

@@ -25,7 +25,7 @@ from launcher.errors import refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
 from launcher.lifetime import STOP_SIGNALS
-from launcher.precision.levels import settle
+from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import loop as loop  # loaded here, so that the fork server has it
@@ -44,7 +44,7 @@ def check_recipe(plan: Plan) -> Recipe:
         raise refusal("sync_batchnorm=true", why, "Use sync_batchnorm=false.")
     recipe = build_recipe(config, plan.given_recipe())
     optimizer_class(config)
-    settle(config.amp, torch.device(config.device))
+    resolve_amp(config.amp, torch.device(config.device))
     return recipe
 
 

@@ -48,7 +48,7 @@ def choose_dtype(amp: AMPConfig, device: torch.device) -> AMPConfig:
     return amp if amp.dtype else dataclasses.replace(amp, dtype="bf16" if native_dtypes(device)["bf16"] else "fp16")
 
 
-def settle(amp: AMPConfig, device: torch.device) -> AMPConfig:
+def resolve_amp(amp: AMPConfig, device: torch.device) -> AMPConfig:
     """`amp` with nothing left open. Refuses what this device or this torch cannot do."""
     amp = choose_dtype(amp, device)
     if not casts(amp):
@@ -89,7 +89,7 @@ class Precision:
     """
 
     def __init__(self, amp: AMPConfig, device: torch.device) -> None:
-        self.amp = settle(amp, device)
+        self.amp = resolve_amp(amp, device)
         self.device = device
         self.dtype_name = dtype_of(self.amp)
         self.dtype = TORCH_DTYPES[self.dtype_name]

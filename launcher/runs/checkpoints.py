@@ -48,7 +48,7 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def latest_sound(folder: Path, tell: Callable[[str], None]) -> Path | None:
+def latest_intact(folder: Path, tell: Callable[[str], None]) -> Path | None:
     """The latest checkpoint that is whole, or None if there are none at all. Damaged ones are named."""
     damaged: list[str] = []
     for checkpoint in list_checkpoints(folder).values():

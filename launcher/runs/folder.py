@@ -137,7 +137,7 @@ def read_json(path: Path) -> Record:
     return value
 
 
-class Journal:
+class JsonLinesWriter:
     """A JSON Lines file that is appended to a line at a time, so that a reader is never behind."""
 
     def __init__(self, path: Path) -> None:
@@ -160,7 +160,7 @@ class Journal:
 
 
 def add_event(folder: Path, kind: str, **fields: Any) -> None:
-    journal = Journal(folder / EVENTS)
+    journal = JsonLinesWriter(folder / EVENTS)
     try:
         journal.add({"kind": kind, "time": round(time.time(), 3), **fields})
     finally:

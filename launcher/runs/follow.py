@@ -35,7 +35,7 @@ class Tail:
                 yield from data[:end].removesuffix(b"\n").split(b"\n")
 
 
-class Echo:
+class LogReader:
     """A log's new lines, as a terminal would leave them."""
 
     def __init__(self, source: Path | int, prefix: str = "") -> None:

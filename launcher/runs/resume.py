@@ -30,7 +30,7 @@ _FREE = (
 
 
 @dataclass
-class HeldFolder:
+class LockedFolder:
     """A locked run folder, and the config that is to run in it."""
 
     config: Config
@@ -90,7 +90,7 @@ def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
     return carry_over(earlier, config, tell) if saved or (source / MODEL).exists() else config
 
 
-def take_folder(config: Config, tell: Callable[[str], None]) -> HeldFolder:
+def take_folder(config: Config, tell: Callable[[str], None]) -> LockedFolder:
     source, target = _source_and_target(config)
     was_there = target is not None and target.exists()
     if target is not None and (target / LOCK).exists():
@@ -104,7 +104,7 @@ def take_folder(config: Config, tell: Callable[[str], None]) -> HeldFolder:
         tell(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
     folder.make_folder(path)
-    held = HeldFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, was_there)
+    held = LockedFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, was_there)
     try:
         held.is_new = not folder.holds_run(path)
         if not held.is_new and source is None:
@@ -185,7 +185,7 @@ def _copy_history(source: Path, target: Path, tell: Callable[[str], None]) -> No
             raise refusal(f"the checkpoint {source} is damaged", f"{damage}.", "Resume from another one.")
         start: Path | None = source
     else:
-        start = checkpoints.latest_sound(source / CHECKPOINTS, tell)
+        start = checkpoints.latest_intact(source / CHECKPOINTS, tell)
     if start is None:
         return
     manifest = folder.read_json(start / checkpoints.MANIFEST)

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
 from launcher.config.compose.determined import BATCHES_PER_STEP, NATIVE_PARALLEL
-from launcher.config.compose.layers import as_chosen, stack
+from launcher.config.compose.layers import stack, without_derived_values
 from launcher.config.rules import check_values
 from launcher.config.schema import Config, flatten
 from launcher.config.typed import build_config
@@ -72,7 +72,9 @@ def set_native_parallel(config: Config, native_parallel: bool) -> Config:
 
 
 def _with(config: Config, change: dict[str, Any]) -> Config:
-    changed, problems = build_config(stack([as_chosen(asdict(config)), {"run_dir": config.run_dir}, change]))
+    changed, problems = build_config(
+        stack([without_derived_values(asdict(config)), {"run_dir": config.run_dir}, change])
+    )
     if problems := problems + list(check_values(flatten(changed)).values()):
         raise Refusal(*problems)
     return changed

@@ -14,7 +14,7 @@ from launcher.data.loader import Loader, Step
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
-from launcher.precision.levels import settle
+from launcher.precision.levels import resolve_amp
 from launcher.training.build import build_optimizer, is_default
 from launcher.training.metrics import LossFunction, call_loss
 from launcher.training.recipe import Phase, Recipe
@@ -34,7 +34,7 @@ class Assembly:
         # Where nodes may join later, they must find micro-batches to take.
         most_slots = max(context.size, int(config.slots or 1) * config.node_range[1])
         micro = config.micro_batch_size or math.ceil(config.global_batch_size / most_slots)
-        self.config = config = replace(config, amp=settle(config.amp, context.device), micro_batch_size=micro)
+        self.config = config = replace(config, amp=resolve_amp(config.amp, context.device), micro_batch_size=micro)
         _set_up_torch(config, context.device)
         self.loader, self.validation = self._loaders()
         self.schedule_steps = config.scheduler.total_steps or schedule_steps or self.loader.total_steps

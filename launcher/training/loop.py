@@ -20,7 +20,7 @@ from launcher.errors import TrainingError, nearest
 from launcher.lifetime import STOP_SIGNALS
 from launcher.runs import folder as files
 from launcher.runs.checkpoints import describe_file
-from launcher.runs.folder import Journal, Record
+from launcher.runs.folder import JsonLinesWriter, Record
 from launcher.runs.resume import saved_form
 from launcher.training.assembly import Assembly
 from launcher.training.evaluate import validate
@@ -105,7 +105,9 @@ class Loop:
         self._metrics = self._timing = None
         if context.rank == 0:
             self._open_records()
-            self._metrics, self._timing = (Journal(self._folder / name) for name in (files.METRICS, files.TIMING))
+            self._metrics, self._timing = (
+                JsonLinesWriter(self._folder / name) for name in (files.METRICS, files.TIMING)
+            )
             stack.callback(self._metrics.close)
             stack.callback(self._timing.close)
         self._after_step: Callable[[], None] = lambda: None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from launcher.config.rules import needs_own_buffers
+from launcher.config.rules import needs_flat_buffers
 from launcher.config.schema import Config
 from launcher.distributed.context import Context
 from launcher.errors import refusal
@@ -81,7 +81,7 @@ class ManagedOptimizer:
             what = "exchange=ddp" if config.exchange == "ddp" else f"gradient_compression={config.gradient_compression}"
             why = "That needs DDP, and this optimizer has sparse gradients or frozen parameters."
             raise refusal(what, why, "Use exchange=auto and gradient_compression=null.")
-        if awkward or needs_own_buffers(config) or config.exchange == "buffers" or self._shares_memory(config):
+        if awkward or needs_flat_buffers(config) or config.exchange == "buffers" or self._shares_memory(config):
             share = self._shares[context.rank]
             return FlatReducer(self.parameters, self.weights, share, context, config.reproducible, self.sharded)
         return DdpReducer(self.parameters, context, config.bucket_mb, config.gradient_compression)

@@ -16,7 +16,7 @@ from launcher.config.schema import Checkpoint, Config
 from launcher.data.loader import Loader, Step
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
-from launcher.precision.levels import settle
+from launcher.precision.levels import resolve_amp
 from launcher.training.evaluate import validate
 from launcher.training.metrics import LossFunction
 from launcher.training.replica import Replica
@@ -62,7 +62,7 @@ class Trainer:
         schedulers = dict(scheduler) if isinstance(scheduler, Mapping) else {_MAIN: scheduler}
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
             raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Name it as its optimizer.")
-        self._config = replace(config, amp=settle(config.amp, team.device))
+        self._config = replace(config, amp=resolve_amp(config.amp, team.device))
         self._replica = Replica(model, optimizers, schedulers, context_of(team), self._config)
         self._checkpoints: dict[Path, Checkpoints] = {}
 

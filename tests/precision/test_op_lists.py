@@ -11,7 +11,7 @@ from launcher.config import op_lists
 from launcher.config.amp import AMPConfig, OpMoves
 from launcher.errors import Refusal
 from launcher.precision import casting
-from launcher.precision.levels import settle
+from launcher.precision.levels import resolve_amp
 from launcher.torch_private import schema
 
 HOW_TO_CHOOSE = """
@@ -181,7 +181,7 @@ def test_force_fp16_spares_ops_without_an_fp16_kernel_and_takes_plain_numbers(pr
 @pytest.mark.parametrize(("has_bf16", "dtype", "scale"), [(True, "bf16", 1.0), (False, "fp16", 65536.0)])
 def test_allow_mix_precision_goes_by_the_hardware(monkeypatch, has_bf16, dtype, scale):
     monkeypatch.setattr("launcher.precision.levels.native_dtypes", lambda _: {"fp16": True, "bf16": has_bf16})
-    amp = settle(AMPConfig(precision_mode="allow_mix_precision"), torch.device("cpu"))
+    amp = resolve_amp(AMPConfig(precision_mode="allow_mix_precision"), torch.device("cpu"))
     assert (amp.dtype, amp.init_scale) == (dtype, scale)
 
 
@@ -189,7 +189,7 @@ def test_a_gpu_without_bf16_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "V100")
     with pytest.raises(Refusal, match=r"(?s)bf16 on V100.*amp.dtype=fp16"):
-        settle(AMPConfig.bf16(), torch.device("cuda"))
+        resolve_amp(AMPConfig.bf16(), torch.device("cuda"))
 
 
 def test_moved_ops_change_dtype(precise, device):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from launcher.runs.loggers import forwarding as loggers
-from launcher.runs.loggers.forwarding import Loggers, scalars
+from launcher.runs.loggers.forwarding import LoggerThread, scalars
 from tests.toys import Net
 
 CHECKOUT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def validation(step):
 
 def run(spec, folder, records, status="completed"):
     warnings = []
-    logger = Loggers(spec, folder, CONFIG, warnings.append)
+    logger = LoggerThread(spec, folder, CONFIG, warnings.append)
     for record in records:
         logger.log(record)
     logger.close(status)
@@ -63,7 +63,7 @@ def test_a_record_becomes_named_numbers():
 
 def test_none_does_nothing(tmp_path):
     threads = set(threading.enumerate())
-    logger = Loggers(option("none"), tmp_path, CONFIG, pytest.fail)
+    logger = LoggerThread(option("none"), tmp_path, CONFIG, pytest.fail)
     logger.log(steps(1)[0])
     assert set(threading.enumerate()) <= threads
     logger.close("completed")
@@ -83,7 +83,7 @@ def test_records_arrive_while_the_run_is_live(tmp_path):
         def log(self, records):
             arrived.set()
 
-    logger = Loggers(built_by(OnlyLog), tmp_path, CONFIG, pytest.fail)
+    logger = LoggerThread(built_by(OnlyLog), tmp_path, CONFIG, pytest.fail)
     logger.log(steps(1)[0])
     assert arrived.wait(60)
     logger.close("completed")
@@ -153,8 +153,8 @@ def test_tensorboard_reads_each_step_once_through_a_restart_and_a_resume(tmp_pat
 def test_tensorboard_needs_no_torch(tmp_path):
     pytest.importorskip("tensorboard")
     code = (
-        "import pathlib, sys; from launcher.runs.loggers.forwarding import Loggers\n"
-        f"logger = Loggers({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
+        "import pathlib, sys; from launcher.runs.loggers.forwarding import LoggerThread\n"
+        f"logger = LoggerThread({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
         f"logger.log({steps(1)[0]}); logger.close('completed'); print('torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=CHECKOUT, capture_output=True, timeout=60)

@@ -21,7 +21,7 @@ from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_
 from launcher.config.cluster import Cluster, adopt_cluster
 from launcher.config.compose.determined import import_experiment
 from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, Files
-from launcher.config.compose.layers import TARGETED, Tree, as_chosen, merge, nest, stack
+from launcher.config.compose.layers import TARGETED, Tree, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, Length, flatten, show
 from launcher.config.targets import absolute_target, source_file, split_target
@@ -188,7 +188,7 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
 def _own_file(path: Path) -> Tree:
     tree = read_yaml(path)
     # A run's own config has every key. In a file that the user wrote, run_dir means what it says.
-    return as_chosen(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
+    return without_derived_values(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
 
 
 def _mark_option(path: str, tree: Tree) -> Tree:
@@ -270,7 +270,7 @@ def _resumed_config(said: Tree, cluster: Cluster) -> list[Tree]:
     if not path.is_file():
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
-    return [{key: value for key, value in as_chosen(read_yaml(path)).items() if key not in placement}]
+    return [{key: value for key, value in without_derived_values(read_yaml(path)).items() if key not in placement}]
 
 
 def _interpolate(tree: Tree) -> Tree:

@@ -68,7 +68,7 @@ def _make_way(earlier: Tree, later: Tree) -> Tree:
     return kept
 
 
-def as_chosen(saved: Tree) -> Tree:
+def without_derived_values(saved: Tree) -> Tree:
     """A run's saved config without its folder, and without the `amp` values that were derived from others.
 
     So `config=RUN/config.yaml amp.dtype=bf16` gets the scale of bf16, not the one that was recorded for fp16.

@@ -31,7 +31,7 @@ class Logger(Protocol):
         """Called last, with "completed", "failed" or "stopped"."""
 
 
-class Loggers:
+class LoggerThread:
     """The configured logger, on a thread of its own. Its first failure is a warning, and turns it off."""
 
     def __init__(self, spec: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]) -> None:
