@@ -1,5 +1,7 @@
-# Two pods of 4 GPUs each, started by torchrun. Set the image, which must have amp-launcher and your recipe in it,
-# and the claim, which must be ReadWriteMany. The rendezvous is unauthenticated: keep other pods off its network.
+# Trains on two pods with 4 GPUs each. torchrun starts the workers. Before you apply this file:
+# - Set `image` to an image that contains amp-launcher and your recipe.
+# - Set `claimName` to a ReadWriteMany volume claim, because both pods write to the run folder.
+# - Make sure that other pods cannot reach these two. The rendezvous has no authentication.
 apiVersion: v1
 kind: Service
 metadata:
@@ -41,7 +43,7 @@ spec:
             - amp=bf16
             - run_dir=/runs/gpt
             - resume=auto
-            # torchrun kills its workers 30 seconds after a SIGTERM.
+            # torchrun kills its workers 30 seconds after a SIGTERM, so the save must end before that.
             - grace_seconds=25
           resources:
             limits:

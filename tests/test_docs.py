@@ -44,7 +44,7 @@ def test_the_hand_written_loop_gives_the_launchers_bits_and_resumes(train, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (loop,) = blocks("own-code")
     Path("loop.py").write_text(loop)
-    same = re.search(r"same bits as `python -m launcher (.*?)`", page("own-code"))[1]
+    same = re.search(r"bit-identical to those of\s`python -m launcher (.*?)`", page("own-code"))[1]
     expected = train(*same.split()).state_dict()
     for first_line in ("1 ", "5 "):
         run = train("script=loop.py")
