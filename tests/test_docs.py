@@ -1,13 +1,19 @@
 """The docs' examples run, and their tables are the code's."""
 
+import json
 import re
+import runpy
 import shlex
+import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import launcher
+from launcher.cli.main import main
 from launcher.config.rules import RULES
 from launcher.config.schema import Config, flatten
 from tests.toys import distance
@@ -17,11 +23,39 @@ PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 def page(name):
-    return (CHECKOUT / "docs" / f"{name}.md").read_text()
+    return (CHECKOUT / ("" if name == "README" else "docs") / f"{name}.md").read_text()
 
 
 def blocks(name, language="python"):
     return [code for kind, code in re.findall(r"^```(\w*)\n(.*?)^```", page(name), re.S | re.M) if kind == language]
+
+
+def arguments(command):
+    words = shlex.split(command)
+    assert words[:3] == ["python", "-m", "launcher"]
+    return words[3:]
+
+
+def train_on_cpu(command, **settings):
+    """Runs a page's command on the test process's fork server. `settings` replace the command's own."""
+    overrides = [word for word in arguments(command) if re.split(r"[.=]", word)[0] not in settings]
+    return launcher.train(*overrides, device="cpu", **settings)
+
+
+def shape(output):
+    """The lines without their numbers and paths. Of the progress lines, whose number varies, only the last is kept."""
+    output = re.sub(r"^(step .*\n)+(?=step )", "", output, flags=re.M)
+    output = re.sub(r"(folder: |resume=).*", r"\1PATH", output)
+    return [" ".join(line.split()) for line in re.sub(r"\b\d+([.,:]\d+)*", "N", output).splitlines()]
+
+
+def assert_prints(printed, shown):
+    """The output has the shape that a page shows, the same first line and step counts, and the same validation loss."""
+    assert shape(printed) == shape(shown)
+    for same in (r"^Training .*", r"Completed .*\)"):
+        assert re.search(same, printed)[0] == re.search(same, shown)[0]
+    losses = [float(re.search(r"validation at step \d+: loss ([\d.]+)", text)[1]) for text in (printed, shown)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
 def test_every_key_and_rule_is_documented():
@@ -36,8 +70,83 @@ def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         linked = path.parent / target if target else path
         assert linked.exists(), target
-        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        prose = re.sub(r"^```.*?^```", "", linked.read_text(), flags=re.S | re.M) if anchor else ""
+        headings = re.findall(r"^#+ (.*)", prose, re.M)
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors, f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        path.name for path in PAGES[1:] if f"(docs/{path.name})" not in page("README").partition("## Docs")[2]
+    ] == []
+
+
+def test_the_readme_example_prints_what_the_readme_shows(capsys):
+    Path("line.py").write_text(blocks("README")[0])
+    run = train_on_cpu(blocks("README", "sh")[1])
+    assert_prints(capsys.readouterr().out, blocks("README", "text")[0])
+    assert (run.summary["skipped"], run.summary["loss_scale"]) == (4, 4096)
+    assert {"model.safetensors", "metrics.jsonl", "checkpoints", "report.html"} <= {
+        p.name for p in run.run_dir.iterdir()
+    }
+
+
+@pytest.fixture
+def tutorial():
+    """Saves the tutorial's files as the page says. Returns its commands and its outputs, each in the page's order."""
+    files = re.findall(r"as `([\w.]+)`:\n\n```\w+\n(.*?)^```", page("tutorial"), re.S | re.M)
+    assert [name for name, _ in files] == ["plain.py", "circle.py", "circle.yaml"]
+    for name, text in files:
+        Path(name).write_text(text)
+    return blocks("tutorial", "sh"), blocks("tutorial", "text")
+
+
+def test_the_tutorials_recipe_reaches_the_plain_scripts_result_on_1_and_8_slots(tutorial, capsys):
+    (plain, one_slot, eight_slots, *_), (one_slot_output, eight_slots_output, *_) = tutorial
+    runpy.run_path(shlex.split(plain)[1], run_name="__main__")
+    one = train_on_cpu(one_slot)
+    assert_prints(capsys.readouterr().out, one_slot_output)
+    exec(blocks("tutorial")[-1], {})  # The page's own check that the weights are the script's.
+
+    eight = train_on_cpu(eight_slots)
+    assert_prints(capsys.readouterr().out, eight_slots_output)
+    assert (eight.summary["world_size"], eight.summary["dtype"]) == (8, "fp16")
+    assert eight.validation["loss"] == pytest.approx(one.validation["loss"], rel=0.01)
+
+
+@pytest.mark.long
+def test_the_tutorials_stopped_run_resumes_on_2_slots_with_the_same_weights(tutorial, cli):
+    (*_, start, resume, _), (*_, stopped_output, _) = tutorial
+    process, metrics = cli.start(*arguments(start)), Path("runs/long/metrics.jsonl")
+    deadline = time.monotonic() + 180
+    while not (metrics.exists() and metrics.stat().st_size):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+    process.send_signal(signal.SIGINT)
+    status, output = cli.finish(process)
+    assert status == 128 + signal.SIGINT
+    assert shape(output)[-3:] == shape(stopped_output)
+
+    # The page's run is long so that a reader has time to press Ctrl-C. Here it ends 20 steps after the stop.
+    steps = int(re.search(r"Step (\d+) is saved", output)[1]) + 20
+    resumed = train_on_cpu(resume, max_length={"steps": steps})
+    uninterrupted = train_on_cpu(start, max_length={"steps": steps}, run_dir="uninterrupted")
+    assert (resumed.summary["world_size"], uninterrupted.summary["world_size"]) == (2, 8)
+    assert [record["step"] for record in resumed.metrics("train")] == list(range(1, steps + 1))
+    assert resumed.summary["checksum"] == uninterrupted.summary["checksum"]
+
+
+@pytest.mark.long
+def test_the_tutorials_sweep_gives_the_pages_table(tutorial, capsys):
+    (*_, sweep), (*_, table) = tutorial
+    assert main([*arguments(sweep), "device=cpu"]) == 0
+    printed = shape(capsys.readouterr().out)[-6:]
+    assert sorted(printed) == sorted(shape(table))  # Rounding may swap the two jobs that have the same learning rate.
+    jobs = json.loads(Path("runs/sweep/sweep.json").read_text())["jobs"]
+    shown = {row[-1]: float(row[4]) for row in map(str.split, table.splitlines()[1:5])}
+    assert {job["folder"]: job["objective"] for job in jobs} == pytest.approx(shown, rel=0.01)
+    assert Path("runs/sweep/report.html").exists()
 
 
 def test_the_hand_written_loop_gives_the_launchers_bits_and_resumes(train, monkeypatch):
@@ -56,14 +165,14 @@ def test_the_hand_written_loop_gives_the_launchers_bits_and_resumes(train, monke
 def test_moving_from_a_torchrun_script_keeps_the_weights(train):
     for name, code in zip(("train.py", "line.py"), blocks("migrating"), strict=True):
         Path(name).write_text(code)
-    as_script, as_recipe, _ = (shlex.split(command)[3:] for command in blocks("migrating", ""))
+    as_script, as_recipe, _ = map(arguments, blocks("migrating", ""))
     train(*as_script)
     assert distance(train(*as_recipe).state_dict(), torch.load("model.pt")) < 1e-6
 
 
 def test_the_testing_example(pytester):
     pytester.makepyfile(blocks("testing")[0])
-    pytester.runpytest_subprocess(timeout=300).assert_outcomes(passed=3, skipped=1)
+    pytester.runpytest_inprocess().assert_outcomes(passed=3, skipped=1)
 
 
 def test_the_comparer_example(monkeypatch):
