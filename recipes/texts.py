@@ -65,7 +65,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered, each ending in a plain newline."""
     try:
         with path.open("rb") as raw:
-            encoding = encoding_of(raw.read(1024))
+            encoding = encoding_of(raw.read(4))
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding, errors=_BAD_BYTES_TO_NUL) as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):

@@ -132,6 +132,15 @@ def test_simulated_gpus_are_named_and_their_times_are_not_given_as_a_gpus(tmp_pa
     assert re.search("These runs used simulated GPUs.*CPU times", Page(sweep).text)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_a_config_and_summary_may_be_saved_again_in_another_encoding(tmp_path, encoding):
+    run = make_run(tmp_path / "run")
+    expected = Page(run).source
+    for path in (run / "config.yaml", run / "summary.json"):
+        path.write_text(path.read_text(), encoding=encoding)
+    assert Page(run).source == expected
+
+
 def test_a_live_run_shows_all_but_its_half_written_line(tmp_path):
     run = make_run(tmp_path / "run", status=None)
     write_lines(run / "metrics.jsonl", learning(60, 1.0))

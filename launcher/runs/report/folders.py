@@ -1,6 +1,5 @@
 """Run and sweep folders, as the rows of a report."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +10,18 @@ import yaml
 
 from launcher.config.text import encoding_of
 from launcher.errors import refusal
-from launcher.runs.report.records import Record, is_number
+from launcher.runs.folder import CONFIG, EVENTS, METRICS, SUMMARY, Record, read_json
+from launcher.runs.report.records import is_number
 from launcher.runs.report.settings import flat_settings, override_settings
 
-FORMAT = 1
 UNFINISHED = "unfinished"
 
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "events.jsonl", "summary.json")
+_RUN_FILES = (CONFIG, METRICS, EVENTS, SUMMARY)
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run, or a sweep's job, which has `overrides` and may have no folder. `goal` is a metric and its mode."""
+    """One run in a report. A sweep's job has `overrides`, and may have no folder. `goal` is a metric and its mode."""
 
     name: str
     folder: Path | None
@@ -83,7 +82,7 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    config, summary = _read_mapping(folder / "config.yaml"), _read_mapping(folder / "summary.json")
+    config, summary = _read_config(folder / CONFIG), read_json(folder / SUMMARY)
     return Run(
         name,
         folder,
@@ -97,7 +96,7 @@ def _read_run(folder: Path, name: str) -> Run:
 
 
 def _read_sweep(folder: Path, prefix: str) -> list[Run]:
-    sweep = _read_mapping(folder / "sweep.json")
+    sweep = read_json(folder / "sweep.json")
     jobs = sweep.get("jobs")
     if not (jobs and isinstance(jobs, list) and all(isinstance(job, dict) for job in jobs)):
         raise refusal(f"{folder / 'sweep.json'} is damaged", "It holds no list of jobs.", "Run the sweep again.")
@@ -130,17 +129,10 @@ def _outcome(source: Record) -> Record:
     return {**numbers, "error": str(source["error"]) if source.get("error") else None}
 
 
-def _read_mapping(path: Path) -> Record:
-    """A JSON or YAML file. One that is absent or half-written counts as empty, so that the rest still shows."""
+def _read_config(path: Path) -> Record:
+    """A config that is absent or half-written counts as empty, so that the rest of the report still shows."""
     try:
         raw = path.read_bytes()
-        text = raw.decode(encoding_of(raw[:1024]))
-        if path.suffix == ".yaml":
-            return mapping(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-        content = mapping(json.loads(text))
+        return mapping(yaml.load(raw.decode(encoding_of(raw)), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     except (FileNotFoundError, ValueError, yaml.YAMLError):
         return {}
-    if is_number(content.get("format")) and content["format"] > FORMAT:
-        why = f"This version of the launcher reads format {FORMAT}."
-        raise refusal(f"{path} has format {content['format']}", why, "Upgrade amp-launcher.")
-    return content

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-Record = dict[str, Any]
+from launcher.runs.folder import Record
 
 _CHUNK_BYTES = 1 << 18
 _UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases"}
