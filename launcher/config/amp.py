@@ -1,13 +1,16 @@
 """The precision settings behind `amp.*`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
+
+from launcher.config.setting import COUNT, Allowed, setting
 
 LEVELS = ("O0", "O1", "O2", "O3")
 DTYPES = ("fp16", "bf16")
 OP_LISTS = ("low", "fp32", "follow", "widest")
 
-# Each mode with the dtype that it fixes. None leaves the choice to `amp.dtype` or the hardware.
+# Each precision mode with the dtype that it requires. None leaves the choice to `amp.dtype` or the hardware.
 MODES: dict[str, str | None] = {
     "must_keep_origin_dtype": None,
     "force_fp16": "fp16",
@@ -19,6 +22,7 @@ MODES: dict[str, str | None] = {
     "allow_mix_precision_bf16": "bf16",
 }
 
+_SCALE = Allowed("a number from 1e-30 to 1e30", lambda value: 1e-30 <= value <= 1e30)
 _DTYPE_SPELLINGS = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16"}
 
 
@@ -26,35 +30,35 @@ _DTYPE_SPELLINGS = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16"
 class OpMoves:
     """Ops to move into each list, such as `softmax` or `my_library::my_op`."""
 
-    low: list[str] = field(default_factory=list)
-    fp32: list[str] = field(default_factory=list)
-    follow: list[str] = field(default_factory=list)
-    widest: list[str] = field(default_factory=list)
+    low: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    follow: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    widest: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
 
 
 @dataclass(frozen=True)
 class AMPConfig:
     """How a model is cast and its loss scaled. `AMPConfig()` is off.
 
-    A field left at None is filled in from the others. The one exception is `allow_mix_precision` with no dtype,
-    whose dtype and scale stay None until the device is known.
+    A field that is left at None is derived from the others. The one exception is `allow_mix_precision` with no
+    dtype: its dtype and scale stay None until the device is known.
     """
 
     enabled: bool | None = None
-    level: str | None = None
-    dtype: str | None = None
+    level: str | None = setting(None, LEVELS)
+    dtype: str | None = setting(None, DTYPES)
     dynamic_loss_scaling: bool | None = None
-    init_scale: float | None = None
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
-    growth_interval: int = 2000
-    min_scale: float = 1.0
-    max_scale: float = 2.0**24
-    hysteresis: int = 1
-    max_skips: int = 50
-    precision_mode: str | None = None
+    init_scale: float | None = setting(None, _SCALE, example=65536)
+    growth_factor: float = setting(2.0, Allowed("a finite number above 1", lambda value: 1 < value < math.inf))
+    backoff_factor: float = setting(0.5, Allowed("a number between 0 and 1", lambda value: 0 < value < 1))
+    growth_interval: int = setting(2000, COUNT)
+    min_scale: float = setting(1.0, _SCALE, "reported")
+    max_scale: float = setting(2.0**24, _SCALE, "reported")
+    hysteresis: int = setting(1, COUNT)
+    max_skips: int = setting(50, COUNT, "free")
+    precision_mode: str | None = setting(None, tuple(MODES))
     ops: OpMoves = field(default_factory=OpMoves)
-    keep_fp32: list[str] = field(default_factory=list)
+    keep_fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
 
     def __post_init__(self) -> None:
         def put(name: str, value: Any) -> None:
@@ -101,9 +105,10 @@ class AMPConfig:
 
 
 def casts(amp: AMPConfig) -> bool:
+    """Whether any op runs in a low-precision dtype."""
     return amp.level != "O0" and amp.precision_mode != "must_keep_origin_dtype"
 
 
 def dtype_of(amp: AMPConfig) -> str:
-    """The dtype that runs, once the device is known."""
+    """The dtype that the model computes in. `amp.dtype` must be known by now."""
     return str(amp.dtype) if casts(amp) else "fp32"

@@ -1,7 +1,6 @@
 """Checks of `recipe.*` and `optimizer.*` that need no import: the recipe's source is read, not run."""
 
 import ast
-import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Config, show
+from launcher.config.setting import NOT_NEGATIVE
 from launcher.config.targets import arguments_of, source_file, split_target
 from launcher.errors import Problem, nearest
 
 _SHARED = ("lr", "weight_decay", "maximize", "foreach", "differentiable")
-_NUMBERS = ("lr", "weight_decay", "momentum", "eps", "rho")
+# The optimizers' numeric arguments, each with an example value.
+_NUMBERS = {"lr": 0.001, "weight_decay": 0.01, "momentum": 0.9, "eps": 1e-8, "rho": 0.9}
 _ADAM = (*_SHARED, "betas", "eps", "amsgrad", "capturable", "fused")
 OPTIMIZER_ARGUMENTS = {
     "torch.optim.SGD": (*_SHARED, "momentum", "dampening", "nesterov", "fused"),
@@ -37,7 +38,7 @@ def is_built_in(target: str) -> bool:
 
 
 def unquote_numbers(config: Config) -> Config:
-    """A number in quotes is a number wherever one is known to be wanted, as it is for the schema's own keys."""
+    """Converts quoted numbers in the recipe's and optimizer's numeric arguments, as the schema does for its keys."""
     annotations = _known_annotations(config.recipe)
     numeric = [name for name, text in annotations.items() if text.removesuffix(" | None") in ("int", "float")]
 
@@ -75,18 +76,20 @@ def _check_optimizer(spec: dict[str, Any]) -> Iterator[Problem]:
     target, arguments = spec.get("_target_", ""), arguments_of(spec)
     if target in OPTIMIZER_ARGUMENTS:
         yield from unknown_arguments("optimizer", target, arguments, OPTIMIZER_ARGUMENTS[target])
-        for name in _NUMBERS:
+        for name, example in _NUMBERS.items():
             value = arguments.get(name, 0)
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-                fix = f"Give optimizer.{name} a finite number, 0 or more."
-                yield Problem(f"optimizer.{name}={show(value)}", "That is out of range.", fix)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not NOT_NEGATIVE.accepts(value):
+                why = f"optimizer.{name} must be {NOT_NEGATIVE.description}."
+                yield Problem(f"optimizer.{name}={show(value)}", why, f"For example, use optimizer.{name}={example}.")
 
 
 def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
     target, arguments = spec.get("_target_", ""), arguments_of(spec)
     source, name = split_target(target)
     if not source or not name or name == "py":
-        yield Problem(f"recipe={target}", "That names no class.", "Use recipe=FILE.py:CLASS or recipe=MODULE:CLASS.")
+        yield Problem(
+            f"recipe={target}", "That is not the name of a class.", "Use recipe=FILE.py:CLASS or recipe=MODULE:CLASS."
+        )
         return
     path = source_file(target)
     if path is not None and not path.is_file():
@@ -112,7 +115,7 @@ def _known_annotations(spec: dict[str, Any]) -> dict[str, str]:
 
 
 def _read_constructor(path: Path, name: str) -> dict[str, str] | None:
-    """Each argument's annotation, or None where only importing the class can tell."""
+    """The annotation of each constructor argument, or None if the source alone does not show the arguments."""
     try:
         module = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):

@@ -1,111 +1,27 @@
-"""The table of what cannot work. It is checked before torch is imported."""
+"""The checks of a config: each value by itself, and the combinations that cannot work. They need no torch."""
 
-import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.amp import DTYPES, LEVELS, MODES
+from launcher.config.amp import LEVELS, MODES
 from launcher.config.op_lists import check_moves
-from launcher.config.period import parse_period
-from launcher.config.schema import Config, flatten, show
+from launcher.config.schema import ENTRIES, Config, flatten, show
 from launcher.errors import Problem, nearest
 
-MAX_SLOTS = 512
-MAX_NODES = 4096
-
-
-@dataclass(frozen=True)
-class Range:
-    words: str
-    holds: Callable[[Any], bool]
+PATHS = ("script", "init_from", "resume")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A refused combination. `keys` are shown with their values; `{name}` in the texts is a top-level value."""
+    """A refused combination. The refusal shows the values of `keys`. `{name}` in `fix` becomes that key's value."""
 
     name: str
     keys: tuple[str, ...]
     broken: Callable[[Config], Any]
     why: str
     fix: str
-
-
-def _whole(low: int, high: int, *words: str) -> Range:
-    text = " or ".join([f"a whole number from {low} to {high:,}", *words])
-    return Range(text, lambda value: value in words or (isinstance(value, int) and low <= value <= high))
-
-
-def _is_node_count(value: int | str) -> bool:
-    match = re.fullmatch(r"(\d+)(?:\.\.(\d+))?", str(value))
-    return match is not None and 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_NODES
-
-
-def _is_address(value: str) -> bool:
-    match = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d+)", value)
-    return match is not None and 0 < int(match[2]) < 65536
-
-
-_COUNT = _whole(1, 10**15)
-_POSITIVE = Range("a finite number above 0", lambda value: 0 < value < math.inf)
-_SECONDS = Range("a number of seconds above 0, up to 10,000,000", lambda value: 0 < value <= 1e7)
-_SCALE = Range("a number from 1e-30 to 1e30", lambda value: 1e-30 <= value <= 1e30)
-_PERIOD = Range("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
-
-CHOICES: dict[str, tuple[str, ...]] = {
-    "device": ("auto", "cpu", "cuda", "simulated"),
-    "amp.level": LEVELS,
-    "amp.dtype": DTYPES,
-    "amp.precision_mode": tuple(MODES),
-    "scheduler.name": ("constant", "cosine", "linear", "step"),
-    "objective.mode": ("min", "max"),
-    "loader.streams": ("auto", "shared", "per_slot"),
-    "exchange": ("auto", "ddp", "buffers"),
-    "gradient_compression": DTYPES,
-    "rules": ("native", "determined"),
-}
-
-RANGES: dict[str, Range] = {
-    "slots": _whole(1, MAX_SLOTS, "auto"),
-    "nodes": Range(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count),
-    "rendezvous": Range("host:port", _is_address),
-    "global_batch_size": _whole(1, 2**26),
-    "aggregation_frequency": _whole(1, 2**16),
-    "micro_batch_size": _whole(1, 2**26, "auto"),
-    **{f"max_length.{unit}": _COUNT for unit in ("batches", "steps", "epochs", "records")},
-    "scheduler.warmup_steps": _whole(0, 10**15),
-    "scheduler.total_steps": _COUNT,
-    "scheduler.step_size": _COUNT,
-    "scheduler.min_lr": Range("a finite number, 0 or more", lambda value: 0 <= value < math.inf),
-    "scheduler.gamma": Range("a number above 0, up to 1", lambda value: 0 < value <= 1),
-    "clip_norm": _POSITIVE,
-    "amp.init_scale": _SCALE,
-    "amp.min_scale": _SCALE,
-    "amp.max_scale": _SCALE,
-    "amp.growth_factor": Range("a finite number above 1", lambda value: 1 < value < math.inf),
-    "amp.backoff_factor": Range("a number between 0 and 1", lambda value: 0 < value < 1),
-    "amp.growth_interval": _COUNT,
-    "amp.hysteresis": _COUNT,
-    "amp.max_skips": _COUNT,
-    "seed": _whole(0, 2**64 - 1),
-    "loader.workers": _whole(0, 256),
-    "early_stop.patience": _COUNT,
-    "ema.decay": Range("a number from 0 to below 1", lambda value: 0 <= value < 1),
-    "validate.every": _PERIOD,
-    "checkpoint.every": _PERIOD,
-    "checkpoint.keep": _COUNT,
-    "max_restarts": _whole(0, 10**9),
-    "timeout": _SECONDS,
-    "startup_timeout": _SECONDS,
-    "grace_seconds": Range("a number of seconds from 0 to 10,000,000", lambda value: 0 <= value <= 1e7),
-    "bucket_mb": Range("a number above 0, up to 100,000", lambda value: 0 < value <= 1e5),
-    "simulated_memory_gb": Range("a number above 0, up to 1,000,000", lambda value: 0 < value <= 1e6),
-}
-
-PATHS = ("script", "init_from", "resume")
 
 
 def _many_slots(config: Config) -> bool:
@@ -136,21 +52,21 @@ RULES = (
         "mode-level",
         ("amp.precision_mode", "amp.level"),
         lambda c: c.amp.precision_mode and c.amp.level in ("O2", "O3"),
-        "A precision mode casts op by op, which is O1; this level casts the model instead.",
+        "A precision mode casts the inputs of each op, as O1 does. O2 and O3 cast the model instead.",
         "Use amp.level=O1, or amp.precision_mode=null.",
     ),
     Rule(
         "mode-dtype",
         ("amp.precision_mode", "amp.dtype"),
         lambda c: c.amp.enabled and MODES.get(c.amp.precision_mode or "") not in (None, c.amp.dtype),
-        "This mode fixes another dtype.",
+        "This precision mode requires a different dtype.",
         "Leave amp.dtype out, or choose a mode for that dtype, such as allow_mix_precision_bf16.",
     ),
     Rule(
         "ops-level",
         ("amp.level",),
         lambda c: c.amp.level in ("O2", "O3") and any(vars(c.amp.ops).values()),
-        "amp.ops moves ops between the lists, and only O1 runs on the lists.",
+        "amp.ops moves ops between the op lists, and only O1 uses those lists.",
         "Use amp.level=O1, or amp.keep_fp32=[MODULE] at O2.",
     ),
     Rule(
@@ -168,21 +84,21 @@ RULES = (
             and c.amp.dynamic_loss_scaling
             and not c.amp.min_scale <= (c.amp.init_scale or 0) <= c.amp.max_scale
         ),
-        "A dynamic scale starts between its floor and its ceiling.",
+        "A dynamic loss scale must start between its minimum and its maximum.",
         "Choose amp.min_scale <= amp.init_scale <= amp.max_scale.",
     ),
     Rule(
         "one-length",
         ("max_length.batches", "max_length.steps", "max_length.epochs", "max_length.records"),
         lambda c: sum(amount is not None for amount in vars(c.max_length).values()) > 1,
-        "A run has one length.",
+        "The length of a run is given in one unit only.",
         "Keep one unit of max_length.",
     ),
     Rule(
         "micro-batch-size",
         ("micro_batch_size", "global_batch_size"),
         lambda c: isinstance(c.micro_batch_size, int) and c.micro_batch_size > c.global_batch_size,
-        "A micro-batch is a part of a batch.",
+        "A micro-batch cannot be larger than the batch.",
         "Use micro_batch_size={global_batch_size} or less.",
     ),
     Rule(
@@ -218,7 +134,7 @@ RULES = (
                 or c.loader.streams == "per_slot"
             )
         ),
-        "An automatic micro-batch size, synchronised BatchNorm, compression and streams per slot depend on the slots.",
+        "With micro_batch_size=auto, sync_batchnorm, compression or per-slot streams, results depend on the slots.",
         "Leave those out, or use reproducible=false.",
     ),
     Rule(
@@ -232,41 +148,41 @@ RULES = (
         "compression-ddp",
         ("gradient_compression", "exchange", "amp.level", "micro_batch_size"),
         lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or needs_flat_buffers(c)),
-        "Compression is a DDP hook for fp32 gradients, and this job does not exchange those through DDP.",
+        "Compression is a DDP hook for fp32 gradients, and this job does not reduce fp32 gradients with DDP.",
         "Use gradient_compression=null, or exchange=auto at O0 or O1 with a fixed micro_batch_size.",
     ),
     Rule(
         "rendezvous-needed",
         ("nodes",),
         lambda c: c.node_range[1] > 1 and not c.rendezvous,
-        "Nodes need an address at which to meet. (A range is MIN..MAX: YAML reads 1:2 as the number 62.)",
-        "Add rendezvous=HOST:PORT, naming the same node on all of them.",
+        "Several nodes need a rendezvous address. (Write a range as MIN..MAX: YAML reads 1:2 as the number 62.)",
+        "Add rendezvous=HOST:PORT, with the same address on every node.",
     ),
     Rule(
         "resume-folder",
         ("resume",),
         lambda c: c.resume == "auto" and c.run_dir is None,
-        "There is no folder to continue: that takes run_dir or a SLURM job id.",
+        "resume=auto needs run_dir or a SLURM job id to find the run's folder.",
         "Add run_dir=FOLDER, or use resume=FOLDER.",
     ),
     Rule(
         "script-arguments",
         ("script_args",),
         lambda c: c.script_args and not c.script,
-        "What follows -- goes to a script, and there is none.",
+        "Arguments after -- are passed to a script, and this job has no script.",
         "Add script=FILE.py, or give a recipe its arguments as recipe.NAME=VALUE.",
     ),
 )
 
 
 def check_rules(config: Config) -> list[Problem]:
-    """Every broken rule of the table."""
+    """Every value that is not allowed, and every broken rule."""
     values = flatten(config)
-    faulty = check_values(values)
-    problems = list(faulty.values())
+    invalid = check_values(values)
+    problems = list(invalid.values())
     defaults = flatten(Config())
     for rule in RULES:
-        if "nodes" not in faulty and faulty.keys().isdisjoint(rule.keys) and rule.broken(config):
+        if "nodes" not in invalid and invalid.keys().isdisjoint(rule.keys) and rule.broken(config):
             changed = [key for key in rule.keys if values[key] != defaults[key]] or rule.keys
             first, *rest = (f"{key}={show(values[key])}" for key in changed)
             what = f"{first} with {', '.join(rest)}" if rest else first
@@ -283,10 +199,13 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
         what = f"{key}={show(value)}"
         if value is None:
             continue
-        if key in CHOICES and value not in CHOICES[key]:
-            problems[key] = Problem(what, f"{key} is one of {', '.join(CHOICES[key])}.", _suggest(key, value))
-        elif key in RANGES and not RANGES[key].holds(value):
-            problems[key] = Problem(what, "That is out of range.", f"Give {key} {RANGES[key].words}.")
+        allowed = ENTRIES.get(key, {}).get("allowed")
+        if isinstance(allowed, tuple):
+            if value not in allowed:
+                problems[key] = Problem(what, f"{key} is one of {', '.join(allowed)}.", _suggest(key, value, allowed))
+        elif allowed and not allowed.accepts(value):
+            fix = f"For example, use {key}={show(ENTRIES[key]['example'])}."
+            problems[key] = Problem(what, f"{key} must be {allowed.description}.", fix)
         elif key == "script" and Path(value).is_dir():
             problems[key] = Problem(what, "That is a folder.", "Give the Python file to run.")
         elif key in PATHS and (key, value) != ("resume", "auto") and not Path(value).exists():
@@ -294,12 +213,12 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
     return problems
 
 
-def _suggest(key: str, value: str) -> str:
+def _suggest(key: str, value: str, choices: tuple[str, ...]) -> str:
     if key == "amp.level" and value.isdecimal() and f"O{int(value)}" in LEVELS:
         return f"Did you mean amp.level=O{int(value)}, with the letter O?"
     if key == "amp.dtype" and value in ("fp32", "float32"):
         return "For fp32 use amp.level=O0."
     if key == "device" and value.startswith(("cuda", "gpu")):
         return "Use device=cuda, and choose GPUs with CUDA_VISIBLE_DEVICES."
-    guess = nearest(value, CHOICES[key], 0.5)
-    return f"Did you mean {key}={guess}?" if guess else f"Use one of them, as in {key}={CHOICES[key][0]}."
+    guess = nearest(value, choices, 0.5)
+    return f"Did you mean {key}={guess}?" if guess else f"Use one of them, as in {key}={choices[0]}."

@@ -1,42 +1,84 @@
-"""Every config key, with its type and default. docs/config.md gives their meaning."""
+"""Every config key: its type, its default, the values that it allows, and how a resume treats a change to it.
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+A resume refuses a change unless the entry says otherwise. docs/config.md gives the meaning of each key.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
-from launcher.config.amp import AMPConfig
+from launcher.config.amp import DTYPES, AMPConfig
+from launcher.config.period import parse_period
+from launcher.config.setting import (
+    COUNT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Allowed,
+    OnResume,
+    positive_up_to,
+    setting,
+    whole_number,
+)
+
+MAX_SLOTS = 512
+MAX_NODES = 4096
+
+
+def _is_node_count(value: int | str) -> bool:
+    match = re.fullmatch(r"(\d+)(?:\.\.(\d+))?", str(value))
+    return match is not None and 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_NODES
+
+
+def _is_address(value: str) -> bool:
+    match = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d+)", value)
+    return match is not None and 0 < int(match[2]) < 65536
+
+
+_NODES = Allowed(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count)
+_ADDRESS = Allowed("host:port", _is_address)
+_PERIOD = Allowed("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
+_DECAY = Allowed("a number from 0 to below 1", lambda value: 0 <= value < 1)
+_SECONDS = positive_up_to(10**7, "a number of seconds")
+_SECONDS_OR_ZERO = Allowed("a number of seconds from 0 to 10,000,000", lambda value: 0 <= value <= 10**7)
 
 
 @dataclass(frozen=True)
 class Length:
-    """How long to train, in one of four units."""
+    """`max_length.*`: how long to train, in one of four units."""
 
-    batches: int | None = None
-    steps: int | None = None
-    epochs: int | None = None
-    records: int | None = None
+    batches: int | None = setting(None, COUNT, "free", example=200)
+    steps: int | None = setting(None, COUNT, "free", example=200)
+    epochs: int | None = setting(None, COUNT, "free", example=3)
+    records: int | None = setting(None, COUNT, "free", example=10000)
 
 
 @dataclass(frozen=True)
 class Scheduler:
-    name: str = "constant"
-    warmup_steps: int = 0
-    min_lr: float = 0.0
-    total_steps: int | None = None
-    step_size: int = 1000
-    gamma: float = 0.1
+    """`scheduler.*`: the learning rate schedule."""
+
+    name: str = setting("constant", ("constant", "cosine", "linear", "step"))
+    warmup_steps: int = setting(0, whole_number(0, 10**15))
+    min_lr: float = setting(0.0, NOT_NEGATIVE)
+    total_steps: int | None = setting(None, COUNT, example=1000)
+    step_size: int = setting(1000, COUNT)
+    gamma: float = setting(0.1, positive_up_to(1))
 
 
 @dataclass(frozen=True)
 class Loading:
-    workers: int = 0
-    streams: str = "auto"
+    """`loader.*`: how the data are read."""
+
+    workers: int = setting(0, whole_number(0, 256), "free")
+    streams: str = setting("auto", ("auto", "shared", "per_slot"), "free")
 
 
 @dataclass(frozen=True)
 class Objective:
-    metric: str = "loss"
-    mode: str = "min"
+    """`objective.*`: the metric that decides which checkpoint, or which job of a sweep, is the best."""
+
+    metric: str = setting("loss", on_resume="reported")
+    mode: str = setting("min", ("min", "max"), "reported")
 
     def prefers(self, value: float, best: float | None) -> bool:
         return best is None or (value < best if self.mode == "min" else value > best)
@@ -44,90 +86,117 @@ class Objective:
 
 @dataclass(frozen=True)
 class EarlyStop:
-    patience: int | None = None
+    """`early_stop.*`: ending a run whose objective no longer improves."""
+
+    patience: int | None = setting(None, COUNT, "free", example=3)
 
 
 @dataclass(frozen=True)
 class Ema:
-    decay: float | None = None
+    """`ema.*`: an exponential moving average of the weights."""
+
+    decay: float | None = setting(None, _DECAY, example=0.999)
 
 
 @dataclass(frozen=True)
 class Validate:
-    every: int | str | None = None
+    """`validate.*`: when to validate."""
+
+    every: int | str | None = setting(None, _PERIOD, "free", example="1epochs")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    every: int | str | None = "10m"
-    keep: int = 2
+    """`checkpoint.*`: when to save, and how many checkpoints to keep."""
+
+    every: int | str | None = setting("10m", _PERIOD, "free")
+    keep: int = setting(2, COUNT, "free")
 
 
 @dataclass(frozen=True)
 class Config:
-    slots: int | str | None = None
-    device: str = "auto"
-    nodes: int | str | None = None
-    rendezvous: str | None = None
+    """All settings of one job."""
+
+    slots: int | str | None = setting(None, whole_number(1, MAX_SLOTS, "auto"), "free", example=2)
+    device: str = setting("auto", ("auto", "cpu", "cuda", "simulated"), "reported")
+    nodes: int | str | None = setting(None, _NODES, "free", example="2..4")
+    rendezvous: str | None = setting(None, _ADDRESS, "free", example="node1:29400")
 
     recipe: dict[str, Any] = field(default_factory=dict)
-    script: str | None = None
-    script_args: list[str] = field(default_factory=list)
+    script: str | None = setting(None, on_resume="reported")
+    script_args: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
 
-    global_batch_size: int = 64
-    aggregation_frequency: int = 1
-    micro_batch_size: int | str | None = None
+    global_batch_size: int = setting(64, whole_number(1, 2**26))
+    aggregation_frequency: int = setting(1, whole_number(1, 2**16))
+    micro_batch_size: int | str | None = setting(None, whole_number(1, 2**26, "auto"), "reported", example=8)
     average_aggregated_gradients: bool = True
     max_length: Length = field(default_factory=Length)
     optimizer: dict[str, Any] = field(default_factory=dict)
     scheduler: Scheduler = field(default_factory=Scheduler)
-    clip_norm: float | None = None
+    clip_norm: float | None = setting(None, POSITIVE, example=1.0)
     amp: AMPConfig = field(default_factory=AMPConfig)
 
-    seed: int = 0
+    seed: int = setting(0, whole_number(0, 2**64 - 1))
     shuffle: bool = True
     drop_last: bool = False
     loader: Loading = field(default_factory=Loading)
-    reproducible: bool = False
+    reproducible: bool = setting(False, on_resume="reported")
 
     objective: Objective = field(default_factory=Objective)
     early_stop: EarlyStop = field(default_factory=EarlyStop)
     ema: Ema = field(default_factory=Ema)
-    sync_batchnorm: bool = False
-    init_from: str | None = None
+    sync_batchnorm: bool = setting(False, on_resume="reported")
+    init_from: str | None = setting(None, on_resume="free")
     validate: Validate = field(default_factory=Validate)
 
-    run_dir: str | None = None
+    run_dir: str | None = setting(None, on_resume="free")
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    resume: str | None = None
-    max_restarts: int = 0
-    timeout: float = 600.0
-    startup_timeout: float = 3600.0
-    grace_seconds: float = 60.0
+    resume: str | None = setting(None, on_resume="free")
+    max_restarts: int = setting(0, whole_number(0, 10**9), "free")
+    timeout: float = setting(600.0, _SECONDS, "free")
+    startup_timeout: float = setting(3600.0, _SECONDS, "free")
+    grace_seconds: float = setting(60.0, _SECONDS_OR_ZERO, "free")
 
-    exchange: str = "auto"
-    shard_optimizer: bool | None = None
-    gradient_compression: str | None = None
-    bucket_mb: float = 25.0
-    compile: bool = False
-    tf32: bool | None = None
-    profile: bool = False
+    exchange: str = setting("auto", ("auto", "ddp", "buffers"), "free")
+    shard_optimizer: bool | None = setting(None, on_resume="free")
+    gradient_compression: str | None = setting(None, DTYPES, "reported")
+    bucket_mb: float = setting(25.0, positive_up_to(10**5), "free")
+    compile: bool = setting(False, on_resume="reported")
+    tf32: bool | None = setting(None, on_resume="reported")
+    profile: bool = setting(False, on_resume="free")
 
-    logger: dict[str, Any] = field(default_factory=dict)
-    report: bool = True
-    rules: str = "native"
-    determined: str | None = None
-    simulated_memory_gb: float = 80.0
+    logger: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
+    report: bool = setting(True, on_resume="free")
+    rules: str = setting("native", ("native", "determined"), "free")
+    determined: str | None = setting(None, on_resume="free")
+    simulated_memory_gb: float = setting(80.0, positive_up_to(10**6), "free")
 
     @property
     def node_range(self) -> tuple[int, int]:
-        """The fewest and the most nodes."""
+        """The minimum and maximum number of nodes."""
         low, _, high = str(self.nodes or 1).partition("..")
         return int(low), int(high or low)
 
     @property
     def effective_batch(self) -> int:
         return self.global_batch_size * self.aggregation_frequency
+
+
+def _entries(section: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for item in fields(section):
+        if is_dataclass(item.type):
+            yield from _entries(item.type, f"{prefix}{item.name}.")
+        else:
+            yield f"{prefix}{item.name}", item.metadata
+
+
+# What `setting` recorded about each key, by its dotted name.
+ENTRIES = dict(_entries(Config))
+
+
+def on_resume(key: str) -> OnResume:
+    """How a resume treats a change to `key`. An argument such as `logger.log_dir` is treated as its group is."""
+    return ENTRIES[key if key in ENTRIES else key.partition(".")[0]].get("on_resume", "refused")
 
 
 def flatten(tree: Config | dict[str, Any]) -> dict[str, Any]:

@@ -1,32 +1,19 @@
-"""Choosing and taking the run folder: a new one, one to continue, or a new one that continues another."""
+"""Choosing and locking the run folder: a new one, one to resume in place, or a new one that resumes another."""
 
 import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from launcher.config.schema import Config, flatten, show
+from launcher.config.arguments import BUILT_IN_PATHS
+from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
 from launcher.runs import checkpoints, folder
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, SUMMARY, TIMING
-
-# With one of these changed it is no longer the same run, but one that can go on from the same state.
-_NOTED = (
-    *("micro_batch_size", "device", "reproducible", "sync_batchnorm", "tf32", "compile", "gradient_compression"),
-    *("amp.ops.*", "amp.keep_fp32", "amp.min_scale", "amp.max_scale", "recipe.data", "recipe.data_dir"),
-    *("script", "script_args", "objective.*"),
-)
-_FREE = (
-    *("slots", "nodes", "rendezvous", "run_dir", "resume", "init_from", "max_length.*", "max_restarts", "timeout"),
-    *("grace_seconds", "checkpoint.*", "validate.*", "early_stop.*", "loader.*", "amp.max_skips", "exchange"),
-    *("shard_optimizer", "bucket_mb", "profile", "logger.*", "report", "rules", "determined", "startup_timeout"),
-    "simulated_memory_gb",
-)
 
 
 @dataclass
@@ -37,14 +24,14 @@ class LockedFolder:
     path: Path
     lock: int
     is_new: bool
-    was_there: bool
+    existed: bool
 
     def release(self) -> None:
         checkpoints.remove_partial(self.path / CHECKPOINTS)
         os.close(self.lock)
 
     def abandon(self) -> None:
-        """After a refusal: takes back what this launch made, so that the corrected command can use the folder."""
+        """After a refusal: removes what this launch created, so that the corrected command can use the folder."""
         if self.is_new:
             for name in (CONFIG, METRICS, TIMING, EVENTS, LOCK):
                 (self.path / name).unlink(missing_ok=True)
@@ -53,19 +40,19 @@ class LockedFolder:
                 log.unlink()
             with suppress(OSError):
                 (self.path / LOGS).rmdir()
-            if not self.was_there:
+            if not self.existed:
                 with suppress(OSError):
                     self.path.rmdir()
         os.close(self.lock)
 
 
 def saved_form(config: Config) -> str:
-    """The text of `config.yaml`, which starts the run afresh and needs no other file."""
+    """The text of `config.yaml`, which is enough to start the same run again from its first step."""
     return to_yaml(replace(config, resume=None, determined=None))
 
 
-def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
-    """Refuses a folder that cannot be used. Returns the config with what a resumed run keeps. Changes nothing."""
+def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
+    """Refuses a folder that cannot be used. Returns the config, with the values that a resume keeps. Writes nothing."""
     source, target = _source_and_target(config)
     if target is not None and (source is None or not _continues_in_place(source, target)) and folder.holds_run(target):
         fix = (
@@ -82,35 +69,36 @@ def check_folder(config: Config, tell: Callable[[str], None]) -> Config:
         folder.read_json(checkpoint / checkpoints.MANIFEST)
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
-        raise refusal(f"{source} cannot be resumed", why, "Give a run's folder; a sweep resumes by its own command.")
+        raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
     earlier, problems = build_config(read_yaml(source / CONFIG))
     if problems:
         raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
     config = replace(config, init_from=config.init_from or earlier.init_from)
-    return carry_over(earlier, config, tell) if saved or (source / MODEL).exists() else config
+    return carry_over(earlier, config, warn) if saved or (source / MODEL).exists() else config
 
 
-def take_folder(config: Config, tell: Callable[[str], None]) -> LockedFolder:
+def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
+    """Checks, creates and locks the run folder."""
     source, target = _source_and_target(config)
-    was_there = target is not None and target.exists()
+    existed = target is not None and target.exists()
     if target is not None and (target / LOCK).exists():
-        # That a run is live is the more useful thing to hear.
+        # If a run is still going on there, say that before any other refusal.
         os.close(folder.lock_folder(target))
-    checked = check_folder(config, tell)
+    checked = check_folder(config, warn)
     if source is not None and not (config.script or _checkpoints_of(source)):
         if folder.read_json(source / SUMMARY).get("status") == "completed":
             why = "It is complete, and its checkpoints are gone: starting it again would overwrite its results."
             raise refusal(f"{source} cannot be resumed", why, f"Start from its weights with init_from={source}.")
-        tell(f"{source} has no checkpoint yet, so it starts from its first step.")
+        warn(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
     folder.make_folder(path)
-    held = LockedFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, was_there)
+    held = LockedFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, existed)
     try:
         held.is_new = not folder.holds_run(path)
         if not held.is_new and source is None:
             raise refusal(f"run_dir={path}", "Another run has just been made there.", "Choose another run_dir.")
         if held.is_new and source is not None:
-            _copy_history(source, path, tell)
+            _copy_history(source, path, warn)
         if held.is_new:
             folder.write_text(path / CONFIG, saved_form(held.config))
         folder.make_folder(path / LOGS)
@@ -120,8 +108,8 @@ def take_folder(config: Config, tell: Callable[[str], None]) -> LockedFolder:
     return held
 
 
-def carry_over(earlier: Config, config: Config, tell: Callable[[str], None]) -> Config:
-    """`config` with what was recorded at the first start. Refuses, by name, a change that would make another run."""
+def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> Config:
+    """`config` with the values that were chosen at the first start. Refuses changes that make it a different run."""
     if config.micro_batch_size is None:
         config = replace(config, micro_batch_size=earlier.micro_batch_size)
     if config.scheduler.total_steps is None:
@@ -132,15 +120,13 @@ def carry_over(earlier: Config, config: Config, tell: Callable[[str], None]) -> 
     problems = []
     for key in dict.fromkeys([*before, *now]):
         old, new = before.get(key), now.get(key)
-        unused = key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
-        if old == new or unused or _matches(key, _FREE) or (key == "device" and "auto" in (old, new)):
+        if old == new or on_resume(key) == "free" or _has_no_effect(key, earlier, config):
             continue
-        if key == "tf32" and not (old or new):
-            continue
-        if _matches(key, _NOTED) or _is_moved_file(key, old, new):
-            tell(f"{key} was {show(old)} and is now {show(new)}, so this may not be the unbroken run to the bit.")
+        if on_resume(key) == "reported" or _is_moved_file(key, old, new):
+            consequence = "so the results may not be bit-identical to an uninterrupted run"
+            warn(f"{key} was {show(old)} and is now {show(new)}, {consequence}.")
         elif key != "amp.enabled":
-            why = f"The run has {key}={show(old)}, and with that changed it would be another run."
+            why = f"The run has {key}={show(old)}, and changing it would make this a different run."
             fix = f"Use {key}={show(old)}, or start a new run from its weights with init_from=."
             problems.append(Problem(f"resuming with {key}={show(new)}", why, fix))
     if problems:
@@ -154,16 +140,24 @@ def _checkpoints_of(source: Path) -> list[Path]:
     return list(checkpoints.list_checkpoints(source / CHECKPOINTS).values())
 
 
-def _matches(key: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
+def _has_no_effect(key: str, earlier: Config, config: Config) -> bool:
+    """Whether two different values of `key` mean the same for the run."""
+    if key == "device":
+        return "auto" in (earlier.device, config.device)
+    if key == "tf32":
+        return not (earlier.tf32 or config.tf32)
+    return key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
 
 
 def _is_moved_file(key: str, old: object, new: object) -> bool:
+    """Whether the change is only a new path of the recipe's data, or of a class's source file."""
+    if key in [f"recipe.{name}" for name in BUILT_IN_PATHS]:
+        return True
     return key.endswith("._target_") and Path(str(old)).name == Path(str(new)).name
 
 
 def _source_and_target(config: Config) -> tuple[Path | None, Path | None]:
-    """The run or checkpoint to go on from, and the folder to write to, which is None for a new one."""
+    """The run or checkpoint to resume from, and the folder to write to (None means a new one)."""
     target = Path(config.run_dir) if config.run_dir else None
     if config.resume is None:
         return None, target
@@ -178,14 +172,14 @@ def _continues_in_place(source: Path, target: Path) -> bool:
     return source.resolve() in (target.resolve(), latest.resolve())
 
 
-def _copy_history(source: Path, target: Path, tell: Callable[[str], None]) -> None:
-    """Gives the new folder a checkpoint and the records before it, so that it never needs the old one again."""
+def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> None:
+    """Copies a checkpoint and the records so far, so that the new folder does not depend on the old one."""
     if checkpoints.is_checkpoint(source):
         if damage := checkpoints.find_damage(source):
             raise refusal(f"the checkpoint {source} is damaged", f"{damage}.", "Resume from another one.")
         start: Path | None = source
     else:
-        start = checkpoints.latest_intact(source / CHECKPOINTS, tell)
+        start = checkpoints.latest_intact(source / CHECKPOINTS, warn)
     if start is None:
         return
     manifest = folder.read_json(start / checkpoints.MANIFEST)

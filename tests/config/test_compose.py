@@ -11,8 +11,9 @@ from launcher import AMPConfig, Refusal
 from launcher.config.arguments import OPTIMIZER_ARGUMENTS
 from launcher.config.cluster import Cluster, first_host, read_cluster
 from launcher.config.compose.composer import Request, compose
-from launcher.config.rules import RULES
-from launcher.config.schema import Length
+from launcher.config.rules import RULES, check_values
+from launcher.config.schema import ENTRIES, Length
+from launcher.config.setting import Allowed
 from launcher.config.yaml_file import to_yaml
 
 
@@ -94,6 +95,21 @@ def test_a_mistake_is_refused_with_its_fix(override, fix):
     assert fix in str(refused(*override.split()))
 
 
+@pytest.mark.parametrize("key", [key for key, entry in ENTRIES.items() if isinstance(entry.get("allowed"), Allowed)])
+def test_a_value_out_of_range_is_refused_with_an_example_that_is_allowed(key):
+    example = ENTRIES[key]["example"]
+    problem = check_values({key: "-1" if isinstance(example, str) else -1})[key]
+    assert problem.why.startswith(f"{key} must be ") and problem.fix == f"For example, use {key}={example}."
+    assert example is not None and check_values({key: example}) == {}
+
+
+def test_simulated_gpus_take_a_memory_size_and_sync_batchnorm():
+    job = config("device=simulated", "simulated_memory_gb=0.5", "sync_batchnorm=true", "drop_last=true")
+    assert (job.device, job.simulated_memory_gb, job.tf32) == ("simulated", 0.5, None)
+    for size in ("0", "inf", "nan"):
+        assert "above 0, up to 1,000,000" in str(refused(f"simulated_memory_gb={size}"))
+
+
 BREAKS = {
     "o3-aggregation": "amp.level=O3 aggregation_frequency=4",
     "determined-aggregation": "rules=determined amp.level=O1 aggregation_frequency=4 slots=2",
@@ -168,9 +184,12 @@ def test_scientific_notation_is_a_float_everywhere():
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
         lambda text: f"---\n\n{text}\n\n".encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "blank"],
+    ids=["bom", "crlf", "utf-16", "unmarked utf-16-le", "unmarked utf-16-be", "utf-32", "blank"],
 )
 def test_ordinary_variants_of_a_file_read_alike(encode):
     Path("conf/experiment").mkdir(parents=True)

@@ -1,6 +1,13 @@
 """Which changes of the config a resume accepts, reports or refuses."""
 
-from launcher.config.schema import Config
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from launcher import AMPConfig, Refusal
+from launcher.config.schema import ENTRIES, Config, on_resume
 from launcher.runs.resume import carry_over
 
 
@@ -17,3 +24,26 @@ def test_tf32_false_and_null_are_both_off():
 
 def test_the_memory_of_simulated_gpus_may_change():
     assert reported(Config(), Config(simulated_memory_gb=1.0)) == []
+
+
+@pytest.mark.parametrize("treatment", ["free", "reported"])
+def test_the_docs_list_the_keys_that_the_schema_lets_change(treatment):
+    page = (Path(__file__).parents[2] / "docs/faults.md").read_text()
+    patterns = re.findall("`(.*?)`", re.search(rf"^\| (.*) \| {treatment}", page, re.M)[1])
+    listed = [[key for key in ENTRIES if fnmatchcase(key, pattern)] for pattern in patterns]
+    assert all(listed)
+    assert {key for keys in listed for key in keys} == {key for key in ENTRIES if on_resume(key) == treatment}
+
+
+def test_arguments_are_treated_as_their_group_but_paths_may_move():
+    earlier = Config(recipe={"_target_": "/a/net.py:Net", "data": "/a"})
+    moved = Config(recipe={"_target_": "/b/net.py:Net", "data": "/b"}, logger={"log_dir": "b"})
+    assert reported(earlier, moved) == ["recipe._target_", "recipe.data"]
+    with pytest.raises(Refusal, match=r"recipe\.width=2"):
+        reported(earlier, Config(recipe=earlier.recipe | {"width": 2}))
+
+
+def test_amp_keys_count_only_if_amp_is_on():
+    assert reported(Config(), Config(amp=AMPConfig(hysteresis=2))) == []
+    with pytest.raises(Refusal, match=r"amp\.hysteresis=2"):
+        reported(Config(amp=AMPConfig(True)), Config(amp=AMPConfig(True, hysteresis=2)))

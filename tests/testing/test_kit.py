@@ -46,7 +46,7 @@ def test_setters_return_new_configs():
     assert (fp16.amp.init_scale, testing.set_amp_level(fp16, "O3").amp.init_scale) == (65536, 1)
     with pytest.raises(Refusal, match="DataParallel"):
         testing.set_native_parallel(base, True)
-    with pytest.raises(Refusal, match="out of range"):
+    with pytest.raises(Refusal, match="must be a whole number"):
         testing.set_slots_per_trial(base, 0)
 
 
