@@ -1,6 +1,6 @@
 # Keys and their defaults are in the typed schema, launcher/config/schema.py; `--cfg job` prints them.
-# The groups are open here, so that a recipe's own YAML can choose. Left open to the end, the recipe is
-# mnist, the optimizer adamw, the scheduler constant, and amp and the logger none.
+# The groups are null here, so that a recipe's own YAML can choose. If nothing chooses, the recipe is
+# mnist, the optimizer is adamw, the scheduler is constant, and amp and the logger are none.
 defaults:
   - recipe: null
   - optimizer: null

@@ -7,12 +7,12 @@ from difflib import get_close_matches
 
 @dataclass(frozen=True)
 class Problem:
-    """One broken rule: the settings at fault, the reason, and what to type instead."""
+    """One reason for a refusal: the settings at fault, the reason, and what to type instead."""
 
     what: str
     why: str
     fix: str
-    rule: str = ""  # its name, if it is a combination from the rule table
+    rule: str = ""  # the rule's name, if it is one of `config.rules.RULES`
 
     def __str__(self) -> str:
         return f"Cannot start: {self.what}.\n  {self.why}\n  {self.fix}"
@@ -30,7 +30,7 @@ class Refusal(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """Training cannot go on, and the message says all there is to say. A restart would meet it again."""
+    """Training cannot go on. It is shown without a traceback, and not retried: a restart would fail the same way."""
 
 
 def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:
@@ -38,7 +38,7 @@ def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` most likely misspells."""
+    """The choice that is closest in spelling to `word`, or None if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     matches = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None

@@ -17,7 +17,7 @@ from launcher.recipes.texts import documents, find_files, manual
 
 # The target that cross_entropy ignores.
 PADDING = -100
-# Raise it when the same files would give other tokens, so that old caches are left aside.
+# Raise it when the same files would give other tokens, so that old caches are not used.
 _CACHE_FORMAT = 1
 
 
@@ -114,7 +114,7 @@ def _convert(source: Iterable[Iterable[str]], encoding: Encoding, dtype: np.dtyp
                     file.write(end)
             file.flush()
             os.fsync(file.fileno())
-        # On a network file system, replacing a file would pull it from under those who have mapped it.
+        # On a network file system, replacing a file would break the processes that have mapped it.
         if not path.exists():
             partial.replace(path)
     finally:

@@ -90,7 +90,7 @@ def read_idx(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
                 raise refusal(wrong, f"Its images are {shape[0]}×{shape[1]}, not {SIDE}×{SIDE}.", _FETCH_AGAIN)
             if not 1 <= count <= MAX_DIGITS:
                 raise refusal(
-                    wrong, f"It announces {count:,} {content}; 1 to {MAX_DIGITS:,} can be read.", _FETCH_AGAIN
+                    wrong, f"Its header says {count:,} {content}; 1 to {MAX_DIGITS:,} can be read.", _FETCH_AGAIN
                 )
             size = count * math.prod(shape)
             body = file.read(size + 1)

@@ -17,6 +17,8 @@ from launcher.recipes.arguments import at_least
 
 
 class Finetune(Recipe):
+    """Fine-tunes a causal language model from the Hugging Face Hub or a folder."""
+
     def __init__(
         self,
         model: str = "distilbert/distilgpt2",
@@ -35,7 +37,7 @@ class Finetune(Recipe):
 
     def prepare(self) -> None:
         print(corpus.describe(self.data, self.tokens))
-        # Loading the weights here downloads them once a node, and not once a slot.
+        # Loading the weights here downloads them once per node, and not once per slot.
         limit = getattr(self.build_model().config, "max_position_embeddings", None)
         if limit and 0 < limit < self.context:
             why = f"{self.model} reads {limit} tokens at most."
@@ -45,7 +47,7 @@ class Finetune(Recipe):
         return corpus.windows(self.tokens, split, self.context, self.validation_tokens)
 
     def build_model(self) -> Any:
-        # Many models are published in bf16; the precision of training is the launcher's to set.
+        # Many models are published in bf16; the launcher sets the precision of training.
         return self.pretrained("AutoModelForCausalLM").float().train()
 
     def count(self, batch: list[torch.Tensor]) -> int:

@@ -16,6 +16,8 @@ LossAndMetrics = tuple[torch.Tensor, dict[str, torch.Tensor]]
 
 
 class Gan(Recipe):
+    """Trains a generator and a discriminator in turn, as two phases of each step."""
+
     def __init__(self, latent: int = 32, width: int = 256, data_dir: str | None = None) -> None:
         at_least(1, latent=latent, width=width)
         self.latent, self.width, self.data_dir = latent, width, data_dir
@@ -64,7 +66,7 @@ class Gan(Recipe):
         return {name: functional.avg_pool2d(each.float(), 4).flatten(1) for name, each in images.items()}
 
     def summarize(self, means: dict[str, float], predictions: dict[str, torch.Tensor]) -> dict[str, float]:
-        """Adversarial losses do not tell progress. The Fréchet distance between 7×7 thumbnails does."""
+        """Adversarial losses do not show progress. The Fréchet distance between 7×7 thumbnails does."""
         real, fake = predictions["real"].double(), predictions["fake"].double()
         real_spread, fake_spread = real.T.cov(correction=0), fake.T.cov(correction=0)
         if not fake_spread.isfinite().all():

@@ -11,6 +11,8 @@ from launcher.recipes.arguments import at_least, fraction
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: causal self-attention, then an MLP."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -29,6 +31,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A decoder-only transformer that gives the logits of the next byte."""
+
     def __init__(self, layers: int, width: int, heads: int, context: int, dropout: float) -> None:
         super().__init__()
         self.tokens = nn.Embedding(corpus.BYTES.size, width)
@@ -42,6 +46,8 @@ class Transformer(nn.Module):
 
 
 class Gpt(Recipe):
+    """Trains a `Transformer` from scratch to predict the next byte of a text."""
+
     def __init__(
         self,
         data: str | None = None,

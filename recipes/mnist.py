@@ -10,6 +10,8 @@ from launcher.recipes.digits import Digits, check_digits
 
 
 class Mnist(Recipe):
+    """Trains a convolutional network to classify MNIST digits."""
+
     def __init__(
         self,
         n_filters1: int = 32,

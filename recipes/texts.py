@@ -14,7 +14,7 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 MAX_LINE = 128 << 20
 PIECE = 1 << 16
 
-# A decoder reads ahead, so its error would not tell the line. Bad bytes become NUL, which no text file holds.
+# A decoder reads ahead, so its error would not give the line number. Bad bytes become NUL, which no text file holds.
 _BAD_BYTES_TO_NUL = "amp-launcher.nul"
 codecs.register_error(_BAD_BYTES_TO_NUL, lambda error: ("\0", error.end))
 
@@ -50,7 +50,7 @@ def documents(files: Iterable[Path], text_field: str) -> Iterator[Iterable[str]]
 
 
 def manual() -> Iterator[Iterable[str]]:
-    """The language reference that ships with Python, one document a topic."""
+    """The language reference that ships with Python, one document per topic."""
     from pydoc_data.topics import topics
 
     # Topics quote each other, which would put training text into the validation set.
@@ -84,7 +84,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _text_of(line: str, text_field: str, where: str) -> str:
-    fix = f'Write one object a line, such as {{"{text_field}": "..."}}.'
+    fix = f'Write one object per line, such as {{"{text_field}": "..."}}.'
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:

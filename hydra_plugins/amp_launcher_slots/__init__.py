@@ -1,4 +1,4 @@
-"""Hydra's launcher for amp-launcher's slot pool. Every Hydra app imports this, so it holds next to nothing."""
+"""Hydra's launcher for amp-launcher's slot pool. Every Hydra app imports this, so it must stay small."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,8 @@ from omegaconf import DictConfig
 
 
 class SlotLauncher(Launcher):
+    """The Hydra launcher that passes a sweep's jobs to the slot pool."""
+
     def __init__(self, max_jobs: int | None = None, fail_fast: bool = False) -> None:
         self.max_jobs, self.fail_fast = max_jobs, fail_fast
 

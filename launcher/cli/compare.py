@@ -22,7 +22,7 @@ _DEFAULT_STEPS = 20
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("compare", "Runs variants of a job in lockstep. The first is the baseline. Exits 1 if they part.")
+    parser = Parser("compare", "Runs variants of a job in lockstep. The first is the baseline. Exits 1 if they differ.")
     parser.add_argument("--variant", action="append", default=[], metavar='"KEY=VALUE ..."', help="one job's overrides")
     parser.add_argument(
         "--steps", type=int, help=f"default: {_DEFAULT_STEPS}, or all if max_length is on the command line"
@@ -30,9 +30,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--keys", action="append", metavar="REGEX", help="compare only these of the state_dict")
     parser.add_argument("--outputs", action="store_true", help="compare the loss and the model's outputs too")
     parser.add_argument("--tolerance", type=float, help="the relative error allowed in one step; default: by dtype")
-    parser.add_argument("--rtol", type=float, help="let the jobs run freely, and compare weights element by element")
-    parser.add_argument("--atol", type=float, help="likewise")
-    parser.add_argument("--concurrency", type=int, help="the most jobs that compute at once")
+    parser.add_argument("--rtol", type=float, help="train independently, and compare weights element by element")
+    parser.add_argument("--atol", type=float, help="the absolute tolerance for that")
+    parser.add_argument("--concurrency", type=int, help="the maximum number of jobs that compute at once")
     parser.add_argument("--save", type=Path, metavar="DIR", help="keep the baseline's steps")
     parser.add_argument("--against", type=Path, metavar="DIR", help="take the baseline from a saved one")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="default: drift.html in run_dir, or under outputs/")
@@ -40,11 +40,14 @@ def main(arguments: list[str]) -> int:
     for name in ("steps", "concurrency", "tolerance", "rtol", "atol"):
         least, value = int(name in ("steps", "concurrency")), getattr(flags, name)
         if value is not None and not least <= value < math.inf:
-            raise refusal(f"--{name} {value}", "That is out of range.", f"Give a finite number, {least} or more.")
+            why = f"--{name} must be a finite number, {least} or more."
+            raise refusal(f"--{name} {value}", why, f"For example, use --{name} {2 if least else 0.01}.")
     if len(flags.variant) < 2 and not (flags.save or flags.against):
         fix = 'Give two, as in --variant "slots=1" --variant "slots=8 amp.level=O1"; or --save or --against.'
         raise refusal(
-            f"a comparison of {count(len(flags.variant), 'variant')}", "It takes a baseline and another.", fix
+            f"a comparison of {count(len(flags.variant), 'variant')}",
+            "It needs a baseline and at least one other.",
+            fix,
         )
     plans = _plans(flags.variant or [""], request)
     with start_shared_server() as server, catching_stops(lambda number: sys.exit(128 + number)):
@@ -66,51 +69,53 @@ def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
 
 
 def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan], server: ForkServer) -> int:
-    # Importing torch waits until the command line is known to be right.
+    # These import torch, which is slow, so they come after the checks of the command line.
     from launcher.compare.comparer import get_default_comparer
-    from launcher.compare.comparison import Comparison, Terms
+    from launcher.compare.comparison import CompareOptions, Comparison
     from launcher.compare.drift import write_plot
-    from launcher.compare.judge import WHOLE
-    from launcher.compare.saved import Recorded, Recording
+    from launcher.compare.saved import BaselineWriter, SavedBaseline
+    from launcher.compare.tolerance import WHOLE
 
-    against, recording = flags.against and Recorded(flags.against), flags.save and Recording(flags.save)
+    against, writer = flags.against and SavedBaseline(flags.against), flags.save and BaselineWriter(flags.save)
     if against and not (flags.variant or request.overrides or request.config_name):
         plans = _plans([""], replace(request, layers=[without_derived_values(asdict(against.config))]))
-    freely = flags.rtol is not None or flags.atol is not None
+    elementwise = flags.rtol is not None or flags.atol is not None
     has_length = any("max_length" in text for text in [*request.overrides, *flags.variant])
-    terms = Terms(
+    options = CompareOptions(
         keys=flags.keys,
-        compare_fn=get_default_comparer(flags.rtol or 0.0, flags.atol or 0.0) if freely else None,
+        compare_fn=get_default_comparer(flags.rtol or 0.0, flags.atol or 0.0) if elementwise else None,
         tolerance=flags.tolerance,
-        most_steps=flags.steps or (against.steps if against else None if has_length else _DEFAULT_STEPS),
-        gradients=not freely,
+        max_steps=flags.steps or (against.steps if against else None if has_length else _DEFAULT_STEPS),
+        gradients=not elementwise,
         outputs=flags.outputs,
         concurrency=flags.concurrency,
     )
-    comparison = Comparison(plans, terms, server, against)
+    comparison = Comparison(plans, options, server, against)
     for name, config in comparison.configs.items():
         print(f"{name}: {describe_job(config)[:-1]}, micro-batch {config.micro_batch_size}.", flush=True)
-    with closing(comparison.mismatches(recording)) as mismatches:
-        firsts: dict[str, str] = {}
+    with closing(comparison.mismatches(writer)) as mismatches:
+        first_mismatches: dict[str, str] = {}
         for mismatch in mismatches:
-            firsts.setdefault(mismatch.variant, str(mismatch))
-    if recording:
-        recording.finish(comparison.baseline, comparison.configs[comparison.baseline])
+            first_mismatches.setdefault(mismatch.variant, str(mismatch))
+    if writer:
+        writer.finish(comparison.baseline, comparison.configs[comparison.baseline])
         print(f"Saved {count(comparison.compared, 'step')} of {comparison.baseline} in {flags.save}.")
     verdict = list(comparison.notes)
     for name, drift in comparison.drifts.items():
         # The worst come first, so this is the worst whole-model error, or without one the worst tensor's.
         key, error = max(drift.largest().items(), key=lambda item: item[0].endswith(WHOLE), default=("", 0.0))
-        largest = f"the largest relative error is {error:.3g}, in {key}" if error else "there is no error to speak of"
+        largest = (
+            f"the largest relative error is {error:.3g}, in {key}" if error else "there is no error beyond rounding"
+        )
         limit = f" (tolerance {drift.tolerance:g})" if drift.tolerance else ""
         agrees = (
             f"{name} agrees with {comparison.baseline} over {count(comparison.compared, 'step')}: {largest}{limit}."
         )
-        verdict.append(firsts.get(name, agrees))
+        verdict.append(first_mismatches.get(name, agrees))
     if comparison.variants:
         asked = next(iter(plans.values())).config.run_dir
         plot = flags.plot or (Path(asked) if asked else new_folder()) / "drift.html"
         make_folder(plot.parent)
         write_plot(plot, comparison.baseline, comparison.drifts, "\n".join(verdict))
         print(*verdict, f"Plot: {plot.absolute()}", sep="\n")
-    return int(bool(firsts))
+    return int(bool(first_mismatches))

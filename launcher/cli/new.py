@@ -34,7 +34,7 @@ class CLASS(launcher.Recipe):
         return nn.Sequential(nn.Linear(2, self.width), nn.ReLU(), nn.Linear(self.width, 2))
 
     def loss(self, model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The mean loss, and other means by name. It serves validation too."""
+        """The mean loss, and other means by name. Validation uses it too."""
         points, labels = batch
         logits = model(points)
         return functional.cross_entropy(logits, labels), {"accuracy": (logits.argmax(1) == labels).float().mean()}
@@ -62,7 +62,9 @@ def main(arguments: list[str]) -> int:
     given = Path(parser.parse_args(arguments).name.removesuffix(".py"))
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,99}", given.name):
         raise refusal(
-            f"the name {given.name!r}", "It must serve for a class.", "Use a letter, then letters, digits, _ or -."
+            f"the name {given.name!r}",
+            "A class name cannot be made from it.",
+            "Use a letter, then letters, digits, _ or -.",
         )
     recipe, config = given.with_suffix(".py"), given.with_suffix(".yaml")
     for path in (recipe, config):

@@ -24,8 +24,8 @@ _MEANINGS = {
     "follow": "inputs are left as they are",
     "widest": "inputs are cast to the widest among them",
 }
-# From this share of the dtype's range on, a few more doublings overflow.
-_TIGHT = 1 / 16
+# A value above this fraction of its dtype's maximum is highlighted: a few more doublings would overflow.
+_NEAR_OVERFLOW = 1 / 16
 
 
 def print_trace(records: Sequence[OpRecord]) -> None:
@@ -45,10 +45,12 @@ def print_trace(records: Sequence[OpRecord]) -> None:
         for key, calls in rows.items():
             worst = max(calls, key=lambda call: (math.isnan(call.largest), call.largest))
             share = worst.largest / worst.limit
-            cells = (label, *key, str(len(calls)), f"{worst.largest:.3g}", _share(share))
-            table.add_row(*map(Text, cells), style=None if share < _TIGHT else "yellow" if share <= 1 else "red")
+            texts = (label, *key, str(len(calls)), f"{worst.largest:.3g}", _share(share))
+            table.add_row(
+                *map(Text, texts), style=None if share < _NEAR_OVERFLOW else "yellow" if share <= 1 else "red"
+            )
             label = ""
-    # In a pipe nothing should be folded, so that names can be searched for.
+    # In a pipe no line should be wrapped, so that names can be searched for.
     Console(width=None if Console().is_terminal else 1000).print(table)
 
 

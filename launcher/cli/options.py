@@ -12,6 +12,8 @@ from launcher.errors import refusal
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are refusals, and which can also parse a job's overrides."""
+
     def __init__(self, tool: str, description: str, add_help: bool = True) -> None:
         name = f"python -m launcher {tool}".strip()
         super().__init__(name, description=description, add_help=add_help, allow_abbrev=False)

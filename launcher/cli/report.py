@@ -8,7 +8,7 @@ from launcher.runs.report.page import write_report
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("report", "Writes one HTML page for runs or sweeps, which may be live or have failed.")
+    parser = Parser("report", "Writes one HTML page for runs or sweeps, also if they are still running or have failed.")
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     parser.add_argument("--out", "-o", type=Path, help=f"default: {REPORT} in the one folder, or else here")
     flags = parser.parse_intermixed_args(arguments)

@@ -2,6 +2,6 @@
 
 from launcher.compare.comparer import ModelComparer, get_default_comparer
 from launcher.compare.engines import Evaluator
-from launcher.compare.judge import Mismatch
+from launcher.compare.tolerance import Mismatch
 
 __all__ = ["Evaluator", "Mismatch", "ModelComparer", "get_default_comparer"]

@@ -1,4 +1,4 @@
-"""The comparer's Python interface, after that of pytorch-pfn-extras."""
+"""The comparer's Python interface, modelled on that of pytorch-pfn-extras."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from launcher.compare.comparison import CompareFunction, Comparison, Terms
+from launcher.compare.comparison import CompareFunction, CompareOptions, Comparison
 from launcher.compare.engines import Evaluator, pack_data, plan_of
-from launcher.compare.judge import Mismatch
+from launcher.compare.tolerance import Mismatch
 from launcher.errors import refusal
 from launcher.launch.forkserver.client import warm_server
 
@@ -34,9 +34,10 @@ class ModelComparer:
     `launcher.train`'s settings, or an `Evaluator` of one of these. `to_compare_keys` are regular expressions, matched
     from the start of the `state_dict`'s names.
 
-    `compare_fn(name_a, name_b, key, a, b)` gets tensors from jobs that run freely, and raises on a difference. Without
-    it, each step is taken from the baseline's weights and held to a tolerance that follows the dtypes.
-    `gradients` (by default only then) and `outputs` add tensors under `grad:NAME` and `output:NAME`.
+    `compare_fn(name_a, name_b, key, a, b)` gets tensors from jobs that train independently, and raises on a
+    difference. Without it, each job starts every step from the baseline's weights, and the dtypes set the tolerance.
+    `gradients` and `outputs` add tensors under `grad:NAME` and `output:NAME`. By default, gradients are compared only
+    if there is no `compare_fn`.
     """
 
     def __init__(
@@ -50,18 +51,24 @@ class ModelComparer:
         outputs: bool = False,
     ) -> None:
         if len(engines) < 2:
-            raise refusal(f"a comparison of {len(engines)} engine(s)", "It takes a baseline and another.", "Add one.")
+            raise refusal(
+                f"a comparison of {len(engines)} engine(s)",
+                "It needs a baseline and at least one other engine.",
+                "Add one.",
+            )
         kinds = {isinstance(engine, Evaluator) for engine in engines.values()}
         if len(kinds) > 1:
             raise refusal(
-                "trainers beside evaluators", "Their steps are different things.", "Give engines of one kind."
+                "comparing training jobs with evaluators",
+                "A training step cannot be compared with a validation batch.",
+                "Wrap all engines in Evaluator, or none.",
             )
         _require_count("concurrency", concurrency)
         self._plans = {name: plan_of(engine) for name, engine in engines.items()}
         keys = [to_compare_keys] if isinstance(to_compare_keys, str) else to_compare_keys
         if keys is not None and not keys:
             raise refusal("to_compare_keys is empty", "Nothing would be compared.", "Use None for every tensor.")
-        self._terms: dict[str, Any] = {
+        self._options: dict[str, Any] = {
             "keys": keys,
             "compare_fn": compare_fn,
             "concurrency": concurrency,
@@ -76,13 +83,15 @@ class ModelComparer:
         """Compares every `n_iters`-th step, and raises at the first difference.
 
         `loaders` maps engines' names to a dataset, or to a DataLoader whose dataset and collation are used.
-        Afterwards `largest_errors` has each variant's largest relative error by tensor, and `notes` what else befell.
+        Afterwards `largest_errors` has each variant's largest relative error by tensor, and `notes` has remarks.
         """
         _require_count("n_iters", n_iters)
         if unknown := [name for name in loaders or () if name not in self._plans]:
             raise refusal(f"loaders[{unknown[0]!r}]", "No engine has that name.", f"Use {', '.join(self._plans)}.")
         data = {name: pack_data(loader) for name, loader in (loaders or {}).items()}
-        comparison = Comparison(self._plans, Terms(**self._terms, every=n_iters or 1, data=data), warm_server())
+        comparison = Comparison(
+            self._plans, CompareOptions(**self._options, every=n_iters or 1, data=data), warm_server()
+        )
         try:
             with closing(comparison.mismatches()) as mismatches:
                 for mismatch in mismatches:
@@ -94,4 +103,6 @@ class ModelComparer:
 
 def _require_count(name: str, value: int | None) -> None:
     if value is not None and not (isinstance(value, int) and value > 0):
-        raise refusal(f"{name}={value}", "That is out of range.", f"Give {name} a whole number from 1, or None.")
+        raise refusal(
+            f"{name}={value}", f"{name} must be a whole number from 1, or None.", f"For example, use {name}=2."
+        )

@@ -1,4 +1,4 @@
-"""One comparison: the engines' steps held against the baseline's."""
+"""One comparison: each variant's steps compared with the baseline's."""
 
 import itertools
 import re
@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.compare.drift import Drift
 from launcher.compare.engines import align, lockstep
-from launcher.compare.judge import Difference, Judge, Mismatch, plain_difference
 from launcher.compare.probe import Orders
-from launcher.compare.saved import Recorded, Recording
+from launcher.compare.saved import BaselineWriter, SavedBaseline
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
+from launcher.compare.tolerance import Difference, Mismatch, ToleranceCheck, plain_difference
 from launcher.config.schema import Config
 from launcher.errors import nearest, refusal
 from launcher.launch.forkserver.client import ForkServer
@@ -25,14 +25,17 @@ _MAX_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Terms:
-    """With no `compare_fn`, variants take every step from the baseline's weights, and a `Judge` measures it."""
+class CompareOptions:
+    """What to compare, and how.
+
+    With no `compare_fn`, variants start every step from the baseline's weights, and a `ToleranceCheck` decides.
+    """
 
     keys: Sequence[str] | None = None
     compare_fn: CompareFunction | None = None
     tolerance: float | None = None
     every: int = 1
-    most_steps: int | None = None
+    max_steps: int | None = None
     gradients: bool = True
     outputs: bool = False
     concurrency: int | None = None
@@ -41,46 +44,51 @@ class Terms:
 
 
 class Comparison:
+    """Runs several jobs in lockstep, and compares each variant with the baseline after every step."""
+
     def __init__(
-        self, plans: dict[str, Plan], terms: Terms, server: ForkServer, against: Recorded | None = None
+        self, plans: dict[str, Plan], options: CompareOptions, server: ForkServer, against: SavedBaseline | None = None
     ) -> None:
-        self._terms, self._server, self._against = terms, server, against
+        self._options, self._server, self._against = options, server, against
         try:
-            self._patterns = None if terms.keys is None else [re.compile(key) for key in terms.keys]
+            self._patterns = None if options.keys is None else [re.compile(key) for key in options.keys]
         except re.error as error:
             raise refusal(
-                f"the key {error.pattern!r}", f"It is no regular expression: {error}.", "Correct it."
+                f"the key {error.pattern!r}", f"It is not a valid regular expression: {error}.", "Correct it."
             ) from None
         saved = {against.name: against.config} if against else {}
         placed = {name: check_on_machine(plan, server).config for name, plan in plans.items()}
         self.configs = align(saved | placed)
         self._plans = {name: replace(plan, config=self.configs[name]) for name, plan in plans.items()}
         self.baseline, *self.variants = self.configs
-        self._judges = {
-            name: Judge(self.configs[self.baseline], self.configs[name], terms.tolerance) for name in self.variants
+        self._checks = {
+            name: ToleranceCheck(self.configs[self.baseline], self.configs[name], options.tolerance)
+            for name in self.variants
         }
         self.drifts = {
-            name: Drift(None if terms.compare_fn else self._judges[name].tolerance) for name in self.variants
+            name: Drift(None if options.compare_fn else self._checks[name].tolerance) for name in self.variants
         }
         self.notes: list[str] = []
         self.compared = 0
 
-    def mismatches(self, recording: Recording | None = None) -> Generator[Mismatch, None, None]:
-        """Runs the engines. After a mismatch in tensors it can go on; after any other it ends."""
-        terms, judged = self._terms, self._terms.compare_fn is None
+    def mismatches(self, writer: BaselineWriter | None = None) -> Generator[Mismatch, None, None]:
+        """Runs the jobs and yields each mismatch. It goes on after one in tensor values, and ends after any other."""
+        options, by_tolerance = self._options, self._options.compare_fn is None
         reuse_freed_memory()
-        common = Orders("", terms.evaluates, terms.gradients or judged, terms.outputs or terms.evaluates, judged)
-        orders = {name: replace(common, packed_data=terms.data.get(name)) for name in self._plans}
-        with lockstep(self._plans, orders, self._server, terms.concurrency) as engines:
+        common = Orders(
+            "", options.evaluates, options.gradients or by_tolerance, options.outputs or options.evaluates, by_tolerance
+        )
+        orders = {name: replace(common, packed_data=options.data.get(name)) for name in self._plans}
+        with lockstep(self._plans, orders, self._server, options.concurrency) as engines:
             before = self._with_saved(engines.start(), 0)[self.baseline]
             assert before is not None
-            if recording:
-                recording.add(before)
-            for step in itertools.islice(itertools.count(1), terms.most_steps):
-                realigns = judged and step > 1 and not terms.evaluates
-                weights = Snapshot(0, before.state()).to_bytes() if realigns and self.variants else b""
-                due = step % terms.every == 0
-                shown = self._with_saved(engines.step(due or judged, dict.fromkeys(self.variants, weights)), step)
+            if writer:
+                writer.add(before)
+            for step in itertools.islice(itertools.count(1), options.max_steps):
+                resets_weights = by_tolerance and step > 1 and not options.evaluates
+                weights = Snapshot(0, before.state()).to_bytes() if resets_weights and self.variants else b""
+                due = step % options.every == 0
+                shown = self._with_saved(engines.step(due or by_tolerance, dict.fromkeys(self.variants, weights)), step)
                 snapshots = {name: snapshot for name, snapshot in shown.items() if snapshot is not None}
                 if len(snapshots) < len(shown):
                     if snapshots:
@@ -88,26 +96,30 @@ class Comparison:
                             f"Only {', '.join(snapshots)} went on past step {step - 1}; the rest is not compared."
                         )
                     break
-                if recording:
-                    recording.add(snapshots[self.baseline])
+                if writer:
+                    writer.add(snapshots[self.baseline])
                 for name in self.variants:
                     pair = snapshots[self.baseline], snapshots[name]
-                    mismatch = self._check_course(name, *pair) or (self._compare(name, before, *pair) if due else None)
+                    mismatch = self._check_same_run(name, *pair) or (
+                        self._compare(name, before, *pair) if due else None
+                    )
                     if mismatch:
                         mismatch.variant = name
                         yield mismatch
                         if not mismatch.differences:
                             return
                 self.compared += due
-                before = snapshots[self.baseline] if judged else before
+                before = snapshots[self.baseline] if by_tolerance else before
         if not self.compared:
-            raise refusal(f"comparing every {terms.every} steps", "The jobs ended before that.", "Compare more often.")
+            raise refusal(
+                f"comparing every {options.every} steps", "The jobs ended before that.", "Compare more often."
+            )
 
     def _with_saved(self, snapshots: dict[str, Snapshot | None], step: int) -> dict[str, Snapshot | None]:
         return ({self._against.name: self._against.snapshot(step)} if self._against else {}) | snapshots
 
-    def _check_course(self, name: str, a: Snapshot, b: Snapshot) -> Mismatch | None:
-        """What makes the two other runs, whatever their tensors say."""
+    def _check_same_run(self, name: str, a: Snapshot, b: Snapshot) -> Mismatch | None:
+        """A mismatch in the step's data or in whether it was skipped."""
         first, step = self.baseline, a.step
         if a.retaken != b.retaken:
             who, scales = (name, b.retaken) if len(b.retaken) > len(a.retaken) else (first, a.retaken)
@@ -136,47 +148,47 @@ class Comparison:
                 return Mismatch(
                     f"At step {a.step}, {key} is {shapes[0]} in {self.baseline} and {shapes[1]} in {name}.", a.step
                 )
-        judge = self._judges[name]
-        if self._terms.compare_fn is not None:
+        check = self._checks[name]
+        if self._options.compare_fn is not None:
             self.drifts[name].add(a.step, differences := [plain_difference(key, a, b) for key in keys])
             return self._call_compare_fn(name, a, b, differences)
-        self.drifts[name].add(a.step, differences := judge.measure(before, a, b, keys))
+        self.drifts[name].add(a.step, differences := check.measure(before, a, b, keys))
         if self._must_be_exact(name):
-            parted, limit = [each for each in differences if each.absolute], "reproducible=true allows none"
+            failures, limit = [each for each in differences if each.absolute], "reproducible=true allows none"
         else:
-            parted = judge.parted(differences)
-            limit = f"the tolerance is {judge.tolerance:g}"
-        return self._parting(name, a.step, parted, limit)
+            failures = check.failures(differences)
+            limit = f"the tolerance is {check.tolerance:g}"
+        return self._tensor_mismatch(name, a.step, failures, limit)
 
     def _call_compare_fn(self, name: str, a: Snapshot, b: Snapshot, differences: list[Difference]) -> Mismatch | None:
-        assert self._terms.compare_fn is not None
-        parted = []
+        assert self._options.compare_fn is not None
+        failures = []
         for each in differences:
             try:
-                self._terms.compare_fn(self.baseline, name, each.key, a.tensors[each.key], b.tensors[each.key])
+                self._options.compare_fn(self.baseline, name, each.key, a.tensors[each.key], b.tensors[each.key])
             except Mismatch:
-                parted.append(each)
-        return self._parting(name, a.step, parted, "by the given tolerances")
+                failures.append(each)
+        return self._tensor_mismatch(name, a.step, failures, "by the given tolerances")
 
-    def _parting(self, name: str, step: int, parted: list[Difference], limit: str) -> Mismatch | None:
-        if not parted:
+    def _tensor_mismatch(self, name: str, step: int, failures: list[Difference], limit: str) -> Mismatch | None:
+        if not failures:
             return None
-        parted = sorted(parted, key=lambda each: -each.relative)
-        width = max(len(each.key) for each in parted[:_MAX_SHOWN])
-        lines = [f"{name} parts from {self.baseline} at step {step} ({limit}):"]
+        failures = sorted(failures, key=lambda each: -each.relative)
+        width = max(len(each.key) for each in failures[:_MAX_SHOWN])
+        lines = [f"{name} differs from {self.baseline} at step {step} ({limit}):"]
         lines += [
             f"  {each.key:<{width}}  absolute error {each.absolute:<9.3g}  relative error {each.relative:.3g}"
-            for each in parted[:_MAX_SHOWN]
+            for each in failures[:_MAX_SHOWN]
         ]
-        lines += [f"  and {len(parted) - _MAX_SHOWN} more"] if parted[_MAX_SHOWN:] else []
-        return Mismatch("\n".join(lines), step, parted)
+        lines += [f"  and {len(failures) - _MAX_SHOWN} more"] if failures[_MAX_SHOWN:] else []
+        return Mismatch("\n".join(lines), step, failures)
 
     def _must_be_exact(self, name: str) -> bool:
         ours, theirs = (replace(self.configs[each], slots=1, run_dir=None) for each in (self.baseline, name))
-        return ours.reproducible and ours == theirs and not self._against and self._terms.tolerance is None
+        return ours.reproducible and ours == theirs and not self._against and self._options.tolerance is None
 
     def _keys(self, name: str, a: Snapshot, b: Snapshot) -> list[str]:
-        """A pattern chooses among the `state_dict`'s names, and with a name its gradient."""
+        """The keys to compare. Patterns match the `state_dict`'s names, and a matching name includes its gradient."""
         keys = list(dict.fromkeys([*a.tensors, *b.tensors]))
         if self._patterns is not None:
             names = [key for key in keys if not key.startswith(GRADIENT)]
@@ -191,19 +203,19 @@ class Comparison:
                 if key.startswith(OUTPUT) or any(p.match(key.removeprefix(GRADIENT)) for p in self._patterns)
             ]
         elif (
-            self._terms.compare_fn is None
+            self._options.compare_fn is None
             and a.buffers
             and not _keep_equal_buffers(self.configs[self.baseline], self.configs[name])
         ):
             keys = [key for key in keys if key not in a.buffers]
             if not self.compared:
                 self.notes.append(
-                    f"Buffers are not compared for {name}: they follow the slots unless reproducible=true."
+                    f"Buffers are not compared for {name}: they depend on the slot count unless reproducible=true."
                 )
         # A saved baseline may have been recorded without outputs or gradients, or with them.
         for prefix, wanted in (
-            (GRADIENT, self._terms.gradients),
-            (OUTPUT, self._terms.outputs or self._terms.evaluates),
+            (GRADIENT, self._options.gradients),
+            (OUTPUT, self._options.outputs or self._options.evaluates),
         ):
             if not wanted or (self._against and not any(key.startswith(prefix) for key in a.tensors)):
                 keys = [key for key in keys if not key.startswith(prefix)]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.compare.judge import Difference
 from launcher.compare.snapshot import GRADIENT, OUTPUT
+from launcher.compare.tolerance import Difference
 from launcher.runs.folder import write_text
 from launcher.runs.report.charts import COLORS, GREY, Trace, line_chart
 from launcher.runs.report.markup import Html, legend, page, section, tag
@@ -15,34 +15,34 @@ from launcher.runs.report.records import Curve
 
 _MAX_POINTS = 256
 # The ends of the logarithmic axis, at which exact agreement and a non-finite error are drawn.
-_LEAST, _MOST = 1e-9, 1e6
+_AXIS_MIN, _AXIS_MAX = 1e-9, 1e6
 
 
 class Drift:
-    """When it is full, neighbouring points merge into the larger."""
+    """One variant's errors over the steps. When it is full, each pair of points is replaced by its maximum."""
 
     def __init__(self, tolerance: float | None) -> None:
         self.tolerance = tolerance
-        self._points: list[tuple[int, dict[str, float]]] = []
+        self.points: list[tuple[int, dict[str, float]]] = []
         self._stride = self._filled = 1
 
     def add(self, step: int, differences: list[Difference]) -> None:
         errors = {each.key: each.relative for each in differences}
         if self._filled < self._stride:
-            self._points[-1] = step, _larger(self._points[-1][1], errors)
+            self.points[-1] = step, _larger(self.points[-1][1], errors)
             self._filled += 1
             return
-        if len(self._points) == _MAX_POINTS:
-            pairs = zip(self._points[::2], self._points[1::2], strict=True)
-            self._points = [(later[0], _larger(earlier[1], later[1])) for earlier, later in pairs]
+        if len(self.points) == _MAX_POINTS:
+            pairs = zip(self.points[::2], self.points[1::2], strict=True)
+            self.points = [(later[0], _larger(earlier[1], later[1])) for earlier, later in pairs]
             self._stride *= 2
-        self._points.append((step, errors))
+        self.points.append((step, errors))
         self._filled = 1
 
     def largest(self) -> dict[str, float]:
         """Each tensor's largest error, the worst first."""
         worst: dict[str, float] = {}
-        for _, errors in self._points:
+        for _, errors in self.points:
             worst = _larger(worst, errors)
         return dict(sorted(worst.items(), key=lambda item: -item[1]))
 
@@ -56,18 +56,18 @@ class Drift:
         for title, own in kinds.items():
             traces = [Trace(key, self._curve(key), color, "points") for key, color in zip(own, COLORS, strict=False)]
             if traces and self.tolerance:
-                steps = np.array([0.0, self._points[-1][0]])
+                steps = np.array([0.0, self.points[-1][0]])
                 traces.append(Trace("tolerance", Curve(steps, np.full(2, self.tolerance)), GREY))
             if traces:
                 caption = f"{title}: relative error" + (
                     f", worst {len(COLORS)} of {len(own)}" if own[len(COLORS) :] else ""
                 )
-                chart = Html(line_chart(traces, self._points[-1][0], axis="log"))
+                chart = Html(line_chart(traces, self.points[-1][0], axis="log"))
                 yield tag("figure", tag("figcaption", caption), legend((t.color, t.label) for t in traces), chart)
 
     def _curve(self, key: str) -> Curve:
-        steps, values = zip(*((step, errors[key]) for step, errors in self._points if key in errors), strict=True)
-        return Curve(np.array(steps, float), np.nan_to_num(values, nan=math.inf).clip(_LEAST, _MOST))
+        steps, values = zip(*((step, errors[key]) for step, errors in self.points if key in errors), strict=True)
+        return Curve(np.array(steps, float), np.nan_to_num(values, nan=math.inf).clip(_AXIS_MIN, _AXIS_MAX))
 
 
 def write_plot(path: Path, baseline: str, drifts: dict[str, Drift], verdict: str) -> None:

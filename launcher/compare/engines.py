@@ -51,11 +51,11 @@ def plan_of(engine: Any) -> Plan:
 
 
 def align(configs: dict[str, Config]) -> dict[str, Config]:
-    """The configs with a `micro_batch_size`, where it was left open, that cuts the data alike for all."""
+    """The configs with a `micro_batch_size`, where none was given, that splits the data alike for all."""
     (first, baseline), *_ = configs.items()
     for name, config in configs.items():
         if config.script or config.node_range[1] > 1:
-            raise refusal(f"comparing {name}", "The comparer steps recipes on one node.", "Use recipe= and nodes=1.")
+            raise refusal(f"comparing {name}", "Only recipes on one node can be compared.", "Use recipe= and nodes=1.")
         if config.effective_batch != baseline.effective_batch:
             why = f"Their effective batches differ: {baseline.effective_batch} and {config.effective_batch}."
             fix = "Make global_batch_size x aggregation_frequency the same for all."
@@ -72,14 +72,14 @@ def align(configs: dict[str, Config]) -> dict[str, Config]:
 
 
 def pack_data(loader: Any) -> bytes:
-    """A dataset, or a DataLoader's dataset and collation. The batches are the job's to cut."""
+    """A dataset, or a DataLoader's dataset and collation. The job itself makes the batches."""
     if not isinstance(loader, DataLoader):
         return pack((loader, None), type(loader))
     own = loader.batch_sampler is not None and loader.collate_fn is not default_collate
     return pack((loader.dataset, loader.collate_fn if own else None), type(loader.dataset))
 
 
-class Engine:
+class SteppedJob:
     """A job whose workers wait for this process before each step."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Engine:
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address := f"{folder}.socket")
         self._listener.listen()
-        self._line: Connection | None = None
+        self._connection: Connection | None = None
         self._stack = stack
         config = replace(
             plan.config, run_dir=str(folder), resume=None, rendezvous=None, report=False, logger={}, max_restarts=0
@@ -102,22 +102,23 @@ class Engine:
 
     @property
     def wakers(self) -> list[Any]:
-        return [self._line or self._listener, *self._job.wakers]
+        return [self._connection or self._listener, *self._job.wakers]
 
-    def order(self, wanted: bool, weights: bytes | None) -> None:
-        assert self._line is not None
+    def request_step(self, wanted: bool, weights: bytes | None) -> None:
+        """Lets the workers take one step. `wanted` asks for its tensors."""
+        assert self._connection is not None
         try:
-            self._line.send((wanted, weights))
+            self._connection.send((wanted, weights))
         except OSError:
             self._await_error()
 
-    def answer(self) -> bytes | None:
-        """None until it has one."""
+    def poll_snapshot(self) -> bytes | None:
+        """The step's snapshot, or None if it is not ready yet. It is empty if the job has ended."""
         self._check()
-        if self._line is None and wait([self._listener], 0):
-            self._line = self._stack.enter_context(Connection(self._listener.accept()[0].detach()))
+        if self._connection is None and wait([self._listener], 0):
+            self._connection = self._stack.enter_context(Connection(self._listener.accept()[0].detach()))
         try:
-            return self._line.recv_bytes() if self._line and self._line.poll() else None
+            return self._connection.recv_bytes() if self._connection and self._connection.poll() else None
         except (EOFError, OSError):
             self._await_error()
             return None
@@ -133,31 +134,31 @@ class Engine:
 
 
 class Lockstep:
-    """Engines that take each step together, at most `concurrency` of them computing at once."""
+    """Jobs that take each step together, at most `concurrency` of them computing at once."""
 
-    def __init__(self, engines: list[Engine], concurrency: int | None) -> None:
-        self._engines, self._concurrency = engines, concurrency or len(engines)
+    def __init__(self, jobs: list[SteppedJob], concurrency: int | None) -> None:
+        self._jobs, self._concurrency = jobs, concurrency or len(jobs)
 
     def start(self) -> dict[str, Snapshot | None]:
-        return self._collect([], list(self._engines), True, {})
+        return self._collect([], list(self._jobs), True, {})
 
     def step(self, wanted: bool, weights: Mapping[str, bytes]) -> dict[str, Snapshot | None]:
-        """Each engine's snapshot, or None for one that has ended. Those named in `weights` start from them."""
-        return self._collect(list(self._engines), [], wanted, weights)
+        """Each job's snapshot, or None for one that has ended. Those named in `weights` start from them."""
+        return self._collect(list(self._jobs), [], wanted, weights)
 
     def _collect(
-        self, waiting: list[Engine], busy: list[Engine], wanted: bool, weights: Mapping[str, bytes]
+        self, waiting: list[SteppedJob], busy: list[SteppedJob], wanted: bool, weights: Mapping[str, bytes]
     ) -> dict[str, Snapshot | None]:
-        snapshots: dict[str, Snapshot | None] = dict.fromkeys(engine.name for engine in self._engines)
+        snapshots: dict[str, Snapshot | None] = dict.fromkeys(job.name for job in self._jobs)
         while waiting or busy:
             while waiting and len(busy) < self._concurrency:
                 busy.append(waiting.pop(0))
-                busy[-1].order(wanted, weights.get(busy[-1].name))
-            wait([waker for engine in self._engines for waker in engine.wakers], POLL_SECONDS)
-            for engine in self._engines:
-                if (data := engine.answer()) is not None:
-                    busy.remove(engine)
-                    snapshots[engine.name] = Snapshot.from_bytes(data) if data else None
+                busy[-1].request_step(wanted, weights.get(busy[-1].name))
+            wait([waker for job in self._jobs for waker in job.wakers], POLL_SECONDS)
+            for job in self._jobs:
+                if (data := job.poll_snapshot()) is not None:
+                    busy.remove(job)
+                    snapshots[job.name] = Snapshot.from_bytes(data) if data else None
         return snapshots
 
 
@@ -167,8 +168,8 @@ def lockstep(
 ) -> Iterator[Lockstep]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="compare-")))
-        engines = [
-            Engine(name, plan, orders[name], folder / str(number), server, stack)
+        jobs = [
+            SteppedJob(name, plan, orders[name], folder / str(number), server, stack)
             for number, (name, plan) in enumerate(plans.items())
         ]
-        yield Lockstep(engines, concurrency)
+        yield Lockstep(jobs, concurrency)

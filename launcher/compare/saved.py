@@ -14,8 +14,8 @@ from launcher.runs.folder import FORMAT, make_folder, read_json, replacing, writ
 _INDEX = "comparison.json"
 
 
-class Recording:
-    """The index is written last, so that a recording that was cut short is not taken for a whole one."""
+class BaselineWriter:
+    """Saves a baseline's steps. The index is written last, so that an interrupted save never looks complete."""
 
     def __init__(self, folder: Path) -> None:
         if folder.is_dir() and any(folder.iterdir()):
@@ -34,12 +34,14 @@ class Recording:
         )
 
 
-class Recorded:
+class SavedBaseline:
+    """A baseline that `compare --save` wrote, read one step at a time."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, index = folder, read_json(folder / _INDEX)
         if not (isinstance(index.get("steps"), int) and isinstance(index.get("config"), dict)):
             why = f"It has no readable {_INDEX}."
-            raise refusal(f"--against {folder}", why, "Give a folder that `compare --save` has written to its end.")
+            raise refusal(f"--against {folder}", why, "Give a folder that `compare --save` has finished writing.")
         self.name, self.steps = f"{index.get('name')} (saved)", index["steps"]
         self.config = build_config(index["config"])[0]
 

@@ -1,4 +1,4 @@
-"""What an engine shows of itself after a step."""
+"""What a compared job sends to the comparer after a step."""
 
 import json
 import struct
@@ -12,9 +12,11 @@ GRADIENT, OUTPUT = "grad:", "output:"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`tensors` has the `state_dict` under its own names, and gradients and outputs under a prefix.
+    """A job's state after one step. Saved baselines store the field names, so they must not change.
 
-    `skipped` says that the step was not applied. `retaken` has the scales at which it overflowed before it was.
+    `tensors` has the `state_dict` under its own names, and gradients and outputs under a prefix.
+    `skipped` says that the step was not applied. `retaken` has the loss scales at which the step overflowed and was
+    then tried again.
     """
 
     step: int

@@ -10,7 +10,7 @@ from launcher.errors import Problem
 
 @dataclass(frozen=True)
 class Cluster:
-    """`rank` is set if this process is itself a worker of someone else's launch."""
+    """The layout of a job that torchrun or SLURM started. `rank` is set if this process is one of its workers."""
 
     name: str = ""
     slots: int | None = None
@@ -41,7 +41,7 @@ def read_cluster(env: Mapping[str, str]) -> Cluster:
 
 def _read_slurm(env: Mapping[str, str], job_id: str) -> Cluster:
     def number(*names: str) -> int:
-        # Counts may read "2(x3),1". Uneven ones are caught when the nodes compare their configs.
+        # A count may look like "2(x3),1". Uneven ones are caught when the nodes compare their configs.
         found = (re.match(r"\d+", env.get(name, "")) for name in names)
         return next((int(match[0]) for match in found if match), 1)
 
@@ -68,11 +68,11 @@ def first_host(hosts: str) -> str:
 
 
 def adopt_cluster(config: Config, cluster: Cluster) -> tuple[Config, list[Problem]]:
-    """Fills in slots, nodes and rendezvous where the user left them open."""
+    """Fills in slots, nodes and rendezvous where the user did not set them."""
     problems = []
     if cluster.slots and config.slots not in (None, "auto", cluster.slots):
         unit = "tasks" if cluster.name == "SLURM" else "workers"
-        why = f"{cluster.name} gives {cluster.slots} {unit} a node, and each is one slot."
+        why = f"{cluster.name} gives {cluster.slots} {unit} per node, and each is one slot."
         problems.append(Problem(f"slots={config.slots}", why, f"Use slots={cluster.slots}, or leave slots out."))
     if cluster.nodes and isinstance(config.nodes, int) and config.nodes != cluster.nodes:
         why = f"{cluster.name} started this job on {cluster.nodes} node(s)."

@@ -16,7 +16,7 @@ LOW = _ops("""
     slow_conv_transpose2d slow_conv_transpose3d tensordot thnn_conv2d vdot
 """)
 
-# The fp32 list, in the groups that levels and modes tell apart.
+# The fp32 list, in groups that the levels and modes treat differently.
 LOSSES = _ops("""
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss hinge_embedding_loss
     huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss nll_loss2d nll_loss2d_forward nll_loss_forward
@@ -68,7 +68,7 @@ SAME_DTYPE = _ops("""
     masked_scatter meshgrid prelu put scatter scatter_add scatter_reduce
 """)
 
-# The follow list: ops that compute, ops that update an argument unannounced, and ops that only move or test values.
+# The follow list: ops that compute, ops that update running statistics, and ops that only move or test values.
 MILD = _ops("""
     abs absolute adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d alpha_dropout amax
     amin aminmax arctan atan avg_pool1d avg_pool2d celu clamp clamp_max clamp_min clip cos cummax cummin deg2rad diff
@@ -111,7 +111,7 @@ GROUPS: dict[str, tuple[frozenset[str], ...]] = {
 LISTS: dict[str, frozenset[str]] = {name: frozenset().union(*groups) for name, groups in GROUPS.items()}
 LIST_OF: dict[str, str] = {op: name for name, ops in LISTS.items() for op in ops}
 
-# What torch.nn.functional calls an op, where spelling alone would not find it.
+# Common names of ops, mostly from torch.nn.functional, that are too different for a spelling suggestion.
 _KNOWN_AS = {
     "cross_entropy": "cross_entropy_loss",
     "grid_sample": "grid_sampler",
@@ -133,13 +133,13 @@ def moved(ops: OpMoves) -> dict[str, str]:
 
 
 def check_moves(ops: OpMoves) -> list[Problem]:
-    """What is wrong with `amp.ops`, as far as can be told without torch."""
+    """What is wrong with `amp.ops`, as far as that can be checked without torch."""
     problems = []
-    homes: dict[str, str] = {}
+    first_list: dict[str, str] = {}
     for name in OP_LISTS:
         for op in dict.fromkeys(map(plain_name, getattr(ops, name))):
-            if homes.setdefault(op, name) != name:
-                what = f"{op} is in both amp.ops.{homes[op]} and amp.ops.{name}"
+            if first_list.setdefault(op, name) != name:
+                what = f"{op} is in both amp.ops.{first_list[op]} and amp.ops.{name}"
                 problems.append(Problem(what, "An op belongs to exactly one list.", "Remove it from one of them."))
             elif problem := _check_move(op, name):
                 problems.append(problem)
@@ -159,7 +159,7 @@ def _check_move(op: str, name: str) -> Problem | None:
         why = "No op in the lists has that name. A custom op is written as namespace::name."
         return Problem(what, why, f"{hint}`python -m launcher ops --all` prints the lists.")
     if name == "low" and op in STATEFUL:
-        why = "It would update a low-precision copy of its running statistics, and the real ones would never move."
+        why = "It would update a low-precision copy of its running statistics, and the real ones would never change."
         return Problem(what, why, f"Remove {op} from amp.ops.low: it takes low-precision inputs as it is.")
     if name == "low" and op in FP32_ONLY:
         why = "Torch has no usable fp16 and bf16 kernels for it on every device."

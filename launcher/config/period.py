@@ -9,12 +9,14 @@ _COUNTS = {"": "steps", "step": "steps", "epoch": "epochs", "batch": "batches", 
 
 @dataclass(frozen=True)
 class Period:
+    """An interval, in steps, batches, epochs or seconds."""
+
     amount: float
     unit: str  # steps, batches, epochs or seconds
 
 
 def parse_period(text: int | str) -> Period | None:
-    """None if the text is no period."""
+    """None if the text is not a valid period."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(text).strip().lower())
     if not match or float(match[1]) == 0:
         return None

@@ -59,7 +59,7 @@ def import_source(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # The file gets its own name where that is free, so that its neighbours can import it and pickle can find it.
+    # The module gets the file's name if that is free, so that files beside it can import it and pickle can find it.
     name = path.stem
     taken = sys.modules.get(name)
     if not name.isidentifier() or (taken is not None and getattr(taken, "__file__", None) != str(path)):

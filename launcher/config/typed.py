@@ -13,7 +13,7 @@ _KINDS = {"bool": "true or false", "int": "a whole number", "float": "a number",
 
 
 def build_config(tree: dict[str, Any]) -> tuple[Config, list[Problem]]:
-    """The config, and what was wrong. A key at fault keeps its default, so that the rules can still run."""
+    """The config and its problems. An invalid key keeps its default, so that the rules can still be checked."""
     problems: list[Problem] = []
     return _build(Config, tree, "", problems), problems
 

@@ -48,7 +48,7 @@ def _limit_aliases(root: yaml.Node, path: Path) -> None:
 
 
 def to_yaml(config: Config | dict[str, Any]) -> str:
-    """YAML that composes to the same values."""
+    """YAML that gives the same values when it is loaded as a config."""
 
     def literal(value: Any) -> Any:
         if isinstance(value, dict):

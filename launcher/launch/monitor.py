@@ -144,7 +144,7 @@ class RunMonitor:
             "seconds": round(time.monotonic() - self._started, 3),
             "versions": versions(),
         }
-        return files.strict(summary | ({"error": ending.error} if ending.status == "failed" else {}))
+        return files.finite_or_none(summary | ({"error": ending.error} if ending.status == "failed" else {}))
 
     def _sum_up(self, ending: ExitStatus, summary: files.Record) -> None:
         line, script = self._display.line, self.config.script

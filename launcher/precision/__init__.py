@@ -1,1 +1,1 @@
-"""Loss scale, op lists, levels and fp16 on a CPU. Nothing here knows of ranks."""
+"""Loss scale, op lists, levels and fp16 on a CPU. Nothing here depends on ranks."""

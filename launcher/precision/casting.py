@@ -1,4 +1,4 @@
-"""Carrying out a policy: kernels at the dispatcher's autocast keys."""
+"""The kernels that cast each op's inputs as a policy says. They are registered at torch's autocast dispatch keys."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ LOW_DTYPES = (torch.float16, torch.bfloat16)
 CASTABLE = frozenset({torch.float32, *LOW_DTYPES})
 
 # Torch's CUDA kernels for these promote or refuse, where our lists say low or fp32.
-_STOCK_DIFFERS = frozenset({"bilinear", "dot", "vdot", "tensordot", "grid_sampler", "binary_cross_entropy"})
+_AUTOCAST_DIFFERS = frozenset({"bilinear", "dot", "vdot", "tensordot", "grid_sampler", "binary_cross_entropy"})
 
 
 def names_in_torch() -> dict[str, list[str]]:
@@ -38,7 +38,7 @@ _aten_names = cache(names_in_torch)
 
 def overloads(name: str) -> tuple[Any, ...]:
     """The overloads of an op that may be cast: they take tensors, and neither change nor alias them."""
-    # Custom ops come and go, so only aten's are remembered.
+    # Custom ops can be defined or removed at any time, so only aten's are cached.
     return _castable(name, names_in_torch()) if "::" in name else _aten_overloads(name)
 
 
@@ -61,7 +61,7 @@ def _castable(name: str, known: dict[str, list[str]]) -> tuple[Any, ...]:
 
 
 @cache
-def _with_stock_kernel(name: str, key: str) -> frozenset[Any]:
+def _covered_by_autocast(name: str, key: str) -> frozenset[Any]:
     """The overloads that torch's own autocast covers. The first call must precede our own kernel for `name`."""
     return frozenset(op for op in overloads(name) if has_kernel(op.name(), key))
 
@@ -69,7 +69,7 @@ def _with_stock_kernel(name: str, key: str) -> frozenset[Any]:
 def warm() -> None:
     for name in lists.LIST_OF:
         for key in KEYS.values():
-            _with_stock_kernel(name, key)
+            _covered_by_autocast(name, key)
 
 
 def kernels(
@@ -77,19 +77,19 @@ def kernels(
 ) -> Iterator[tuple[Any, Kernel]]:
     """Each overload whose autocast kernel must be replaced, with its replacement."""
     for name, action in policy.actions.items():
-        stock = frozenset() if "::" in name else _with_stock_kernel(name, KEYS[device_type])
+        built_in = frozenset() if "::" in name else _covered_by_autocast(name, KEYS[device_type])
         if observer and action == "native" and name not in lists.EXACT and name not in lists.PROMOTING:
-            # Seen from here an op has its public name; further down it has fallen apart into others.
+            # Observe it here, where it has its public name. Below autocast, torch decomposes it into other ops.
             action = "as_is"
         if action == "native":
-            yield from ((op, torch.library.fallthrough_kernel) for op in stock)
+            yield from ((op, torch.library.fallthrough_kernel) for op in built_in)
             continue
         # Torch's kernel is faster than one in Python, and casts a weight once however often it is used.
-        agrees = action in ("low", "fp32") and lists.LIST_OF.get(name) == action and name not in _STOCK_DIFFERS
+        agrees = action in ("low", "fp32") and lists.LIST_OF.get(name) == action and name not in _AUTOCAST_DIFFERS
         for op in overloads(name):
             if observer:
                 yield op, _kernel(op, action, device_type, dtype, lambda run, name=name: observer(name, run))  # type: ignore[misc]
-            elif not (agrees and op in stock):
+            elif not (agrees and op in built_in):
                 yield op, _kernel(op, action, device_type, dtype)
 
 
@@ -99,7 +99,7 @@ def _kernel(
     target = torch.float32 if action == "fp32" else low
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        # A dtype that the caller spelled out wins, as it does under torch's own autocast.
+        # A dtype that the caller passed explicitly wins, as it does under torch's own autocast.
         if action == "as_is" or kwargs.get("dtype") is not None:
             return op(*args, **kwargs)
         given = _widest([*args, *kwargs.values()]) if action in ("widest", "round_trip") else None
@@ -112,7 +112,7 @@ def _kernel(
 
     call = watch(run) if watch else run
 
-    # After a graph break the compiler would take this frame, deep inside the dispatcher, for the user's code.
+    # After a graph break the compiler would treat this frame, inside the dispatcher, as the user's code.
     @never_compile
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # With autocast off the call goes on to the real kernel, and whatever that calls is not cast again.

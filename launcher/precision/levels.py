@@ -9,7 +9,8 @@ from functools import cache
 import torch
 
 from launcher.config import op_lists
-from launcher.config.amp import AMPConfig, casts, dtype_of
+from launcher.config.amp import DTYPES, AMPConfig, casts, dtype_of
+from launcher.distributed import accelerator
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision import casting, cpu_kernels, modules, registry
 from launcher.precision.policy import policy_for
@@ -17,8 +18,8 @@ from launcher.torch_private import cpu_has
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# Some releases cache a cast made under no_grad and reuse it later, which silently drops that weight's gradient.
-# This is the first that we have seen not to.
+# Some torch releases cache a cast made under no_grad and reuse it later, which silently drops that weight's gradient.
+# 2.13 is the first release in which we have checked that this does not happen.
 _CACHE_CASTS = torch.__version__ >= "2.13"
 
 _serial = itertools.count()
@@ -26,7 +27,7 @@ _cpu_has = cache(cpu_has)
 
 
 def warm() -> None:
-    """Does ahead of time the look-ups that no setting changes. It starts no threads and leaves CUDA alone."""
+    """Fills the caches that do not depend on any setting. It starts no threads and does not initialize CUDA."""
     casting.warm()
     cpu_kernels.originals()
     # The first registration imports a good part of torch.fx.
@@ -35,12 +36,9 @@ def warm() -> None:
 
 def native_dtypes(device: torch.device) -> dict[str, bool]:
     """Whether the device has instructions for "fp16" and for "bf16"."""
-    if device.type != "cuda":
-        return {"fp16": _cpu_has("fp16"), "bf16": _cpu_has("bf16")}
-    if torch.version.hip:
-        return {"fp16": True, "bf16": True}
-    capability = torch.cuda.get_device_capability(device)
-    return {"fp16": capability >= (5, 3), "bf16": capability >= (8, 0)}
+    if accelerator.is_gpu(device):
+        return {name: has for name, has in accelerator.gpu_formats(device).items() if name in DTYPES}
+    return {name: _cpu_has(name) for name in DTYPES}
 
 
 def choose_dtype(amp: AMPConfig, device: torch.device) -> AMPConfig:
@@ -49,17 +47,17 @@ def choose_dtype(amp: AMPConfig, device: torch.device) -> AMPConfig:
 
 
 def resolve_amp(amp: AMPConfig, device: torch.device) -> AMPConfig:
-    """`amp` with nothing left open. Refuses what this device or this torch cannot do."""
+    """`amp` with its dtype and scale chosen. Refuses what this device or this torch cannot do."""
     amp = choose_dtype(amp, device)
     if not casts(amp):
         return amp
     problems = op_lists.check_moves(amp.ops) or _unknown_ops(amp)
-    if device.type == "cuda" and not (native := native_dtypes(device))[str(amp.dtype)]:
+    if accelerator.is_gpu(device) and not (native := native_dtypes(device))[str(amp.dtype)]:
         fix = "Use amp.level=O0."
         if native["fp16"]:
             mode = (amp.precision_mode or "").replace("bf16", "fp16")
             fix = f"Use amp.dtype=fp16{f' amp.precision_mode={mode}' if mode else ''}, or amp.level=O0."
-        what = f"amp.dtype={amp.dtype} on {torch.cuda.get_device_name(device)}"
+        what = f"amp.dtype={amp.dtype} on {accelerator.gpu_name(device)}"
         problems.append(Problem(what, f"This GPU has no {amp.dtype} instructions.", fix))
     if problems:
         raise Refusal(*problems)
@@ -85,7 +83,7 @@ def _unknown_ops(amp: AMPConfig) -> list[Problem]:
 class Precision:
     """Runs a model at the level, dtype and mode of `amp`.
 
-    Several may be used in turn, provided that each backward pass comes before another one's forward pass.
+    Several may be used in turn, if each one's backward pass ends before the next one's forward pass starts.
     """
 
     def __init__(self, amp: AMPConfig, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Precision by module: low weights, fp32 islands, and the casts at the model's boundary."""
+"""Precision by module: low-precision weights, modules kept in fp32, and casts of the model's inputs and outputs."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ _NORM_CLASS = re.compile(r"[A-Za-z]\w*Norm(\dd)?")
 
 @dataclass(eq=False)
 class Scope:
-    """What the wrapped modules of one precision share."""
+    """The state that all modules wrapped by one `Precision` share."""
 
     owner: str
     device_type: str
@@ -44,10 +44,10 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CastForward:
-    """Stands in for a module's `forward`.
+    """A wrapper that replaces a module's `forward`, and casts its inputs and outputs.
 
     Unlike a pair of hooks it can hold a `with` block around the call, which the compiler understands, and it keeps
-    the module on the short path of `Module.__call__`.
+    the module on the fast path of `Module.__call__`.
     """
 
     def __init__(self, module: nn.Module, scope: Scope, role: str) -> None:
@@ -65,7 +65,7 @@ class CastForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         scope = self.scope
-        # Activation checkpointing restores autocast for its second pass, which therefore counts as in use.
+        # Activation checkpointing turns autocast on again when it recomputes, so the casts apply there too.
         if installed.owner != scope.owner or not torch.is_autocast_enabled(scope.device_type):
             return self.inner(*args, **kwargs)
         if scope.in_model or not self._is_boundary():
@@ -79,7 +79,7 @@ class CastForward:
             scope.in_model = False
 
     def _is_boundary(self) -> bool:
-        # A checkpoint's second pass starts in the middle of the model, and must cast just as the first did.
+        # Activation checkpointing recomputes from the middle of the model, and must cast as the first pass did.
         if self.scope.in_forward and (torch.compiler.is_compiling() or not in_backward()):
             self.was_outermost = True
         return self.was_outermost
@@ -127,7 +127,7 @@ def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module]) ->
         elif module in norms and level == "O3":
             role = "low_norm"
         elif module in norms and not isinstance(module, BatchNorm):
-            # Only batch norm has kernels for low inputs with fp32 weights on every device.
+            # Only batch norm has kernels for low-precision inputs with fp32 weights on every device.
             role = "fp32_norm"
         forward = vars(module)["forward"] = CastForward(module, scope, role)
         scope.forwards.append(forward)
@@ -138,7 +138,7 @@ def release(scope: Scope) -> None:
     while scope.forwards:
         forward = scope.forwards.pop()
         attributes = vars(forward.module)
-        # If someone has wrapped ours since, it stays in their chain, where it no longer acts.
+        # If other code has wrapped our wrapper since, ours stays in place but no longer casts.
         if attributes.get("forward") is forward:
             del attributes["forward"]
             if forward.replaced is not None:
@@ -150,12 +150,12 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm) or (named and next(module.children(), None) is None)
 
 
-def _lower_weights(modules: list[nn.Module], dtype: torch.dtype, spared: set[nn.Module], buffers: bool) -> None:
+def _lower_weights(modules: list[nn.Module], dtype: torch.dtype, in_fp32: set[nn.Module], buffers: bool) -> None:
     def tensors(module: nn.Module) -> list[torch.Tensor]:
         return [*module.parameters(recurse=False), *(module.buffers(recurse=False) if buffers else ())]
 
-    # A weight that is tied to one in a spared module stays fp32.
-    stay = {id(tensor) for module in spared for tensor in tensors(module)}
+    # A weight that is tied to one in an fp32 module stays fp32.
+    stay = {id(tensor) for module in in_fp32 for tensor in tensors(module)}
     for module in modules:
         for tensor in tensors(module):
             if id(tensor) not in stay and tensor.dtype in (torch.float32, *LOW_DTYPES):

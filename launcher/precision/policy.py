@@ -1,4 +1,4 @@
-"""What a level, a mode and the moved ops ask of each op."""
+"""How each op is cast, given the level, the precision mode and `amp.ops`."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Literal
 from launcher.config import op_lists as lists
 from launcher.config.amp import AMPConfig, casts
 
-# low, fp32, widest: cast the inputs. round_trip: run low, and hand back the dtype that came in.
+# low, fp32, widest: cast the inputs. round_trip: run in low precision, and return the inputs' dtype.
 # as_is: cast nothing, nor anything that the op calls. native: leave the op to torch.
 Action = Literal["low", "fp32", "widest", "round_trip", "as_is", "native"]
 
@@ -38,7 +38,7 @@ def policy_for(amp: AMPConfig) -> Policy:
         for group, action in _preset(amp):
             actions.update(dict.fromkeys(group, action))
         for op, name in sorted(lists.moved(amp.ops).items()):
-            # O3's running statistics are low, so a cast would hand the op a copy of them.
+            # At O3 the running statistics are in low precision, so after a cast the op would update a copy.
             if not (amp.level == "O3" and op in lists.STATEFUL):
                 actions[op] = _MOVES[name]
     digest = hashlib.sha256(repr((amp.level, amp.dtype, actions, amp.keep_fp32)).encode())
@@ -53,7 +53,7 @@ def _preset(amp: AMPConfig) -> list[tuple[frozenset[str], Action]]:
         (lists.SAME_DTYPE, "widest"),
     ]
     if amp.level in ("O2", "O3"):
-        # The model is low already. These casts only let its weights meet fp32 tensors, as they do in a loss.
+        # The model is already in low precision. These casts only let ops mix it with fp32 tensors, as a loss does.
         return [*always, (lists.NORMS, "widest"), (lists.LOSSES, "fp32")]
     computing = lists.LOW | lists.LOSSES | lists.NORMS | lists.WIDE_RANGE | lists.MILD | lists.LISTS["widest"]
     if amp.precision_mode == "force_fp16":

@@ -1,4 +1,4 @@
-"""Which precision's kernels are in torch's dispatcher, of which a process has only one."""
+"""Installing kernels in torch's dispatcher. A process has one dispatcher, so one `Precision` owns it at a time."""
 
 import warnings
 from collections.abc import Iterable
@@ -12,7 +12,9 @@ from launcher.torch_private import unregister
 
 
 class _Installed:
-    # A string, so that compiled code is guarded by its value and never serves another policy.
+    """Which `Precision` has its kernels installed, and how to remove them."""
+
+    # A string, so that compiled code is guarded by its value and is never reused under another policy.
     owner = ""
     undo = ExitStack()
 
@@ -38,11 +40,11 @@ def install(
                     undo.callback(unregister, libraries[op.namespace])
                 libraries[op.namespace].impl(op, kernel, where, with_keyset=where == "CPU", allow_override=True)
 
-        # In eval mode attention would run as one fused op, past the lists.
+        # In eval mode attention would run as one fused op, which the op lists do not cover.
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
 
-        # The compiler's disk cache cannot see our kernels, and would serve code built under other lists.
+        # The compiler's disk cache cannot see our kernels, and would reuse code compiled under other op lists.
         config = torch.compiler.config
         undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
         config.cache_key_tag += tag

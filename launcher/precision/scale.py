@@ -1,4 +1,4 @@
-"""The loss scale: a small value with a pure update."""
+"""The loss scale: an immutable value, whose `update` returns the next one."""
 
 from dataclasses import dataclass, replace
 
@@ -7,10 +7,12 @@ from launcher.config.amp import AMPConfig
 
 @dataclass(frozen=True)
 class LossScale:
+    """The loss scale and its counters. Checkpoints store the field names, so they must not change."""
+
     amp: AMPConfig
     value: float
     clean_steps: int = 0  # since the last overflow or growth
-    strikes: int = 0  # overflows since the scale last moved
+    strikes: int = 0  # overflows since the scale last changed
     skips_in_a_row: int = 0
 
     @classmethod
@@ -24,7 +26,7 @@ class LossScale:
     def update(self, overflowed: bool) -> "LossScale":
         """The scale for the next step.
 
-        It backs off on the `hysteresis`-th overflow since it last moved, and on every further one in that streak.
+        It backs off on the `hysteresis`-th overflow since it last changed, and on each one that directly follows.
         """
         amp, skips = self.amp, self.skips_in_a_row + 1 if overflowed else 0
         if not (amp.enabled and amp.dynamic_loss_scaling):

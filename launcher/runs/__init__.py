@@ -1,1 +1,1 @@
-"""What a run folder holds, and the views of it. Nothing here imports torch."""
+"""A run folder's files, and the progress display, report and loggers that read them. Nothing here imports torch."""

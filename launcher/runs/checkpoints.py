@@ -48,14 +48,14 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def latest_intact(folder: Path, tell: Callable[[str], None]) -> Path | None:
-    """The latest checkpoint that is whole, or None if there are none at all. Damaged ones are named."""
+def latest_intact(folder: Path, warn: Callable[[str], None]) -> Path | None:
+    """The latest checkpoint that is intact, or None if there are no checkpoints. Warns about damaged ones."""
     damaged: list[str] = []
     for checkpoint in list_checkpoints(folder).values():
         damage = find_damage(checkpoint)
         if damage is None:
             for message in damaged:
-                tell(f"{message}. Using {checkpoint.name} instead.")
+                warn(f"{message}. Using {checkpoint.name} instead.")
             return checkpoint
         damaged.append(f"The checkpoint {checkpoint} is damaged: {damage}")
     if damaged:
@@ -65,7 +65,7 @@ def latest_intact(folder: Path, tell: Callable[[str], None]) -> Path | None:
 
 
 def set_aside_later(checkpoint: Path) -> None:
-    """Renames the damaged checkpoints after a sound one, so that their steps can be saved again."""
+    """Renames the damaged checkpoints that are newer than `checkpoint`, so that their steps can be saved again."""
     for later in list_checkpoints(checkpoint.parent).values():
         if later == checkpoint:
             return
@@ -77,7 +77,7 @@ def partial_name(step: int) -> str:
 
 
 def complete(partial: Path, step: int, files: Record, facts: Record) -> None:
-    """Makes the folder, whose files are on disk already, a checkpoint."""
+    """Turns a partial folder into a checkpoint: writes its manifest and renames it. Its files must be on disk."""
     write_json(partial / MANIFEST, {"format": FORMAT, "step": step, **facts, "files": files})
     sync(partial)
     partial.rename(partial.with_name(f"step-{step}"))
@@ -87,7 +87,7 @@ def complete(partial: Path, step: int, files: Record, facts: Record) -> None:
 def prune(folder: Path, keep: int, best: int | None) -> None:
     for step, checkpoint in list(list_checkpoints(folder).items())[keep:]:
         if step != best:
-            # Under its own name a half-removed checkpoint would look damaged.
+            # Rename it first, or a half-removed checkpoint would look damaged.
             shutil.rmtree(checkpoint.rename(folder / partial_name(step)), ignore_errors=True)
 
 

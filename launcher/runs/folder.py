@@ -1,4 +1,4 @@
-"""The run folder: making it, holding it, and writing its files whole."""
+"""The run folder: creating it, locking it, and writing its files atomically."""
 
 import errno
 import fcntl
@@ -23,7 +23,7 @@ CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
 Record = dict[str, Any]
 
 _RUN_FILES = (CONFIG, SUMMARY, MODEL, METRICS, EVENTS, CHECKPOINTS, "sweep.json")
-_LINE = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)')
+_KIND_AND_STEP = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)')
 
 
 def holds_run(folder: Path) -> bool:
@@ -35,7 +35,7 @@ def log_path(folder: Path, rank: int) -> Path:
 
 
 def new_folder(parent: str = "outputs") -> Path:
-    """A folder named for the time, as Hydra's are. Launches in one second get a number each."""
+    """A folder named for the time, as Hydra's are. Launches in the same second get a numbered suffix."""
     base = Path(parent, time.strftime("%Y-%m-%d/%H-%M-%S")).absolute()
     make_folder(base.parent)
     for number in itertools.count(1):
@@ -55,7 +55,7 @@ def make_folder(folder: Path) -> None:
 
 
 def lock_folder(folder: Path) -> int:
-    """A descriptor that holds the folder until it is closed, or its process dies."""
+    """A file descriptor that locks the folder until it is closed or its process dies."""
     try:
         fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
@@ -80,7 +80,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        advice = "Free some space or mend the disk; the last complete checkpoint is intact."
+        advice = "Free some space or repair the disk; the last complete checkpoint is intact."
         raise TrainingError(f"Cannot write {path}: {error.strerror or error}.\n  {advice}") from None
 
 
@@ -94,7 +94,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A name to write under. The file then takes the place of `path`, whole or not at all."""
+    """Yields a temporary path to write to. That file then replaces `path` atomically."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -110,17 +110,17 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def strict(value: Any) -> Any:
-    """`value` with None for every number that JSON does not have."""
+def finite_or_none(value: Any) -> Any:
+    """`value` with None in place of NaN and infinity, which JSON cannot hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: finite_or_none(item) for key, item in value.items()}
+    return [finite_or_none(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def write_json(path: Path, value: Record) -> None:
-    write_text(path, json.dumps(strict(value), indent=2) + "\n")
+    write_text(path, json.dumps(finite_or_none(value), indent=2) + "\n")
 
 
 def read_json(path: Path) -> Record:
@@ -138,7 +138,7 @@ def read_json(path: Path) -> Record:
 
 
 class JsonLinesWriter:
-    """A JSON Lines file that is appended to a line at a time, so that a reader is never behind."""
+    """Appends records to a JSON Lines file without buffering, so that a reader sees each one at once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -149,7 +149,7 @@ class JsonLinesWriter:
         try:
             text = json.dumps(record, allow_nan=False)
         except ValueError:
-            text = json.dumps(strict(record))
+            text = json.dumps(finite_or_none(record))
         line = f"{text}\n".encode()
         with writing(self._path):
             while line:
@@ -168,14 +168,17 @@ def add_event(folder: Path, kind: str, **fields: Any) -> None:
 
 
 def cut_records(folder: Path, step: int, validated: bool) -> None:
-    """Drops what came after a checkpoint, which will be written again. `validated`: it includes its own validation."""
+    """Removes the records after the checkpoint at `step`, since the resumed run writes them again.
+
+    The validation record of that step is kept only if the checkpoint was saved after it (`validated`).
+    """
     for path in (folder / METRICS, folder / TIMING):
         if not path.exists():
             continue
         with writing(path), path.open("r+b") as file:
             kept = 0
             for line in file:
-                match = _LINE.match(line)
+                match = _KIND_AND_STEP.match(line)
                 if not line.endswith(b"\n"):
                     break
                 if match and int(match[2] or match[3]) + (match[1] == b"validation" and not validated) > step:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from launcher.runs.folder import EVENTS, METRICS, TIMING, Record
 
-# A log is not echoed from the first mark to the second: the launcher shows one failure, not every rank's.
+# Log lines between these two marks are not shown, so that the user sees one failure and not every rank's.
 FAILURE_MARK, START_MARK = "---- failure ----", "---- next start ----"
 
 _CHUNK = 1 << 22
 
 
 class Tail:
-    """The whole lines that a file gains. `source` is its path, which need not exist yet, or a descriptor."""
+    """Reads the lines that are added to a file. `source` is its path, which need not exist yet, or a descriptor."""
 
     def __init__(self, source: Path | int, from_end: bool = False) -> None:
         self._source, self.offset = source, 0
@@ -23,9 +23,9 @@ class Tail:
             self.offset = os.stat(source).st_size if from_end else 0
 
     def lines(self, final: bool = False) -> Iterator[bytes]:
-        """With `final`, also a last line that has no end."""
+        """The new complete lines. With `final`, also a last line that has no newline."""
         with suppress(FileNotFoundError), open(self._source, "rb", 0, closefd=isinstance(self._source, Path)) as file:
-            # Up to the size that it has now, so that a fast writer cannot keep the reader here.
+            # Read only up to the current size, or a fast writer could keep this loop running forever.
             size = os.fstat(file.fileno()).st_size
             while data := os.pread(file.fileno(), max(0, min(_CHUNK, size - self.offset)), self.offset):
                 end = data.rfind(b"\n") + 1 or (len(data) if final or len(data) == _CHUNK else 0)
@@ -36,7 +36,7 @@ class Tail:
 
 
 class LogReader:
-    """A log's new lines, as a terminal would leave them."""
+    """Reads a log's new lines as text. As on a terminal, a carriage return overwrites the start of its line."""
 
     def __init__(self, source: Path | int, prefix: str = "") -> None:
         self._tail, self._prefix = Tail(source, from_end=True), prefix
@@ -48,7 +48,7 @@ class LogReader:
             if line in (FAILURE_MARK, START_MARK):
                 self._muted, self._blank = line == FAILURE_MARK, False
             elif not self._muted:
-                # A mark comes after a blank line of its own.
+                # A blank line is written before each mark, so show one only when ordinary text follows it.
                 if self._blank:
                     yield self._prefix.rstrip()
                 self._blank = not line
@@ -66,7 +66,7 @@ def last_lines(path: Path, count: int = 25) -> str:
 
 
 class Follower:
-    """Where a run stands, from what is added to its folder from now on."""
+    """Tracks a run's progress by reading the records that are added to its folder from now on."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -78,14 +78,14 @@ class Follower:
         self.timing: Record = {}
         self.skipped = 0
 
-    def update(self, on_news: Callable[[Record], None], on_record: Callable[[Record], None] | None = None) -> None:
-        """`on_news` gets starts and validations. `on_record` gets every new record, at the cost of parsing them all."""
+    def update(self, on_notable: Callable[[Record], None], on_record: Callable[[Record], None] | None = None) -> None:
+        """`on_notable` gets starts and validations. `on_record` gets every new record, so all must be parsed."""
         for event in map(_parse, self._events.lines()):
             if event.get("kind") == "start":
-                # A start cuts the records back to its checkpoint.
+                # Each start truncates the records to its checkpoint, so read them again from the beginning.
                 self._metrics, self._timing = Tail(self._folder / METRICS), Tail(self._folder / TIMING)
                 self.start, self.step, self.validation, self.skipped = event, {}, None, 0
-                on_news(event)
+                on_notable(event)
         if self._metrics is None:
             return
         latest = None
@@ -101,7 +101,7 @@ class Follower:
                     on_record(record)
                 if is_new and not is_step:
                     self.step = _parse(latest) if latest else self.step
-                    on_news(record)
+                    on_notable(record)
         self.step = _parse(latest) if latest else self.step
         for line in list(self._timing.lines())[-1:]:
             self.timing = _parse(line)

@@ -18,12 +18,14 @@ _LINE_SECONDS, _BAR_SECONDS = 5.0, 0.25
 
 
 def count(number: int, noun: str) -> str:
+    """Such as "1 slot" or "2,000 batches"."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def describe_job(config: Config) -> str:
+    """The banner: the first line that a run prints."""
     dtype = dtype_of(config.amp)
-    slots = count(int(config.slots or 1), "slot") + (f" a node, nodes={config.nodes}" if config.nodes != 1 else "")
+    slots = count(int(config.slots or 1), "slot") + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
     simulated = config.device == "simulated"
     if config.script:
         return f"Running {Path(config.script).name} on {slots}{', simulated GPUs' if simulated else ''}."
@@ -45,7 +47,7 @@ def _number(value: Any) -> str:
 
 
 class Silent:
-    """Shows nothing, as for a job of a sweep. The warnings are kept."""
+    """A display that shows nothing, such as for a sweep's job. It collects the warnings."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
@@ -64,6 +66,8 @@ class Silent:
 
 
 class Display(Silent):
+    """Shows a run's messages and progress to the user."""
+
     def __init__(self, out: TextIO | None = None, err: TextIO | None = None) -> None:
         super().__init__()
         self._out, self._err = out or sys.stdout, err or sys.stderr
@@ -81,7 +85,7 @@ class Display(Silent):
         if self._bar and stream.isatty():
             self._bar.console.out(text, highlight=False)
             return
-        # A reader that has gone, such as `head`, is no reason to stop training.
+        # A closed pipe, such as after `| head`, must not stop training.
         with suppress(OSError):
             encoding = getattr(stream, "encoding", None) or "utf-8"
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

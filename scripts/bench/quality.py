@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 
 from launcher.compare import ModelComparer
-from launcher.compare.judge import WHOLE
+from launcher.compare.tolerance import WHOLE
 from launcher.config.amp import MODES
 from scripts.bench.costs import quiet_train
 from scripts.bench.measure import print_table

@@ -1,4 +1,4 @@
-"""The comparer finds planted bugs, and passes sound pairs."""
+"""The comparer finds planted bugs, and passes jobs that are equivalent."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from launcher.cli import compare as compare_command
 from launcher.cli.main import main
 from launcher.compare import Evaluator, Mismatch, ModelComparer, get_default_comparer
 from launcher.compare.drift import Drift
-from launcher.compare.judge import Difference, Judge
+from launcher.compare.tolerance import Difference, ToleranceCheck
 from launcher.launch.forkserver.client import warm_server
 from launcher.testing import load_config
 from tests.toys import Net, Points, Toy, target
@@ -55,13 +55,13 @@ def test_a_planted_bug_is_found_at_its_first_step(bug, optimizer):
     job = {"optimizer": optimizer, "optimizer.lr": 0.01, "global_batch_size": 4, "shuffle": False, "device": "cpu"}
     half = job | {"slots": 2, "amp.level": "O1", "amp.init_scale": 4, "recipe": Tokens()}
     wrong = half | {"recipe": Tokens(bug)} | ({"optimizer.lr": 0.02} if bug == "rate" else {})
-    with pytest.raises(Mismatch, match="wrong parts from fp32 at step 1") as found:
+    with pytest.raises(Mismatch, match="wrong differs from fp32 at step 1") as found:
         ModelComparer({"fp32": job | {"recipe": Tokens()}, "sound": half, "wrong": wrong}).compare()
     assert found.value.differences[0].relative > 0.5
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_sound_pairs_pass(seed):
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 10))])
+def test_equivalent_jobs_pass(seed):
     variants = {
         "one": "slots=1",
         "two": "slots=2",
@@ -150,10 +150,10 @@ def test_unequal_effective_batches_are_refused_and_equal_ones_see_the_same_micro
     assert "Buffers are not compared" in comparer.notes[0]
 
 
-def test_one_tensor_must_part_grossly_or_three_times_in_a_row():
+def test_one_tensor_must_differ_a_lot_or_three_times_in_a_row():
     def verdicts(key, *errors):
-        judge = Judge(load_config(), load_config("amp=default"))
-        return [bool(judge.parted([Difference(key, 1.0, error)])) for error in errors]
+        check = ToleranceCheck(load_config(), load_config("amp=default"))
+        return [bool(check.failures([Difference(key, 1.0, error)])) for error in errors]
 
     assert verdicts("bias", 0.3, 0.3, 0.01, 0.3, 0.3, 0.3) == [False] * 5 + [True]
     assert verdicts("bias", 1.0) == verdicts("bias", float("nan")) == verdicts("grad:(all)", 0.11) == [True]
@@ -163,7 +163,7 @@ def test_drift_stays_bounded_and_keeps_its_peaks():
     drift = Drift(0.1)
     for step in range(1, 5000):
         drift.add(step, [Difference("w", 0, 0.5 if step == 77 else 0.001)])
-    assert len(drift._points) <= 256 and drift.largest() == {"w": 0.5}
+    assert len(drift.points) <= 256 and drift.largest() == {"w": 0.5}
 
 
 @pytest.fixture
@@ -179,14 +179,18 @@ def test_the_command_names_the_first_step_and_the_tensors_and_plots_the_drift(co
     code, output = compare(
         *NET, "--variant", "slots=1", "--variant", "slots=2 scheduler=linear", "--plot", "drift.html"
     )
-    assert code == 1 and "parts from [slots=1] at step 2" in output
+    assert code == 1 and "differs from [slots=1] at step 2" in output
     assert re.search(r"0\.weight +absolute error [\d.e-]+ +relative error 0\.167", output)
     assert Path("drift.html").read_text().count("<svg") == 2
 
 
 def test_a_step_that_only_one_side_skips_is_reported_as_that(compare):
     code, output = compare(*NET, "--variant", "", "--variant", "amp.level=O1 amp.init_scale=1e7")
-    assert code == 1 and "Step 1 was skipped by [amp.level=O1 amp.init_scale=1e7]" in output and "parts" not in output
+    assert (
+        code == 1
+        and "Step 1 was skipped by [amp.level=O1 amp.init_scale=1e7]" in output
+        and "differs from" not in output
+    )
 
 
 def test_a_saved_baseline_serves_later(compare):

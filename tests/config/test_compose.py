@@ -258,7 +258,7 @@ def test_a_requeued_job_resumes_its_folder():
 def test_slurms_tasks_are_the_slots():
     cluster = read_cluster(SRUN | {"SLURM_TASKS_PER_NODE": "2(x2)", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"})
     assert (config(cluster=cluster).slots, cluster.rank, cluster.world_size) == (2, 3, 4)
-    assert "slots=3" in str(error := refused("slots=3", cluster=cluster)) and "2 tasks a node" in str(error)
+    assert "slots=3" in str(error := refused("slots=3", cluster=cluster)) and "2 tasks per node" in str(error)
 
 
 def test_no_cluster_and_host_lists():

@@ -109,7 +109,7 @@ def test_the_original_kernel_is_given_fp32_and_only_for_fp16():
             seen.append(a.dtype)
             return a @ b
 
-    seen, kernel = [], cpu_kernels._widened(Original(), torch.float16, rounded=1)
+    seen, kernel = [], cpu_kernels.widened_kernel(Original(), torch.float16, rounded=1)
     dtypes = [torch.float16, torch.bfloat16, torch.float64]
     assert [kernel(None, torch.eye(2, dtype=d), torch.eye(2, dtype=d)).dtype for d in dtypes] == dtypes
     assert seen == [torch.float32, torch.bfloat16, torch.float64]

@@ -113,17 +113,17 @@ def test_the_cure_takes_an_op_out_of_the_list_it_was_moved_to(diagnosed):
 
 
 @pytest.mark.parametrize("settings", [{"level": "O2"}, {"level": "O3"}])
-def test_a_low_model_is_cured_by_module(diagnosed, settings):
+def test_a_low_model_is_fixed_by_module(diagnosed, settings):
     text = diagnosed(chain(fc=linear(1.0), grow=Apply(lambda x: x.exp().log())), 12.0, **settings)
     assert "exp in module grow" in text and "Try amp.keep_fp32=[grow]" in text
 
 
-def test_an_in_place_op_is_cured_by_module(diagnosed):
+def test_an_in_place_op_is_fixed_by_module(diagnosed):
     text = diagnosed(chain(fc=linear(1.0), grow=Apply(lambda x: x.clone().exp_().log())), 12.0, level="O1")
     assert "exp_ in module grow" in text and "Try amp.keep_fp32=[grow]" in text
 
 
-def test_a_mode_is_cured_without_contradicting_it(diagnosed):
+def test_a_mode_is_fixed_without_contradicting_it(diagnosed):
     text = diagnosed(chain(fc=linear(300.0)), 300.0, precision_mode="allow_fp32_to_fp16")
     assert "amp.dtype=bf16 amp.precision_mode=allow_fp32_to_bf16" in text
 

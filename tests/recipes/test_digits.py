@@ -49,7 +49,7 @@ BAD_FILES = {
     "web page": (b"<html>404 Not Found</html>", TWO_LABELS, "not a file of MNIST images"),
     "swapped": (TWO_IMAGES, TWO_IMAGES, "not a file of MNIST labels"),
     "size": (struct.pack(">4I", 2051, 2, 32, 32), TWO_LABELS, "32×32, not 28×28"),
-    "huge": (struct.pack(">4I", 2051, 2**31, 28, 28), TWO_LABELS, "announces 2,147,483,648 images"),
+    "huge": (struct.pack(">4I", 2051, 2**31, 28, 28), TWO_LABELS, "header says 2,147,483,648 images"),
     "unequal": (TWO_IMAGES, struct.pack(">2I", 2049, 1) + b"\1", "2 images and 1 labels"),
     "label": (TWO_IMAGES, TWO_LABELS[:-1] + b"\x0a", "holds the label 10"),
 }

@@ -33,6 +33,7 @@ def test_gan(learn):
     assert last < first / 3 and (run.run_dir / "samples.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_finetune(learn):
     transformers = pytest.importorskip("transformers")
     try:

@@ -181,6 +181,7 @@ def test_mlflow_reads_one_run_through_a_restart_and_a_resume(tmp_path):
     assert list(Path.cwd().iterdir()) == []
 
 
+@pytest.mark.long
 def test_jobs_side_by_side_each_get_their_mlflow_run(tmp_path):
     mlflow = pytest.importorskip("mlflow")
     pytest.importorskip("alembic")

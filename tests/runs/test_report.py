@@ -106,7 +106,7 @@ def test_a_run_shows_its_curves_straggler_restarts_config_and_versions(tmp_path)
     page = Page(make_run(tmp_path / "run"))
     assert list(page.figures) == [
         *("Loss", "accuracy", "Loss scale", "Gradient norm", "Learning rate"),
-        *("Throughput, examples a second", "Time by rank"),
+        *("Throughput, examples per second", "Time by rank"),
     ]
     assert len(page.marks("Loss scale", "skips")) == 3
     assert len(page.marks("Loss", "restarts")) == 1
@@ -200,6 +200,7 @@ def test_any_values_stay_inside_the_chart(tmp_path, values):
         assert points and all(0 <= x <= 520 and 0 <= y <= 280 for x, y in points)
 
 
+@pytest.mark.long
 def test_a_million_steps_stay_small_and_keep_one_spike_and_one_skip(tmp_path):
     with (tmp_path / "metrics.jsonl").open("w") as file:
         for step in range(1, 1_000_001):

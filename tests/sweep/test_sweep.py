@@ -109,7 +109,7 @@ def test_a_failed_job_stops_the_others_only_if_asked(run_sweep, fail_fast, secon
     [
         ("amp.level=O3 aggregation_frequency=2,4", "O3 keeps gradients"),
         ("slot=1,2", "Did you mean slots?"),
-        ("seed=range(0,1000000000)", "10,000 cells"),
+        ("seed=range(0,1000000000)", "10,000 jobs"),
         ("optimizer.lr=interval(0,1)", "hydra/sweeper=optuna"),
     ],
 )

@@ -20,7 +20,7 @@ from launcher.config.amp import AMPConfig
 from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
 from launcher.config.compose.determined import import_experiment
-from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, Files
+from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
 from launcher.config.compose.layers import TARGETED, Tree, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, Length, flatten, show
@@ -41,7 +41,7 @@ _SCRIPT_KEYS = (
 
 @dataclass(frozen=True)
 class Request:
-    """What the user typed. `layers` are further settings from Python, which win over everything else."""
+    """The inputs of a config: what the user typed, and in `layers` settings from Python, which override all else."""
 
     overrides: Sequence[str] = ()
     config_dirs: Sequence[Path] = ()
@@ -53,6 +53,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Composed:
+    """A finished config, with notes for the user about settings that it ignores."""
+
     config: Config
     notes: list[str]
     multirun: bool = False  # the files or overrides set Hydra's own `hydra.mode=MULTIRUN`
@@ -78,6 +80,7 @@ def compose(request: Request, check: bool = True) -> Composed:
 
 @contextmanager
 def hydra_errors() -> Iterator[None]:
+    """Turns the errors of Hydra and OmegaConf into refusals."""
     try:
         yield
     except MissingConfigException as error:
@@ -94,6 +97,7 @@ def hydra_errors() -> Iterator[None]:
 
 
 def quote_paths(override: str) -> str:
+    """The override, with quotes around a path or non-ASCII text that Hydra's grammar would not accept."""
     key, equals, value = override.partition("=")
     is_path = key.lstrip("+") in _PATH_KEYS or key.lstrip("+") in [f"recipe.{name}" for name in BUILT_IN_PATHS]
     unparsable = re.search(r"[^\x21-\x7e]|[()\[\]{}=&;#!~]", value) and not re.match(r"['\"{]|choice\(|glob\(", value)
@@ -114,7 +118,7 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     return parsed
 
 
-def open_files(request: Request, overrides: Sequence[Override]) -> tuple[Files, list[Path]]:
+def open_files(request: Request, overrides: Sequence[Override]) -> tuple[ConfigFiles, list[Path]]:
     """Hydra's search path for this request, and the files of `config=` that can be read without Hydra."""
     folders, names, plain = list(request.config_dirs), [], []
     if request.config_name is not None:
@@ -132,10 +136,10 @@ def open_files(request: Request, overrides: Sequence[Override]) -> tuple[Files, 
             if (folder / "config.yaml").exists() and folder.resolve() != BUILT_IN.resolve():
                 fix = "Rename it, for instance to train.yaml, and use --config-name train."
                 raise refusal(str(folder / "config.yaml"), "The built-in config of that name would shadow it.", fix)
-    return Files(folders, [name for name in names if name != "config"]), plain
+    return ConfigFiles(folders, [name for name in names if name != "config"]), plain
 
 
-def is_hydra_choice(files: Files, override: Override) -> bool:
+def is_hydra_choice(files: ConfigFiles, override: Override) -> bool:
     """Whether the override is for Hydra itself: its own settings, or a group other than the schema's."""
     key = override.key_or_group
     return key.startswith(("hydra.", "hydra/")) or (key not in GROUPS and bool(files.options(key)))
@@ -145,12 +149,12 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     overrides = parse_overrides(request.overrides)
     for override in overrides:
         if override.is_sweep_override():
-            raise refusal(str(override.input_line), "That is a sweep.", "Add -m, or quote the value if it is one text.")
+            raise refusal(str(override.input_line), "That is a sweep.", "Add -m, or quote it if it is a single value.")
     files, plain = open_files(request, overrides)
     for_hydra = [str(item.input_line) for item in overrides if is_hydra_choice(files, item)]
     values = [item for item in overrides if item.input_line not in for_hydra and item.key_or_group != "config"]
 
-    # Choices come before values wherever they were typed, as in Hydra.
+    # As in Hydra, group choices are applied before values, whatever their order on the command line.
     typed: Tree = {}
     choices = [nest(item.key_or_group, item.value()) for item in values if item.key_or_group in GROUPS]
     for item in values:
@@ -160,12 +164,12 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     from_files = _expand(files, [*found, *(_own_file(path) for path in plain)])
     from_command = _expand(files, [*choices, typed, *request.layers])
 
-    said = stack([*from_files, *from_command])
-    base = _expand(files, _resumed_config(said, request.cluster))
+    given = stack([*from_files, *from_command])
+    base = _expand(files, _resumed_config(given, request.cluster))
     defaults = _defaults(files, stack([*base, *from_files, *from_command]))
-    if said.get("determined"):
-        path = Path(str(said["determined"])).expanduser()
-        from_files += _expand(files, [import_experiment(path, stack([*defaults, said]), flatten(typed), notes)])
+    if given.get("determined"):
+        path = Path(str(given["determined"])).expanduser()
+        from_files += _expand(files, [import_experiment(path, stack([*defaults, given]), flatten(typed), notes)])
     tree = stack([*defaults, *base, *from_files, *from_command])
     for item in values:
         if item.is_delete():
@@ -187,19 +191,19 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
 
 def _own_file(path: Path) -> Tree:
     tree = read_yaml(path)
-    # A run's own config has every key. In a file that the user wrote, run_dir means what it says.
+    # A run's saved config has every key, and its run_dir is dropped. In a file that the user wrote, run_dir is kept.
     return without_derived_values(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
 
 
 def _mark_option(path: str, tree: Tree) -> Tree:
-    """Marks a group option's arguments as defaults, which give way to those that the user set anywhere."""
+    """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
     group = path.partition("/")[0]
     if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
         return merge(tree, {group: {"_option_": True}})
     return tree
 
 
-def _expand(files: Files, layers: Sequence[Tree]) -> list[Tree]:
+def _expand(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
     """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
     expanded = []
     for layer in layers:
@@ -215,7 +219,7 @@ def _expand(files: Files, layers: Sequence[Tree]) -> list[Tree]:
     return expanded
 
 
-def _choose(files: Files, group: str, choice: Any) -> list[Tree]:
+def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     name = show(choice)
     if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
         return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
@@ -236,16 +240,18 @@ def _choose(files: Files, group: str, choice: Any) -> list[Tree]:
     raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
 
 
-def _defaults(files: Files, said: Tree) -> list[Tree]:
-    """The layers under everything that the user said: the default optimizer, and the recipe's YAML."""
-    if said.get("script"):
+def _defaults(files: ConfigFiles, given: Tree) -> list[Tree]:
+    """The layers with the lowest precedence: the default optimizer, and the recipe's YAML."""
+    if given.get("script"):
         return []
     layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
-    target = said.get("recipe", {}).get("_target_")
+    target = given.get("recipe", {}).get("_target_")
     if not target:
         return layers + _choose(files, "recipe", _DEFAULT_RECIPE)
     if not isinstance(target, str):
-        raise refusal(f"recipe._target_={show(target)}", "That names no class.", "Use FILE.py:CLASS or MODULE:CLASS.")
+        raise refusal(
+            f"recipe._target_={show(target)}", "That is not a class name.", "Use FILE.py:CLASS or MODULE:CLASS."
+        )
     if is_built_in(target):
         name = split_target(target)[0].rpartition(".")[2]
         return layers + (_choose(files, "recipe", name) if name in files.options("recipe") else [])
@@ -254,7 +260,7 @@ def _defaults(files: Files, said: Tree) -> list[Tree]:
         if beside.is_file():
             own = [read_yaml(beside)]
             if "defaults" in own[0]:
-                own = [tree for _, tree in Files([beside.parent], [beside.name]).layers([])]
+                own = [tree for _, tree in ConfigFiles([beside.parent], [beside.name]).layers([])]
             for tree in own:
                 if isinstance(tree.get("recipe"), dict):
                     tree["recipe"]["_target_"] = target
@@ -262,11 +268,11 @@ def _defaults(files: Files, said: Tree) -> list[Tree]:
     return layers
 
 
-def _resumed_config(said: Tree, cluster: Cluster) -> list[Tree]:
+def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
     """With `resume=PATH`, the run's own config, so that only what is to change needs to be typed."""
-    if said.get("resume") in (None, "auto"):
+    if given.get("resume") in (None, "auto"):
         return []
-    path = Path(str(said["resume"])).expanduser() / "config.yaml"
+    path = Path(str(given["resume"])).expanduser() / "config.yaml"
     if not path.is_file():
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))

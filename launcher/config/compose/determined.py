@@ -35,7 +35,7 @@ _PERIODS = {"min_validation_period": "validate.every", "min_checkpoint_period": 
 
 NATIVE_PARALLEL = (
     "native_parallel=true",
-    "Native parallel is DataParallel in one process, and here every slot is a process of its own.",
+    "Native parallel is DataParallel in one process, but here every slot is a separate process.",
     "Set it to false; the slots then train through distributed data parallelism.",
 )
 
@@ -48,33 +48,35 @@ def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: li
     hyperparameters = experiment.pop("hyperparameters", None) or {}
     if not isinstance(hyperparameters, dict):
         raise refusal(str(path), "Its hyperparameters are not `name: value` lines.", "Correct the file.")
-    rest = {key: value for key, value in flatten(experiment).items() if value is not None}
-    if rest.pop("resources.native_parallel", False):
+    unread = {key: value for key, value in flatten(experiment).items() if value is not None}
+    if unread.pop("resources.native_parallel", False):
         raise refusal(*NATIVE_PARALLEL)
     settings: dict[str, Any] = {"rules": "determined"}
-    settings |= {ours: rest.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in rest}
-    if rest.pop("optimizations.gradient_compression", False):
+    settings |= {ours: unread.pop(theirs) for theirs, ours in _RENAMED.items() if theirs in unread}
+    if unread.pop("optimizations.gradient_compression", False):
         settings["gradient_compression"] = "fp16"
-    if "searcher.metric" in rest:
-        settings["objective.metric"] = str(rest.pop("searcher.metric")).removeprefix("validation_").removeprefix("val_")
-        settings["objective.mode"] = "min" if rest.pop("searcher.smaller_is_better", True) else "max"
+    if "searcher.metric" in unread:
+        settings["objective.metric"] = (
+            str(unread.pop("searcher.metric")).removeprefix("validation_").removeprefix("val_")
+        )
+        settings["objective.mode"] = "min" if unread.pop("searcher.smaller_is_better", True) else "max"
 
     searched, own = {}, recipe_arguments(chosen.get("recipe", {}))
     for name, value in hyperparameters.items():
         key = f"recipe.{name}" if name in own and name != "global_batch_size" else _HYPERPARAMETERS.get(name)
         kind = value.get("type") if isinstance(value, dict) else None
         if key is None:
-            rest[f"hyperparameters.{name}"] = value
+            unread[f"hyperparameters.{name}"] = value
         elif kind is None or kind == "const":
             settings[key] = value["val"] if kind and "val" in value else value
         elif key not in typed:
             searched[key] = value
-    settings |= _lengths(path, rest, typed.get("global_batch_size", settings.get("global_batch_size", 64)))
+    settings |= _lengths(path, unread, typed.get("global_batch_size", settings.get("global_batch_size", 64)))
 
     if searched:
-        command = _sweep_command(path, searched, rest)
-        raise refusal(f"determined={path}", "The file describes a search, which is a sweep here.", f"Run: {command}")
-    ignored = [key for key in rest if (key, rest[key]) != ("searcher.name", "single")]
+        command = _sweep_command(path, searched, unread)
+        raise refusal(f"determined={path}", "The file describes a search. Run it as a sweep.", f"Run: {command}")
+    ignored = [key for key in unread if (key, unread[key]) != ("searcher.name", "single")]
     if ignored:
         notes.append(f"Ignoring these keys of {path.name}: {', '.join(ignored)}.")
     layer: Tree = {}
@@ -83,12 +85,14 @@ def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: li
     return layer
 
 
-def _lengths(path: Path, rest: dict[str, Any], batch_size: Any) -> dict[str, Any]:
+def _lengths(path: Path, unread: dict[str, Any], batch_size: Any) -> dict[str, Any]:
     def take(key: str, default: int | None = None) -> Any:
-        value = rest.pop(key, default)
+        value = unread.pop(key, default)
         value = int(value) if isinstance(value, str) and value.isdecimal() else value
         if value is not None and (type(value) is not int or value < 0):
-            raise refusal(f"{key}: {value} in {path}", "That is not a count.", "Give it a whole number.")
+            raise refusal(
+                f"{key}: {value} in {path}", "It must be a whole number, 0 or more.", "Use a number such as 100."
+            )
         return value
 
     settings: dict[str, Any] = {}
@@ -112,11 +116,11 @@ def _lengths(path: Path, rest: dict[str, Any], batch_size: Any) -> dict[str, Any
     return settings
 
 
-def _sweep_command(path: Path, searched: dict[str, Tree], rest: dict[str, Any]) -> str:
-    grid = rest.get("searcher.name") == "grid"
+def _sweep_command(path: Path, searched: dict[str, Tree], unread: dict[str, Any]) -> str:
+    grid = unread.get("searcher.name") == "grid"
     words = ["python", "-m", "launcher", "-m", f"determined={path}"]
     if not grid:
-        words += ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={rest.get('searcher.max_trials', 16)}"]
+        words += ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={unread.get('searcher.max_trials', 16)}"]
     for key, space in searched.items():
         try:
             words.append(f"{key}={_space(space, grid)}")

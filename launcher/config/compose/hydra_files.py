@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
@@ -13,7 +14,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.plugins.config_source import ConfigResult
-from hydra.types import RunMode
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.config.text import read_config_text
@@ -26,7 +27,7 @@ _ROOT = "_amp_launcher_root_"
 
 
 class TextSource(FileConfigSource):
-    """A folder of configs that may have a BOM or be UTF-16, and that need not spell out the built-in defaults."""
+    """A folder of configs that may have a BOM or be UTF-16, and that need not list the built-in defaults."""
 
     @staticmethod
     def scheme() -> str:
@@ -39,7 +40,7 @@ class TextSource(FileConfigSource):
         path = self._file(config_path)
         tree = read_yaml(path)
         if isinstance(tree.get("defaults"), list) and path != BUILT_IN / "config.yaml":
-            tree["defaults"] = _onto_built_in(tree["defaults"], group=Path(config_path).parent.name)
+            tree["defaults"] = _as_overrides(tree["defaults"], group=Path(config_path).parent.name)
         header = self._get_header_dict(read_config_text(path).lstrip().removeprefix("---"))
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
 
@@ -47,8 +48,8 @@ class TextSource(FileConfigSource):
         return Path(self.path, config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml")
 
 
-def _onto_built_in(defaults: list[Any], group: str) -> list[Any]:
-    """The built-in config is always there, so a file's choice in one of its groups is an override."""
+def _as_overrides(defaults: list[Any], group: str) -> list[Any]:
+    """A defaults list with its choices in built-in groups as overrides, since the built-in config is always loaded."""
     entries, overrides = [], []
     for entry in defaults:
         key = next(iter(entry)) if isinstance(entry, dict) and len(entry) == 1 else ""
@@ -62,8 +63,8 @@ def _onto_built_in(defaults: list[Any], group: str) -> list[Any]:
     return [*entries, *overrides, *([] if "_self_" in entries else ["_self_"])]
 
 
-class Files(ConfigLoaderImpl):
-    """Hydra's view of the built-in groups and the user's folders. It leaves Hydra's global instance alone."""
+class ConfigFiles(ConfigLoaderImpl):
+    """A Hydra config loader for the built-in groups and the user's folders. It does not use `GlobalHydra`."""
 
     def __init__(self, folders: Sequence[Path], names: Sequence[str]) -> None:
         if not version.base_at_least("1.2"):
@@ -84,7 +85,7 @@ class Files(ConfigLoaderImpl):
     def layers(self, choices: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
         """Each file that Hydra would merge, in its order, with its values under their package."""
         if not (choices or self.names):
-            # The built-in config chooses nothing, which Hydra would take a tenth of a second to find out.
+            # The built-in config alone adds no layers. Asking Hydra would take a tenth of a second.
             return []
         defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
         files = [(str(item.config_path), item.package) for item in defaults]
@@ -95,15 +96,21 @@ class Files(ConfigLoaderImpl):
         loaded = self.repository.load_config(f"{group}/{name}")
         assert loaded is not None
         if loaded.defaults_list:
-            return [tree for path, tree in Files.layers(self, [f"{group}={name}"]) if path.startswith(f"{group}/")]
+            return [
+                tree for path, tree in ConfigFiles.layers(self, [f"{group}={name}"]) if path.startswith(f"{group}/")
+            ]
         package = loaded.header["package"] or group
         return [self._load(f"{group}/{name}", "" if package == "_global_" else package)]
 
     def hydra_node(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
-        """Hydra's own settings, as the files and the overrides leave them."""
+        """Hydra's own settings, after the files and the overrides are applied."""
         JobRuntime().set("name", "launcher")
         composed = self.load_configuration(self._root(), list(overrides), mode, from_shell=False)
         return OmegaConf.masked_copy(composed, "hydra")
+
+    def hydra_context(self, config: DictConfig) -> HydraContext:
+        """What Hydra's sweepers and launchers need: this loader, and the callbacks that `config` names."""
+        return HydraContext(self, Callbacks(config))
 
     def _root(self) -> str:
         ConfigStore.instance().store(_ROOT, {"defaults": ["_self_", "config", *self.names]})

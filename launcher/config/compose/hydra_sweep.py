@@ -1,31 +1,30 @@
-"""Driving Hydra's sweepers and launchers over cells that are composed here, not by Hydra."""
+"""Running Hydra's sweepers and launchers. They choose each job's overrides, and `compose` makes its config."""
 
 import copy
 import itertools
 import math
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, RunMode
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from hydra_plugins.amp_launcher_slots import SlotLauncher
 from launcher.config.compose.composer import Request, hydra_errors, is_hydra_choice, open_files, parse_overrides
-from launcher.config.compose.hydra_files import Files
+from launcher.config.compose.hydra_files import ConfigFiles
 from launcher.errors import Refusal, refusal
 
-MAX_CELLS = 10_000
+MAX_JOBS = 10_000
 
 _POOL = f"{SlotLauncher.__module__}.{SlotLauncher.__name__}"
 _NO_LOGGING = {"version": 1, "root": None, "disable_existing_loggers": False}
 _EXTRAS = {"optuna": "hydra-optuna-sweeper", "submitit": "hydra-submitit-launcher"}
 
 
-class _CellLoader(Files):
-    """A job's Hydra config only carries its overrides. Stock composition would reject many that are valid here."""
+class _SweepJobLoader(ConfigFiles):
+    """A loader that only passes a job's overrides on. Hydra's composition would reject many that are valid here."""
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         config = copy.deepcopy(master_config)
@@ -39,17 +38,20 @@ class _CellLoader(Files):
 
 
 def overrides_of_job() -> list[str]:
-    """Within a job that another launcher plugin runs."""
+    """The current job's overrides, in a job that another Hydra launcher plugin has started."""
     return list(HydraConfig.get().overrides.task)
 
 
 class HydraSweep:
-    """`shared` are the overrides that every cell gets besides its own, and `folder` is the one that was asked for."""
+    """Hydra's part of one sweep: its settings, its sweeper and its launcher.
+
+    `shared` has the overrides that every job gets besides its own. `folder` is the sweep's folder, if one was given.
+    """
 
     def __init__(self, request: Request) -> None:
         overrides = parse_overrides(request.overrides)
         files, _ = open_files(request, overrides)
-        self._loader = _CellLoader.__new__(_CellLoader)
+        self._loader = _SweepJobLoader.__new__(_SweepJobLoader)
         vars(self._loader).update(vars(files))
         for_hydra = [item for item in overrides if is_hydra_choice(files, item) and not item.is_sweep_override()]
         named = [item for item in overrides if item.key_or_group == "run_dir"]
@@ -70,13 +72,15 @@ class HydraSweep:
             fix = f"Run: pip install {_EXTRAS[missing]}"
             raise refusal(error.problems[0].what, "That plugin is not installed, or has no such option.", fix) from None
         if any(item.is_sweep_override() for item in named):
-            raise refusal("a sweep over run_dir", "A sweep has one folder, with one for each job in it.", "Give one.")
+            raise refusal(
+                "a sweep over run_dir", "A sweep has one folder, with a subfolder per job.", "Give one run_dir."
+            )
         self.folder = str(named[-1].value()) if named else self.folder
         self._other: Any = None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
 
     @property
     def uses_pool(self) -> bool:
-        """Hydra's basic launcher is the pool with one job at a time."""
+        """Whether the jobs run in our slot pool. Hydra's basic launcher is served by it too, one job at a time."""
         return self._other is None or self._other._target_.endswith(".BasicLauncher")
 
     @property
@@ -95,7 +99,7 @@ class HydraSweep:
             return str(config.hydra.sweep.subdir)
 
     def run(self, folder: str, launch: Any, mode: str) -> None:
-        """Has the sweeper hand batches of cells to `launch.launch`. `mode` is the objective's."""
+        """Runs the sweeper, which passes lists of jobs to `launch.launch`. `mode` is `objective.mode`."""
         hydra = self._config.hydra
         with read_write(hydra), open_dict(hydra):
             hydra.sweep.dir = folder.replace("${", "\\${")
@@ -109,7 +113,7 @@ class HydraSweep:
         plugins = Plugins.instance()
         # Hydra's own scan misses a plugin that is installed in editable mode.
         plugins.register(SlotLauncher)
-        self._context = HydraContext(self._loader, Callbacks(self._config))
+        self._context = self._loader.hydra_context(self._config)
         with hydra_errors():
             sweeper = plugins.instantiate_sweeper(
                 hydra_context=self._context, task_function=launch, config=self._config
@@ -133,10 +137,10 @@ class HydraSweep:
         for item in swept.values():
             item.config_loader = self._loader
             if item.is_discrete_sweep():
-                sizes.append(sum(1 for _ in itertools.islice(item.sweep_iterator(), MAX_CELLS + 1)))
+                sizes.append(sum(1 for _ in itertools.islice(item.sweep_iterator(), MAX_JOBS + 1)))
             elif item.is_sweep_override():
                 fix = "Add hydra/sweeper=optuna, or list the values."
                 raise refusal(str(item.input_line), "An interval needs a sweeper that searches.", fix)
-        if math.prod(sizes) > MAX_CELLS:
+        if math.prod(sizes) > MAX_JOBS:
             fix = "Sweep fewer values, or search them with hydra/sweeper=optuna."
-            raise refusal("the sweep is too large", f"It has more than {MAX_CELLS:,} cells.", fix)
+            raise refusal("the sweep is too large", f"It has more than {MAX_JOBS:,} jobs.", fix)

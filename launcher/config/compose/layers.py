@@ -1,4 +1,4 @@
-"""Stacking partial configs, each of which says only what its author set."""
+"""Merging layers. A layer is a partial config, with only the values that one file or command line sets."""
 
 from copy import deepcopy
 from typing import Any
@@ -7,6 +7,7 @@ from launcher.config.amp import AMPConfig
 
 Tree = dict[str, Any]
 
+# The groups that name a class in `_target_`.
 TARGETED = ("recipe", "optimizer", "logger")
 _DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level")
 
@@ -31,35 +32,35 @@ def merge(base: Tree, layer: Tree) -> Tree:
 
 
 def stack(layers: list[Tree]) -> Tree:
-    """Later layers win. Where a value belongs to a choice, it goes when a later layer chooses otherwise."""
+    """Later layers win. If one chooses another class or length unit, the earlier arguments or unit are dropped."""
     merged: Tree = {}
     # Arguments given without a `_target_` are meant for whichever class is chosen in the end.
-    loose: dict[str, Tree] = {group: {} for group in TARGETED}
+    untargeted: dict[str, Tree] = {group: {} for group in TARGETED}
     for layer in layers:
         for group in TARGETED:
             section = layer.get(group)
             if not isinstance(section, dict):
                 continue
             if "_target_" not in section:
-                loose[group] = merge(loose[group], section)
+                untargeted[group] = merge(untargeted[group], section)
             elif section["_target_"] != merged.get(group, {}).get("_target_"):
                 merged[group] = {}
         if isinstance(layer.get("max_length"), dict) and any(v is not None for v in layer["max_length"].values()):
             merged.pop("max_length", None)
         if isinstance(layer.get("amp"), dict) and isinstance(merged.get("amp"), dict):
-            merged["amp"] = _make_way(merged["amp"], layer["amp"])
+            merged["amp"] = _drop_overridden_switch(merged["amp"], layer["amp"])
         merged = merge(merged, layer)
         for group in TARGETED:
             if isinstance(layer.get(group), dict) and "_target_" in layer[group]:
                 given = layer[group] if not layer[group].get("_option_") else {}
-                loose[group] = {key: value for key, value in loose[group].items() if key not in given}
-                merged[group] = merge(merged[group], loose[group])
+                untargeted[group] = {key: value for key, value in untargeted[group].items() if key not in given}
+                merged[group] = merge(merged[group], untargeted[group])
                 merged[group].pop("_option_", None)
     return merged
 
 
-def _make_way(earlier: Tree, later: Tree) -> Tree:
-    """Drops from earlier `amp` settings the switch that would silently undo the later ones."""
+def _drop_overridden_switch(earlier: Tree, later: Tree) -> Tree:
+    """Drops an earlier `amp.enabled` or `amp.level=O0` that would silently turn off the later settings."""
     kept = dict(earlier)
     if later.get("level") or later.get("precision_mode"):
         kept.pop("enabled", None)

@@ -1,4 +1,4 @@
-"""Finding an override that cures an overflow. Each is tried on the micro-batch before it is offered."""
+"""Finding an override that prevents an overflow. Each is tried on the micro-batch before it is offered."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -20,7 +20,7 @@ _Trial = Callable[[AMPConfig], Overflow | None]
 def suggest_fixes(
     model: torch.nn.Module, precision: Precision, run: Run, scale: float, overflow: Overflow
 ) -> list[str]:
-    """Overrides under which the loss and the gradients are finite, the least intrusive first."""
+    """Overrides under which the loss and the gradients are finite, the smallest change first."""
     amp = precision.amp
 
     def trial(other: AMPConfig) -> Overflow | None:
@@ -33,7 +33,7 @@ def suggest_fixes(
     if overflow.origin.backward:
         found.append(_lower_scale(amp, scale, lambda lower: replay(model, precision, run, lower)))
     else:
-        # A backward overflow that is left is the loss scale's to settle, if it still has room to fall.
+        # Try at the lowest scale that the run can reach: lowering the scale handles any backward overflow that remains.
         scale = min(scale, amp.min_scale) if amp.dynamic_loss_scaling else scale
     if not any(found):
         if amp.level == "O1":
@@ -41,7 +41,7 @@ def suggest_fixes(
         found.append(_keep_modules(amp, overflow, trial))
     if amp.dtype == "fp16":
         found.append(_use_bf16(amp, trial))
-    return [cure for cure in found if cure]
+    return [fix for fix in found if fix]
 
 
 def _listed(key: str, values: Iterable[str]) -> str:
@@ -57,7 +57,7 @@ def _lower_scale(amp: AMPConfig, scale: float, trial: Callable[[float], Overflow
 
 
 def _move_ops(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
-    """Moves the op at fault to fp32, then each op that overflows in its place."""
+    """Moves the op that overflowed to fp32, and repeats that while another op overflows."""
     moves = {name: [op_lists.plain_name(op) for op in getattr(amp.ops, name)] for name in OP_LISTS}
     changed = {"fp32"}
     for _ in range(_MAX_TRIES):
@@ -77,7 +77,7 @@ def _move_ops(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
 
 
 def _keep_modules(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
-    """Keeps the module at fault in fp32, then each that overflows in its place."""
+    """Keeps the module that overflowed in fp32, and repeats that while another module overflows."""
     added: list[str] = []
     for _ in range(_MAX_TRIES):
         record = overflow.origin.record

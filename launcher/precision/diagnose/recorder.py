@@ -16,7 +16,7 @@ from launcher.torch_private import TorchDispatchMode, next_node_number, running_
 
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.float64: "fp64"}
 
-# How bad a tensor is. Masks are made of -inf on purpose, so it ranks lowest.
+# The worst kind of value in a tensor. Attention masks hold -inf on purpose, so that counts as the mildest.
 _FINITE, _MINUS_INF, _INF, _NAN = range(4)
 _TAKE_MASKS = ("softmax", "attention", "logsumexp")
 
@@ -58,7 +58,7 @@ def _floats(value: Any) -> list[torch.Tensor]:
 
 
 def _measure(tensor: torch.Tensor) -> tuple[int, float]:
-    """How bad the tensor is, and its largest magnitude."""
+    """The worst kind of value in the tensor, and its largest magnitude."""
     low, high = map(float, torch.aminmax(tensor.detach()))
     if math.isnan(low) or math.isnan(high):
         return _NAN, math.nan
@@ -70,10 +70,10 @@ def _dtypes(tensors: list[torch.Tensor]) -> tuple[str, ...]:
 
 
 class Recorder(TorchDispatchMode):
-    """Records ops as the lists see them, and those that no list covers as the dispatcher does.
+    """Records every op: listed ops under their names in the op lists, and others under the dispatcher's names.
 
-    Each non-finite tensor carries its origin along, so one that never reaches the loss, such as a mask, is never
-    blamed.
+    It tracks the origin of each non-finite tensor, so one that never reaches the loss, such as a mask, is not
+    reported as the cause.
     """
 
     def __init__(self, model: torch.nn.Module, precision: Precision) -> None:
@@ -83,9 +83,9 @@ class Recorder(TorchDispatchMode):
         self._precision = precision
         self._stack: list[str | None] = [None]
         self._busy = False
-        # By storage, which views share.
+        # Keyed by storage address, so that a view has the origin of its base.
         self._origins: dict[int, Origin] = {}
-        # From which autograd node on each module was the one running.
+        # Pairs of an autograd node's number and the module that was running from that node on.
         self._spans: list[tuple[int, str | None]] = [(-1, None)]
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Running a micro-batch again, under its own precision or another, and leaving no trace of it."""
+"""Running a micro-batch again, at the same or another precision, without changing the model or the random state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from launcher.config.amp import AMPConfig
+from launcher.distributed import accelerator
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.diagnose.recorder import Origin, Recorder
 from launcher.precision.levels import Precision
@@ -16,20 +17,22 @@ Run = Callable[[], torch.Tensor]
 
 @dataclass(frozen=True)
 class Overflow:
+    """The result of a replay in which the loss or a gradient was not finite."""
+
     origin: Origin
     loss_is_finite: bool
 
 
 @contextmanager
-def undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """Runs eagerly, then puts back the random state and the buffers, so that every replay sees the same."""
+def restoring_state(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Runs eagerly, then restores the random state and the model's buffers, so that all replays start alike."""
     saved = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.compiler.set_stance("force_eager"):
+        with accelerator.forked_generators(device), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for module, name, buffer, value in saved:
@@ -42,7 +45,7 @@ def replay(model: torch.nn.Module, precision: Precision, run: Run, scale: float)
     recorder = Recorder(model, precision)
     model.zero_grad()
     try:
-        with undisturbed(model, precision.device), torch.enable_grad():
+        with restoring_state(model, precision.device), torch.enable_grad():
             with recorder.watching():
                 with precision.forward(recorder.observe):
                     loss = run()

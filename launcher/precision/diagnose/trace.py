@@ -8,14 +8,14 @@ from launcher.config.amp import AMPConfig
 from launcher.precision.diagnose.fixes import suggest_fixes
 from launcher.precision.diagnose.recorder import OpRecord as OpRecord
 from launcher.precision.diagnose.recorder import Recorder
-from launcher.precision.diagnose.replay import Overflow, Run, replay, replay_under, undisturbed
+from launcher.precision.diagnose.replay import Overflow, Run, replay, replay_under, restoring_state
 from launcher.precision.levels import Precision
 
 
 def trace(model: torch.nn.Module, precision: Precision, run: Run) -> list[OpRecord]:
-    """The ops that give floats while `run` computes the loss of one micro-batch, in order."""
+    """The ops that return floating-point tensors while `run` computes the loss of one micro-batch, in order."""
     recorder = Recorder(model, precision)
-    with undisturbed(model, precision.device), recorder.watching(), precision.forward(recorder.observe):
+    with restoring_state(model, precision.device), recorder.watching(), precision.forward(recorder.observe):
         run()
     return recorder.records
 
@@ -29,19 +29,19 @@ def diagnose(model: torch.nn.Module, precision: Precision, run: Run, scale: floa
     if overflow is None:
         return ""
     if overflow.origin.record is None:
-        return _already_there(model)
+        return _describe_nonfinite_start(model)
     lines = [_describe(overflow, scale)]
     if precision.dtype_name == "fp32" or replay_under(model, AMPConfig(), precision.device, run, 1.0):
         lines.append("It happens in fp32 too, so precision is not the cause. Check that op's inputs, and optimizer.lr.")
     elif found := suggest_fixes(model, precision, run, scale, overflow):
         lines.append(f"Try {found[0]}")
-        lines.extend(f"or {cure}" for cure in found[1:])
+        lines.extend(f"or {fix}" for fix in found[1:])
     else:
         lines.append("Try amp.level=O0")
     return "\n".join(lines)
 
 
-def _already_there(model: torch.nn.Module) -> str:
+def _describe_nonfinite_start(model: torch.nn.Module) -> str:
     for name, parameter in model.named_parameters():
         if not parameter.isfinite().all():
             fix = "Check the initial weights, and try a lower optimizer.lr or clip_norm=1."
@@ -66,6 +66,5 @@ def _describe(overflow: Overflow, scale: float) -> str:
     elif overflow.loss_is_finite:
         first += "; the loss stayed finite, its gradient did not"
     dtype = record.dtypes_out[0]
-    return (
-        f"{first}.\nInputs up to {origin.largest_input:.3g} gave {value} in {dtype}, which ends at {record.limit:.5g}."
-    )
+    second = f"Inputs up to {origin.largest_input:.3g} gave {value} in {dtype}, whose maximum is {record.limit:.5g}"
+    return f"{first}.\n{second}."

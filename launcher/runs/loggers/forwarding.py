@@ -1,4 +1,4 @@
-"""Feeding a run's records to TensorBoard, MLflow or a user's logger, without ever holding up training."""
+"""Feeding a run's records to TensorBoard, MLflow or a user's logger, without ever blocking training."""
 
 import math
 import threading
@@ -18,7 +18,7 @@ CLOSE_SECONDS = 60.0
 class Logger(Protocol):
     """What `logger._target_` builds from the other `logger` keys. Only `log` is required.
 
-    All calls, the constructor's too, come from one thread beside training, so they may be slow.
+    All calls, the constructor's too, come from one background thread, so they may be slow.
     """
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
@@ -32,7 +32,7 @@ class Logger(Protocol):
 
 
 class LoggerThread:
-    """The configured logger, on a thread of its own. Its first failure is a warning, and turns it off."""
+    """Runs the configured logger on a background thread. If it fails, the user is warned once and it is turned off."""
 
     def __init__(self, spec: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]) -> None:
         self._name = spec.get("_target_", "without a _target_")
@@ -76,7 +76,7 @@ class LoggerThread:
                 self._feed(logger)
             except BaseException as error:
                 self._fail(error)
-                # The run goes on, and the logger should still hear how it ended.
+                # The run goes on, and the logger should still be told how it ended.
                 self._closing.wait()
             if hasattr(logger, "close"):
                 logger.close(self._status)

@@ -20,18 +20,18 @@ _SETTING_UP = threading.Lock()
 
 
 class MLflow:
-    """Logs to `tracking_uri`, else to MLFLOW_TRACKING_URI, else to mlflow.db in the run folder."""
+    """A logger that writes to `tracking_uri`, else to MLFLOW_TRACKING_URI, else to mlflow.db in `run_dir`."""
 
     def __init__(
         self, tracking_uri: str | None = None, experiment: str = "amp-launcher", run_name: str | None = None
     ) -> None:
-        # A logger that writes to a local file should not reach the network unasked.
+        # A logger that writes to a local file should not use the network.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         try:
             import mlflow
         except ImportError as error:
             raise ImportError(f"{error}. Run: pip install mlflow-skinny sqlalchemy alembic") from None
-        # Its notes on setting up a database would cut through the progress bar.
+        # Its notes on setting up a database would break up the progress bar.
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
         self._mlflow = mlflow
         self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -53,7 +53,7 @@ class MLflow:
             if record["step"] > self._last_steps.get(record["kind"], -1):
                 self._last_steps[record["kind"]] = record["step"]
                 for name, value in scalars(record):
-                    metrics.append(self._mlflow.entities.Metric(_legal(name), value, now, record["step"]))
+                    metrics.append(self._mlflow.entities.Metric(_valid_name(name), value, now, record["step"]))
         for start in range(0, len(metrics), _MAX_METRICS):
             self._client.log_batch(self._run_id, metrics=metrics[start : start + _MAX_METRICS], synchronous=True)
         self._save_state()
@@ -83,7 +83,7 @@ class MLflow:
         )
         self._run_id, self._last_steps = run.info.run_id, {}
         self._save_state()
-        settings = {_legal(key): value[:_MAX_VALUE] for key, value in flat_settings(config).items()}
+        settings = {_valid_name(key): value[:_MAX_VALUE] for key, value in flat_settings(config).items()}
         params = [self._mlflow.entities.Param(key, value) for key, value in settings.items()]
         for start in range(0, len(params), _MAX_PARAMS):
             self._client.log_batch(self._run_id, params=params[start : start + _MAX_PARAMS], synchronous=True)
@@ -94,7 +94,7 @@ class MLflow:
         try:
             return self._client.create_experiment(self._experiment, None if self._uri else str(folder / "mlartifacts"))
         except self._mlflow.MlflowException:
-            # Another job of the sweep may have got there first.
+            # Another job of the sweep may have just created it.
             if experiment := self._client.get_experiment_by_name(self._experiment):
                 return experiment.experiment_id
             raise
@@ -105,6 +105,6 @@ class MLflow:
         partial.replace(self._state_path)
 
 
-def _legal(name: str) -> str:
-    """MLflow refuses a whole batch over one name such as `top@5`."""
+def _valid_name(name: str) -> str:
+    """MLflow refuses a whole request if one name has a character such as the @ in `top@5`."""
     return re.sub(r"[^\w\-. /]", "_", name)[:250]

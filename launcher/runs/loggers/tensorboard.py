@@ -9,7 +9,7 @@ from launcher.runs.loggers.forwarding import scalars
 
 
 class TensorBoard:
-    """Writes to `log_dir`; a relative one lies in the run folder."""
+    """The TensorBoard logger. It writes to `log_dir`, which is relative to the run folder unless it is absolute."""
 
     def __init__(self, log_dir: str = "tensorboard") -> None:
         try:

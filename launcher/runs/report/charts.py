@@ -24,7 +24,7 @@ _LARGEST = 1e300
 
 @dataclass(frozen=True)
 class Trace:
-    """A `noisy` curve is drawn faintly under its local mean, a `held` one as stairs, and `points` with dots."""
+    """One line of a chart. `noisy` is drawn faintly under its local mean, `held` as stairs, `points` with dots."""
 
     label: str
     curve: Curve
@@ -73,7 +73,7 @@ def line_chart(
             add(trace.curve.steps, trace.curve.values, _Dots(trace.color, 3.5))
     for marks, rule in ((np.array(restarts, float), _Rules("restarts", 1)), (skipped, _Rules("skips", 0.07))):
         if marks is not None and len(marks):
-            # One mark a pixel shows as much as all of them.
+            # One mark per pixel shows as much as all of them.
             _, firsts = np.unique((marks * WIDTH / last_step).astype(int), return_index=True)
             add(marks[firsts].clip(max=last_step), np.full(len(firsts), y_scale.high), rule)
     return _svg(chart, layers, HEIGHT)
@@ -97,7 +97,7 @@ def rank_chart(ranks: Sequence[int], seconds: dict[str, np.ndarray]) -> str:
 
 
 def _extremes(curve: Curve, buckets: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest point of each stretch, so that a spike of one step survives thinning."""
+    """The lowest and highest point of each bucket, so that a spike of one step is still drawn."""
     count = len(curve.steps)
     if count <= 2 * buckets:
         return curve.steps, curve.values
@@ -118,7 +118,7 @@ def _means(curve: Curve, buckets: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Scale(leather.Scale):
-    """Leather's own scale is linear only, and writes each coordinate with 28 digits."""
+    """An axis scale. Leather's own is linear only, and writes each coordinate with 28 digits."""
 
     def __init__(
         self,
@@ -189,22 +189,22 @@ def _power_of_two(value: float) -> str:
 
 
 class _WithoutLegend:
-    """The legend is HTML, where long names wrap."""
+    """A mixin that turns off a shape's SVG legend. Ours is HTML, where long names wrap."""
 
     def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:
         return []
 
 
 class _Line(_WithoutLegend, leather.Line):
-    pass
+    """A line without a legend entry."""
 
 
 class _Dots(_WithoutLegend, leather.Dots):
-    pass
+    """Dots without a legend entry."""
 
 
 class _Bars(_WithoutLegend, leather.Bars):
-    pass
+    """Bars without a legend entry."""
 
 
 class _Rules(_WithoutLegend, leather.Shape):

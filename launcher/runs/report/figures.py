@@ -24,12 +24,12 @@ _STEP_FIGURES: dict[str, tuple[str, Style, Axis]] = {
     "grad_norm": ("Gradient norm", "noisy", "auto"),
     "lr": ("Learning rate", "line", "zero"),
 }
-_THROUGHPUT = "Throughput, examples a second"
+_THROUGHPUT = "Throughput, examples per second"
 
 
 @dataclass(frozen=True)
 class History:
-    """What a run has recorded, and how it looks beside others."""
+    """A run's records, with the label and colour that it has in charts."""
 
     label: str
     color: str

@@ -23,13 +23,13 @@ MAX_LOGS, LOG_LINES = 8, 20
 
 _NOT_METRICS = ("kind", "step", "count")
 # These differ between any two runs, and say nothing about them.
-_PLACES = ("run_dir", "resume")
+_FOLDER_KEYS = ("run_dir", "resume")
 _CPU_TIMES = "The arithmetic ran on the CPU, so times and throughput are CPU times, not a GPU's."
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
-    """Writes the report of run and sweep folders to `out`, all at once. The runs may be live."""
+    """Writes the report of run and sweep folders to `out`, atomically. The runs may still be running."""
     try:
         runs = read_folders(folders)
         if len(runs) == 1 and runs[0].overrides is None and runs[0].folder:
@@ -41,12 +41,12 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     except OSError as error:
         raise refusal(f"{error.filename} cannot be read", f"{error.strerror}.", "Check its permissions.") from None
     try:
-        _write_whole(out, text)
+        _write_atomically(out, text)
     except OSError as error:
         raise refusal(f"{out} cannot be written", f"{error.strerror}.", "Choose another file for the report.") from None
 
 
-def _write_whole(out: Path, text: str) -> None:
+def _write_atomically(out: Path, text: str) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.parent / f".report-{uuid.uuid4().hex}.tmp"
     try:
@@ -66,7 +66,7 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
     if run.is_simulated:
         yield tag("p", f"This run used simulated GPUs. {_CPU_TIMES}", kind="notice")
     if run.status == UNFINISHED:
-        yield tag("p", "There is no summary.json: the run is live, or its launcher was killed.")
+        yield tag("p", "There is no summary.json: the run is still going, or its launcher was killed.")
     yield tiles(_totals(run, facts, history, events))
     if run.error:
         yield tag("pre", run.error)
@@ -152,9 +152,9 @@ def _log_ends(folder: Path) -> Iterator[Html]:
         yield section(f"The end of logs/{path.name}", tag("pre", "\n".join(lines[-LOG_LINES:])))
 
 
-def _comparison_page(title: str, cells: list[Run]) -> Iterator[Html]:
-    varied = differing_keys([run.overrides for run in cells if run.overrides is not None])
-    runs = ranked([run for run in cells if run.status != "refused"])
+def _comparison_page(title: str, jobs: list[Run]) -> Iterator[Html]:
+    varied = differing_keys([run.overrides for run in jobs if run.overrides is not None])
+    runs = ranked([run for run in jobs if run.status != "refused"])
     histories = _histories(runs, varied)
     runs = [_with_live_metrics(run, histories.get(run.name)) for run in runs]
 
@@ -165,7 +165,7 @@ def _comparison_page(title: str, cells: list[Run]) -> Iterator[Html]:
         return swatch(histories[run.name].color if run.name in histories else "transparent", run.name)
 
     yield tag("h1", title)
-    yield tag("p", " · ".join(f"{count} {status}" for status, count in Counter(run.status for run in cells).items()))
+    yield tag("p", " · ".join(f"{count} {status}" for status, count in Counter(run.status for run in jobs).items()))
     if simulated := [run.name for run in runs if run.is_simulated]:
         everywhere = all(run.is_simulated for run in runs if run.settings or run.summary)
         which = "These runs used simulated GPUs" if everywhere else f"On simulated GPUs: {', '.join(simulated)}"
@@ -177,13 +177,13 @@ def _comparison_page(title: str, cells: list[Run]) -> Iterator[Html]:
         if len(histories) > len(keys):
             keys.append((GREY, f"the next {len(histories) - len(keys)} runs"))
         yield section("Curves", legend(keys), tag("div", *figures, kind="charts"))
-    if refused := [run for run in cells if run.status == "refused"]:
+    if refused := [run for run in jobs if run.status == "refused"]:
         yield section("Refused", table([*varied, "rule"], ([*overrides(run), run.error] for run in refused)))
     if failed := [run for run in runs if run.error]:
         yield section("Errors", table(["run", "error"], ([name(run), run.error] for run in failed)))
     configured = [run for run in runs if run.settings]
     if others := [
-        key for key in differing_keys([run.settings for run in configured]) if key not in (*varied, *_PLACES)
+        key for key in differing_keys([run.settings for run in configured]) if key not in (*varied, *_FOLDER_KEYS)
     ]:
         rows = ([name(run), *(run.settings.get(key) for key in others)] for run in configured)
         yield section("Other settings that differ" if varied else "Settings that differ", table(["run", *others], rows))

@@ -17,7 +17,7 @@ _UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases"}
 
 @dataclass(frozen=True)
 class Curve:
-    """Finite values at rising steps."""
+    """One field over a run: finite values at increasing steps."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -38,7 +38,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Timing:
-    """Examples a second, and each rank's total seconds in `data`, `compute` and `wait`."""
+    """From timing.jsonl: examples per second, and each rank's total seconds in `data`, `compute` and `wait`."""
 
     throughput: Curve
     seconds: dict[str, np.ndarray]
@@ -109,12 +109,12 @@ class _Columns:
         self.steps: list[np.ndarray] = []
         self.fields: dict[str, dict[int, np.ndarray]] = {}
 
-    def add(self, records: list[Record], dated_by: list[Record] | None = None) -> set[str]:
+    def add(self, records: list[Record], steps_from: list[Record] | None = None) -> set[str]:
         """Returns the fields that the records hold."""
         names: set[str] = set().union(*records)
         for name in sorted(names - _UNPLOTTED):
             self.fields.setdefault(name, {})[len(self.steps)] = _floats([record.get(name) for record in records])
-        self.steps.append(_floats([record.get("step") for record in dated_by or records]))
+        self.steps.append(_floats([record.get("step") for record in steps_from or records]))
         return names
 
     def curves(self) -> dict[str, Curve]:
@@ -146,7 +146,7 @@ def _chunks(path: Path) -> Iterator[list[Record]]:
         return
     with path.open("rb") as file:
         while lines := file.readlines(_CHUNK_BYTES):
-            # One call for many lines is about twice as fast as one a line.
+            # One call for many lines is about twice as fast as one call per line.
             parsed = _parse(b"[" + b",".join(lines) + b"]") or map(_parse, lines)
             yield [record for record in parsed if isinstance(record, dict)]
 

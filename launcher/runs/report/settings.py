@@ -1,4 +1,4 @@
-"""A config as flat settings that are fit to pass on, in a report or to a logger."""
+"""A config as flat text settings with secrets hidden, for a report or a logger."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Whether one step of a variant is the baseline's, up to the rounding that their dtypes explain."""
+"""Whether one step of a variant equals the baseline's, within the rounding error of their dtypes."""
 
 import math
 from collections.abc import Iterable
@@ -13,51 +13,54 @@ from launcher.config.schema import Config
 # The error of all weights together, and after `grad:` of all gradients.
 WHOLE = "(all)"
 
-# The relative errors of one step that pass, by the coarser dtype: for the whole model, for one tensor `_STREAK` steps
-# in a row, and for one tensor once. Rounding can put a ReLU on the other side of its kink for many inputs at once,
-# which changes a small tensor by far more than rounding does. docs/compare.md has the measurements.
+# The largest relative errors that pass in one step, by the less precise dtype: for the whole model, for one tensor in
+# `_STEPS_IN_A_ROW` steps, and for one tensor once. One tensor gets more room, because rounding can flip the sign of
+# many inputs of a ReLU at once, which changes a small tensor a lot. docs/compare.md has the measurements.
 TOLERANCES = {"fp32": (0.005, 0.01, 0.05), "fp16": (0.1, 0.2, 0.75), "bf16": (0.2, 0.3, 0.75)}
 
-_STREAK = 3
+_STEPS_IN_A_ROW = 3
 _EPSILON = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # A tensor whose values are noise, such as the gradient of a bias before a normalisation, is measured against this
-# share of the typical value of its kind.
+# fraction of the typical value of its kind.
 _FLOOR = 0.1
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One tensor's largest absolute error, and its relative error."""
+
     key: str
     absolute: float
     relative: float
 
 
 class Mismatch(AssertionError):
-    """The engine `variant` parted from the baseline at `step`.
+    """The engine `variant` differs from the baseline at `step`.
 
-    `differences` has the tensors that did, and is empty if the cause is another."""
+    `differences` has the tensors that differ. It is empty if the cause is something else, such as a skipped step.
+    """
 
     def __init__(self, message: str, step: int = 0, differences: Iterable[Difference] = ()) -> None:
         super().__init__(message)
         self.step, self.differences, self.variant = step, list(differences), ""
 
 
-class Judge:
-    """For two jobs that take each step from the same weights, so that errors do not add up over the steps."""
+class ToleranceCheck:
+    """Measures the errors between two jobs that start each step from the same weights, and decides if they pass."""
 
     def __init__(self, baseline: Config, variant: Config, tolerance: float | None = None) -> None:
         pair = (baseline, variant)
         by_dtype = max(TOLERANCES[dtype_of(config.amp)] for config in pair)
-        self.tolerance, self._lasting, self._gross = by_dtype if tolerance is None else (tolerance,) * 3
+        self.tolerance, self._repeated_limit, self._single_limit = by_dtype if tolerance is None else (tolerance,) * 3
         self._streaks: dict[str, int] = {}
         # Weights are rounded as they are stored, which at O3 is in the low dtype.
         self._epsilon = max(_EPSILON[dtype_of(c.amp) if c.amp.level == "O3" else "fp32"] for c in pair)
 
     def measure(self, before: Snapshot, a: Snapshot, b: Snapshot, keys: Iterable[str]) -> list[Difference]:
-        """Each tensor's error as a share of the baseline's tensor or, for a weight, of its change in this step.
+        """Each tensor's error relative to the baseline's tensor or, for a weight, to its change in this step.
 
-        A weight's elements count by the size of their gradient. Adam moves even those whose gradient is mere
-        rounding by a whole learning rate, in a direction that nothing fixes and that does not matter.
+        A weight's elements are weighted by the size of their gradient. Where a gradient is only rounding noise, Adam
+        still moves the element by a whole learning rate, in an arbitrary direction that does not matter.
         """
         sizes: dict[str, tuple[float, float, float, int]] = {}
         weights = before.state()
@@ -81,26 +84,28 @@ class Judge:
                 absolutes, distances, lengths, counts = zip(*own, strict=True)
                 typical[kind] = math.hypot(*lengths) / math.sqrt(max(1, sum(counts)))
                 differences.append(
-                    Difference(whole, max(absolutes), _share(math.hypot(*distances), math.hypot(*lengths)))
+                    Difference(whole, max(absolutes), _ratio(math.hypot(*distances), math.hypot(*lengths)))
                 )
         for key, (absolute, distance, length, count) in sizes.items():
             floor = _FLOOR * typical.get(_kind(key, a), 0.0) * math.sqrt(count)
-            differences.append(Difference(key, absolute, _share(distance, max(length, floor))))
+            differences.append(Difference(key, absolute, _ratio(distance, max(length, floor))))
         return differences
 
-    def parted(self, differences: list[Difference]) -> list[Difference]:
+    def failures(self, differences: list[Difference]) -> list[Difference]:
         """The tensors over the tolerance, if this step's `differences` are more than rounding explains."""
         over = [each for each in differences if not each.relative <= self.tolerance]
-        self._streaks = {each.key: self._streaks.get(each.key, 0) + 1 for each in over if each.relative > self._lasting}
-        is_broad = any(each.key.endswith((WHOLE, "(norm)")) or each.key.startswith(OUTPUT) for each in over)
-        is_gross = any(not each.relative <= self._gross for each in over)
-        return over if is_broad or is_gross or _STREAK in self._streaks.values() else []
+        self._streaks = {
+            each.key: self._streaks.get(each.key, 0) + 1 for each in over if each.relative > self._repeated_limit
+        }
+        is_whole_model = any(each.key.endswith((WHOLE, "(norm)")) or each.key.startswith(OUTPUT) for each in over)
+        is_large = any(not each.relative <= self._single_limit for each in over)
+        return over if is_whole_model or is_large or _STEPS_IN_A_ROW in self._streaks.values() else []
 
 
 def plain_difference(key: str, a: Snapshot, b: Snapshot) -> Difference:
-    """The error as a share of the baseline's tensor."""
+    """The error relative to the baseline's tensor."""
     error, size, absolute = _error(key, a, b)
-    return Difference(key, absolute, _share(_norm(error), _norm(size)) if math.isfinite(absolute) else math.inf)
+    return Difference(key, absolute, _ratio(_norm(error), _norm(size)) if math.isfinite(absolute) else math.inf)
 
 
 def _error(key: str, a: Snapshot, b: Snapshot) -> tuple[torch.Tensor, torch.Tensor, float]:
@@ -110,12 +115,12 @@ def _error(key: str, a: Snapshot, b: Snapshot) -> tuple[torch.Tensor, torch.Tens
     return error, ours.nan_to_num(0, 0, 0), float(error.abs().max()) if error.numel() else 0.0
 
 
-def _share(error: float, size: float) -> float:
+def _ratio(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
 def _kind(key: str, snapshot: Snapshot) -> str:
-    """Tensors of one kind are on one scale."""
+    """The kind of tensor: "weight", "gradient" or "other". Tensors of one kind have a similar magnitude."""
     if key.startswith(OUTPUT) or key.endswith("(norm)") or key in snapshot.buffers:
         return "other"
     return "gradient" if key.startswith(GRADIENT) else "weight" if GRADIENT + key in snapshot.tensors else "other"
