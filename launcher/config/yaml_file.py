@@ -31,6 +31,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         why = getattr(error, "problem", None) or str(error).splitlines()[0]
         fix = "Indent with spaces, not tabs." if "\\t" in why else "Correct the YAML there."
+        if "\xa0" in text:
+            fix += " The file has no-break spaces (U+00A0), as text from a web page may. Use ordinary spaces."
         raise refusal(f"{path}, line {mark.line + 1}" if mark else str(path), f"Bad YAML: {why}.", fix) from None
 
 

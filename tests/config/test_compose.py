@@ -204,16 +204,17 @@ def test_ordinary_variants_of_a_file_read_alike(encode):
     ("text", "words"),
     [
         ("amp:\n\tlevel: O1", "line 2"),
+        ("seed:\xa01\nslots: 2", "no-break spaces"),
         ("- a\n- b", "key: value"),
         ("seed: 1\nseed: 2", "duplicate"),
         ("nodes: 1:2", "1:2"),
         ("x" * 2**21, "too large"),
         ("a0: &a0 [0,0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n},*a{n}]\n" for n in range(30)), "expands"),
     ],
-    ids=["tab", "list", "twice", "sexagesimal", "large", "aliases"],
+    ids=["tab", "no-break space", "list", "twice", "sexagesimal", "large", "aliases"],
 )
 def test_a_bad_file_is_named(text, words):
-    Path("bad.yaml").write_text(text)
+    Path("bad.yaml").write_text(text, encoding="utf-8")
     assert words in str(refused("config=bad.yaml"))
 
 
