@@ -10,9 +10,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @cache
 def reuse_freed_memory() -> None:
-    """Stops glibc from handing a step's tensors back to the system, to fault them in again at the next step.
+    """Makes glibc keep freed memory, so that the next step can reuse it without page faults.
 
-    Blocks over 32 MiB, the most that it allows, still go back at once. A user's own tuning is left alone.
+    Blocks over 32 MiB, which is glibc's limit, still go back to the system. A user's own malloc settings are kept.
     """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:

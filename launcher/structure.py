@@ -1,4 +1,7 @@
-"""Reaching the tensors inside a batch or a model's output."""
+"""Applying a function to the tensors inside a batch or a model's output.
+
+Torch's pytree does not look inside dataclasses or mappings that are not registered, and it rebuilds every container.
+"""
 
 import copy
 import dataclasses
@@ -19,7 +22,7 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _walk(fn: Callable[[torch.Tensor], Any], value: Any) -> tuple[Any, bool]:
-    """The mapped value, and whether it is new: torch.compile cannot compare containers with `is`."""
+    """The mapped value, and whether it is new. The flag is needed as torch.compile cannot use `is` on containers."""
     if isinstance(value, torch.Tensor):
         result = fn(value)
         return result, result is not value
@@ -64,10 +67,10 @@ def _new_mapping(value: Mapping[Any, Any], changes: dict[Any, Any]) -> Any:
         return {**value, **changes}
     if not isinstance(value, MutableMapping):
         return kind({**value, **changes})
-    # A copy keeps what the constructor could not be told, such as a defaultdict's factory.
+    # Copying keeps attributes that the constructor would not get, such as a defaultdict's factory.
     result = copy.copy(value)
     if not isinstance(value, dict):
-        # A hand-written mapping's shallow copy still shares the dict behind it.
+        # The shallow copy of a custom mapping still shares its inner dict, so that is copied too.
         for name, held in list(getattr(result, "__dict__", {}).items()):
             if isinstance(held, dict):
                 vars(result)[name] = copy.copy(held)

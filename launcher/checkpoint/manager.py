@@ -1,4 +1,4 @@
-"""Saving and loading a replica. Training stalls only for a copy; a thread on each rank does the writing."""
+"""Saving and loading checkpoints. Training waits only for a copy in memory, which a thread on each rank then writes."""
 
 import json
 import shutil
@@ -12,35 +12,37 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from launcher.checkpoint.serialization import Staging, Tensors, encode, read_state, write_tensors
-from launcher.data.loader import Loader
+from launcher.checkpoint.serialization import Tensors, encode, read_state, write_tensors
+from launcher.checkpoint.staging import Staging
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.runs import checkpoints
-from launcher.runs.folder import CONFIG, MODEL, Record, read_json, sync, writing
-from launcher.training.replica import Replica
+from launcher.runs.folder import CONFIG, MODEL, read_json, sync, writing
 
 _POLL_SECONDS = 0.002
-# So small a model is written in a moment, and takes many steps in one: overlapping would only risk losing the save.
+# A smaller model is saved without overlap. Writing it is quick, and in the background the write would lag many steps
+# behind, so a crash could lose it.
 _TINY_BYTES = 1 << 16
-_LARGE_BYTES = 1 << 25
 
 Files = dict[str, tuple[Tensors, dict[str, str]]]
 
 
 @dataclass(frozen=True)
-class Saved:
-    """A checkpoint as read by one rank. `own` is the state of the rank that this one takes over from."""
+class RankState:
+    """What one rank saves. Only rank 0 writes its `weights`. Its `nested["model"]` is the rest of the `state_dict`."""
+
+    weights: Tensors
+    nested: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    """A checkpoint as one rank has read it."""
 
     path: Path
-    step: int
-    model: dict[str, Any]
-    ranks: list[dict[str, Any]]
-    own: dict[str, Any]
-
-    def restore(self, replica: Replica, loader: Loader) -> None:
-        loader.load_state_dict(self.own["loader"])
-        replica.load(self.model, self.ranks, self.path)
+    model: dict[str, Any]  # the whole `state_dict`
+    ranks: list[dict[str, Any]]  # the nested state of every rank that saved
+    own: dict[str, Any]  # this rank's entry in `ranks`, or rank 0's if the number of ranks has changed
 
 
 class Checkpoints:
@@ -53,10 +55,12 @@ class Checkpoints:
         self._error: BaseException | None = None
         self.latest_step: int | None = None
 
-    def read_latest(self, tell: Callable[[str], None]) -> Saved | None:
+    def read_latest(self, warn: Callable[[str], None]) -> LoadedCheckpoint | None:
+        """The latest checkpoint that is not damaged, if there is one. Rank 0 calls `warn` for damaged ones."""
+
         def choose() -> Path | None:
             checkpoints.remove_partial(self._folder)
-            if path := checkpoints.latest_intact(self._folder, tell):
+            if path := checkpoints.latest_intact(self._folder, warn):
                 checkpoints.set_aside_later(path)
             return path
 
@@ -67,40 +71,37 @@ class Checkpoints:
         ranks = [read_state(path / _state_name(rank)) for rank in range(manifest["world_size"])]
         own = ranks[self._context.rank if len(ranks) == self._context.size else 0]
         self.latest_step = manifest["step"]
-        return Saved(path, manifest["step"], load_file(path / MODEL) | ranks[0]["model"], ranks, own)
+        return LoadedCheckpoint(path, load_file(path / MODEL) | ranks[0]["model"], ranks, own)
 
-    def reserve(self, replica: Replica) -> None:
-        """Readies the memory for a large model's first save. The optimizers have their state once they have stepped."""
-        if sum(parameter.nbytes for parameter in replica.model.parameters()) > _LARGE_BYTES:
-            for name, (tensors, _) in self._contents(replica, *replica.weights.state(), {}).items():
-                self._staging[name].reserve(tensors)
+    def reserve(self, state: RankState) -> None:
+        """Prepares the memory for saving a state of this size, so that the first save stalls less."""
+        for name, (tensors, _) in self._files(state).items():
+            self._staging[name].reserve(tensors)
 
-    def _contents(self, replica: Replica, model: Tensors, others: Record, own: Record) -> Files:
-        """This rank's files, with tensors that are not yet copied."""
-        learners, name = replica.learners.items(), _state_name(self._context.rank)
-        state = {"optimizers": {key: each.optimizer_state() for key, each in learners}, **own}
-        if self._context.rank:
-            return {name: encode(state)}
-        state |= {"learners": {key: each.shared_state() for key, each in learners}, "model": others}
-        return {name: encode(state), MODEL: (model, {"format": "pt"})}
+    def _files(self, state: RankState) -> Files:
+        """The files that this rank writes. Their tensors are not copied yet."""
+        files = {_state_name(self._context.rank): encode(state.nested)}
+        return files if self._context.rank else files | {MODEL: (state.weights, {"format": "pt"})}
 
     def save(
         self,
-        replica: Replica,
-        loader: Loader,
-        extra: Callable[[], Record],
+        step: int,
+        get_state: Callable[[], RankState],
         best: int | None = None,
         config: str | None = None,
         records: Sequence[Path] = (),
     ) -> None:
-        """Starts a save, unless this step is saved already. The files in `records` reach the disk before it does."""
-        step, context = loader._position.steps, self._context
+        """Starts a save, unless this step is saved already. All ranks must call it.
+
+        The checkpoint of step `best` is never deleted. `config` is the text of its config.yaml. The files in `records`
+        are synced to the disk before the checkpoint counts as complete.
+        """
+        context = self._context
         if step == self.latest_step:
             return
         self.wait()
-        model, others = replica.weights.state()
-        replica.weights.compare_ranks(model, step)
-        files = self._contents(replica, model, others, {"loader": loader.state_dict(), **extra()})
+        state = get_state()
+        files = self._files(state)
         copies = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
         partial = context.run_on_rank_0(lambda: self._begin(step))
         self.latest_step = step
@@ -112,17 +113,17 @@ class Checkpoints:
                     if context.rank == 0:
                         self._complete(partial, step, best, config, records)
             except BaseException as error:
-                # Whoever fails first removes the folder, and the others then fail for want of it.
+                # The first rank that fails removes the folder. The others then fail too, and do not report that.
                 if partial.exists() or (self._folder / f"step-{step}").exists():
                     self._error = error
                     shutil.rmtree(partial, ignore_errors=True)
 
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
-        if sum(tensor.nbytes for tensor in model.values()) < _TINY_BYTES:
+        if sum(tensor.nbytes for tensor in state.weights.values()) < _TINY_BYTES:
             self.wait()
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raises the error of a write that has failed on this rank."""
         if self._error is not None:
             raise self._error
@@ -142,7 +143,9 @@ class Checkpoints:
 
     def _begin(self, step: int) -> Path:
         if later := [path for saved, path in checkpoints.list_checkpoints(self._folder).items() if saved >= step]:
-            raise TrainingError(f"Cannot save step {step}: {later[0]} is another run's. Load it, or save elsewhere.")
+            raise TrainingError(
+                f"Cannot save step {step}: {later[0]} is another run's checkpoint. Load it, or save in another folder."
+            )
         partial = self._folder / checkpoints.partial_name(step)
         with writing(self._folder / f"step-{step}"):
             partial.mkdir(parents=True)
@@ -152,7 +155,7 @@ class Checkpoints:
         for name, (tensors, metadata) in files.items():
             write_tensors(partial / name, tensors, metadata)
             sync(partial / name)
-        # Collectives belong to the training thread, so the writers report through the disk.
+        # Only the training thread may run collectives, so each writer tells rank 0 through a file that it is done.
         receipt = partial / f"{self._context.rank}.new"
         receipt.write_text(json.dumps({name: checkpoints.describe_file(partial / name) for name in files}))
         receipt.rename(receipt.with_suffix(".receipt"))
@@ -166,7 +169,7 @@ class Checkpoints:
             files[CONFIG] = checkpoints.describe_file(partial / CONFIG)
         for path in (*records, *(partial / name for name in files)):
             sync(path)
-        # Listing the folder, unlike looking for a name, is not answered from a network client's cache of misses.
+        # List the folder, because a network file system may cache the answer that one name does not exist.
         while len(receipts := [path for path in partial.iterdir() if path.suffix == ".receipt"]) < self._context.size:
             time.sleep(_POLL_SECONDS)
         for receipt in sorted(receipts):

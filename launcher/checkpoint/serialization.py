@@ -1,10 +1,10 @@
-"""Nested state as one safetensors file: the tensors by number, and their arrangement as JSON. Nothing is pickled."""
+"""Nested state as one safetensors file. The tensors are numbered, and JSON in the metadata gives the nesting.
+
+Nothing is pickled, so opening a checkpoint cannot run code.
+"""
 
 import collections
 import json
-import mmap
-import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +52,9 @@ def encode(state: Any) -> tuple[Tensors, dict[str, str]]:
                 return {"deque": [items, value.maxlen]}
             return next(({tag: items} for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), items)
         raise TrainingError(
-            f"A checkpoint cannot hold {path.lstrip('.')}, which is a {type(value).__name__}: nothing is pickled.\n"
-            "  Have state_dict() return tensors, arrays, numbers, strings, and lists and dicts of them."
+            f"A checkpoint cannot hold {path.lstrip('.')}, which is a {type(value).__name__}, because checkpoints "
+            "do not use pickle.\n"
+            "  Make state_dict() return only tensors, arrays, numbers, strings, and lists and dicts of them."
         )
 
     return tensors, {"tree": json.dumps(walk(state, ""))}
@@ -69,7 +70,7 @@ def read_state(path: Path) -> Any:
             body = build(body)
             match tag:
                 case "tensor":
-                    # The library maps the file, which pruning will remove.
+                    # Copy it, because safetensors maps the file, and old checkpoints are deleted.
                     return file.get_tensor(body).clone()
                 case "bytes":
                     return body.numpy().tobytes()
@@ -92,57 +93,12 @@ def read_state(path: Path) -> Any:
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    """Raises OSError, as other writes do."""
+    """Writes a safetensors file. A failure is an OSError, as for any other file."""
     path.touch()
     mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    # The library writes through a temporary file that only its owner may read.
+    # safetensors writes through a temporary file that only its owner may read. Restore the usual permissions.
     path.chmod(mode)
-
-
-class Staging:
-    """Host memory to copy tensors into, so that training can go on while they are written.
-
-    It is kept from save to save and asks for huge pages: faulting fresh memory in takes far longer than the copy.
-    """
-
-    def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-        self._faulting: threading.Thread | None = None
-
-    def reserve(self, tensors: Tensors) -> None:
-        """Has a thread fault in enough memory for such tensors, ahead of the first copy."""
-        pages = np.frombuffer(self._room_for(tensors), np.uint8)[:: mmap.PAGESIZE]
-        self._faulting = threading.Thread(target=np.copyto, args=(pages, np.uint8(0)), daemon=True)
-        self._faulting.start()
-
-    def copy(self, tensors: Tensors) -> Tensors:
-        """Contiguous copies, valid until the next call."""
-        memory, copies, offset = self._room_for(tensors), {}, 0
-        for name, tensor in tensors.items():
-            if tensor.numel():
-                place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-                copies[name] = place.view(tensor.shape).copy_(tensor)
-            else:
-                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-            offset += _aligned(tensor)
-        return copies
-
-    def _room_for(self, tensors: Tensors) -> mmap.mmap:
-        if self._faulting is not None:
-            self._faulting.join()
-        size = sum(map(_aligned, tensors.values()))
-        if self._memory is None or len(self._memory) < size:
-            # With room to spare, a recipe's own state can grow a little without a new mapping.
-            self._memory = mmap.mmap(-1, size + (1 << 20), flags=mmap.MAP_PRIVATE)
-            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-                with suppress(AttributeError, OSError):
-                    self._memory.madvise(getattr(mmap, advice))
-        return self._memory
-
-
-def _aligned(tensor: torch.Tensor) -> int:
-    return -(-tensor.nbytes // 64) * 64

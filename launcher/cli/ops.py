@@ -2,8 +2,6 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from launcher.cli.ops_table import print_lists, print_trace
 from launcher.cli.options import Parser, compose_and_print_notes
@@ -34,29 +32,19 @@ def main(arguments: list[str]) -> int:
 
 
 def _trace(config: Config) -> None:
-    from launcher.data.seeding import seed_generators
     from launcher.distributed.context import open_context
     from launcher.launch.elastic.agent import place
     from launcher.launch.worker import check_recipe
-    from launcher.precision.diagnose.trace import trace
-    from launcher.training.assembly import Assembly
-    from launcher.training.metrics import call_loss
+    from launcher.training.build import build_engine
 
     # One slot's micro-batch is run, however many slots the job has.
     placed = place(replace(config, slots=1))
     config = replace(placed, slots=config.slots if config.slots != "auto" else 1, compile=False)
     recipe = check_recipe(Plan(config))
     recipe.prepare()
-    job = Assembly(recipe, config, open_context(config.device, None))
-    model, micro = job.replica.model, job.loader._sample()
-
-    def run(loss: Any) -> Any:
-        seed_generators(micro.seed, job.context.device)
-        return call_loss(loss, model, micro.on(job.context.device))[0]
-
-    for phase in job.phases:
-        which = f", phase {phase.name}" if len(job.phases) > 1 else ""
-        print(
-            f"One micro-batch on {config.device}, {job.replica.rig.precision.dtype_name} at {config.amp.level}{which}:"
-        )
-        print_trace(trace(model, job.replica.rig.precision, partial(run, phase.loss)))
+    engine, data = build_engine(recipe, config, open_context(config.device, None))
+    micro = data.train.first_micro_batch()
+    for name in engine.phases:
+        which = f", phase {name}" if len(engine.phases) > 1 else ""
+        print(f"One micro-batch on {config.device}, {engine.dtype_name} at {config.amp.level}{which}:")
+        print_trace(engine.trace_ops(name, micro))

@@ -1,4 +1,4 @@
-"""The comparer's task in an engine's workers: take steps when told to, and show what they did."""
+"""What the workers of a compared job run. They take one step per request, and answer with a snapshot of it."""
 
 import math
 import pickle
@@ -13,12 +13,12 @@ import torch
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Config
-from launcher.data.loader import Step
+from launcher.data.batches import StepData
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.structure import map_tensors
-from launcher.training.assembly import Assembly
-from launcher.training.evaluate import evaluate_without_gradients
+from launcher.training.build import build_engine, validation_loss
+from launcher.training.evaluate import forward_without_gradients
 from launcher.training.metrics import MetricSums
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
@@ -26,115 +26,123 @@ from launcher.training.step import StepResult
 
 @dataclass(frozen=True)
 class Orders:
-    """`retake`: a step that overflows while the default scale is finding its level is taken again at the lower one."""
+    """What the comparer wants from a job's workers."""
 
-    address: str
-    evaluates: bool
+    address: str  # of the comparer's socket
+    evaluates: bool  # run validation batches in place of training steps
     gradients: bool
     outputs: bool
-    retake: bool
-    packed_data: bytes | None = None
+    retake: bool  # repeat a step that overflows while the default loss scale is still coming down
+    packed_data: bytes | None = None  # a pickled dataset and collate function, to use in place of the recipe's
 
 
 def run_probe(recipe: Recipe, config: Config, context: Context, orders: Orders) -> dict[str, Any]:
-    """Gets whether tensors are wanted, and weights to start from. Answers with a snapshot, or no bytes at the end."""
+    """Serves the comparer's requests.
+
+    A request says whether tensors are wanted, and may have weights to start from. The answer is a snapshot, or empty
+    bytes when the data have ended.
+    """
     with context.heartbeat.long_timeout():
         probe = Probe(recipe, config, context, orders)
-        line = Client(orders.address, "AF_UNIX") if context.rank == 0 else None
+        connection = Client(orders.address, "AF_UNIX") if context.rank == 0 else None
     snapshot: Snapshot | None = Snapshot(0, probe.state(), buffers=probe.buffers)
 
-    def exchange() -> Any:
-        assert line is not None
-        line.send_bytes(snapshot.to_bytes() if snapshot else b"")
-        return line.recv()
+    def answer_and_receive() -> Any:
+        assert connection is not None
+        connection.send_bytes(snapshot.to_bytes() if snapshot else b"")
+        return connection.recv()
 
     while True:
-        # All ranks wait here, so that an engine whose turn it is not computes nothing.
+        # All ranks wait here, so that this job uses no CPU while the comparer runs another.
         with context.heartbeat.long_timeout():
-            wanted, weights = context.run_on_rank_0(exchange)
+            wanted, weights = context.run_on_rank_0(answer_and_receive)
         if weights:
-            probe.job.replica.weights.load(
-                probe.job.replica.weights.state()[1] | Snapshot.from_bytes(weights).tensors, Path("the baseline")
-            )
+            probe.load_weights(Snapshot.from_bytes(weights).tensors)
         snapshot = probe.advance(wanted)
 
 
 class Probe:
+    """Runs a recipe step by step on one rank, and collects its weights, gradients and outputs."""
+
     def __init__(self, recipe: Recipe, config: Config, context: Context, orders: Orders) -> None:
         if orders.packed_data is not None:
             dataset, collate = pickle.loads(orders.packed_data)
             vars(recipe)["dataset"] = lambda split: dataset
             vars(recipe).update({"collate": collate} if collate else {})
-        self.job, self._orders, self._context = Assembly(recipe, config, context), orders, context
-        model = self.job.replica.model
+        self._orders, self._context = orders, context
+        self._engine, self._data = build_engine(recipe, config, context)
+        self._validation_loss = validation_loss(recipe, self._engine)
+        model = self._engine.model
         self.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         self._outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
         # A container of several models has no forward of its own.
         roots = dict(model.named_children()) if isinstance(model, torch.nn.ModuleDict) else {"model": model}
         for name, root in roots.items() if orders.outputs else ():
-            root.register_forward_hook(partial(self._note_output, name))
-        if orders.evaluates and self.job.validation is None:
-            raise refusal("an Evaluator", 'Its dataset("validation") is None.', "Give it data through `loaders`.")
-        if orders.evaluates and self.job.validation:
-            self.job.validation._shuffle = False
-            self._held_out = iter(self.job.validation)
+            root.register_forward_hook(partial(self._keep_output, name))
+        if orders.evaluates:
+            if self._data.validation is None:
+                raise refusal("an Evaluator", 'Its dataset("validation") is None.', "Give it data through `loaders`.")
+            self._validation_steps = iter(self._data.validation)
 
     def state(self) -> dict[str, torch.Tensor]:
-        return self.job.replica.weights.state()[0]
+        return self._engine.model_state()[0]
+
+    def load_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._engine.load_model_state(self._engine.model_state()[1] | tensors, Path("the baseline"))
 
     def advance(self, wanted: bool) -> Snapshot | None:
-        step = next(self._held_out, None) if self._orders.evaluates else self.job.next_step()
+        step = next(self._validation_steps, None) if self._orders.evaluates else self._data.next_step()
         if step is None:
             return None
         self._outputs = {}
         tensors, facts = self._evaluate(step) if self._orders.evaluates else self._train(step, wanted)
         if wanted:
             tensors = self.state() | tensors | self._joined_outputs()
-        examples = sum(batch.examples for batch in step._batches)
-        return Snapshot(step.number, tensors if wanted else {}, examples, buffers=self.buffers, **facts)
+        return Snapshot(step.number, tensors if wanted else {}, step.examples, buffers=self.buffers, **facts)
 
-    def _train(self, step: Step, wanted: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        job, retaken, tensors = self.job, [], {}
-        amp = job.config.amp
-        finds_its_level = amp.dynamic_loss_scaling and amp.init_scale == AMPConfig.default().init_scale
+    def _train(self, step: StepData, wanted: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        engine, amp = self._engine, self._engine.settings.amp
+        retaken: list[float] = []
+        tensors: dict[str, torch.Tensor] = {}
+        has_default_scale = amp.dynamic_loss_scaling and amp.init_scale == AMPConfig.default().init_scale
 
-        def again(phase: str, result: StepResult) -> bool:
-            learner, prefix = job.replica.learners[phase], f"{phase}." if len(job.phases) > 1 else ""
-            may_pass = (
-                result.loss_scale > amp.min_scale and math.isfinite(result.loss or 0) and not learner.scale.exhausted
-            )
-            if result.skipped and self._orders.retake and finds_its_level and may_pass:
+        def after_phase(name: str, result: StepResult) -> bool:
+            """Returns whether to repeat the phase."""
+            scale_can_drop = result.loss_scale > amp.min_scale and not engine.loss_scale(name).exhausted
+            lower_scale_may_help = result.skipped and scale_can_drop and math.isfinite(result.loss or 0)
+            if self._orders.retake and has_default_scale and lower_scale_may_help:
                 retaken.append(result.loss_scale)
                 return True
             if wanted and result.count and not result.skipped:
-                if self._orders.gradients:
-                    tensors.update(
-                        {
-                            GRADIENT + name: value.float() if value.element_size() < 4 else value.clone()
-                            for name, value in learner.gradients().items()
-                        }
-                    )
-                    tensors[f"{GRADIENT}{prefix}(norm)"] = torch.tensor(result.grad_norm)
-                if self._orders.outputs:
-                    tensors[f"{OUTPUT}{prefix}loss"] = torch.tensor(result.loss)
+                tensors.update(self._phase_tensors(name, result))
             return False
 
-        step, results, _ = job.train(step, again=again)
-        job.check_skips(step, results)
+        step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
+        engine.check_skips(step, results)
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
 
-    def _evaluate(self, step: Step) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        tally, replica = MetricSums(), self.job.replica
-        with replica.evaluating():
-            for micro in (micro for batch in step._batches for micro in batch.turns if micro):
-                tally.add(*evaluate_without_gradients(replica.rig, self.job.validation_loss, micro), micro.count)
-            tally.settle([])
-        total, items = self._context.sum(tally.sums.get("loss", [0.0, 0]))
+    def _phase_tensors(self, name: str, result: StepResult) -> dict[str, torch.Tensor]:
+        tensors, prefix = {}, f"{name}." if len(self._engine.phases) > 1 else ""
+        if self._orders.gradients:
+            for parameter, gradient in self._engine.gradients(name).items():
+                tensors[GRADIENT + parameter] = gradient.float() if gradient.element_size() < 4 else gradient.clone()
+            tensors[f"{GRADIENT}{prefix}(norm)"] = torch.tensor(result.grad_norm)
+        if self._orders.outputs:
+            tensors[f"{OUTPUT}{prefix}loss"] = torch.tensor(result.loss)
+        return tensors
+
+    def _evaluate(self, step: StepData) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        sums = MetricSums()
+        with self._engine.evaluating():
+            for micro in step.local_micro_batches():
+                sums.add(*forward_without_gradients(self._engine, self._validation_loss, micro), micro.count)
+            sums.fetch()
+        total, items = self._context.sum(sums.totals.get("loss", [0.0, 0]))
         return {f"{OUTPUT}loss": torch.tensor(total / items)} if items else {}, {}
 
-    def _note_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        micro, found = self.job.replica.rig.running, []
+    def _keep_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        micro, found = self._engine.current_micro_batch, []
         assert micro is not None
         map_tensors(lambda tensor: found.append(tensor.detach().cpu()) or tensor, output)  # type: ignore[func-returns-value]
         kept = self._outputs.setdefault((micro.offset, micro.seed), {})

@@ -1,4 +1,4 @@
-"""Micro-batches: making them, counting them and moving them."""
+"""Splitting a batch into micro-batches, and collating and counting each of them."""
 
 import copy
 import dataclasses
@@ -10,36 +10,16 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from launcher.data.seeding import derive_seed
+from launcher.data.batches import LocalBatch, MicroBatch
+from launcher.data.order import BatchIndices
+from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import TrainingError
 from launcher.structure import map_tensors
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    batch: Any
-    count: int
-    offset: int  # of its first example, within the epoch
-    seed: int
-
-    def pin_memory(self) -> "MicroBatch":
-        return dataclasses.replace(self, batch=map_tensors(_pin, self.batch))
-
-    def on(self, device: torch.device) -> Any:
-        if device.type == "cpu":
-            return self.batch
-        moved = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self.batch)
-        # A batch class that hides its tensors, such as a graph, moves itself.
-        return moved.to(device) if moved is self.batch and hasattr(moved, "to") else moved
-
-
-def _pin(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
-
-
-@dataclass(frozen=True)
-class Cutter:
-    """Cuts batches into micro-batches and deals them: the j-th goes to rank j modulo the ranks."""
+class MicroBatcher:
+    """Makes this rank's micro-batches. Micro-batch j of a batch belongs to rank j modulo the number of ranks."""
 
     global_batch_size: int
     micro_batch_size: int
@@ -48,23 +28,42 @@ class Cutter:
     seed: int
     split: str
     collate: Callable[[Any], Any]
-    count: Callable[[Any], int] | None
+    count: Callable[[Any], int] | None  # None counts the examples
 
-    def turns(self, size: int) -> list[range]:
-        """This rank's part of a batch, turn by turn. All ranks have as many turns; an idle one is empty."""
+    def local_ranges(self, size: int) -> list[range]:
+        """This rank's examples in a batch of `size`, as one range per micro-step.
+
+        All ranks have the same number of micro-steps. The range is empty where a rank is idle.
+        """
         micro = self.micro_batch_size
-        starts = (turn + self.rank * micro for turn in range(0, size, micro * self.ranks))
+        starts = (first + self.rank * micro for first in range(0, size, micro * self.ranks))
         return [range(min(start, size), min(start + micro, size)) for start in starts]
 
     def reading_seed(self, epoch: int, offset: int) -> int:
         return derive_seed(self.seed, self.split, "read", epoch, offset)
 
-    def pack(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch | None:
-        """None for a micro-batch of no items: its mean is undefined, so it is never run."""
+    def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch | None:
+        """Returns None for a micro-batch without items. Its mean is undefined, so it is never run."""
         batch = self.collate(examples)
         count = size if self.count is None else _as_count(self.count(batch))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
         return MicroBatch(batch, count, offset, seed) if count else None
+
+    def read_indexed(self, dataset: Any, batch: BatchIndices) -> LocalBatch:
+        """Reads this rank's examples of `batch` from an indexed dataset."""
+        micro_batches: list[MicroBatch | None] = []
+        taken = 0
+        for part in self.local_ranges(len(batch.indices)):
+            if not part:
+                micro_batches.append(None)
+                continue
+            offset, indices = batch.offset + part.start, batch.indices[part.start : part.stop].tolist()
+            seed_generators(self.reading_seed(batch.epoch, offset))
+            get_many = getattr(dataset, "__getitems__", None)
+            examples = get_many(indices) if get_many else [dataset[index] for index in indices]
+            micro_batches.append(self.make(examples, len(indices), batch.epoch, offset))
+            taken += len(indices)
+        return LocalBatch(micro_batches, taken)
 
 
 def _as_count(value: Any) -> int:
@@ -80,7 +79,7 @@ def _as_count(value: Any) -> int:
 
 
 def collate(examples: Sequence[Any]) -> Any:
-    """Torch's collation, which also goes through dataclasses and passes None along."""
+    """Torch's `default_collate`, extended to dataclasses and to fields that are None."""
     first = examples[0]
     if first is None and all(example is None for example in examples):
         return None

@@ -1,4 +1,4 @@
-"""Loader processes that read ahead, sit out stop signals and die with their worker."""
+"""Reading ahead with torch's DataLoader. Its processes ignore stop signals, and end when their rank ends."""
 
 import os
 import signal
@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from launcher.lifetime import die_with_parent, holding_stops
 
 
-class _Call(Dataset):
+class _FunctionDataset(Dataset):
+    """A dataset whose item for a key is `function(key)`."""
+
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
@@ -19,7 +21,9 @@ class _Call(Dataset):
         return self.function(task)
 
 
-class _Iterate(IterableDataset):
+class _StreamDataset(IterableDataset):
+    """Any iterable as an IterableDataset."""
+
     def __init__(self, items: Iterable[Any]) -> None:
         self.items = items
 
@@ -28,16 +32,16 @@ class _Iterate(IterableDataset):
 
 
 def map_ahead(function: Callable[[Any], Any], tasks: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:
-    """`function` of each task, in order."""
+    """Yields `function(task)` for each task, in order."""
     if workers:
-        return _load(_Call(function), workers, pin, sampler=tasks)
+        return _load(_FunctionDataset(function), workers, pin, sampler=tasks)
     return (function(task).pin_memory() for task in tasks) if pin else map(function, tasks)
 
 
 def iterate_ahead(items: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:
-    """A stream has one order, so one process reads it however many are allowed."""
+    """Yields the items. At most one process reads them, whatever `workers` is, so that their order is kept."""
     if workers:
-        return _load(_Iterate(items), 1, pin)
+        return _load(_StreamDataset(items), 1, pin)
     return (item.pin_memory() for item in items) if pin else iter(items)
 
 
@@ -50,7 +54,7 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
         collate_fn=lambda item: item,
         pin_memory=pin,
         worker_init_fn=_start_loader_process,
-        # The default would be the worker's own start method, which is slow and cannot carry a lambda.
+        # The default is the start method of the rank's process, which is slow and cannot pickle a lambda.
         multiprocessing_context="fork",
     )
     with holding_stops():
@@ -58,15 +62,18 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
 
 
 def _start_loader_process(_: int) -> None:
-    """The stop signals stay blocked. Only the parent's SIGTERM counts, after which its exit waits for this process."""
+    """Keeps the stop signals blocked, so that the rank can finish its step and save.
 
-    def obey_parent() -> None:
+    A SIGTERM from the parent is the exception. The parent sends it as it exits, and then waits for this process.
+    """
+
+    def exit_on_parents_sigterm() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass
         os._exit(0)
 
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=obey_parent, daemon=True).start()
+        threading.Thread(target=exit_on_parents_sigterm, daemon=True).start()
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

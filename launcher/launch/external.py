@@ -33,7 +33,7 @@ from launcher.runs.follow import START_MARK
 from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import LockedFolder, take_folder
 from launcher.training.build import build_recipe
-from launcher.training.loop import run_recipe
+from launcher.training.run import run_recipe
 
 _FOLDER_KEY = "launcher/run_dir"
 

@@ -12,7 +12,7 @@ class Plan:
     """`task(recipe, config, team, *arguments)` is what each worker runs. It returns fields for the summary."""
 
     config: Config
-    task: str = "launcher.training.loop:run_recipe"
+    task: str = "launcher.training.run:run_recipe"
     arguments: tuple[Any, ...] = ()
     # A recipe or its class from Python. It stays packed until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None

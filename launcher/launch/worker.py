@@ -28,7 +28,7 @@ from launcher.lifetime import STOP_SIGNALS
 from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
-from launcher.training import loop as loop  # loaded here, so that the fork server has it
+from launcher.training import run as run  # loaded here, so that the fork server has it
 from launcher.training.build import build_recipe, optimizer_class
 from launcher.training.recipe import Recipe
 

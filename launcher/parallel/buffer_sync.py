@@ -1,4 +1,4 @@
-"""A model's buffers, such as BatchNorm's statistics: equal on all ranks, and untouched by a skipped step."""
+"""Keeping a model's buffers, such as BatchNorm's statistics, equal on all ranks and unchanged by a skipped step."""
 
 import torch
 import torch.distributed as dist
@@ -7,16 +7,16 @@ from launcher.distributed.context import Context
 
 
 class BufferSync:
-    """After a step all ranks hold rank 0's buffers, as under DDP.
+    """Gives all ranks the buffers of rank 0 after each step, as DDP does.
 
-    If `ordered`, each micro-batch starts from the step's own starting values, and the step moves them by the mean of
-    the micro-batches' changes, added in the order of the data. That does not depend on the number of ranks.
+    If `ordered`, the result does not depend on the number of ranks. Each micro-batch then starts from the values that
+    the step started with. The step adds the mean of the micro-batches' changes, summed in the order of the data.
     """
 
     def __init__(self, model: torch.nn.Module, context: Context, ordered: bool) -> None:
         saved = model.state_dict(keep_vars=True)
-        # By owner and name, since a forward pass may replace a buffer as well as change it.
-        self._places = [
+        # Buffers are looked up by module and name, because a forward pass may replace one with a new tensor.
+        self._locations = [
             (module, name)
             for prefix, module in model.named_modules()
             for name, _ in module.named_buffers(recurse=False)
@@ -26,17 +26,18 @@ class BufferSync:
         self._start: list[torch.Tensor] = []
         self._changes: list[torch.Tensor] = []
 
-    def _now(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self._places]
+    def _current(self) -> list[torch.Tensor]:
+        return [getattr(module, name) for module, name in self._locations]
 
     def begin(self) -> None:
-        self._start = [buffer.detach().clone() for buffer in self._now()]
+        """Remembers the current values, for `restore`."""
+        self._start = [buffer.detach().clone() for buffer in self._current()]
         self._changes = []
 
-    def after_turn(self, ran: bool) -> None:
-        if self._ordered and self._places:
-            now, start = _join(self._now()), _join(self._start)
-            # A mask of -inf has not changed, though its difference is NaN.
+    def after_micro_step(self, ran: bool) -> None:
+        if self._ordered and self._locations:
+            now, start = _flatten(self._current()), _flatten(self._start)
+            # -inf minus -inf is NaN, so an unchanged attention mask needs the comparison.
             change = torch.where(now == start, 0.0, now - start)
             self._changes.append(torch.cat([change, change.new_tensor([ran])]))
             self.restore()
@@ -45,10 +46,11 @@ class BufferSync:
         self._write(self._start)
 
     def commit(self) -> None:
-        if self._ordered and self._places:
+        """Ends a step that was applied, by making the buffers equal on all ranks."""
+        if self._ordered and self._locations:
             self._write(self._mean_change())
-        elif self._context.size > 1 and self._places:
-            now = self._now()
+        elif self._context.size > 1 and self._locations:
+            now = self._current()
             raw = [buffer.detach().reshape(-1).view(torch.uint8) for buffer in now]
             packed = torch.cat(raw)
             with self._context.collective:
@@ -66,7 +68,7 @@ class BufferSync:
         total = torch.zeros_like(self._changes[0])
         for change in torch.stack(rows, dim=1).flatten(0, 1):
             total += change
-        means = (total[:-1] / total[-1]).split([_join([start]).numel() for start in self._start])
+        means = (total[:-1] / total[-1]).split([_flatten([start]).numel() for start in self._start])
         moved = []
         for start, mean in zip(self._start, means, strict=True):
             change = torch.view_as_complex(mean.view(-1, 2).clone()) if start.is_complex() else mean
@@ -76,13 +78,13 @@ class BufferSync:
 
     @torch.no_grad()
     def _write(self, values: list[torch.Tensor]) -> None:
-        for (module, name), buffer, value in zip(self._places, self._now(), values, strict=True):
+        for (module, name), buffer, value in zip(self._locations, self._current(), values, strict=True):
             if buffer.shape == value.shape and buffer.dtype == value.dtype and not buffer.requires_grad:
                 buffer.copy_(value)
             else:
                 setattr(module, name, value.clone())
 
 
-def _join(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
     real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
     return torch.cat([tensor.detach().reshape(-1).double() for tensor in real])

@@ -1,4 +1,4 @@
-"""The exchange through DistributedDataParallel, whose buckets are summed while the backward pass goes on."""
+"""Summing gradients with DistributedDataParallel, which all-reduces its buckets during the backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +9,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.distributed.context import Context
-from launcher.parallel.layout import Span
-from launcher.parallel.reducer import Gradients, broadcast_shares, norms, scale_in_place
+from launcher.parallel.reducer import Gradients, broadcast_shards, norms, scale_in_place
+from launcher.parallel.slices import Shard
 
 
-class _Touch(torch.autograd.Function):
-    """The identity on the loss, which puts every parameter into its graph without giving it a gradient."""
+class _DependOnParameters(torch.autograd.Function):
+    """Returns the loss unchanged. It adds the parameters to the loss's graph, and gives them no gradient."""
 
     @staticmethod
     def forward(ctx: Any, loss: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
@@ -26,11 +26,11 @@ class _Touch(torch.autograd.Function):
         return gradients[0], *[None] * ctx.parameters
 
 
-class _Anchor(torch.nn.Module):
-    """What DDP wraps in place of the model.
+class _ParameterHolder(torch.nn.Module):
+    """The module that DDP wraps, so that the recipe's own model stays unwrapped.
 
-    The recipe so keeps its own model, and micro-batches that do not pass through here are not reduced. Since every
-    parameter is touched, unused layers and idle ranks need neither a search nor a setting.
+    Only the last micro-batch's loss passes through it, so the earlier ones accumulate without an all-reduce. Its output
+    depends on every parameter, so unused layers and idle ranks work without `find_unused_parameters`.
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
@@ -40,40 +40,44 @@ class _Anchor(torch.nn.Module):
 
     def forward(self, loss: torch.Tensor, one_by_one: bool = False) -> torch.Tensor:
         if not one_by_one:
-            return _Touch.apply(loss, *self._parameters_in_order)
+            return _DependOnParameters.apply(loss, *self._parameters_in_order)
         for parameter in self._parameters_in_order:
-            loss = _Touch.apply(loss, parameter)
+            loss = _DependOnParameters.apply(loss, parameter)
         return loss
 
 
 class DdpReducer:
+    """The reducer that overlaps the all-reduce with the last backward pass of a step."""
+
     name = "DDP"
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], context: Context, bucket_mb: float, compression: str | None
+        self, parameters: Sequence[torch.Tensor], context: Context, bucket_mb: float, compression: str
     ) -> None:
         self._parameters, self._context = parameters, context
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._used = [False] * len(parameters)
         self._local_norms: dict[int, torch.Tensor] = {}
-        self._nothing = torch.zeros((), device=context.device)
-        self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression else None
+        self._zero_loss = torch.zeros((), device=context.device)
+        self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression != "none" else None
         with context.collective:
             self._ddp = DistributedDataParallel(
-                _Anchor(parameters), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
+                _ParameterHolder(parameters), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
             )
             self._ddp.register_comm_hook(None, self._sum_bucket)
             # DDP regroups its buckets after its first backward pass, which changes the order of the sum. An empty
-            # pass settles them now, last parameter first, so that a resumed run adds as the unbroken one did.
-            self._ddp(self._nothing, one_by_one=True).backward()
+            # pass fixes the buckets now, last parameter first, so that a resumed run adds in the same order.
+            self._ddp(self._zero_loss, one_by_one=True).backward()
         self.begin()
 
     def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        # The norms, kept to tell where an overflow began, take the place of the division that DDP's own hook makes.
+        # Keep this rank's own norms, to report where an overflow began. They take the place of the division by the
+        # number of ranks in DDP's default hook, which a sum does not need.
         for parameter, norm in zip(bucket.parameters(), norms(bucket.gradients()), strict=True):
             index = self._index[id(parameter)]
             self._used[index], self._local_norms[index] = parameter.grad is not None, norm
         if bucket.is_last():
+            # From here the rank only waits for the others. `backward` ends the context.
             self._context.collective.__enter__()
         if self._compress is not None:
             return self._compress(None, bucket).then(lambda done: done.value().mul_(self._context.size))
@@ -84,11 +88,11 @@ class DdpReducer:
             parameter.grad = None
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
-        if loss is not None and (not last or _runs_inner_backward(loss)):
+        if loss is not None and (not last or _has_reentrant_checkpoint(loss)):
             loss.backward()
             loss = None
         if last:
-            self._ddp(self._nothing if loss is None else loss).backward()
+            self._ddp(self._zero_loss if loss is None else loss).backward()
             self._context.collective.__exit__()
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
@@ -101,12 +105,12 @@ class DdpReducer:
     def local_overflows(self) -> list[bool]:
         return [not self._local_norms[index].isfinite() for index in range(len(self._parameters))]
 
-    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
-        broadcast_shares(weights, shares, self._context)
+    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
+        broadcast_shards(weights, shards, self._context)
 
 
-def _runs_inner_backward(loss: torch.Tensor) -> bool:
-    """Whether the graph holds a reentrant checkpoint, under which DDP would see a parameter become ready twice."""
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    """A reentrant checkpoint runs a backward pass of its own, so DDP would mark a parameter as ready twice."""
     pending, seen = [loss.grad_fn], set()
     while pending:
         node = pending.pop()

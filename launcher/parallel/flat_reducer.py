@@ -1,4 +1,7 @@
-"""The exchange through flat buffers of the step's own: in shared memory on one CPU host, else by collectives."""
+"""Summing gradients in flat tensors: in shared memory on the CPUs of one machine, and otherwise with collectives.
+
+Unlike DDP, it can sum 16-bit gradients in fp32, sum in a fixed order, and drop a step that ran out of memory.
+"""
 
 from collections.abc import Sequence
 
@@ -6,42 +9,43 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
-from launcher.parallel.layout import FlatLayout, Span
-from launcher.parallel.reducer import Gradients, broadcast_shares, norms
+from launcher.parallel.reducer import Gradients, broadcast_shards, norms
+from launcher.parallel.slices import FlatLayout, Shard
 
 
-class _Flat:
-    """The buffers of one dtype. `mine` has this rank's gradients, and `total` their sum over the ranks."""
+class _FlatGradients:
+    """The gradients of one dtype. `local` has this rank's gradients, and `total` their sum over the ranks.
 
-    def __init__(
-        self, tensors: dict[int, torch.Tensor], share: Sequence[Span], context: Context, ordered: bool
-    ) -> None:
+    In shared memory, each rank sums one range, `shard_range`. `all_ranks` is then that range of every rank's `local`.
+    """
+
+    def __init__(self, tensors: dict[int, torch.Tensor], shard: Shard, context: Context, ordered: bool) -> None:
         self.layout = FlatLayout(tensors)
-        self.stretch = self.layout.stretch(share)
+        self.shard_range = self.layout.range_of(shard)
         size, dtype = self.layout.size, next(iter(tensors.values())).dtype
-        host = context.shared_memory if context.device.type == "cpu" else None
-        memory = host.allocate((context.size + 1) * size * dtype.itemsize) if host else None
-        self.rows: list[torch.Tensor] | None = None
+        group = context.shared_memory if context.device.type == "cpu" else None
+        memory = group.allocate((context.size + 1) * size * dtype.itemsize) if group else None
+        self.all_ranks: list[torch.Tensor] | None = None
         if memory is None:
-            self.mine = torch.zeros(size, dtype=dtype, device=context.device)
-            self.total = torch.zeros_like(self.mine) if ordered else self.mine
+            self.local = torch.zeros(size, dtype=dtype, device=context.device)
+            self.total = torch.zeros_like(self.local) if ordered else self.local
         else:
             *rows, self.total = torch.frombuffer(memory, dtype=dtype).view(context.size + 1, size)
-            self.mine, self.rows = rows[context.rank], [row[self.stretch] for row in rows]
+            self.local, self.all_ranks = rows[context.rank], [row[self.shard_range] for row in rows]
 
 
 class FlatReducer:
-    """Gradients are added up in the dtype of `weights`, which at O2 are the fp32 masters.
+    """The reducer that sums in the dtype of `weights`. At O2 these are the fp32 master weights.
 
-    If `ordered`, the micro-batches are added one by one in the order of the data, turn by turn and rank by rank.
-    That order, and so the sum's bits, do not depend on the number of ranks.
+    If `ordered`, the micro-batches are added one by one in the order of the data: by micro-step, and then by rank.
+    That order does not depend on the number of ranks, and so the bits of the sum do not either.
     """
 
     def __init__(
         self,
         parameters: Sequence[torch.Tensor],
         weights: Sequence[torch.Tensor],
-        share: Sequence[Span],
+        shard: Shard,
         context: Context,
         ordered: bool,
         sharded: bool,
@@ -50,20 +54,20 @@ class FlatReducer:
         by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = {}
         for index, weight in enumerate(weights):
             by_dtype.setdefault(weight.dtype, {})[index] = weight
-        self._flats = [_Flat(tensors, share, context, ordered) for tensors in by_dtype.values()]
-        mine = {i: view for flat in self._flats for i, view in flat.layout.views(flat.mine).items()}
+        self._flats = [_FlatGradients(tensors, shard, context, ordered) for tensors in by_dtype.values()]
+        local = {i: view for flat in self._flats for i, view in flat.layout.views(flat.local).items()}
         total = {i: view for flat in self._flats for i, view in flat.layout.views(flat.total).items()}
-        self._mine, self._total = [mine[i] for i in range(len(weights))], [total[i] for i in range(len(weights))]
-        self._in_shared_memory = all(flat.rows is not None for flat in self._flats)
-        self.name = "shared memory" if self._in_shared_memory else "buffers"
-        self._used = [False] * len(parameters)
-        self._filled = [False] * len(parameters)
+        self._local, self._total = [local[i] for i in range(len(weights))], [total[i] for i in range(len(weights))]
+        self._in_shared_memory = all(flat.all_ranks is not None for flat in self._flats)
+        self.name = "shared memory" if self._in_shared_memory else "buffers"  # as in `exchange=buffers`
+        self._used = [False] * len(parameters)  # got a gradient in this step
+        self._filled = [False] * len(parameters)  # got a gradient since the last sum
         self._local_norms: list[list[torch.Tensor]] = []
-        self._sums = 0
+        self._sums_in_step = 0
 
     def begin(self) -> None:
         self._used, self._filled = [False] * len(self._used), [False] * len(self._used)
-        self._local_norms, self._sums = [], 0
+        self._local_norms, self._sums_in_step = [], 0
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -74,46 +78,46 @@ class FlatReducer:
                 gradient, parameter.grad = parameter.grad, None
                 if gradient is not None:
                     gradient = gradient.to_dense() if gradient.is_sparse else gradient
-                    (self._mine[index].add_ if self._filled[index] else self._mine[index].copy_)(gradient)
+                    (self._local[index].add_ if self._filled[index] else self._local[index].copy_)(gradient)
                     self._used[index] = self._filled[index] = True
         if self._ordered or last:
-            self._sum(last)
+            self._sum_over_ranks(last)
 
-    def _sum(self, last: bool) -> None:
-        for view, filled in zip(self._mine, self._filled, strict=True):
+    def _sum_over_ranks(self, last: bool) -> None:
+        for view, filled in zip(self._local, self._filled, strict=True):
             if not filled:
                 view.zero_()
         self._filled = [False] * len(self._filled)
-        # Where this rank's own gradients are about to be overwritten, their norms remain to place an overflow.
+        # If this rank's gradients are about to be overwritten, keep their norms to report where an overflow began.
         if not last or (not self._in_shared_memory and self._context.size > 1):
-            self._local_norms.append(norms(self._mine))
+            self._local_norms.append(norms(self._local))
         for flat in self._flats:
-            if flat.rows is not None:
+            if flat.all_ranks is not None:
                 self._context.shared_memory_barrier()
-                self._fold(flat.total[flat.stretch], flat.rows)
+                self._add_rows(flat.total[flat.shard_range], flat.all_ranks)
                 if not last:
                     self._context.shared_memory_barrier()
             elif self._ordered:
-                self._fold(flat.total, self._gather(flat.mine))
+                self._add_rows(flat.total, self._all_gather(flat.local))
             elif self._context.size > 1:
                 with self._context.collective:
-                    dist.all_reduce(flat.mine)
-        self._sums += 1
+                    dist.all_reduce(flat.local)
+        self._sums_in_step += 1
 
-    def _gather(self, mine: torch.Tensor) -> list[torch.Tensor]:
+    def _all_gather(self, local: torch.Tensor) -> list[torch.Tensor]:
         if self._context.size == 1:
-            return [mine]
-        rows = [torch.empty_like(mine) for _ in range(self._context.size)]
+            return [local]
+        rows = [torch.empty_like(local) for _ in range(self._context.size)]
         with self._context.collective:
-            dist.all_gather(rows, mine)
+            dist.all_gather(rows, local)
         return rows
 
-    def _fold(self, total: torch.Tensor, rows: list[torch.Tensor]) -> None:
+    def _add_rows(self, total: torch.Tensor, rows: list[torch.Tensor]) -> None:
         if not self._ordered:
             torch.add(rows[0], rows[1], out=total)
             rows = rows[2:]
-        elif self._sums == 0:
-            # Starting from +0 makes an idle rank's zeros vanish even beside a gradient of -0.
+        elif self._sums_in_step == 0:
+            # An idle rank adds +0, which would turn a sum of -0 into +0. Starting from +0 always gives that result.
             total.zero_()
         for row in rows:
             total.add_(row)
@@ -124,24 +128,25 @@ class FlatReducer:
         return list(self._total), self._used
 
     def scaled(self, factor: float) -> Gradients:
-        # The ranks have agreed since the sum, so all of `total` is there and nobody reads `mine` any more.
+        # The step's agreement was a barrier, so `total` is complete, and no other rank still reads `local`.
         for flat in self._flats:
-            part = flat.stretch if self._sharded else slice(None)
-            if factor != 1.0 or flat.total is not flat.mine:
-                torch.mul(flat.total[part], factor, out=flat.mine[part])
-        return list(self._mine)
+            part = flat.shard_range if self._sharded else slice(None)
+            if factor != 1.0 or flat.total is not flat.local:
+                torch.mul(flat.total[part], factor, out=flat.local[part])
+        return list(self._local)
 
     def local_overflows(self) -> list[bool]:
-        intact = self._in_shared_memory or self._context.size == 1
-        rounds = [*self._local_norms, *([norms(self._mine)] if intact else [])]
-        return [not all(norm.isfinite() for norm in column) for column in zip(*rounds, strict=True)]
+        local_is_intact = self._in_shared_memory or self._context.size == 1
+        per_sum = [*self._local_norms, *([norms(self._local)] if local_is_intact else [])]
+        return [not all(norm.isfinite() for norm in column) for column in zip(*per_sum, strict=True)]
 
-    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
+    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
         if not self._in_shared_memory:
-            broadcast_shares(weights, shares, self._context)
+            broadcast_shards(weights, shards, self._context)
             return
-        for span in shares[self._context.rank]:
-            span.of(self._total[span.index]).copy_(span.of(weights[span.index]))
+        # The summed gradients are no longer needed, so their memory carries the weights.
+        for part in shards[self._context.rank]:
+            part.of(self._total[part.index]).copy_(part.of(weights[part.index]))
         self._context.shared_memory_barrier()
         for weight, view in zip(weights, self._total, strict=True):
             weight.copy_(view)

@@ -1,4 +1,4 @@
-"""How the ranks' gradients become one sum. This is the interface, and the case of a single rank."""
+"""Summing the gradients over the ranks: the interface, and the reducer for a single rank."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,24 +7,28 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
-from launcher.parallel.layout import Span
+from launcher.parallel.slices import Shard
 from launcher.torch_private import foreach_mul_, foreach_norm
 
 Gradients = list[torch.Tensor | None]
 
 
 class GradientReducer(Protocol):
-    """A step calls `begin`, `backward` once a turn, and `reduce`; then `scaled` if the sum is to be applied."""
+    """Runs the backward passes of one optimizer, and sums their gradients over the micro-batches and the ranks.
 
-    name: str
+    A step calls `begin`, then `backward` once per micro-step, then `reduce`. If it applies the sum, it calls `scaled`.
+    """
 
-    def begin(self) -> None: ...
+    name: str  # for the run's records
+
+    def begin(self) -> None:
+        """Clears the gradients."""
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
-        """Adds a micro-batch's gradient. An idle rank passes None, so that all make the same collective calls."""
+        """Adds a micro-batch's gradient. An idle rank passes None, so that all ranks run the same collectives."""
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
-        """The sum, valid at least on this rank's share, and which parameters got a gradient on this rank."""
+        """The sum, which is valid at least in this rank's shard, and which parameters this rank gave a gradient."""
 
     def scaled(self, factor: float) -> Gradients:
         """The sum times `factor`, valid wherever this rank's optimizer needs it."""
@@ -32,8 +36,8 @@ class GradientReducer(Protocol):
     def local_overflows(self) -> list[bool]:
         """Which of this rank's own gradients were not finite before the sum."""
 
-    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
-        """After a sharded update, gives every rank the other ranks' spans of the weights."""
+    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
+        """After a sharded update, gives every rank the other ranks' shards of the weights."""
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -52,15 +56,15 @@ def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
     return gradients
 
 
-def broadcast_shares(weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]], context: Context) -> None:
-    spans = [(rank, span) for rank, share in enumerate(shares) for span in share]
+def broadcast_shards(weights: Sequence[torch.Tensor], shards: Sequence[Shard], context: Context) -> None:
+    parts = [(rank, part) for rank, shard in enumerate(shards) for part in shard]
     with context.collective:
-        for work in [dist.broadcast(span.of(weights[span.index]), rank, async_op=True) for rank, span in spans]:
+        for work in [dist.broadcast(part.of(weights[part.index]), rank, async_op=True) for rank, part in parts]:
             work.wait()
 
 
 class LocalReducer:
-    """One rank, whose gradients stay where autograd puts them."""
+    """The reducer for a single rank. The gradients stay in `.grad`, where autograd puts them."""
 
     name = "none"
 
@@ -88,5 +92,5 @@ class LocalReducer:
     def local_overflows(self) -> list[bool]:
         return [gradient is not None and not norms([gradient])[0].isfinite() for gradient in self._gradients]
 
-    def publish(self, weights: Sequence[torch.Tensor], shares: Sequence[Sequence[Span]]) -> None:
-        """One rank already has them all."""
+    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
+        """A single rank already has all the weights."""

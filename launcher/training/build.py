@@ -1,24 +1,35 @@
-"""Building the user's recipe and optimizer from the config, with their mistakes told in their own terms."""
+"""Building a recipe, its data and its engine from the config. Mistakes in them get messages in the user's terms."""
 
 import inspect
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from launcher.checkpoint.weights import load_into, read_weights
 from launcher.config.arguments import unknown_arguments
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of, import_source, load_target, split_target
+from launcher.data.micro_batches import MicroBatcher
+from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
+from launcher.data.step_loader import StepLoader
+from launcher.distributed import accelerator
+from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
+from launcher.training.engine import Engine, PhaseSpec
+from launcher.training.loss import LossFunction, call_loss
 from launcher.training.recipe import Phase, Recipe
+from launcher.training.schedule import build_scheduler, schedule_length
+from launcher.training.settings import Settings, resolve_settings
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def build_recipe(config: Config, given: Any = None) -> Recipe:
-    """`given` is a recipe or its class from Python, which stands in for `recipe._target_`."""
+    """`given` is a recipe or its class from Python, which is used in place of `recipe._target_`."""
     seed_generators(config.seed)
     found = load_class("recipe", config.recipe["_target_"]) if given is None else given
     recipe = found
@@ -27,7 +38,9 @@ def build_recipe(config: Config, given: Any = None) -> Recipe:
         recipe = found(**arguments_of(config.recipe))
     name = type(recipe).__name__
     if not isinstance(recipe, Recipe):
-        raise refusal(f"recipe={config.recipe['_target_']}", f"{name} is no recipe.", "Derive it from launcher.Recipe.")
+        raise refusal(
+            f"recipe={config.recipe['_target_']}", f"{name} is not a recipe.", "Derive it from launcher.Recipe."
+        )
     needed = ["build_model", "dataset", *(["loss"] if is_default(recipe, "phases") else [])]
     if missing := [method for method in needed if is_default(recipe, method)]:
         why = f"{name} does not define {' or '.join(missing)}."
@@ -35,7 +48,31 @@ def build_recipe(config: Config, given: Any = None) -> Recipe:
     return recipe
 
 
+def build_engine(
+    recipe: Recipe, config: Config, context: Context, resumed: bool = False, schedule_steps: int | None = None
+) -> tuple[Engine, RecipeData]:
+    """The engine, and the data to give it. `schedule_steps` is the schedule's length at the run's first start."""
+    settings = resolve_settings(config, context)
+    _configure_torch(config, context.device)
+    data = _build_data(recipe, config, settings, context)
+    model = _build_model(recipe, config, data, context.device, init_from=None if resumed else config.init_from)
+    phases = _check_phases(recipe.phases(model))
+    optimizers = [_build_optimizer(phase, config, context.device) for phase in phases]
+    steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
+    specs = []
+    for phase, optimizer in zip(phases, optimizers, strict=True):
+        scheduler = build_scheduler(optimizer, config.scheduler, steps and max(1, steps // phase.every))
+        specs.append(PhaseSpec(phase.name, optimizer, scheduler, phase.loss, phase.every))
+    return Engine(model, specs, settings, context), data
+
+
+def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
+    """The recipe's `loss`, or the loss of its first phase if it defines none."""
+    return engine.loss_function() if is_default(recipe, "loss") else recipe.loss
+
+
 def is_default(recipe: Recipe, method: str) -> bool:
+    """Whether the recipe has not overridden the method."""
     return getattr(getattr(recipe, method), "__func__", None) is getattr(Recipe, method)
 
 
@@ -60,7 +97,7 @@ def load_class(group: str, target: str) -> Any:
 
 
 def check_call(group: str, function: Callable[..., Any], arguments: dict[str, Any], supplied: int = 0) -> None:
-    """Refuses arguments that `function` does not take, and missing ones. The first `supplied` are the launcher's."""
+    """Refuses arguments that `function` does not take, and missing ones. The launcher gives the first `supplied`."""
     name = getattr(function, "__name__", str(function))
     if not callable(function):
         raise refusal(f"{group}={name}", "That is not a class.", "Name a class.")
@@ -86,7 +123,7 @@ def optimizer_class(config: Config) -> Any:
     return kind
 
 
-def build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch.optim.Optimizer:
+def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch.optim.Optimizer:
     source = phase.parameters
     listed = (
         [p for p in source.parameters() if p.requires_grad] if isinstance(source, torch.nn.Module) else list(source)
@@ -103,10 +140,92 @@ def build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch
     kind = optimizer_class(config)
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments_of(config.optimizer).items()}
     floats = all(torch.is_tensor(p) and p.is_floating_point() for group in groups for p in group["params"])
-    if device.type == "cuda" and kind in _FUSED and floats and {"fused", "foreach"}.isdisjoint(arguments):
+    if accelerator.is_gpu(device) and kind in _FUSED and floats and {"fused", "foreach"}.isdisjoint(arguments):
         arguments["fused"] = True
     try:
         return kind(groups, **arguments)
     except (ValueError, TypeError) as error:
         fix = "Correct its arguments, or the recipe's parameter groups."
         raise refusal(f"optimizer={config.optimizer['_target_']}", f"{error}.", fix) from None
+
+
+def _configure_torch(config: Config, device: torch.device) -> None:
+    if accelerator.is_gpu(device):
+        accelerator.set_tf32(bool(config.tf32))
+    if config.reproducible:
+        # The number of threads changes the order of sums, and by default it depends on the number of slots.
+        torch.set_num_threads(1)
+        accelerator.use_deterministic_kernels(device)
+
+
+def _build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:
+    seed_generators(config.seed)
+    train_set, validation_set = recipe.dataset("train"), recipe.dataset("validation")
+    if train_set is None:
+        raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
+    if validation_set is None and config.early_stop.patience:
+        why = 'Patience counts validations, and dataset("validation") returned None.'
+        raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
+
+    def batcher(split: str) -> MicroBatcher:
+        count = None if is_default(recipe, "count") else recipe.count
+        sizes = config.global_batch_size, settings.micro_batch_size
+        return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count)
+
+    train = StepLoader(
+        train_set,
+        batcher("train"),
+        context,
+        config.loader,
+        length=config.max_length,
+        aggregation_frequency=config.aggregation_frequency,
+        shuffle=config.shuffle,
+        drop_last=config.drop_last,
+    )
+    if config.reproducible and not train.is_shared:
+        why = "Each slot has a stream of its own, so the data depend on the slots."
+        raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
+    if validation_set is None:
+        return RecipeData(train, None, context)
+    return RecipeData(train, StepLoader(validation_set, batcher("validation"), context, config.loader), context)
+
+
+def _build_model(
+    recipe: Recipe, config: Config, data: RecipeData, device: torch.device, init_from: str | None
+) -> torch.nn.Module:
+    seed_generators(config.seed, device)
+    model = recipe.build_model()
+    if not isinstance(model, torch.nn.Module):
+        fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
+        raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
+    model.to(device)
+    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        batch = data.train.first_micro_batch().on(device)
+        seed_generators(config.seed, device)
+        _initialize_lazy_layers(recipe, model, batch)
+    if not model.training:
+        model.train()
+    if init_from:
+        load_into(model, read_weights(Path(init_from)), Path(init_from))
+    return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
+
+
+def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any) -> None:
+    """Lazy layers get their shapes in a forward pass. It runs in eval mode, so that no statistics change."""
+    for phase in recipe.phases(model.eval()):
+        call_loss(phase.loss, model, batch)
+    if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
+        why = "It is lazy, and a forward pass in eval mode did not reach it."
+        raise refusal(f"{lazy[0]} has no shape", why, "Give that layer its sizes, or call it in build_model().")
+
+
+def _check_phases(phases: Any) -> list[Phase]:
+    phases, what = list(phases), "phases() is wrong"
+    if not phases or not all(isinstance(phase, Phase) for phase in phases):
+        raise refusal(what, "It must return a list of launcher.Phase.", "Return one for each optimizer.")
+    if len({phase.name for phase in phases}) < len(phases):
+        raise refusal(what, "Two phases have the same name.", "Give each phase its own name.")
+    if not all(isinstance(phase.every, int) for phase in phases) or min(phase.every for phase in phases) != 1:
+        fix = "Give one phase every=1, and the others a whole number of 1 or more."
+        raise refusal(what, "Every step must train something.", fix)
+    return phases

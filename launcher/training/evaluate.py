@@ -1,84 +1,83 @@
-"""Validation: exact means over every item, each seen once."""
+"""Validation: exact means over all items, each of which is seen once."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from launcher.data.loader import Loader
-from launcher.data.micro_batches import MicroBatch
-from launcher.data.sources import kept_in_place
+from launcher.data.batches import MicroBatch
+from launcher.data.step_loader import StepLoader
+from launcher.data.streams import preserving_state
 from launcher.errors import TrainingError
-from launcher.training.metrics import LossFunction, MetricSums, check_metric
+from launcher.training.engine import Engine
+from launcher.training.loss import LossAndMetrics, LossFunction
+from launcher.training.metrics import MetricSums, check_metric
 from launcher.training.recipe import Recipe
-from launcher.training.replica import Replica
-from launcher.training.step import Rig
 
-# Means wait on the device for this many micro-batches, which bounds both their memory and the synchronisations.
-_SETTLE_EVERY = 256
+# Metrics stay on the device for this many micro-batches. That limits both their memory and the host syncs.
+_FETCH_EVERY = 256
+
+Predictions = list[tuple[int, dict[str, torch.Tensor]]]  # each with the offset of its micro-batch
 
 
 def validate(
-    replica: Replica, loader: Loader, loss: LossFunction, recipe: Recipe | None = None
+    engine: Engine, loader: StepLoader, loss: LossFunction, recipe: Recipe | None = None
 ) -> dict[str, Any] | None:
-    """`loss`, `count` and the metrics, the same on all ranks. None if a stop signal cut it short."""
-    context, tally = replica.context, MetricSums()
+    """Returns `loss`, `count` and the metrics, the same on all ranks. Returns None if a stop signal interrupted it."""
+    context, sums = engine.context, MetricSums()
     predicts = recipe is not None and type(recipe).predict is not Recipe.predict
-    predictions, whole = [], True
-    with replica.evaluating(), kept_in_place(loader._dataset):
-        for number, micro in enumerate(loader._one_pass(), 1):
+    predictions: Predictions = []
+    interrupted = False
+    with engine.evaluating(), preserving_state(loader.dataset):
+        for number, micro in enumerate(loader.one_epoch(), 1):
             if context.heartbeat.stop_signal:
-                whole = False
+                interrupted = True
                 break
-            tally.add(*evaluate_without_gradients(replica.rig, loss, micro), micro.count)
+            sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
             if recipe is not None and predicts:
-                predictions.append((micro.offset, _predict(replica.rig, recipe, micro)))
-            if number % _SETTLE_EVERY == 0:
-                tally.settle([])
+                predictions.append((micro.offset, _predict(engine, recipe, micro)))
+            if number % _FETCH_EVERY == 0:
+                sums.fetch()
             context.heartbeat.beat()
-        tally.settle([])
-    reports = context.gather(tally.sums if whole else None)
+        sums.fetch()
+    reports = context.gather(None if interrupted else sums.totals)
     if None in reports:
         return None
-    totals: dict[str, list[float]] = {}
-    for sums in reports:
-        for name, (total, items) in sums.items():
-            entry = totals.setdefault(name, [0.0, 0])
-            entry[0] += total
-            entry[1] += items
+    of_all_ranks = MetricSums()
+    for report in reports:
+        of_all_ranks.merge(report)
+    totals = of_all_ranks.totals
     if not totals:
         return {"loss": None, "count": 0}
     means = {name: total / items for name, (total, items) in totals.items()}
     if recipe is not None:
-        parts = [part for own in context.gather_on_rank_0(predictions) for part in own] if predicts else []
+        gathered = [each for own in context.gather_on_rank_0(predictions) for each in own] if predicts else []
         with context.heartbeat.long_timeout():
-            means |= context.run_on_rank_0(lambda: _summarize(recipe, means, parts))
+            means |= context.run_on_rank_0(lambda: _summarize(recipe, means, gathered))
     return {"loss": means.pop("loss"), "count": int(totals["loss"][1]), **means}
 
 
-def evaluate_without_gradients(rig: Rig, loss: LossFunction, micro: MicroBatch) -> tuple[torch.Tensor, Any]:
+def forward_without_gradients(engine: Engine, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
     try:
         with torch.no_grad():
-            return rig.evaluate(loss, micro)
+            return engine.forward(loss, micro)
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise
-    # The loss holds a derivative of its own, such as a gradient penalty.
-    return rig.evaluate(loss, micro)
+    # This loss takes a derivative itself, as a gradient penalty does, so it needs autograd.
+    return engine.forward(loss, micro)
 
 
-@torch.no_grad()
-def _predict(rig: Rig, recipe: Recipe, micro: MicroBatch) -> dict[str, torch.Tensor]:
-    with rig.precision.forward():
-        values = recipe.predict(rig.model, micro.on(rig.context.device))
+def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, torch.Tensor]:
+    values = engine.predict(recipe.predict, micro)
     if not (isinstance(values, Mapping) and all(isinstance(value, torch.Tensor) for value in values.values())):
         raise TrainingError("predict() must return a dict of tensors, which are joined along their first dimension.")
-    # A copy, since a view would drag its whole base along.
-    return {name: torch.atleast_1d(value).to("cpu", copy=True) for name, value in values.items()}
+    # Copy each tensor, because a view would keep all the memory of its base alive.
+    return {name: torch.atleast_1d(value.detach()).to("cpu", copy=True) for name, value in values.items()}
 
 
-def _summarize(recipe: Recipe, means: dict[str, float], parts: list[tuple[int, Any]]) -> dict[str, float]:
-    ordered = [values for _, values in sorted(parts, key=lambda part: part[0])]
+def _summarize(recipe: Recipe, means: dict[str, float], predictions: Predictions) -> dict[str, float]:
+    ordered = [values for _, values in sorted(predictions, key=lambda each: each[0])]
     joined = {name: torch.cat([values[name] for values in ordered]) for name in (ordered[0] if ordered else ())}
     metrics = recipe.summarize(dict(means), joined)
     if not isinstance(metrics, Mapping):

@@ -1,6 +1,6 @@
-"""A recipe's loss and metrics: checking them, and weighting them into means over all items."""
+"""Checking a recipe's metrics, and weighting their means into sums over all items."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,34 +8,10 @@ import torch
 
 from launcher.errors import TrainingError
 
-LossFunction = Callable[[Any, Any], Any]
-
 # The fields of a record, which a metric must not overwrite.
 RESERVED = frozenset(
     ("kind", "step", "batches", "epoch", "count", "lr", "grad_norm", "loss_scale", "skipped", "overflow", "phases")
 )
-
-
-def call_loss(
-    loss_function: LossFunction, model: torch.nn.Module, batch: Any
-) -> tuple[torch.Tensor, Mapping[str, Any]]:
-    try:
-        result = loss_function(model, batch)
-    except ValueError as error:
-        if "Expected more than 1 value per channel" not in str(error):
-            raise
-        raise TrainingError(
-            f"BatchNorm cannot train on a micro-batch of one example ({error}).\n"
-            "  If it is an epoch's short last batch, use drop_last=true; else raise micro_batch_size."
-        ) from None
-    loss, metrics = result if isinstance(result, tuple | list) and len(result) == 2 else (result, {})
-    if not isinstance(loss, torch.Tensor) or not isinstance(metrics, Mapping):
-        got = type(result).__name__ if isinstance(metrics, Mapping) else f"a pair with a {type(metrics).__name__}"
-        raise TrainingError(f"loss() returned {got}. Return the mean loss as a tensor, or (loss, {{name: mean}}).")
-    if loss.numel() != 1:
-        raise TrainingError(f"loss() returned a tensor of shape {tuple(loss.shape)}, not a scalar. Return its .mean().")
-    loss = loss.reshape(()) if loss.dim() else loss
-    return (loss.float() if loss.element_size() < 4 else loss), metrics
 
 
 def check_metric(name: Any, value: Any, source: str) -> None:
@@ -46,8 +22,8 @@ def check_metric(name: Any, value: Any, source: str) -> None:
         raise TrainingError(f"The metric {name!r} from {source} is {got}, not a scalar. Return its mean.")
 
 
-def to_floats(values: list[Any]) -> list[float]:
-    """Numbers and scalar tensors as floats, with one wait for the device in all."""
+def _to_floats(values: list[Any]) -> list[float]:
+    """Converts numbers and scalar tensors to floats, with a single host sync for all of them."""
     on_device = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and not value.is_cpu]
     if on_device:
         values = list(values)
@@ -58,10 +34,10 @@ def to_floats(values: list[Any]) -> list[float]:
 
 
 class MetricSums:
-    """Each name's sum over items, and the number of items behind it."""
+    """Sums of the loss and the metrics. Tensors stay on the device until `fetch`, so `add` causes no host sync."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, list[float]] = {}
+        self.totals: dict[str, list[float]] = {}  # by name: the sum over the items, and their number
         self._pending: list[tuple[str, Any, int]] = []
 
     def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: int) -> None:
@@ -70,12 +46,19 @@ class MetricSums:
             check_metric(name, value, "loss()")
             self._pending.append((name, value.detach() if isinstance(value, torch.Tensor) else value, count))
 
-    def settle(self, others: list[torch.Tensor]) -> list[float]:
-        """Brings the sums up to date, and fetches `others` from the device along with them."""
-        values = to_floats([*others, *(value for _, value, _ in self._pending)])
+    def fetch(self, others: Sequence[torch.Tensor] = ()) -> list[float]:
+        """Brings `totals` up to date. Returns the scalars in `others` as floats, fetched in the same host sync."""
+        values = _to_floats([*others, *(value for _, value, _ in self._pending)])
         for (name, _, count), value in zip(self._pending, values[len(others) :], strict=True):
-            entry = self.sums.setdefault(name, [0.0, 0])
+            entry = self.totals.setdefault(name, [0.0, 0])
             entry[0] += value * count
             entry[1] += count
         self._pending = []
         return values[: len(others)]
+
+    def merge(self, totals: dict[str, list[float]]) -> None:
+        """Adds the `totals` of another rank."""
+        for name, (total, items) in totals.items():
+            entry = self.totals.setdefault(name, [0.0, 0])
+            entry[0] += total
+            entry[1] += items

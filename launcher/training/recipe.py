@@ -43,7 +43,7 @@ class Recipe:
         raise NotImplementedError
 
     def count(self, batch: Any) -> int:
-        """The items behind the means of `loss`, from the batch on the CPU. The default is its examples."""
+        """The number of items that `loss` averages over. The batch is on the CPU. The default counts its examples."""
         from launcher.data.micro_batches import count_examples
 
         return count_examples(batch)
@@ -55,7 +55,7 @@ class Recipe:
         return collate(examples)
 
     def prepare(self) -> None:
-        """Runs once a node, before the rest. It may have a process of its own, so leave results on disk."""
+        """Runs once per node, before all else. It may run in a separate process, so write its results to disk."""
 
     def param_groups(self, model: Any) -> list[dict[str, Any]]:
         """The optimizer's parameter groups."""
@@ -78,7 +78,7 @@ class Recipe:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` returned."""
+        """Restores what `state_dict` returned."""
 
     def export(self, model: Any, folder: Path) -> None:
         """Writes extra files into the run folder at the end. The model holds the final weights, in fp32."""

@@ -1,4 +1,4 @@
-"""The learning rate by the number of applied updates."""
+"""The learning rate as a function of the number of applied updates. A skipped step does not count."""
 
 import math
 from functools import partial
@@ -10,12 +10,17 @@ from launcher.config.schema import Scheduler
 from launcher.errors import refusal
 
 
+def schedule_length(settings: Scheduler, first_length: int | None, run_length: int | None) -> int | None:
+    """The steps that the schedule spans. A run that is resumed and extended keeps the length of its first start."""
+    return settings.total_steps or first_length or run_length
+
+
 def build_scheduler(optimizer: Optimizer, settings: Scheduler, total: int | None) -> LambdaLR | None:
-    """None for a constant rate, which so stays the optimizer's own business."""
+    """Returns None for a constant rate, so that the launcher never touches the optimizer's rate."""
     if settings.name == "constant" and not settings.warmup_steps:
         return None
     if total is None and settings.name in ("cosine", "linear"):
-        why = "The schedule needs the number of steps, which a stream tells only once it has been read."
+        why = "The schedule needs the number of steps, and the length of a stream is not known before it is read."
         fix = "Add scheduler.total_steps=N, or give the length as max_length.steps or .batches."
         raise refusal(f"scheduler={settings.name}", why, fix)
     floors = [min(1.0, settings.min_lr / float(g["lr"])) if g["lr"] else 0.0 for g in optimizer.param_groups]
@@ -23,7 +28,7 @@ def build_scheduler(optimizer: Optimizer, settings: Scheduler, total: int | None
 
 
 def factor(settings: Scheduler, total: int, floor: float, updates: int) -> float:
-    """The share of the full rate for the update that follows `updates` others."""
+    """The fraction of the full rate to use after `updates` updates. `floor` is the smallest fraction."""
     if updates < settings.warmup_steps:
         return (updates + 1) / settings.warmup_steps
     updates -= settings.warmup_steps

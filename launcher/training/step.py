@@ -1,29 +1,31 @@
-"""The step: count, accumulate, reduce, agree, unscale, clip, update."""
+"""One optimizer step: count, accumulate, reduce, agree, unscale, clip, update."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from launcher.config.schema import Config
-from launcher.data.loader import Step
-from launcher.data.micro_batches import MicroBatch
+from launcher.data.batches import StepData
 from launcher.data.seeding import derive_seed, seed_generators
-from launcher.distributed.context import Context
 from launcher.errors import TrainingError
-from launcher.parallel.buffer_sync import BufferSync
-from launcher.precision.levels import Precision
-from launcher.training.metrics import LossFunction, MetricSums, call_loss
+from launcher.precision.scale import LossScale
+from launcher.training.agreement import Accumulated, Agreement, ControlFlags, FlagSource, agree
+from launcher.training.loss import LossFunction
+from launcher.training.metrics import MetricSums
 from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.settings import Settings
 
-Riders = Callable[[], Sequence[float]]
+if TYPE_CHECKING:
+    from launcher.training.engine import Engine
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """What a step did. It is the same on all ranks. `loss` and `grad_norm` are None for a step of no items."""
+    """What a step did. It is the same on all ranks. `loss` and `grad_norm` are None for a step without items."""
 
     loss: float | None
     count: int
@@ -36,164 +38,158 @@ class StepResult:
 
 
 @dataclass
-class Rig:
-    """What all of a model's optimizers work with."""
+class TrainingPhase:
+    """A phase as the engine runs it: one loss, one loss scale, its optimizer, and the stage that accumulates."""
 
-    model: torch.nn.Module
-    context: Context
-    precision: Precision
-    buffers: BufferSync
-    config: Config
-    every_rank_must_run: bool
-    gradient_is_optional: bool
-    metric_names: list[str] = field(default_factory=lambda: ["loss"])
-    running: MicroBatch | None = None  # for hooks on the model, which are not told what they see
-
-    def evaluate(self, loss_function: LossFunction, micro: MicroBatch) -> tuple[torch.Tensor, Any]:
-        self.running = micro
-        seed_generators(micro.seed, self.context.device)
-        with self.precision.forward():
-            return call_loss(loss_function, self.model, micro.on(self.context.device))
+    name: str
+    every: int
+    loss: LossFunction
+    compiled_loss: LossFunction  # `loss` itself without `compile=true`
+    scale: LossScale
+    optimizer: ManagedOptimizer
+    other_parameters: list[torch.Tensor]  # those that only other phases train
+    accumulate: Callable[[Engine, TrainingPhase, StepData, float], Accumulated]
 
 
 class OutOfMemory(Exception):
-    """Raised on all ranks when any ran out of memory under `micro_batch_size=auto`. The step changed nothing."""
-
-
-@dataclass(frozen=True)
-class _Agreed:
-    means: dict[str, float]
-    norm: float
-    used: list[bool]
-    riders: list[float]
-    own_loss_is_finite: bool
+    """Raised on all ranks when any ran out of memory with `micro_batch_size=auto`. The step has changed nothing."""
 
 
 def take_step(
-    rig: Rig, learner: ManagedOptimizer, step: Step, loss_function: LossFunction, riders: Riders = tuple
-) -> tuple[StepResult, list[float]]:
-    """One update. `riders` are summed over the ranks along with the overflow decision, and returned."""
-    count, lr, scale = sum(batch.count for batch in step._batches), learner.lr, learner.scale.value
+    engine: Engine, phase: TrainingPhase, step: StepData, flags: FlagSource
+) -> tuple[StepResult, ControlFlags]:
+    """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
+    settings, context, buffers = engine.settings, engine.context, engine.strategy.buffers
+    optimizer, parallel = phase.optimizer, phase.optimizer.parallel
+    count, lr, loss_scale = step.count, optimizer.lr, phase.scale.value
     if count == 0:
-        return StepResult(None, 0, lr, None, scale), rig.context.sum(riders())
-    # Each mean is weighted as if its batch were its own to average, and the sum is divided afterwards, in fp32. Small
-    # fp16 gradients so survive, and overflow does not depend on the slots. O3 has no fp32 to divide in.
-    lift = 1 if rig.config.amp.level == "O3" else step._micro_batches_a_batch
+        return StepResult(None, 0, lr, None, loss_scale), flags().agree(context)
+    scale = loss_scale * accumulation_scale(settings, step)
 
-    def gradient(riders: Riders = tuple) -> tuple[_Agreed, float]:
-        tally, fits = _accumulate(rig, learner, step, loss_function, scale * lift, count)
-        summed, used = learner.exchange.reduce()
-        agreed = _agree(rig, tally, learner.partial_norms(summed), used, fits, riders)
-        norm = agreed.norm / (scale * lift)
-        if math.isfinite(norm + agreed.means["loss"]):
-            limit = rig.config.clip_norm
-            clip = limit / norm if limit is not None and norm > limit else 1.0
-            learner.set_gradients(learner.exchange.scaled(clip / (scale * lift)), agreed.used)
-        return agreed, norm
+    def compute_gradients(flags: FlagSource) -> tuple[Accumulated, Agreement, float]:
+        local = phase.accumulate(engine, phase, step, scale)
+        gradients, used = parallel.reducer.reduce()
+        agreed = agree(context, engine.metric_names, local, parallel.local_norms(gradients), used, flags)
+        if agreed.out_of_memory:
+            buffers.restore()
+            raise OutOfMemory
+        norm = agreed.scaled_norm / scale
+        if math.isfinite(norm + agreed.loss):
+            clip = settings.clip_norm / norm if norm > settings.clip_norm else 1.0
+            parallel.set_gradients(clip / scale, agreed.used)  # One multiplication unscales and clips.
+        return local, agreed, norm
 
     def closure() -> float:
-        learner.refresh()
-        rig.buffers.restore()
-        return gradient()[0].means["loss"]
+        # An optimizer such as L-BFGS calls this to get the loss and the gradients at its trial weights.
+        parallel.copy_masters_to_model()
+        buffers.restore()
+        return compute_gradients(ControlFlags)[1].loss
 
-    rig.buffers.begin()
-    agreed, norm = gradient(riders)
-    metrics = dict(agreed.means)
-    loss = metrics.pop("loss")
-    if not math.isfinite(norm + loss):
-        rig.buffers.restore()
-        learner.scale = learner.scale.update(overflowed=True)
-        overflow = _place_overflow(rig, learner, agreed.own_loss_is_finite)
-        return StepResult(loss, count, lr, norm, scale, True, metrics, overflow), agreed.riders
+    buffers.begin()
+    local, agreed, norm = compute_gradients(flags)
+    if not math.isfinite(norm + agreed.loss):
+        buffers.restore()
+        phase.scale = phase.scale.update(overflowed=True)
+        overflow = _locate_overflow(engine, optimizer, local)
+        return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
     if any(agreed.used):
-        # An optimizer that draws noise must draw the same on all ranks.
-        seed_generators(derive_seed(rig.config.seed, "update", step.number), rig.context.device)
-        learner.update(closure)
-        learner.scale = learner.scale.update(overflowed=False)
-    rig.buffers.commit()
-    return StepResult(loss, count, lr, norm, scale, False, metrics), agreed.riders
+        # An optimizer that draws random numbers must draw the same ones on all ranks.
+        seed_generators(derive_seed(settings.seed, "update", step.number), context.device)
+        optimizer.update(closure)
+        phase.scale = phase.scale.update(overflowed=False)
+    buffers.commit()
+    return StepResult(agreed.loss, count, lr, norm, loss_scale, False, agreed.metrics), agreed.flags
 
 
-def _accumulate(
-    rig: Rig, learner: ManagedOptimizer, step: Step, loss_function: LossFunction, scale: float, count: int
-) -> tuple[MetricSums, bool]:
-    """Runs this rank's micro-batches. Returns their tally, and whether they fitted in memory."""
-    tally, fits, exchange = MetricSums(), True, learner.exchange
-    averaged = rig.config.average_aggregated_gradients
-    turns = [(micro, count if averaged else batch.count) for batch in step._batches for micro in batch.turns]
-    exchange.begin()
-    for turn, (micro, total) in enumerate(turns, 1):
-        if micro is None and rig.every_rank_must_run:
+def accumulation_scale(settings: Settings, step: StepData) -> int:
+    """The loss is multiplied by the number of micro-batches, which is divided out in fp32 after the all-reduce.
+
+    Small fp16 gradients then do not underflow, and overflow does not depend on the number of slots. O3 has no fp32
+    gradients to divide, so it does without.
+    """
+    return 1 if settings.amp.level == "O3" else step.micro_batches_per_batch
+
+
+def accumulate_gradients(engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+    """Runs the forward and backward pass of this rank's micro-batches, each weighted by its share of the items."""
+    reducer, strategy, settings = phase.optimizer.parallel.reducer, engine.strategy, engine.settings
+    step_count, local = step.count, Accumulated(MetricSums(), out_of_memory=False)
+    micro_steps = [
+        (micro, step_count if settings.average_aggregated_gradients else batch.count)
+        for batch in step.batches
+        for micro in batch.micro_batches
+    ]
+    reducer.begin()
+    for micro_step, (micro, total_count) in enumerate(micro_steps, 1):
+        last = micro_step == len(micro_steps)
+        if micro is None and strategy.every_rank_must_run:
             raise TrainingError(
-                f"Step {step.number} leaves a slot idle, and synchronised BatchNorm needs them all. Use drop_last=true "
-                "and a batch that gives every slot as many micro-batches, each with items."
+                f"Step {step.number} leaves a slot idle, and synchronised BatchNorm needs all slots. Use "
+                "drop_last=true, and a batch size that gives every slot the same number of micro-batches with items."
             )
         try:
             weighted = None
-            if micro is not None and fits:
-                loss, metrics = rig.evaluate(loss_function, micro)
-                tally.add(loss, metrics, micro.count)
-                weight = scale * micro.count / total
-                weighted = _with_gradient(rig, loss if weight == 1.0 else loss * weight)
-            exchange.backward(weighted, last=turn == len(turns))
+            if micro is not None and not local.out_of_memory:
+                loss, metrics = engine.forward(phase.compiled_loss, micro)
+                local.sums.add(loss, metrics, micro.count)
+                weight = scale * micro.count / total_count
+                weighted = _if_differentiable(engine, loss if weight == 1.0 else loss * weight)
+            reducer.backward(weighted, last)
         except (RuntimeError, MemoryError) as error:
-            if rig.config.micro_batch_size != "auto" or not is_out_of_memory(error):
+            if not (settings.shrink_on_out_of_memory and _is_out_of_memory(error)):
                 raise
-            fits = False
-            exchange.backward(None, last=turn == len(turns))
-        rig.buffers.after_turn(ran=micro is not None)
-        rig.context.heartbeat.beat()
-    return tally, fits
+            # This rank stays idle for the rest of the step, so that the other ranks do not wait for it.
+            local.out_of_memory = True
+            reducer.backward(None, last)
+        strategy.buffers.after_micro_step(ran=micro is not None)
+        engine.context.heartbeat.beat()
+    return local
 
 
-def _with_gradient(rig: Rig, loss: torch.Tensor) -> torch.Tensor | None:
-    if not loss.requires_grad and not rig.gradient_is_optional:
+def _if_differentiable(engine: Engine, loss: torch.Tensor) -> torch.Tensor | None:
+    """With several phases, one of them may have nothing to train in a micro-batch. With one, that is a mistake."""
+    if loss.requires_grad:
+        return loss
+    if len(engine.phases) == 1:
         raise TrainingError(
             "loss() returned a tensor that does not depend on any trained parameter. "
-            "Look for a .detach(), .item() or torch.no_grad() on its way."
+            "Look for .detach(), .item() or torch.no_grad() in the code that computes it."
         )
-    return loss if loss.requires_grad else None
+    return None
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator and the CUDA libraries raise a plain RuntimeError.
     texts = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
 
 
-def _agree(
-    rig: Rig, tally: MetricSums, norms: list[torch.Tensor], used: list[bool], fits: bool, riders: Riders
-) -> _Agreed:
-    """The one small all-reduce from which every decision comes. An overflow on any rank makes its norm non-finite."""
-    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in tally.settle(norms))
-    while True:
-        names = rig.metric_names
-        sums = [value for name in names for value in tally.sums.get(name, (0.0, 0))]
-        unheard = not tally.sums.keys() <= set(names)
-        values = rig.context.sum([square, not fits, unheard, *sums, *used, *riders()])
-        if values[1]:
-            rig.buffers.restore()
-            raise OutOfMemory
-        if not values[2]:
-            break
-        # An idle rank cannot know the metrics' names, so each is announced when it first appears.
-        rig.metric_names = list(
-            dict.fromkeys([*names, *(n for own in rig.context.gather(list(tally.sums)) for n in own)])
-        )
-    sums, rest = values[3 : 3 + len(sums)], values[3 + len(sums) :]
-    means = {name: total / items for name, total, items in zip(names, sums[::2], sums[1::2], strict=True) if items}
-    own_loss = tally.sums.get("loss", (0.0, 0))[0]
-    flags = [flag > 0 for flag in rest[: len(used)]]
-    return _Agreed(means, math.sqrt(values[0]), flags, rest[len(used) :], math.isfinite(own_loss))
-
-
-def _place_overflow(rig: Rig, learner: ManagedOptimizer, own_loss_is_finite: bool) -> dict[str, Any]:
-    hit = [index for index, overflowed in enumerate(learner.exchange.local_overflows()) if overflowed]
-    reports = rig.context.gather((own_loss_is_finite, hit))
-    # The backward pass meets the last parameters first.
+def _locate_overflow(engine: Engine, optimizer: ManagedOptimizer, local: Accumulated) -> dict[str, Any]:
+    """The ranks and the parameters where values were not finite before the sum, for `StepResult.overflow`."""
+    overflowed = [index for index, flag in enumerate(optimizer.parallel.reducer.local_overflows()) if flag]
+    loss_is_finite = math.isfinite(local.sums.totals.get("loss", (0.0, 0))[0])
+    reports = engine.context.gather((loss_is_finite, overflowed))
+    # The backward pass reaches the last parameters first.
     first = sorted({index for _, indices in reports for index in indices}, reverse=True)[:5]
     return {
         "ranks": [rank for rank, (finite, indices) in enumerate(reports) if indices or not finite],
-        "parameters": [learner.names[index] for index in first],
+        "parameters": [optimizer.names[index] for index in first],
         "loss_nonfinite": not all(finite for finite, _ in reports),
     }
+
+
+def describe_skips(phase_name: str | None, scale: LossScale, step: StepData, result: StepResult, cause: str) -> str:
+    """The error message for `amp.max_skips` skipped steps in a row. `cause` is what the diagnosis found."""
+    assert result.overflow is not None
+    ranks, parameters = result.overflow["ranks"], result.overflow["parameters"]
+    where = f"on rank {', rank '.join(map(str, ranks[:8]))}" if ranks else "only in the sum over the ranks"
+    what = "the loss itself was NaN or infinite" if result.overflow["loss_nonfinite"] else "the gradient was not finite"
+    first = f" The first parameters affected: {', '.join(parameters)}." if parameters else ""
+    whose = f" of {phase_name}" if phase_name else ""
+    lines = [
+        f"{scale.skips_in_a_row} steps{whose} in a row were skipped, up to step {step.number}, "
+        f"which is amp.max_skips={scale.amp.max_skips}.",
+        f"At loss scale {result.loss_scale:g}, {what} {where}.{first}",
+        *cause.splitlines(),
+    ]
+    return "\n  ".join(lines)

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
-from launcher.data.loader import Loader, Step
+from launcher.data.loader import Loader, Step, internal_of
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
-from launcher.precision.levels import resolve_amp
+from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.evaluate import validate
-from launcher.training.metrics import LossFunction
-from launcher.training.replica import Replica
+from launcher.training.loss import LossFunction
+from launcher.training.settings import resolve_settings
 from launcher.training.step import StepResult
 
 _MAIN = "main"
@@ -50,7 +49,7 @@ class Trainer:
             average_aggregated_gradients=average_aggregated_gradients,
             reproducible=reproducible,
             seed=seed,
-            # Sharding would put pieces in the place of the parameters of an optimizer that the caller still holds.
+            # Sharding would replace the parameters with slices, in an optimizer that the caller still uses.
             shard_optimizer=False,
         )
         if problems := check_rules(config):
@@ -61,54 +60,59 @@ class Trainer:
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {_MAIN: optimizer}
         schedulers = dict(scheduler) if isinstance(scheduler, Mapping) else {_MAIN: scheduler}
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
-            raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Name it as its optimizer.")
-        self._config = replace(config, amp=resolve_amp(config.amp, team.device))
-        self._replica = Replica(model, optimizers, schedulers, context_of(team), self._config)
+            raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Give it its optimizer's name.")
+        self._context = context_of(team)
+        specs = [PhaseSpec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
+        self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context)
         self._checkpoints: dict[Path, Checkpoints] = {}
 
     def step(self, step: Step, loss: LossFunction, optimizer: str = _MAIN) -> StepResult:
         """One update from `loss(model, batch)`, which is like `Recipe.loss`. `optimizer` names one of several."""
-        if optimizer not in self._replica.learners:
-            names = ", ".join(self._replica.learners)
-            raise refusal(f"optimizer={optimizer!r}", "The trainer has none of that name.", f"Name one of {names}.")
-        if len(step._batches) > 1 and self._config.amp.level == "O3":
-            raise Refusal(*check_rules(Config(amp=self._config.amp, aggregation_frequency=len(step._batches))))
-        result, _ = self._replica.step(optimizer, step, loss)
-        self._replica.check_skips(optimizer, step, loss, result)
-        return result
+        if optimizer not in self._engine.phases:
+            names = ", ".join(self._engine.phases)
+            raise refusal(
+                f"optimizer={optimizer!r}", "The trainer has no optimizer of that name.", f"Name one of {names}."
+            )
+        data, amp = internal_of(step), self._engine.settings.amp
+        if len(data.batches) > 1 and amp.level == "O3":
+            raise Refusal(*check_rules(Config(amp=amp, aggregation_frequency=len(data.batches))))
+        return self._engine.train_phase(optimizer, data, loss)
 
     def validate(self, loader: Loader, loss: LossFunction) -> dict[str, float]:
         """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`."""
-        return validate(self._replica, loader, loss) or {}
+        return validate(self._engine, internal_of(loader), loss) or {}
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` with floats in fp32; at O2, the master weights."""
-        tensors, others = self._replica.weights.state()
+        tensors, others = self._engine.model_state()
         return tensors | others
 
     def save(self, folder: str | os.PathLike[str], loader: Loader, extra: Any = None, keep: int = 2) -> None:
         """Writes `folder/step-N`, with the loader's position and `extra`, and keeps the latest `keep` of them."""
         if problems := check_rules(Config(checkpoint=Checkpoint(keep=keep))):
             raise Refusal(*problems)
-        checkpoints = self._in(folder)
+        checkpoints = self._checkpoints_in(folder)
         checkpoints.keep = keep
-        checkpoints.save(self._replica, loader, lambda: {"extra": extra})
+        step, own = internal_of(loader).position.steps, {"loader": loader.state_dict(), "extra": extra}
+        checkpoints.save(step, lambda: self._engine.checkpoint_state(own, step))
         checkpoints.wait()
 
     def load(self, folder: str | os.PathLike[str], loader: Loader) -> Any:
-        """Goes on from the latest sound checkpoint in `folder`, if there is one. Returns its `extra`, or None."""
-        saved = self._in(folder).read_latest(lambda message: print(message, file=sys.stderr))
+        """Loads the latest undamaged checkpoint in `folder`, if there is one. Returns its `extra`, or None."""
+        saved = self._checkpoints_in(folder).read_latest(lambda message: print(message, file=sys.stderr))
         if saved is None:
             return None
-        saved.restore(self._replica, loader)
-        if not loader._micro_batch_size_given:
-            loader._resize(saved.own["loader"]["micro_batch_size"])
+        steps = internal_of(loader)
+        steps.load_state_dict(saved.own["loader"])
+        self._engine.load_checkpoint(saved)
+        if steps.micro_batch_size_is_default:
+            steps.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
         return saved.own.get("extra")
 
     def close(self) -> None:
-        """Gives torch its own autocast lists back. A process that ends after training need not call it."""
-        self._replica.close()
+        """Restores torch's own autocast lists. A process that ends after training need not call it."""
+        self._engine.close()
 
-    def _in(self, folder: str | os.PathLike[str]) -> Checkpoints:
+    def _checkpoints_in(self, folder: str | os.PathLike[str]) -> Checkpoints:
         path = Path(folder).absolute()
-        return self._checkpoints.setdefault(path, Checkpoints(path, self._replica.context, keep=2))
+        return self._checkpoints.setdefault(path, Checkpoints(path, self._context, keep=2))

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,16 @@ import torch
 
 import launcher
 from launcher.checkpoint.manager import Checkpoints
+from launcher.config.schema import Config
+from launcher.data.loader import internal_of
 from launcher.distributed.team import context_of
 from launcher.precision.levels import Precision
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
 from launcher.runs.report.page import write_report
 from launcher.runs.report.records import read_records
+from launcher.training.engine import Engine, PhaseSpec
+from launcher.training.settings import resolve_settings
 from scripts.bench.measure import command, measure, print_table, spread
 
 
@@ -71,7 +76,7 @@ class Wide(launcher.Recipe):
 
 
 def growth(flags: argparse.Namespace) -> None:
-    """memory and time a step with ten times the steps or the data"""
+    """memory and time per step with ten times the steps or the data"""
 
     def row(steps: int, examples: int) -> list[object]:
         with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +89,7 @@ def growth(flags: argparse.Namespace) -> None:
         return [f"{steps:,}", f"{examples:,}", f"{1000 * seconds:.3f}", f"{1024 * max(memory):.0f}"]
 
     cases = ((2_000, 100_000), (20_000, 100_000), (20_000, 1_000_000))
-    print_table(["steps", "examples", "ms a step", "peak MiB"], (row(*case) for case in cases))
+    print_table(["steps", "examples", "ms per step", "peak MiB"], (row(*case) for case in cases))
 
 
 def checkpoint(flags: argparse.Namespace) -> None:
@@ -93,17 +98,20 @@ def checkpoint(flags: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     stalls, plain = [], []
     with launcher.join("cpu") as team, tempfile.TemporaryDirectory() as folder:
-        trainer = launcher.Trainer(model, optimizer, team)
+        context = context_of(team)
+        engine = Engine(model, [PhaseSpec("main", optimizer)], resolve_settings(Config(), context), context)
         loader = launcher.Loader(torch.randn(512, 2000), team, global_batch_size=512, steps=flags.repeats + 2)
-        checkpoints = Checkpoints(Path(folder), context_of(team), keep=1)
+        checkpoints = Checkpoints(Path(folder), context, keep=1)
         for step in loader:
-            trainer.step(step, lambda model, batch: model(batch).square().mean())
+            engine.train_phase("main", internal_of(step), lambda model, batch: model(batch).square().mean())
             if step.number == 1:
                 # The loop does this after its first step, and trains on meanwhile.
-                checkpoints.reserve(trainer._replica)
+                checkpoints.reserve(engine.checkpoint_state({}))
                 continue
             started = time.perf_counter()
-            checkpoints.save(trainer._replica, loader, dict)
+            checkpoints.save(
+                step.number, partial(engine.checkpoint_state, {"loader": loader.state_dict()}, step.number)
+            )
             stalls.append(time.perf_counter() - started)
             checkpoints.wait()
             started = time.perf_counter()
@@ -157,7 +165,7 @@ def reproducible(flags: argparse.Namespace) -> None:
                 *(spread(1000 * step * -(-8 // slots) for step in steps) for steps in zip(*pairs, strict=True)),
             ]
 
-    print_table(["slots", "ms a step", "with reproducible=true"], rows())
+    print_table(["slots", "ms per step", "with reproducible=true"], rows())
 
 
 def report(flags: argparse.Namespace) -> None:

@@ -14,7 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from launcher import Refusal
-from launcher.checkpoint.serialization import Staging, encode, read_state, write_tensors
+from launcher.checkpoint.serialization import encode, read_state, write_tensors
+from launcher.checkpoint.staging import Staging
 from tests.data_loading.test_loader import Witness
 from tests.toys import Net, Toy, column, distance, same_weights, until, weight
 

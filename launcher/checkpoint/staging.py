@@ -1,0 +1,55 @@
+"""Copying a checkpoint's tensors out of the model, which is the only part of a save that training waits for."""
+
+import mmap
+import threading
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from launcher.checkpoint.serialization import Tensors
+
+
+class Staging:
+    """CPU memory that tensors are copied into, so that training can go on while a thread writes the copies.
+
+    The page faults of fresh memory take far longer than the copy. So the memory is reused, and asks for huge pages.
+    """
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._touching: threading.Thread | None = None
+
+    def reserve(self, tensors: Tensors) -> None:
+        """Allocates memory for tensors of these sizes. A thread touches each page, so the first copy has no faults."""
+        pages = np.frombuffer(self._memory_for(tensors), np.uint8)[:: mmap.PAGESIZE]
+        self._touching = threading.Thread(target=np.copyto, args=(pages, np.uint8(0)), daemon=True)
+        self._touching.start()
+
+    def copy(self, tensors: Tensors) -> Tensors:
+        """Contiguous copies, valid until the next call."""
+        memory, copies, offset = self._memory_for(tensors), {}, 0
+        for name, tensor in tensors.items():
+            if tensor.numel():
+                place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+                copies[name] = place.view(tensor.shape).copy_(tensor)
+            else:
+                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
+            offset += _aligned_size(tensor)
+        return copies
+
+    def _memory_for(self, tensors: Tensors) -> mmap.mmap:
+        if self._touching is not None:
+            self._touching.join()
+        size = sum(map(_aligned_size, tensors.values()))
+        if self._memory is None or len(self._memory) < size:
+            # The extra MiB lets a recipe's own state grow a little without a new allocation.
+            self._memory = mmap.mmap(-1, size + (1 << 20), flags=mmap.MAP_PRIVATE)
+            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+                with suppress(AttributeError, OSError):
+                    self._memory.madvise(getattr(mmap, advice))
+        return self._memory
+
+
+def _aligned_size(tensor: torch.Tensor) -> int:
+    return -(-tensor.nbytes // 64) * 64

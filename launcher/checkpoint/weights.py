@@ -1,0 +1,48 @@
+"""Files that hold only a model's weights."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from launcher.checkpoint.serialization import Tensors, write_tensors
+from launcher.errors import refusal
+from launcher.runs.checkpoints import describe_file
+from launcher.runs.folder import MODEL, replacing
+
+
+def write_weights(path: Path, tensors: Tensors) -> str:
+    """Writes or replaces a safetensors file in one atomic operation. Returns its SHA-256."""
+    copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
+    with replacing(path) as partial:
+        write_tensors(partial, copies, {"format": "pt"})
+    return describe_file(path)["sha256"]
+
+
+def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> None:
+    """`load_state_dict`, with a refusal that names `source` if the weights do not fit."""
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        why = " ".join(str(error).partition("\n")[2].split())[:600]
+        fix = "Build the model as it was when they were saved."
+        raise refusal(f"the weights in {source} do not fit the model", why, fix) from None
+
+
+def read_weights(path: Path) -> dict[str, Any]:
+    """The weights in a run's or checkpoint's folder, a safetensors file, or a `state_dict` from `torch.save`."""
+    file = path / MODEL if path.is_dir() else path
+    try:
+        with file.open("rb") as opened:
+            zipped = opened.read(4) == b"PK\x03\x04"
+        state = torch.load(file, "cpu", weights_only=True) if zipped else load_file(file)
+    except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
+        why = f"{file}: {getattr(error, 'strerror', None) or 'it is damaged, or holds more than weights'}."
+        fix = "Give a finished run, a checkpoint, a safetensors file or a saved state_dict."
+        raise refusal(f"init_from={path}", why, fix) from None
+    if not isinstance(state, dict):
+        raise refusal(f"init_from={path}", f"It holds a {type(state).__name__}.", "Save the model's state_dict().")
+    return state

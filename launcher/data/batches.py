@@ -1,0 +1,80 @@
+"""What a loader yields. A step has one or more batches, and a batch has one or more micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from launcher.structure import map_tensors
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The input of one forward pass."""
+
+    batch: Any  # as `collate` made it
+    count: int  # the items that the loss averages over
+    offset: int  # of its first example, within the epoch
+    seed: int  # for the forward pass
+
+    def pin_memory(self) -> "MicroBatch":
+        return replace(self, batch=map_tensors(_pin, self.batch))
+
+    def on(self, device: torch.device) -> Any:
+        if device.type == "cpu":
+            return self.batch
+        moved = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self.batch)
+        # Some batch classes, such as graphs, hide their tensors and have a `to` method instead.
+        return moved.to(device) if moved is self.batch and hasattr(moved, "to") else moved
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """What this rank read of one batch, before the ranks have added up their counts."""
+
+    micro_batches: list[MicroBatch | None]
+    examples: int
+    stream_state: Any = None
+
+    @property
+    def count(self) -> int:
+        return sum(micro.count for micro in self.micro_batches if micro)
+
+    def pin_memory(self) -> "LocalBatch":
+        return replace(self, micro_batches=[micro and micro.pin_memory() for micro in self.micro_batches])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's micro-batches of one batch, with the totals of all ranks."""
+
+    micro_batches: list[MicroBatch | None]  # one per micro-step; None where this rank is idle
+    count: int
+    examples: int
+    epoch: int
+
+
+@dataclass(frozen=True)
+class StepData:
+    """The batches of one optimizer step. `number` counts from 1, and `epoch` is that of the last batch."""
+
+    number: int
+    epoch: int
+    batches: list[Batch]
+    micro_batches_per_batch: int  # of a full batch, on all ranks together
+
+    @property
+    def count(self) -> int:
+        return sum(batch.count for batch in self.batches)
+
+    @property
+    def examples(self) -> int:
+        return sum(batch.examples for batch in self.batches)
+
+    def local_micro_batches(self) -> Iterator[MicroBatch]:
+        return (micro for batch in self.batches for micro in batch.micro_batches if micro)

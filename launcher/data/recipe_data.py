@@ -1,0 +1,42 @@
+"""The two loaders of a recipe, which always have the same micro-batch size."""
+
+from launcher.data.batches import StepData
+from launcher.data.step_loader import StepLoader
+from launcher.distributed import accelerator
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError
+
+
+class RecipeData:
+    """The training loader with its running iterator, and the validation loader if there is one."""
+
+    def __init__(self, train: StepLoader, validation: StepLoader | None, context: Context) -> None:
+        self.train, self.validation, self._context = train, validation, context
+        self._steps = iter(train)
+
+    def next_step(self) -> StepData | None:
+        return next(self._steps, None)
+
+    def set_micro_batch_size(self, size: int) -> None:
+        for loader in filter(None, (self.train, self.validation)):
+            loader.set_micro_batch_size(size)
+        self._steps = iter(self.train)
+
+    def halve_micro_batches(self) -> StepData:
+        """After running out of memory: halves the micro-batch size, and returns the last step split anew."""
+        size = self.train.micro_batch_size
+        if size == 1:
+            raise TrainingError(
+                "Out of memory with micro-batches of one example. Use a smaller model, or amp.level=O2."
+            )
+        if not self.train.is_shared:
+            raise TrainingError(
+                "Out of memory. Each slot has its own stream, so the micro-batch size cannot change during the run. "
+                f"Use micro_batch_size={size // 2}."
+            )
+        if self._context.rank == 0:
+            print(f"Out of memory at micro_batch_size={size}; going on with {(size + 1) // 2}.")
+        accelerator.empty_cache(self._context.device)
+        self.train.rewind_step()
+        self.set_micro_batch_size((size + 1) // 2)
+        return next(self._steps)

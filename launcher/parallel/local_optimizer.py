@@ -1,0 +1,127 @@
+"""Making a torch optimizer update master weights, or only this rank's shard of the weights.
+
+Its state is saved as pieces. A piece is a dict with a parameter's `index`, the `span` of elements that it covers (None
+for all), and their `state`. Any number of ranks can load the pieces that any number of ranks saved.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import optim
+
+from launcher.parallel.reducer import Gradients
+from launcher.parallel.slices import ParameterSlice, Shard
+
+Piece = dict[str, Any]
+
+# These optimizers update each element independently, so they can be given a slice in place of a parameter.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.Adagrad),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+)
+
+
+def can_shard(optimizer: optim.Optimizer, weights: Sequence[torch.Tensor]) -> bool:
+    return type(optimizer) in _ELEMENTWISE and not any(weight.is_complex() for weight in weights)
+
+
+class _Target(NamedTuple):
+    """A tensor that the optimizer updates: a parameter, its master weight, or a slice of either."""
+
+    parameter_index: int
+    part: ParameterSlice | None
+    tensor: torch.Tensor
+
+
+class LocalOptimizer:
+    """Replaces the parameters in `optimizer.param_groups` with the tensors that this rank updates.
+
+    `weights` has the master weight or the data of each parameter. `shard` is None if this rank updates all of them.
+    """
+
+    def __init__(
+        self, optimizer: optim.Optimizer, weights: list[torch.Tensor], with_master: set[int], shard: Shard | None
+    ) -> None:
+        self._optimizer, self._weights = optimizer, weights
+        self._targets: list[_Target] = []
+        parts, index = {part.index: part for part in shard or ()}, 0
+        for group in optimizer.param_groups:
+            tensors = []
+            for parameter in group["params"]:
+                part, state = parts.get(index), optimizer.state.pop(parameter, None)
+                if part is not None or shard is None:
+                    weight = weights[index]
+                    tensor = part.of(weight) if part else weight if index in with_master else parameter
+                    if state:
+                        optimizer.state[tensor] = _slice_state(state, weight, part)
+                    tensors.append(tensor)
+                    self._targets.append(_Target(index, part, tensor))
+                index += 1
+            group["params"][:] = tensors
+
+    def set_gradients(self, gradients: Gradients, used: Sequence[bool]) -> None:
+        """A parameter that no rank used gets no gradient, so the optimizer skips it, as in plain PyTorch."""
+        needs_sparse = isinstance(self._optimizer, optim.SparseAdam)
+        for index, part, tensor in self._targets:
+            gradient = gradients[index] if used[index] else None
+            if gradient is not None:
+                gradient = part.of(gradient) if part else gradient.to_sparse(1) if needs_sparse else gradient
+            tensor.grad = gradient
+
+    def gradient_pieces(self) -> list[Piece]:
+        """Copies of the current gradients on the CPU, each under the key "grad"."""
+        return [
+            _piece(index, part, {"grad": tensor.grad.to_dense().to("cpu", copy=True)})
+            for index, part, tensor in self._targets
+            if tensor.grad is not None
+        ]
+
+    def state_pieces(self) -> list[Piece]:
+        state = self._optimizer.state
+        return [_piece(index, part, state[tensor]) for index, part, tensor in self._targets if state.get(tensor)]
+
+    def load(self, pieces: list[Piece], saved_groups: list[dict[str, Any]]) -> None:
+        """Takes this rank's state from the pieces of all the ranks that saved."""
+        needed = {target.parameter_index for target in self._targets}
+        whole = join_pieces([piece for piece in pieces if piece["index"] in needed], self._weights)
+        states = {
+            place: _slice_state(whole[index], self._weights[index], part)
+            for place, (index, part, _) in enumerate(self._targets)
+            if index in whole
+        }
+        groups = self._optimizer.state_dict()["param_groups"]
+        for group, saved in zip(groups, saved_groups, strict=True):
+            # The choice of kernels is not loaded, because the run may now be on another device.
+            group.update({key: value for key, value in saved.items() if key not in ("fused", "foreach", "capturable")})
+        self._optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+
+def join_pieces(pieces: list[Piece], weights: list[torch.Tensor]) -> dict[int, dict[str, Any]]:
+    """The whole state of each parameter, by its index."""
+    states: dict[int, dict[str, Any]] = {}
+    for piece in pieces:
+        index = piece["index"]
+        whole = states.setdefault(index, {})
+        for key, value in piece["state"].items():
+            if piece["span"] and isinstance(value, torch.Tensor) and value.dim() == 1:
+                if key not in whole:
+                    whole[key] = torch.empty_like(weights[index], dtype=value.dtype, device="cpu")
+                ParameterSlice(index, *piece["span"]).of(whole[key]).copy_(value)
+            else:
+                whole[key] = value
+    return states
+
+
+def _slice_state(state: dict[str, Any], weight: torch.Tensor, part: ParameterSlice | None) -> dict[str, Any]:
+    """A parameter's optimizer state in the memory format of `weight`, or only the elements that `part` covers."""
+    sliced = dict(state)
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.shape == weight.shape and key not in ("step", "mu_product"):
+            like_weight = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+            sliced[key] = part.of(like_weight).clone() if part else like_weight
+    return sliced
+
+
+def _piece(index: int, part: ParameterSlice | None, state: dict[str, Any]) -> Piece:
+    return {"index": index, "span": part and [part.start, part.stop], "state": dict(state)}

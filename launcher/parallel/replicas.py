@@ -1,0 +1,56 @@
+"""Making and checking that all ranks hold the same weights."""
+
+import hashlib
+
+import torch
+import torch.distributed as dist
+
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError
+
+
+@torch.no_grad()
+def broadcast_model(model: torch.nn.Module, context: Context) -> None:
+    """Gives all ranks the weights of rank 0. The ranks have the same seed, so only tensors that differ are sent."""
+    if context.size == 1:
+        return
+    state = model.state_dict()
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
+    reports = context.gather((shapes, _checksums(tensors)))
+    if any(their_shapes != shapes for their_shapes, _ in reports):
+        raise TrainingError("The ranks built different models: the names or shapes of their weights differ.")
+    for name, tensor in tensors.items():
+        if len({checksums[name] for _, checksums in reports}) > 1:
+            packed = tensor.contiguous()
+            with context.collective:
+                dist.broadcast(packed.view(-1).view(torch.uint8), 0)
+            tensor.copy_(packed)
+
+
+def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context) -> None:
+    """Raises on all ranks if their `tensors` differ."""
+    if context.size == 1:
+        return
+    first, *others = context.gather(_checksums(tensors))
+    for rank, checksums in enumerate(others, 1):
+        if names := [name for name in first if checksums.get(name) != first[name]]:
+            shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+            raise TrainingError(
+                f"The replicas differ at step {step}: rank {rank} and rank 0 have different checksums for {shown}.\n"
+                "  Look for code that changes weights in place during a forward pass. If there is none, the hardware "
+                "may be faulty."
+            )
+
+
+def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, bytes]:
+    """The device sums each 4 KiB as integers, which is as fast as reading it. Only those sums are hashed."""
+    checksums = {}
+    for name, tensor in tensors.items():
+        raw = tensor.reshape(-1).contiguous().view(torch.uint8)
+        whole = len(raw) - len(raw) % 4096
+        rows = raw[:whole] if raw.storage_offset() % 4 == 0 else raw[:whole].clone()
+        sums = rows.view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else raw[:0]
+        summary = sums.cpu().numpy().tobytes() + raw[whole:].cpu().numpy().tobytes()
+        checksums[name] = hashlib.sha256(summary).digest()[:8]
+    return checksums

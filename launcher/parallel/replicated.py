@@ -1,0 +1,164 @@
+"""The parallel strategy in which every rank holds the whole model.
+
+A strategy decides where the weights are, how gradients are summed, and which rank updates what. The engine and the step
+know the parallelism only through the two classes here.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+
+from launcher.distributed.context import Context
+from launcher.errors import refusal
+from launcher.parallel.buffer_sync import BufferSync
+from launcher.parallel.ddp_reducer import DdpReducer
+from launcher.parallel.flat_reducer import FlatReducer
+from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces
+from launcher.parallel.master_weights import MasterWeights, Tensors
+from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
+from launcher.parallel.replicas import broadcast_model, check_replicas
+from launcher.parallel.slices import Shard, split_into_shards
+from launcher.precision.levels import Precision
+from launcher.torch_private import foreach_copy_
+
+# With fewer elements than this, the extra barrier of a sharded update costs more time than the sharding saves.
+_MIN_ELEMENTS_TO_SHARD = 1 << 15
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    """The part of the resolved settings that says how the ranks work together."""
+
+    # "ddp_if_possible" gives way to "flat" for an optimizer with sparse gradients or frozen parameters.
+    reducer: Literal["flat", "ddp", "ddp_if_possible"]
+    sharding: Literal["always", "never", "if_large"]
+    compression: str  # "none", "fp16" or "bf16"
+    bucket_mb: float
+    ordered: bool  # sum in the order of the data, so that the bits do not depend on the number of ranks
+    ddp_setting: str  # what the user typed to get `reducer="ddp"`, for messages
+
+
+class ReplicatedStrategy:
+    """Prepares a model for data-parallel training at a precision. `trained` has the `id` of each trained parameter."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        precision: Precision,
+        trained: Collection[int],
+        settings: ParallelSettings,
+        context: Context,
+    ) -> None:
+        self._settings, self._context = settings, context
+        for parameter in model.parameters():
+            # Flat tensors and shards need each parameter's memory to have no gaps.
+            if not parameter.is_sparse and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
+                parameter.data = parameter.data.contiguous()
+        broadcast_model(model, context)
+        self.weights = MasterWeights(model, precision, trained)
+        self.buffers = BufferSync(model, context, settings.ordered)
+        modules = list(model.modules())
+        # True if the forward pass has collectives, so that an idle rank would make the others hang.
+        self.every_rank_must_run = context.size > 1 and any(isinstance(m, torch.nn.SyncBatchNorm) for m in modules)
+        self._has_sparse_gradients = any(getattr(module, "sparse", None) is True for module in modules)
+
+    def distribute(self, optimizer: Optimizer) -> "ParallelOptimizer":
+        masters = self.weights.masters
+        return ParallelOptimizer(optimizer, masters, self._has_sparse_gradients, self._settings, self._context)
+
+    def check_replicas(self, tensors: Tensors, step: int) -> None:
+        check_replicas(tensors, step, self._context)
+
+
+class ParallelOptimizer:
+    """One torch optimizer on all ranks, with its gradient reducer, its master weights and its sharding."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        masters: dict[int, torch.Tensor],
+        sparse: bool,
+        settings: ParallelSettings,
+        context: Context,
+    ) -> None:
+        self._optimizer, self._context = optimizer, context
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        # What an update changes: each parameter's fp32 master weight if it has one, and otherwise its own data.
+        self.weights = [masters.get(id(parameter), parameter.detach()) for parameter in self.parameters]
+        self._with_master = [i for i, parameter in enumerate(self.parameters) if id(parameter) in masters]
+        sizes = [weight.numel() for weight in self.weights]
+        self._shards = split_into_shards(sizes, context.size)
+        shard = self._shards[context.rank]
+        # Each rank takes the norm of its shard. If the bits must not depend on the ranks, rank 0 takes the whole norm.
+        self._norm_shard: Shard = shard
+        if settings.ordered:
+            self._norm_shard = split_into_shards(sizes, 1)[0] if context.rank == 0 else []
+        self._sharded = self._should_shard(settings)
+        self.reducer = self._make_reducer(settings, sparse)
+        self._local = LocalOptimizer(optimizer, self.weights, set(self._with_master), shard if self._sharded else None)
+
+    def _should_shard(self, settings: ParallelSettings) -> bool:
+        possible = can_shard(self._optimizer, self.weights)
+        if settings.sharding == "always":
+            if not possible:
+                why = f"{type(self._optimizer).__name__} is not known to update each element of a weight independently."
+                raise refusal("shard_optimizer=true", why, "Use shard_optimizer=false.")
+            return self._context.size > 1
+        large = sum(weight.numel() for weight in self.weights) >= _MIN_ELEMENTS_TO_SHARD
+        return settings.sharding == "if_large" and possible and large
+
+    def _make_reducer(self, settings: ParallelSettings, sparse: bool) -> GradientReducer:
+        context = self._context
+        if context.size == 1 and not self._with_master and not settings.ordered:
+            return LocalReducer(self.parameters)
+        suits_ddp = not sparse and all(isinstance(p, torch.nn.Parameter) and p.requires_grad for p in self.parameters)
+        if settings.reducer == "ddp" and not suits_ddp:
+            why = "That needs DDP, and this optimizer has sparse gradients or frozen parameters."
+            raise refusal(settings.ddp_setting, why, "Use exchange=auto and gradient_compression=null.")
+        if settings.reducer == "flat" or not suits_ddp:
+            shard = self._shards[context.rank]
+            return FlatReducer(self.parameters, self.weights, shard, context, settings.ordered, self._sharded)
+        return DdpReducer(self.parameters, context, settings.bucket_mb, settings.compression)
+
+    def local_norms(self, gradients: Gradients) -> list[torch.Tensor]:
+        """This rank's part of the gradient's norm. The squares from all ranks add up to the squared norm."""
+        parts = []
+        for part in self._norm_shard:
+            gradient = gradients[part.index]
+            if gradient is not None:
+                parts.append(gradient if part.stop - part.start == gradient.numel() else part.of(gradient))
+        return norms(parts)
+
+    def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
+        """Gives the optimizer the reduced gradients times `factor`."""
+        self._local.set_gradients(self.reducer.scaled(factor), used)
+
+    def step(self, *closure: Callable[[], float]) -> None:
+        """Afterwards the model has the new weights on all ranks."""
+        self._optimizer.step(*closure)
+        if self._sharded:
+            with torch.no_grad():
+                self.reducer.gather_weights(self.weights, self._shards)
+        self.copy_masters_to_model()
+
+    def copy_masters_to_model(self) -> None:
+        if indices := self._with_master:
+            with torch.no_grad():
+                foreach_copy_([self.parameters[i] for i in indices], [self.weights[i] for i in indices])
+
+    def full_gradients(self) -> dict[int, torch.Tensor]:
+        """The last update's gradients by parameter index, on rank 0. All ranks must call it."""
+        pieces = self._local.gradient_pieces()
+        if self._sharded:
+            pieces = [piece for own in self._context.gather_on_rank_0(pieces) for piece in own]
+        return {index: state["grad"] for index, state in join_pieces(pieces, self.weights).items()}
+
+    def state_pieces(self) -> list[Piece]:
+        """The part of the optimizer's state that this rank saves. Without sharding, rank 0 saves all of it."""
+        return self._local.state_pieces() if self._sharded or self._context.rank == 0 else []
+
+    def load_state_pieces(self, pieces: list[Piece], groups: list[dict[str, Any]]) -> None:
+        self._local.load(pieces, groups)

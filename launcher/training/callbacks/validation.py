@@ -1,0 +1,62 @@
+"""`validate.every`."""
+
+from typing import Any
+
+import torch
+
+from launcher.config.schema import Config
+from launcher.data.step_loader import StepLoader
+from launcher.errors import TrainingError, nearest
+from launcher.training.agreement import ControlFlags
+from launcher.training.callbacks.base import Callback
+from launcher.training.callbacks.checkpoint import Checkpointing
+from launcher.training.callbacks.interval import Interval
+from launcher.training.engine import Engine
+from launcher.training.evaluate import validate
+from launcher.training.loss import LossFunction
+from launcher.training.recipe import Recipe
+from launcher.training.step import StepResult
+
+
+class Validation(Callback):
+    """Marks when a validation is due, and runs it when the loop says so. Without a `loader` it does nothing."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        loader: StepLoader | None,
+        recipe: Recipe,
+        loss: LossFunction,
+        config: Config,
+        checkpointing: Checkpointing,
+    ) -> None:
+        self._engine, self._loader, self._recipe, self._loss = engine, loader, recipe, loss
+        self._objective, self._checkpointing = config.objective.metric, checkpointing
+        self.interval = Interval(config.validate.every)
+
+    def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
+        progress = self.progress
+        due = self.interval.is_due(progress.previous_position, progress.position, progress.flags.validation_due)
+        if due and self._loader is not None:
+            progress.state.validation_owed = True
+
+    def run(self, scheduled: bool) -> dict[str, Any] | None:
+        """The metrics. None if there is no validation set, or if a stop signal interrupted the validation."""
+        progress, context = self.progress, self._engine.context
+        if self._loader is None:
+            return None
+        metrics = validate(self._engine, self._loader, self._loss, self._recipe)
+        self.interval.restart()
+        if metrics is None:
+            progress.stop_signal = ControlFlags(context.heartbeat.stop_signal).agree(context).stop_signal
+            return None
+        if self._objective not in metrics and metrics["count"]:
+            self._checkpointing.save_and_wait()
+            guess = nearest(self._objective, metrics)
+            raise TrainingError(
+                f"objective.metric={self._objective}, but validation gives only {', '.join(metrics)}.\n"
+                f"  Step {progress.step} is saved. Resume with objective.metric={guess or 'loss'}."
+            )
+        progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}
+        progress.state.validation_owed, progress.validation_is_scheduled = False, scheduled
+        return metrics

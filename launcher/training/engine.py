@@ -1,0 +1,281 @@
+"""The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.checkpoint.manager import LoadedCheckpoint, RankState
+from launcher.checkpoint.serialization import Tensors
+from launcher.checkpoint.weights import load_into
+from launcher.data.batches import MicroBatch, StepData
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError, refusal
+from launcher.memory import reuse_freed_memory
+from launcher.parallel.replicated import ReplicatedStrategy
+from launcher.precision.diagnose.trace import diagnose, trace
+from launcher.precision.levels import Precision
+from launcher.precision.scale import LossScale
+from launcher.training.agreement import ControlFlags, FlagSource
+from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, call_loss
+from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.settings import Settings
+from launcher.training.step import (
+    OutOfMemory,
+    StepResult,
+    TrainingPhase,
+    accumulate_gradients,
+    accumulation_scale,
+    describe_skips,
+    take_step,
+)
+
+
+def _no_loss(model: Any, batch: Any) -> Any:
+    raise AssertionError("A phase without a loss gets one in each call of train_phase.")
+
+
+@dataclass(frozen=True)
+class PhaseSpec:
+    """The user's objects from which the engine makes one phase."""
+
+    name: str
+    optimizer: torch.optim.Optimizer
+    scheduler: Any = None
+    loss: LossFunction = _no_loss
+    every: int = 1
+
+
+class Engine:
+    """Joins a root module whose `forward` is the loss, a parallel strategy, and the phases.
+
+    All ranks must make the same calls. Only `step.py` uses `strategy`, and the insides of `phases`.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, specs: Sequence[PhaseSpec], settings: Settings, context: Context
+    ) -> None:
+        reuse_freed_memory()
+        self.model, self.settings, self.context = model, settings, context
+        self._root = LossModule(model)
+        self._precision = Precision(settings.amp, context.device)
+        trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
+        self.strategy = ReplicatedStrategy(model, self._precision, trained, settings.parallel, context)
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
+        self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
+        self.metric_names = ["loss"]
+        self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+
+    def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
+        parallel = self.strategy.distribute(spec.optimizer)
+        return TrainingPhase(
+            name=spec.name,
+            every=spec.every,
+            loss=spec.loss,
+            compiled_loss=torch.compile(spec.loss) if self.settings.compile else spec.loss,
+            scale=LossScale.initial(self.settings.amp),
+            optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
+            other_parameters=[trained[key] for key in trained.keys() - set(map(id, parallel.parameters))],
+            accumulate=accumulate_gradients,
+        )
+
+    # Facts. `name` is a phase's name, and defaults to the first phase.
+
+    @property
+    def dtype_name(self) -> str:
+        return self._precision.dtype_name
+
+    @property
+    def reducer_name(self) -> str:
+        return self._phase().optimizer.parallel.reducer.name
+
+    def loss_scale(self, name: str | None = None) -> LossScale:
+        return self._phase(name).scale
+
+    def loss_function(self, name: str | None = None) -> LossFunction:
+        return self._phase(name).loss
+
+    def gradients(self, name: str) -> Tensors:
+        """The gradients of the phase's last update by parameter name, on rank 0."""
+        optimizer = self._phase(name).optimizer
+        return {optimizer.names[index]: gradient for index, gradient in optimizer.parallel.full_gradients().items()}
+
+    def _phase(self, name: str | None = None) -> TrainingPhase:
+        return next(iter(self.phases.values())) if name is None else self.phases[name]
+
+    # Training
+
+    def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
+        self.current_micro_batch = micro
+        seed_generators(micro.seed, self.context.device)
+        with self._precision.forward():
+            return self._root(loss, micro.on(self.context.device))
+
+    def train_step(
+        self,
+        step: StepData,
+        shrink: Callable[[], StepData],
+        flags: FlagSource = ControlFlags,
+        repeat: Callable[[str, StepResult], bool] | None = None,
+    ) -> tuple[StepData, dict[str, StepResult], ControlFlags]:
+        """Runs the phases that are due. Returns the data that were used, each phase's result, and the agreed flags.
+
+        After running out of memory, `shrink()` gives the step in smaller micro-batches. A phase is run once more if
+        `repeat(name, result)` is true.
+        """
+        results: dict[str, StepResult] = {}
+        for name, phase in self.phases.items():
+            done = step.number % phase.every != 0
+            while not done:
+                try:
+                    results[name], agreed = self._run_phase(phase, step, flags)
+                    done = not (repeat and repeat(name, results[name]))
+                except OutOfMemory:
+                    step = shrink()
+        return step, results, agreed
+
+    def train_phase(self, name: str, step: StepData, loss: LossFunction) -> StepResult:
+        """Runs one phase with this loss, for a hand-written loop."""
+        phase = self.phases[name]
+        phase.loss = phase.compiled_loss = loss
+        try:
+            result, _ = self._run_phase(phase, step, ControlFlags)
+            self.check_skips(step, {name: result})
+        finally:
+            phase.loss = phase.compiled_loss = _no_loss  # A closure may hold large tensors.
+        return result
+
+    def _run_phase(self, phase: TrainingPhase, step: StepData, flags: FlagSource) -> tuple[StepResult, ControlFlags]:
+        paused = [parameter.requires_grad_(False) for parameter in phase.other_parameters if parameter.requires_grad]
+        try:
+            outcome = take_step(self, phase, step, flags)
+        finally:
+            for parameter in paused:
+                parameter.requires_grad_(True)
+        for name, parameter in self._frozen.items():
+            if parameter.grad is not None:
+                raise TrainingError(
+                    f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
+                    "  To train it from a later step on, list it in the optimizer's parameter groups."
+                )
+        return outcome
+
+    # Diagnosis
+
+    def check_skips(self, step: StepData, results: dict[str, StepResult]) -> None:
+        """Raises on all ranks once a phase reaches `amp.max_skips`. The first rank that overflowed finds the cause."""
+        for name, result in results.items():
+            phase = self.phases[name]
+            if result.overflow and phase.scale.exhausted:
+                replays = result.overflow["ranks"][:1] == [self.context.rank] and not self.strategy.every_rank_must_run
+                with self.context.heartbeat.long_timeout():
+                    cause = "".join(self.context.gather(self._diagnose(phase, step, result) if replays else ""))
+                shown_name = name if len(self.phases) > 1 else None
+                raise TrainingError(describe_skips(shown_name, phase.scale, step, result, cause))
+
+    def trace_ops(self, name: str, micro: MicroBatch) -> Any:
+        """The ops that the phase's loss runs on one micro-batch, with their dtypes and magnitudes."""
+        return trace(self.model, self._precision, partial(self._bare_loss, self.phases[name], micro))
+
+    def _diagnose(self, phase: TrainingPhase, step: StepData, result: StepResult) -> str:
+        for micro in step.local_micro_batches():
+            scale = result.loss_scale * max(1.0, accumulation_scale(self.settings, step) * micro.count / result.count)
+            if cause := diagnose(self.model, self._precision, partial(self._bare_loss, phase, micro), scale):
+                return cause
+        return ""
+
+    def _bare_loss(self, phase: TrainingPhase, micro: MicroBatch) -> torch.Tensor:
+        """The loss without compilation and without autocast, since a diagnosis tries several precisions."""
+        seed_generators(micro.seed, self.context.device)
+        return call_loss(phase.loss, self.model, micro.on(self.context.device))[0]
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Puts the model in eval mode, with its EMA weights if it has any. Afterwards the model is as it was."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        ema = self._ema_weights()
+        swapped = [(p.detach(), p.detach().clone(), ema[id(p)]) for p in self.model.parameters() if id(p) in ema]
+        self.strategy.buffers.begin()
+        self.model.eval()
+        for weight, _, average in swapped:
+            weight.copy_(average)
+        try:
+            yield
+        finally:
+            for weight, saved, _ in swapped:
+                weight.copy_(saved)
+            self.strategy.buffers.restore()
+            # A module's own train() may do more than set the flag.
+            self.model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+
+    @torch.no_grad()
+    def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
+        """`function(model, batch)` at the run's precision, without gradients."""
+        with self._precision.forward():
+            return function(self.model, micro.on(self.context.device))
+
+    def _ema_weights(self) -> dict[int, torch.Tensor]:
+        return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}
+
+    # State
+
+    def model_state(self, ema: bool = False) -> tuple[Tensors, dict[str, Any]]:
+        """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else."""
+        return self.strategy.weights.state(self._ema_weights() if ema else {})
+
+    def load_model_state(self, state: dict[str, Any], source: Path) -> None:
+        load_into(self.model, state, source)
+        self.strategy.weights.load(state)
+
+    def check_replicas(self, weights: Tensors, step: int) -> None:
+        """Raises on all ranks if their weights differ."""
+        self.strategy.check_replicas(weights, step)
+
+    def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
+        """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
+        weights, others = self.model_state()
+        if step is not None:
+            self.check_replicas(weights, step)
+        phases = self.phases.items()
+        nested = {"optimizers": {name: phase.optimizer.parallel.state_pieces() for name, phase in phases}, **extra}
+        if self.context.rank == 0:
+            shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
+            nested |= {"learners": shared, "model": others}  # "learners" is the stored name of the phases.
+        return RankState(weights, nested)
+
+    def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
+        self.load_model_state(checkpoint.model, checkpoint.path)
+        shared = checkpoint.ranks[0]["learners"]
+        try:
+            if list(shared) != list(self.phases):
+                raise ValueError(f"It has {', '.join(shared)}, and now there are {', '.join(self.phases)}")
+            for name, phase in self.phases.items():
+                pieces = [piece for rank in checkpoint.ranks for piece in rank["optimizers"].get(name, ())]
+                phase.optimizer.load_state(shared[name], pieces)
+                phase.scale = LossScale(phase.scale.amp, **shared[name]["scale"])
+        except ValueError as error:
+            fix = "Build the optimizers as they were, or start a new run with init_from=."
+            raise refusal(f"the optimizers in {checkpoint.path} do not fit", f"{error}.", fix) from None
+
+    def final_model(self) -> torch.nn.Module:
+        """Ends training. Returns the model in eval mode, with its final weights (the EMA, if any) in fp32."""
+        self.close()
+        weights, _ = self.model_state(ema=True)
+        for name, value in self.model.state_dict(keep_vars=True).items():
+            if name in weights:
+                value.data = weights[name].to(value.device)
+        return self.model.eval()
+
+    def close(self) -> None:
+        """Restores torch's own autocast lists."""
+        self._precision.close()

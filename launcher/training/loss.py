@@ -1,0 +1,47 @@
+"""Calling the user's loss function, and checking what it returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from launcher.errors import TrainingError
+
+LossFunction = Callable[[Any, Any], Any]
+LossAndMetrics = tuple[torch.Tensor, Mapping[str, Any]]
+
+
+class LossModule(torch.nn.Module):
+    """The root module, whose `forward` is the loss.
+
+    A loss may call the model's sub-modules and never the model itself. Wrappers that hook into `forward`, such as
+    FSDP2, still see each pass begin and end here.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss_function: LossFunction, batch: Any) -> LossAndMetrics:
+        return call_loss(loss_function, self.model, batch)
+
+
+def call_loss(loss_function: LossFunction, model: torch.nn.Module, batch: Any) -> LossAndMetrics:
+    """The loss as a scalar in fp32 or better, and the metrics."""
+    try:
+        result = loss_function(model, batch)
+    except ValueError as error:
+        if "Expected more than 1 value per channel" not in str(error):
+            raise
+        raise TrainingError(
+            f"BatchNorm cannot train on a micro-batch of one example ({error}).\n"
+            "  If this is the short last batch of an epoch, use drop_last=true. Otherwise raise micro_batch_size."
+        ) from None
+    loss, metrics = result if isinstance(result, tuple | list) and len(result) == 2 else (result, {})
+    if not isinstance(loss, torch.Tensor) or not isinstance(metrics, Mapping):
+        got = type(result).__name__ if isinstance(metrics, Mapping) else f"a pair with a {type(metrics).__name__}"
+        raise TrainingError(f"loss() returned {got}. Return the mean loss as a tensor, or (loss, {{name: mean}}).")
+    if loss.numel() != 1:
+        raise TrainingError(f"loss() returned a tensor of shape {tuple(loss.shape)}, not a scalar. Return its .mean().")
+    loss = loss.reshape(()) if loss.dim() else loss
+    return (loss.float() if loss.element_size() < 4 else loss), metrics

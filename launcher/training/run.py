@@ -1,0 +1,142 @@
+"""A recipe's run on one rank: resume, build the loop, train, and write the results."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.checkpoint.manager import Checkpoints, LoadedCheckpoint
+from launcher.checkpoint.weights import write_weights
+from launcher.config.schema import Config
+from launcher.data.recipe_data import RecipeData
+from launcher.distributed.context import Context
+from launcher.runs import folder as files
+from launcher.runs.folder import Record
+from launcher.runs.resume import saved_form
+from launcher.training.build import build_engine, validation_loss
+from launcher.training.callbacks.base import Callback, LoopState, Progress
+from launcher.training.callbacks.checkpoint import Checkpointing
+from launcher.training.callbacks.early_stop import EarlyStopping
+from launcher.training.callbacks.metrics import MetricsWriter
+from launcher.training.callbacks.profiler import Profiler
+from launcher.training.callbacks.skip_limit import SkipLimit
+from launcher.training.callbacks.timing import Timing
+from launcher.training.callbacks.validation import Validation
+from launcher.training.engine import Engine
+from launcher.training.loop import Loop
+from launcher.training.recipe import Recipe
+from launcher.training.schedule import schedule_length
+
+
+def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
+    """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of the summary."""
+    run_dir = Path(str(config.run_dir))
+    with ExitStack() as stack:
+        with context.heartbeat.long_timeout():
+            checkpoints = Checkpoints(run_dir / files.CHECKPOINTS, context, config.checkpoint.keep)
+            engine, data, state = _build(recipe, config, context, checkpoints.read_latest(print), stack)
+            progress = Progress(run_dir, context.rank, data.train.total_steps, state, data.train.position)
+            config = _config_to_save(config, engine, data, state)
+            config_text = saved_form(config) if context.rank == 0 else ""
+            # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
+            context.sum([0.0])
+            if context.rank == 0:
+                _record_start(config, config_text, engine, data, progress)
+
+        timing = Timing(context, stack)
+        checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
+        validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
+        # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
+        callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine)]
+        callbacks += [Profiler(stack)] if config.profile else []
+        callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), checkpointing]
+        Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
+
+        ending = _finish(recipe, engine, progress, checkpointing)
+        return _summary(config, engine, data, progress) | ending
+
+
+def _build(
+    recipe: Recipe, config: Config, context: Context, saved: LoadedCheckpoint | None, stack: ExitStack
+) -> tuple[Engine, RecipeData, LoopState]:
+    state = LoopState(**saved.own["loop"]) if saved else LoopState()
+    if saved and config.micro_batch_size is None:
+        config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
+    engine, data = build_engine(recipe, config, context, saved is not None, state.schedule_steps)
+    stack.callback(engine.close)
+    state.schedule_steps = schedule_length(config.scheduler, state.schedule_steps, data.train.total_steps)
+    if saved:
+        data.train.load_state_dict(saved.own["loader"])
+        engine.load_checkpoint(saved)
+        if saved.own["recipe"]:
+            recipe.load_state_dict(saved.own["recipe"])
+        if engine.settings.shrink_on_out_of_memory:
+            data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
+    return engine, data, state
+
+
+def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: LoopState) -> Config:
+    """The config with the choices of this run written in, so that it gives the same run on other slots."""
+    settings, scheduler = engine.settings, config.scheduler
+    if state.schedule_steps != data.train.total_steps and scheduler.name in ("cosine", "linear"):
+        scheduler = replace(scheduler, total_steps=state.schedule_steps)
+    micro_batch_size = "auto" if settings.shrink_on_out_of_memory else settings.micro_batch_size
+    return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size, scheduler=scheduler)
+
+
+def _record_start(config: Config, config_text: str, engine: Engine, data: RecipeData, progress: Progress) -> None:
+    run_dir = progress.run_dir
+    files.cut_records(run_dir, progress.step, progress.is_validated)
+    files.write_text(run_dir / files.CONFIG, config_text)
+    (run_dir / files.SUMMARY).unlink(missing_ok=True)
+    files.add_event(
+        run_dir,
+        "start",
+        step=progress.step,
+        validated=progress.is_validated,
+        **_hardware(config, engine),
+        effective_batch=config.effective_batch,
+        micro_batch_size=data.train.micro_batch_size,
+        total_steps=progress.total_steps,
+        exchange=engine.reducer_name,
+    )
+
+
+def _finish(recipe: Recipe, engine: Engine, progress: Progress, checkpointing: Checkpointing) -> Record:
+    if progress.stop_signal:
+        checkpointing.save_and_wait()
+        return {"status": "stopped", "signal": progress.stop_signal}
+    # The weights are written first, so that they exist even if the checkpoint cannot be written.
+    checksum = _write_final_weights(engine, progress)
+    checkpointing.save_and_wait()
+    with engine.context.heartbeat.long_timeout():
+        engine.context.run_on_rank_0(lambda: _export(recipe, engine, progress.run_dir))
+    return {"status": "completed", "checksum": checksum}
+
+
+def _write_final_weights(engine: Engine, progress: Progress) -> str:
+    with engine.context.heartbeat.long_timeout():
+        weights, _ = engine.model_state(ema=True)
+        engine.check_replicas(weights, progress.step)
+        return engine.context.run_on_rank_0(lambda: write_weights(progress.run_dir / files.MODEL, weights))
+
+
+def _export(recipe: Recipe, engine: Engine, run_dir: Path) -> None:
+    """Drops what `export` returns, which `run_on_rank_0` would otherwise send to all ranks."""
+    recipe.export(engine.final_model(), run_dir)
+
+
+def _hardware(config: Config, engine: Engine) -> Record:
+    return {"world_size": engine.context.size, "device": config.device, "dtype": engine.dtype_name}
+
+
+def _summary(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> Record:
+    state = progress.state
+    training_objective = (state.last_step or {}).get(config.objective.metric)
+    return _hardware(config, engine) | {
+        "batches": data.train.position.batches,
+        "steps": progress.step,
+        "skipped": state.skipped,
+        "loss_scale": engine.loss_scale().value,
+        "validation": state.validation,
+        "objective": training_objective if data.validation is None else state.best,
+    }
