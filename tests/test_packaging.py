@@ -1,6 +1,7 @@
 """The wheel, and the order of the layers."""
 
 import ast
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ LAYERS = [
     "precision",
     "data",
     "parallel",
+    "checkpoint",
     "training",
     "launch",
     "sweep",
@@ -50,11 +52,25 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(cli, tmp_path):
     assert code == 0 and summary("sweep/0")["steps"] == 2, output
 
 
+def imported_folders(source, package):
+    """The names directly under `launcher` that a module of `package` imports, in any form."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return {name.split(".")[1] for name in names if name.startswith("launcher.")}
+
+
+def test_every_form_of_import_is_seen():
+    source = "import launcher.cli.main\nfrom launcher import sweep\nfrom launcher.data.x import y\nfrom ..runs import z"
+    assert imported_folders(source, "launcher.config") == {"cli", "sweep", "data", "runs"}
+
+
 def test_imports_point_up_the_layers():
     for place, layer in enumerate(LAYERS):
         for path in (CHECKOUT / "launcher" / layer).rglob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in modules if module.startswith("launcher.")}
+            used = imported_folders(path.read_text(), ".".join(path.parent.relative_to(CHECKOUT).parts))
             assert used.isdisjoint(LAYERS[place + 1 :]), path

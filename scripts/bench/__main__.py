@@ -8,13 +8,14 @@ from importlib import metadata
 from launcher.launch.cores import usable_cores
 from scripts.bench import costs, quality
 from scripts.bench.measure import BATCH_SIZES, TOOLS
+from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
 
 PARTS = {
     part.__name__: part
     for part in (
         *(peers, costs.start, costs.sweep, costs.growth, costs.checkpoint, costs.lists, costs.reproducible),
-        *(costs.report, quality.accuracy, quality.tolerances),
+        *(costs.report, own_parts, quality.accuracy, quality.tolerances),
     )
 }
 

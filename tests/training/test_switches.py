@@ -22,10 +22,16 @@ JOB = ("amp.level=O1", "amp.init_scale=256", "aggregation_frequency=2", "global_
 SGD = ("optimizer=sgd", "optimizer.lr=0.001", "optimizer.momentum=0.9")
 
 
+@pytest.fixture(scope="module")
+def plain_weights():
+    """The weights of the job without any switch, by its number of steps. The first test that needs them trains them."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("switch", "tolerance"),
     [
-        ("compile=true", 1e-2),
+        pytest.param("compile=true", 1e-2, marks=pytest.mark.long),
         ("gradient_compression=fp16", 1e-2),
         ("gradient_compression=bf16", 5e-2),
         ("shard_optimizer=true", 0),
@@ -35,9 +41,11 @@ SGD = ("optimizer=sgd", "optimizer.lr=0.001", "optimizer.momentum=0.9")
         ("profile=true", 0),
     ],
 )
-def test_a_switch_keeps_the_run(train, switch, tolerance):
+def test_a_switch_keeps_the_run(train, plain_weights, switch, tolerance):
     recipe, job = Overflowing(size=96, width=300), (*JOB, *SGD)
-    one, expected = (train(recipe, *job, f"max_length.steps={steps}").state_dict() for steps in (1, 4))
+    for steps in {1, 4} - plain_weights.keys():
+        plain_weights[steps] = train(recipe, *job, f"max_length.steps={steps}").state_dict()
+    one, expected = plain_weights[1], plain_weights[4]
     unbroken = train(recipe, *job, *switch.split(), "max_length.steps=4")
     assert column(unbroken, "skipped") == [False, True, False, False] and unbroken.summary["loss_scale"] == 128
     assert distance(unbroken.state_dict(), expected) <= tolerance * distance(one, expected)
@@ -73,6 +81,7 @@ def test_reproducible_gives_the_same_bits_on_any_slots_and_across_a_resume(train
     assert len({run.summary["checksum"] for run in runs}) == 1 and runs[0].summary["skipped"] < 6
 
 
+@pytest.mark.long
 def test_mnist_has_one_checksum_on_five_slot_counts(train):
     job = ("reproducible=true", "micro_batch_size=8", "amp.level=O1", "max_length.batches=6")
     assert len({train(*job, slots=slots).summary["checksum"] for slots in (1, 2, 3, 4, 8)}) == 1

@@ -1,0 +1,124 @@
+"""The loop's hooks, the control flags, the resolved settings and the timing, all in this process."""
+
+import math
+import signal
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from launcher.checkpoint.manager import Checkpoints
+from launcher.config.amp import AMPConfig
+from launcher.config.schema import Checkpoint, Config, Validate
+from launcher.data.position import Position
+from launcher.distributed.context import Context
+from launcher.training.agreement import ControlFlags
+from launcher.training.build import build_engine
+from launcher.training.callbacks.base import Callback, Hooks, LoopState, Progress
+from launcher.training.callbacks.checkpoint import Checkpointing
+from launcher.training.callbacks.timing import Timing
+from launcher.training.callbacks.validation import Validation
+from launcher.training.loop import Loop
+from launcher.training.settings import resolve_settings
+from tests.toys import Toy, records
+
+CPU = torch.device("cpu")
+
+
+def new_progress(folder):
+    return Progress(folder, 0, None, LoopState(), Position())
+
+
+def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp_path):
+    calls = []
+
+    class Saving(Toy):
+        def state_dict(self):
+            calls.append("save")
+            return {}
+
+    class Recorder(Callback):
+        def on_start(self, model):
+            calls.append("start")
+
+        def before_step(self, model):
+            calls.append(f"before {self.progress.step}")
+
+        def after_step(self, model, result):
+            calls.append(f"after {self.progress.step}: w={model.w.item():g}")
+
+        def after_validation(self, model, metrics):
+            calls.append(f"validated: {metrics['loss']:g}")
+
+        def on_end(self, model):
+            calls.append("end")
+
+    recipe, context, sgd = Saving([1] * 3, [10]), Context(CPU), {"_target_": "torch.optim.SGD", "lr": 1}
+    config = Config(global_batch_size=1, optimizer=sgd, validate=Validate(2), checkpoint=Checkpoint(2))
+    engine, data = build_engine(recipe, config, context)
+    (tmp_path / "metrics.jsonl").touch()
+    with ExitStack() as stack:
+        saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, recipe, 2, "")
+        validation = Validation(engine, data.validation, recipe, recipe.loss, config, saving)
+        built_in = (validation, saving, Timing(context, stack))
+        Loop(engine, data, new_progress(tmp_path), [*built_in, Recorder()], *built_in).run()
+    assert calls == [
+        *("start", "before 1", "after 1: w=-1"),
+        *("before 2", "after 2: w=-2", "validated: -20", "save"),
+        *("before 3", "after 3: w=-3", "validated: -30", "end"),
+    ]
+
+
+def test_a_hook_that_is_not_overridden_is_not_called(tmp_path):
+    class OnlyEnd(Callback):
+        def on_end(self, model):
+            pass
+
+    callback = OnlyEnd()
+    hooks = Hooks([Callback(), callback], new_progress(tmp_path))
+    assert hooks.on_end == [callback.on_end]
+    assert hooks.on_start == hooks.before_step == hooks.after_step == hooks.after_validation == []
+
+
+def test_a_flag_that_one_rank_sets_is_set_for_all():
+    ranks = [ControlFlags(checkpoint_due=True), ControlFlags(signal.SIGUSR1), ControlFlags(signal.SIGINT)]
+    sums = [sum(column) for column in zip(*(flags.to_numbers() for flags in ranks), strict=True)]
+    assert ControlFlags.from_sums(sums) == ControlFlags(stop_signal=signal.SIGINT, checkpoint_due=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "shared_memory", "reducer", "sharding"),
+    [
+        ({}, True, "flat", "if_large"),
+        ({}, False, "ddp_if_possible", "never"),
+        ({"exchange": "ddp", "shard_optimizer": True}, True, "ddp", "always"),
+        ({"gradient_compression": "bf16"}, True, "ddp", "never"),
+        ({"amp": AMPConfig(level="O2")}, False, "flat", "never"),
+        ({"shard_optimizer": False}, True, "flat", "never"),
+    ],
+)
+def test_the_reducer_and_the_sharding_are_decided_once(keys, shared_memory, reducer, sharding):
+    context = SimpleNamespace(size=3, device=CPU, shared_memory=object() if shared_memory else None)
+    settings = resolve_settings(Config(**keys), context)
+    assert (settings.parallel.reducer, settings.parallel.sharding) == (reducer, sharding)
+    assert (settings.micro_batch_size, settings.clip_norm) == (22, math.inf)
+    assert None not in [*vars(settings).values(), *vars(settings.parallel).values()]
+
+
+@pytest.mark.parametrize(("device_wait", "compute", "wait"), [(3.0, 7.0, 3.0), (12.0, 0.0, 10.0)])
+def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypatch, device_wait, compute, wait):
+    clock = SimpleNamespace(perf_counter=iter([0.0, 1.0, 11.0]).__next__)
+    monkeypatch.setattr("launcher.training.callbacks.timing.time", clock)
+    context = Context(CPU)
+    context.collective = SimpleNamespace(seconds=100.0)
+    with ExitStack() as stack:
+        timing = Timing(context, stack)
+        timing.progress = new_progress(tmp_path)
+        timing.on_start(None)
+        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, examples=4))
+        timing.before_step(None)
+        context.collective.seconds += device_wait
+        timing.after_step(None, None)
+    (record,) = records(tmp_path, "timing.jsonl")
+    assert (record["data"], record["compute"], record["wait"], record["seconds"]) == ([1], [compute], [wait], 11)

@@ -1,0 +1,41 @@
+"""What torch's own parts cannot do for the launcher. If one of these fails, ours may no longer be needed."""
+
+import collections
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from launcher.checkpoint.serialization import encode, read_state, write_tensors
+from launcher.structure import map_tensors
+from launcher.torch_private import tree_map
+
+
+@dataclass
+class Example:
+    x: torch.Tensor
+
+
+def test_pytree_does_not_reach_into_a_dataclass_or_a_custom_mapping():
+    def double(leaf):
+        return leaf * 2 if torch.is_tensor(leaf) else leaf
+
+    batch = [Example(torch.ones(())), collections.UserDict(x=torch.ones(()))]
+    theirs, ours = tree_map(double, batch), map_tensors(double, batch)
+    assert (theirs[0].x, theirs[1]["x"]) == (1, 1) and (ours[0].x, ours[1]["x"]) == (2, 2)
+
+
+def test_pytree_replaces_a_cache_that_the_model_would_fill_for_its_caller():
+    cache = {"keys": []}
+    assert tree_map(torch.clone, cache) is not cache and map_tensors(torch.clone, cache) is cache
+
+
+def test_torch_load_needs_unsafe_pickle_for_ordinary_state(tmp_path):
+    state = {"order": np.arange(3)}
+    torch.save(state, "state.pt")
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load("state.pt", weights_only=True)
+    write_tensors(tmp_path / "state", *encode(state))
+    assert read_state(tmp_path / "state")["order"].tolist() == [0, 1, 2]
