@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from launcher.checkpoint.serialization import encode, read_state, write_tensors
 from launcher.structure import map_tensors
-from launcher.torch_private import tree_map
 
 
 @dataclass
