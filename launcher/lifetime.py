@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
@@ -23,6 +23,13 @@ def die_with_parent(enabled: bool = True) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if enabled else 0)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    """A signal to a stopped process would go to whichever thread wakes first, while the main thread runs on."""
+    send = getattr(ctypes.CDLL(None), "tgkill", None)
+    with suppress(OSError):
+        send(pid, pid, int(number)) if send else os.kill(pid, number)
 
 
 @contextmanager

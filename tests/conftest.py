@@ -12,6 +12,7 @@ import torch
 
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
+from launcher.distributed.accelerator import is_simulated
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request, run_warm
 from launcher.runs.progress import Display
@@ -31,6 +32,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
             item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]} CUDA device(s)"))
+        if item.get_closest_marker("simulated") and not is_simulated():
+            item.add_marker(pytest.mark.skip(reason="needs simulated GPUs, and so the CPU build of torch"))
 
 
 @pytest.fixture(autouse=True)

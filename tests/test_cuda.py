@@ -74,9 +74,9 @@ def test_visible_devices_are_numbered_from_zero(toy, monkeypatch):
 
     uuids = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in (1, 0)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(uuids))
-    assert column(toy(Where(), device="auto", slots="auto", global_batch_size=8), "index") == [0.5]
+    assert column(toy(Where(), device="cuda", slots="auto", global_batch_size=8), "index") == [0.5]
     with pytest.raises(Refusal, match="Use slots=2"):
-        toy(Where(), device="auto", slots=3)
+        toy(Where(), device="cuda", slots=3)
 
 
 @pytest.mark.gpus(1)

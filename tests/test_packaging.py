@@ -14,6 +14,7 @@ CHECKOUT = Path(__file__).parents[1]
 LAYERS = [
     "config",
     "runs",
+    "simulated",
     "distributed",
     "precision",
     "data",

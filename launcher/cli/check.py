@@ -1,7 +1,7 @@
 """`python -m launcher check`: every refusal that a job would meet before its model is built, and nothing else."""
 
 from launcher.cli.options import Parser, compose_and_print_notes
-from launcher.launch.forkserver.client import start_shared_server
+from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
 from launcher.runs.progress import describe_job
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
 
         return run_sweep(request, check_only=True)
     config = check_folder(composed.config, print)
-    with start_shared_server() as server:
-        config = check_on_machine(Plan(config), server).config
+    with shared_servers() as servers:
+        config = check_on_machine(Plan(config), servers).config
     print(f"This can run: {describe_job(config)}")
     return 0

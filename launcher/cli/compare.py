@@ -12,7 +12,7 @@ from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.compose.composer import Request
 from launcher.config.compose.layers import without_derived_values
 from launcher.errors import refusal
-from launcher.launch.forkserver.client import ForkServer, start_shared_server
+from launcher.launch.forkserver.client import ForkServers, shared_servers
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops
 from launcher.runs.folder import make_folder, new_folder
@@ -50,8 +50,8 @@ def main(arguments: list[str]) -> int:
             fix,
         )
     plans = _plans(flags.variant or [""], request)
-    with start_shared_server() as server, catching_stops(lambda number: sys.exit(128 + number)):
-        return _compare(flags, request, plans, server)
+    with shared_servers() as servers, catching_stops(lambda number: sys.exit(128 + number)):
+        return _compare(flags, request, plans, servers)
 
 
 def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
@@ -68,7 +68,7 @@ def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
     return plans
 
 
-def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan], server: ForkServer) -> int:
+def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan], servers: ForkServers) -> int:
     # These import torch, which is slow, so they come after the checks of the command line.
     from launcher.compare.comparer import get_default_comparer
     from launcher.compare.comparison import CompareOptions, Comparison
@@ -90,7 +90,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
         outputs=flags.outputs,
         concurrency=flags.concurrency,
     )
-    comparison = Comparison(plans, options, server, against)
+    comparison = Comparison(plans, options, servers, against)
     for name, config in comparison.configs.items():
         print(f"{name}: {describe_job(config)[:-1]}, micro-batch {config.micro_batch_size}.", flush=True)
     with closing(comparison.mismatches(writer)) as mismatches:

@@ -9,6 +9,7 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
+from launcher.launch.simulation import install_simulator
 
 
 def main(arguments: list[str]) -> int:
@@ -22,6 +23,7 @@ def main(arguments: list[str]) -> int:
     if config.script:
         raise refusal(f"ops with script={config.script}", "A script has no loss that can be called.", "Use recipe=.")
     try:
+        install_simulator(config.device)
         _trace(config)
     except (Refusal, TrainingError, BrokenPipeError):
         raise
@@ -33,7 +35,7 @@ def main(arguments: list[str]) -> int:
 
 def _trace(config: Config) -> None:
     from launcher.distributed.context import open_context
-    from launcher.launch.elastic.agent import place
+    from launcher.launch.placement import place
     from launcher.launch.worker import check_recipe
     from launcher.training.build import build_engine
 

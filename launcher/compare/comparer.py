@@ -10,7 +10,7 @@ from launcher.compare.comparison import CompareFunction, CompareOptions, Compari
 from launcher.compare.engines import Evaluator, pack_data, plan_of
 from launcher.compare.tolerance import Mismatch
 from launcher.errors import refusal
-from launcher.launch.forkserver.client import warm_server
+from launcher.launch.forkserver.client import warm_servers
 
 
 def get_default_comparer(rtol: float = 1e-4, atol: float = 0.0, equal_nan: bool = True) -> CompareFunction:
@@ -90,7 +90,7 @@ class ModelComparer:
             raise refusal(f"loaders[{unknown[0]!r}]", "No engine has that name.", f"Use {', '.join(self._plans)}.")
         data = {name: pack_data(loader) for name, loader in (loaders or {}).items()}
         comparison = Comparison(
-            self._plans, CompareOptions(**self._options, every=n_iters or 1, data=data), warm_server()
+            self._plans, CompareOptions(**self._options, every=n_iters or 1, data=data), warm_servers()
         )
         try:
             with closing(comparison.mismatches()) as mismatches:

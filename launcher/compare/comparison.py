@@ -14,7 +14,7 @@ from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.compare.tolerance import Difference, Mismatch, ToleranceCheck, plain_difference
 from launcher.config.schema import Config
 from launcher.errors import nearest, refusal
-from launcher.launch.forkserver.client import ForkServer
+from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
 from launcher.memory import reuse_freed_memory
@@ -47,9 +47,13 @@ class Comparison:
     """Runs several jobs in lockstep, and compares each variant with the baseline after every step."""
 
     def __init__(
-        self, plans: dict[str, Plan], options: CompareOptions, server: ForkServer, against: SavedBaseline | None = None
+        self,
+        plans: dict[str, Plan],
+        options: CompareOptions,
+        servers: ForkServers,
+        against: SavedBaseline | None = None,
     ) -> None:
-        self._options, self._server, self._against = options, server, against
+        self._options, self._servers, self._against = options, servers, against
         try:
             self._patterns = None if options.keys is None else [re.compile(key) for key in options.keys]
         except re.error as error:
@@ -57,7 +61,7 @@ class Comparison:
                 f"the key {error.pattern!r}", f"It is not a valid regular expression: {error}.", "Correct it."
             ) from None
         saved = {against.name: against.config} if against else {}
-        placed = {name: check_on_machine(plan, server).config for name, plan in plans.items()}
+        placed = {name: check_on_machine(plan, servers).config for name, plan in plans.items()}
         self.configs = align(saved | placed)
         self._plans = {name: replace(plan, config=self.configs[name]) for name, plan in plans.items()}
         self.baseline, *self.variants = self.configs
@@ -79,7 +83,7 @@ class Comparison:
             "", options.evaluates, options.gradients or by_tolerance, options.outputs or options.evaluates, by_tolerance
         )
         orders = {name: replace(common, packed_data=options.data.get(name)) for name in self._plans}
-        with lockstep(self._plans, orders, self._server, options.concurrency) as engines:
+        with lockstep(self._plans, orders, self._servers, options.concurrency) as engines:
             before = self._with_saved(engines.start(), 0)[self.baseline]
             assert before is not None
             if writer:

@@ -20,7 +20,7 @@ from launcher.config.compose.composer import compose
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
-from launcher.launch.forkserver.client import ForkServer
+from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request, pack
@@ -83,7 +83,7 @@ class SteppedJob:
     """A job whose workers wait for this process before each step."""
 
     def __init__(
-        self, name: str, plan: Plan, orders: Orders, folder: Path, server: ForkServer, stack: ExitStack
+        self, name: str, plan: Plan, orders: Orders, folder: Path, servers: ForkServers, stack: ExitStack
     ) -> None:
         self.name = name
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -98,7 +98,7 @@ class SteppedJob:
             plan, config=config, task="launcher.compare.probe:run_probe", arguments=(replace(orders, address=address),)
         )
         self._job = stack.enter_context(closing(Job(plan, Silent())))
-        self._job.start(server)
+        self._job.start(servers)
 
     @property
     def wakers(self) -> list[Any]:
@@ -164,12 +164,12 @@ class Lockstep:
 
 @contextmanager
 def lockstep(
-    plans: dict[str, Plan], orders: dict[str, Orders], server: ForkServer, concurrency: int | None
+    plans: dict[str, Plan], orders: dict[str, Orders], servers: ForkServers, concurrency: int | None
 ) -> Iterator[Lockstep]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="compare-")))
         jobs = [
-            SteppedJob(name, plan, orders[name], folder / str(number), server, stack)
+            SteppedJob(name, plan, orders[name], folder / str(number), servers, stack)
             for number, (name, plan) in enumerate(plans.items())
         ]
         yield Lockstep(jobs, concurrency)

@@ -1,11 +1,14 @@
 """All that the launcher knows about GPUs. No other module of a real run calls `torch.cuda`."""
 
+import importlib
 import os
+import socket
+import warnings
 from contextlib import AbstractContextManager
 
 import torch
 
-from launcher.errors import refusal
+from launcher.errors import Refusal, refusal
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -14,18 +17,45 @@ def is_gpu(device: torch.device) -> bool:
 
 def device_of(kind: str, index: int | None = None) -> torch.device:
     """The torch device for a value of the `device` key other than `auto`. Simulated GPUs are CUDA devices."""
-    return torch.device("cpu") if kind == "cpu" else torch.device("cuda", index)
+    return torch.device("cpu" if kind == "cpu" else "cuda" if index is None else f"cuda:{index}")
+
+
+def is_simulated() -> bool:
+    """Whether the CUDA devices of this process are simulated."""
+    return getattr(torch.cuda, "is_simulated", False)
+
+
+def is_built() -> bool:
+    """Whether this build of torch can use GPUs at all."""
+    return torch.backends.cuda.is_built()
+
+
+def count_gpus() -> int:
+    """The GPUs that this process can see. Raises `Refusal` if there are some, but their driver cannot be used."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        gpus = torch.cuda.device_count()
+    for warning in caught:
+        if "driver" in str(warning.message).lower():
+            raise _driver_refusal(warning.message)
+        warnings.warn(warning.message, stacklevel=2)
+    return gpus
 
 
 def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
-    """The device type and the slot count that `device` and `slots` come to on this machine."""
-    if kind not in ("auto", "cpu", "cuda"):
-        raise refusal(f"device={kind}", "device is one of auto, cpu, cuda.", "Use one of them.")
-    gpus = torch.cuda.device_count() if kind != "cpu" else 0
+    """What `device` and `slots` come to on this machine: "cpu", "cuda" or "simulated", and a number."""
+    if kind not in ("auto", "cpu", "cuda", "simulated"):
+        raise refusal(f"device={kind}", "device is one of auto, cpu, cuda, simulated.", "Use one of them.")
+    if kind == "simulated":
+        importlib.import_module("launcher.simulated").install()
+    if kind != "cpu" and is_simulated():
+        return "simulated", importlib.import_module("launcher.simulated").count_slots(slots)
+    gpus = count_gpus() if kind != "cpu" else 0
     if gpus == 0 and (kind == "cuda" or slots == "auto"):
         what = "device=cuda" if kind == "cuda" else "slots=auto"
         why = "No GPU is visible." if kind != "cpu" else "auto counts GPUs, and this job runs on the CPU."
-        raise refusal(what, why, "Use device=cpu with a number of slots, or check CUDA_VISIBLE_DEVICES.")
+        fix = "Check CUDA_VISIBLE_DEVICES, or use device=cpu with a number of slots, or device=simulated."
+        raise refusal(what, why, fix)
     count = gpus if slots == "auto" else int(slots)
     if 0 < gpus < count:
         why = f"Each slot needs a GPU of its own, and {gpus} can be seen."
@@ -33,10 +63,54 @@ def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
     return ("cuda" if gpus else "cpu"), count
 
 
+def sees_fewer_gpus_than_ranks() -> bool:
+    """True where a scheduler shows each rank only its own GPU, and also where the node has too few."""
+    return count_gpus() < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def take_device(kind: str) -> torch.device:
+    """This rank's device, which becomes the current one. Call it before any code of the user's."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    device = device_of(kind, int(os.environ.get("LOCAL_RANK", 0)) % max(1, count_gpus()))
+    set_device(device)
+    return device
+
+
+def start_driver() -> None:
+    """Loads the GPU driver, or raises `Refusal` with the reason. Counting the GPUs does not load it."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise _driver_refusal(error) from None
+
+
+def _driver_refusal(error: object) -> Refusal:
+    said = str(error).removeprefix("CUDA initialization: ").partition(". ")[0].partition("\n")[0].rstrip(".")
+    why = f"torch {torch.__version__} cannot use the GPU: {said}."
+    fix = "Update the GPU driver, or install a build of torch for the CUDA version that nvidia-smi shows, or use device=cpu."
+    return refusal("the GPU driver", why, fix)
+
+
 def set_device(device: torch.device) -> None:
     """Makes it the GPU that `.cuda()` and `device="cuda"` mean in this thread."""
     if is_gpu(device):
+        start_driver()
         torch.cuda.set_device(device)
+
+
+def gpu_identity(device: torch.device) -> str:
+    """A name that no other GPU has, whatever index each process sees it at."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
+
+
+def gpu_memory(device: torch.device) -> int:
+    """In bytes."""
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def backend_for(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if is_gpu(device) else "gloo"
 
 
 def gpu_name(device: torch.device) -> str:
@@ -45,6 +119,7 @@ def gpu_name(device: torch.device) -> str:
 
 def gpu_formats(device: torch.device) -> dict[str, bool]:
     """Whether the GPU has instructions for "fp16", "bf16" and "tf32"."""
+    start_driver()
     if torch.version.hip:
         return {"fp16": True, "bf16": True, "tf32": False}
     capability = torch.cuda.get_device_capability(device)

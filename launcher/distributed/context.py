@@ -1,6 +1,7 @@
 """The ranks of a job, and the small things that they tell each other."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,7 +14,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.device_wait import DeviceWait
 from launcher.distributed.heartbeat import Heartbeat, HostWait
 from launcher.distributed.shared_memory import SharedMemoryGroup
-from launcher.errors import Refusal, TrainingError
+from launcher.errors import Refusal, TrainingError, refusal
 
 _BOARD_WIDTH = 4096
 
@@ -91,6 +92,11 @@ class Context:
         with self.heartbeat.waiting:
             self.shared_memory.barrier()
 
+    def close(self) -> None:
+        self.close_shared_memory()
+        if isinstance(self.collective, DeviceWait):
+            self.collective.close()
+
     def close_shared_memory(self) -> None:
         if self.shared_memory is not None:
             self.shared_memory.close()
@@ -107,20 +113,43 @@ def connect_store(timeout: float = 3600.0) -> dist.Store | None:
 def open_context(
     kind: str, store: dist.Store | None, heartbeat: Heartbeat | None = None, timeout: float = 3600.0
 ) -> Context:
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = accelerator.device_of(kind, local_rank)
-    accelerator.set_device(device)
+    """Takes this rank's device and, given a store, starts the process group."""
+    device = accelerator.take_device(kind)
     heartbeat = heartbeat or Heartbeat()
     if store is not None:
+        # torchrun keeps one store across restarts, with the addresses of the dead workers in it.
+        store = dist.PrefixStore(f"launcher/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        uses_nccl = accelerator.is_gpu(device) and size > 1
         with heartbeat.waiting:
-            # torchrun keeps one store across restarts, with the addresses of the dead workers in it.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            if uses_nccl:
+                _require_own_gpu(device, store, rank, size)
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
-                store=dist.PrefixStore(f"launcher/{attempt}", store),
-                rank=int(os.environ["RANK"]),
-                world_size=int(os.environ["WORLD_SIZE"]),
+                accelerator.backend_for(device),
+                store=store,
+                rank=rank,
+                world_size=size,
                 timeout=timedelta(seconds=timeout),
+                # This makes NCCL connect now. It needs GPU memory for that, and the model may leave none.
+                device_id=device if uses_nccl else None,
             )
     one_host = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
     return Context(device, heartbeat, one_host)
+
+
+def _require_own_gpu(device: torch.device, store: dist.Store, rank: int, size: int) -> None:
+    """A rank that sees only some of its node's GPUs cannot tell by the index whether another rank has the same one."""
+    store.set(f"gpu/{rank}", accelerator.gpu_identity(device) if accelerator.sees_fewer_gpus_than_ranks() else "")
+    gpus = [name.decode() for name in store.multi_get([f"gpu/{other}" for other in range(size)])]
+    shared = next((gpu for gpu, ranks in Counter(gpus).items() if gpu and ranks > 1), None)
+    if shared is None:
+        return
+    # The store may live in rank 0's process, which must stay until all ranks have read from it.
+    store.set(f"refused/{rank}", "")
+    if rank == 0:
+        store.wait([f"refused/{other}" for other in range(size)])
+    first, second = [other for other, gpu in enumerate(gpus) if gpu == shared][:2]
+    fix = "Start one worker per GPU (under SLURM, add --gpus-per-task=1), or use device=cpu."
+    raise refusal(
+        f"ranks {first} and {second} on one GPU", f"Each slot needs a GPU of its own, and both have {shared}.", fix
+    )

@@ -1,6 +1,5 @@
 """The public view of the ranks, for a hand-written loop."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -39,10 +38,10 @@ def join(device: str = "auto") -> Iterator[Team]:
     It starts the process group unless there is one already, and ends only one that it started.
     """
     borrowed = dist.is_initialized()
-    context = open_context(choose_device(device, int(os.environ.get("LOCAL_RANK", 0)) + 1)[0], connect_store())
+    context = open_context(choose_device(device, 1)[0], connect_store())
     # After an error the connections stay open: closing them would raise errors on the other ranks that hide it.
     yield Team(context)
     context.sum([0.0])
-    context.close_shared_memory()
+    context.close()
     if dist.is_initialized() and not borrowed:
         dist.destroy_process_group()

@@ -1,9 +1,7 @@
 """Being one worker of someone else's launch: torchrun's, or srun's with a task for each slot."""
 
-import faulthandler
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,11 +19,12 @@ from launcher.distributed.heartbeat import Heartbeat
 from launcher.errors import Problem, Refusal, refusal
 from launcher.launch import network
 from launcher.launch.cores import threads_per_slot
-from launcher.launch.elastic.agent import place
 from launcher.launch.elastic.nodes import check_proof, host_store, leave_proof, remove_proof
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import Result, RunMonitor
+from launcher.launch.placement import place
 from launcher.launch.plan import Plan
+from launcher.launch.watchdog import announce_end, watching
 from launcher.launch.worker import check_recipe, ending_of, log_failure, watch_compiler
 from launcher.lifetime import catching_stops
 from launcher.runs.folder import log_path
@@ -46,7 +45,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
             f"script={plan.config.script}", why, f"Have {cluster.name} run the script, or start one task a node."
         )
     started, heartbeat = time.monotonic(), Heartbeat()
-    config = place(plan.config)
+    config = place(plan.config, is_one_of_the_workers=True)
     with ExitStack() as stack:
         stack.enter_context(catching_stops(heartbeat.status.request_stop))
         store = _connect(config, cluster, stack)
@@ -59,13 +58,15 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         monitor.watch([context.rank], context.size)
         watch_compiler(heartbeat)
         try:
-            with _looking_on(monitor, heartbeat, context.rank, err):
+            with watching(monitor, heartbeat.status, context.rank, store, err):
                 ending = ending_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
             ending = ExitStatus.of(error, f"Rank {context.rank}")
             log_failure(ending)
         if ending.status in ("failed", "refused"):
-            ending = _first_fault(ending, store, context, monitor)
+            ending = _first_fault(ending, store, monitor)
+            if monitor.is_owner:
+                stack.callback(announce_end, store, monitor.restarts, ending)
         if held and ending.status == "refused":
             held.abandon()
         elif held:
@@ -77,7 +78,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
             return result
         # torchrun ends all ranks when one leaves with an error, as a stopped one does.
         context.sum([0.0])
-        context.close_shared_memory()
+        context.close()
         if store is not None:
             dist.destroy_process_group()
         return result
@@ -143,8 +144,8 @@ def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
     return run_recipe(recipe, plan.config, context)
 
 
-def _first_fault(ending: ExitStatus, store: dist.Store | None, context: Context, monitor: RunMonitor) -> ExitStatus:
-    """The rank that fails first speaks for all, and writes the summary: rank 0 may be killed before it could."""
+def _first_fault(ending: ExitStatus, store: dist.Store | None, monitor: RunMonitor) -> ExitStatus:
+    """The rank that fails first prints the error and writes the summary, since rank 0 may be killed before it could."""
     first = ending
     with suppress(dist.DistError):
         if store is not None:
@@ -155,7 +156,7 @@ def _first_fault(ending: ExitStatus, store: dist.Store | None, context: Context,
     monitor.is_owner = first == ending
     if first == ending:
         return ending
-    # Leaving first would have the speaker killed.
+    # Wait, or torchrun kills the rank that is still printing the error.
     time.sleep(2)
     return replace(first, error="", problems=())
 
@@ -178,36 +179,3 @@ def _redirect(out: int, err: int) -> None:
     sys.stderr.flush()
     os.dup2(out, 1)
     os.dup2(err, 2)
-
-
-@contextmanager
-def _looking_on(monitor: RunMonitor, heartbeat: Heartbeat, rank: int, err: TextIO) -> Iterator[None]:
-    """Shows progress, and without an agent to do it, ends this rank if it hangs or overstays its grace."""
-    done, config = threading.Event(), monitor.config
-
-    def look() -> None:
-        beats, quiet, stopping = 0, 0.0, 0.0
-        while not done.wait(0.25):
-            if rank == 0:
-                sys.stdout.flush()
-                monitor.update()
-            beats, quiet = heartbeat.status.beats, quiet + 0.25 if beats == heartbeat.status.beats else 0.0
-            stopping += 0.25 if heartbeat.stop_signal else 0.0
-            if stopping > config.grace_seconds:
-                os._exit(128 + heartbeat.stop_signal)
-            limit = config.startup_timeout if heartbeat.status.has_long_timeout else config.timeout
-            # The rank that is behind goes first, and so is the one that is named.
-            if quiet > limit + 5 * heartbeat.status.is_waiting:
-                state = "has waited for another rank" if heartbeat.status.is_waiting else "is behind: no progress"
-                print(f"Rank {rank} {state} for {limit:g} seconds.", file=err, flush=True)
-                if not heartbeat.status.is_waiting:
-                    faulthandler.dump_traceback(err)
-                os._exit(1)
-
-    thread = threading.Thread(target=look, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

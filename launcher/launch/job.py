@@ -13,9 +13,10 @@ from typing import Any
 from launcher.errors import Refusal, TrainingError
 from launcher.launch import network
 from launcher.launch.exit_status import ExitStatus
-from launcher.launch.forkserver.client import Child, ForkServer
+from launcher.launch.forkserver.client import Child, ForkServers
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
+from launcher.launch.simulation import build_simulator
 from launcher.lifetime import catching_stops
 from launcher.runs.follow import LogReader, Tail
 from launcher.runs.progress import Silent
@@ -39,6 +40,7 @@ class Job:
         self._held: LockedFolder | None = None
         self._agent: Child | None = None
         self._stopping: tuple[int, float] | None = None
+        build_simulator(plan.config.device)
         with ExitStack() as stack:
             self._claim = network.claim_rendezvous(plan.config) if plan.config.rendezvous else None
             if self._claim:
@@ -51,7 +53,8 @@ class Job:
                 self._monitor = RunMonitor(self._held.config, display, True, self._started)
             self._open = stack.pop_all()
 
-    def start(self, server: ForkServer, environment: Mapping[str, str] | None = None) -> None:
+    def start(self, servers: ForkServers, environment: Mapping[str, str] | None = None) -> None:
+        server = servers.for_device(self._plan.config.device)
         fds = [server.requests.fileno(), self._prepare_output.fileno()]
         fds += [self._claim.listener.fileno()] if self._claim else []
         arguments = self._plan, self._asked, False
@@ -119,11 +122,11 @@ class Job:
             return ExitStatus.of_exit(code, "The launcher's agent", output.decode(errors="replace"))
         return None
 
-    def run(self, server: ForkServer) -> Result:
+    def run(self, servers: ForkServers) -> Result:
         """Starts it and waits, passing stop signals on."""
         passed_on = 0
         with catching_stops(self.caught.append):
-            self.start(server)
+            self.start(servers)
             if self._plan.config.report:
                 # While the server imports torch, this process has time to spare.
                 importlib.import_module("launcher.runs.report.page")
@@ -146,8 +149,9 @@ class Job:
         self._open.close()
 
 
-def check_on_machine(plan: Plan, server: ForkServer, environment: Mapping[str, str] | None = None) -> Plan:
+def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str, str] | None = None) -> Plan:
     """Runs only the checks that need the recipe's class or the devices. Returns the plan as placed on them."""
+    server = servers.for_device(plan.config.device)
     with tempfile.TemporaryFile() as output:
         fds = [server.requests.fileno(), output.fileno()]
         agent = Child(server.requests, _AGENT, (plan, plan.config, True), 2, fds, environment)

@@ -14,23 +14,25 @@ from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.layers import Tree
 from launcher.errors import TrainingError, refusal
 from launcher.launch.cores import threads_per_slot
-from launcher.launch.forkserver.client import ForkServer, warm_server
+from launcher.launch.forkserver.client import ForkServers, warm_servers
 from launcher.launch.job import Job
 from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
+from launcher.launch.simulation import install_simulator
 from launcher.runs.progress import Display, Silent
 
 
 def run_once(plan: Plan, cluster: Cluster) -> Result:
     """As a worker if someone else has launched this process, and else on a fork server of the job's own."""
     if cluster.rank is not None:
+        install_simulator(plan.config.device)
         from launcher.launch.external import run_as_worker
 
         return run_as_worker(plan, cluster)
     slots = plan.config.slots
     threads = {"OMP_NUM_THREADS": str(threads_per_slot(slots) if isinstance(slots, int) else 1)}
-    with closing(Job(plan, Display())) as job, ForkServer(threads) as server:
-        return job.run(server)
+    with closing(Job(plan, Display())) as job, ForkServers(threads) as servers:
+        return job.run(servers)
 
 
 def run_warm(plan: Plan, display: Silent, cluster: Cluster | None = None) -> Result:
@@ -38,7 +40,7 @@ def run_warm(plan: Plan, display: Silent, cluster: Cluster | None = None) -> Res
     if cluster and cluster.rank is not None:
         return run_once(plan, cluster)
     with closing(Job(plan, display)) as job:
-        result = job.run(warm_server())
+        result = job.run(warm_servers())
     if job.caught:
         signal.raise_signal(job.caught[0])
     return result

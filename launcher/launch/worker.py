@@ -19,9 +19,10 @@ import numpy as np
 import torch
 
 from launcher.config.targets import load_target
+from launcher.distributed import accelerator
 from launcher.distributed.context import connect_store, open_context
 from launcher.distributed.heartbeat import Heartbeat, RankStatus
-from launcher.errors import refusal
+from launcher.errors import Refusal, refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
 from launcher.lifetime import STOP_SIGNALS
@@ -39,12 +40,15 @@ STACK_SIGNAL = signal.SIGURG
 def check_recipe(plan: Plan) -> Recipe:
     """The checks that need the recipe's class, or the device."""
     config = plan.config
-    if config.sync_batchnorm and config.device != "cuda":
+    if config.sync_batchnorm and config.device == "cpu":
         why = "PyTorch's synchronised BatchNorm runs on CUDA only, and there is no GPU here."
         raise refusal("sync_batchnorm=true", why, "Use sync_batchnorm=false.")
+    device = accelerator.device_of(config.device)
+    if accelerator.is_gpu(device):
+        accelerator.start_driver()
     recipe = build_recipe(config, plan.given_recipe())
     optimizer_class(config)
-    resolve_amp(config.amp, torch.device(config.device))
+    resolve_amp(config.amp, device)
     return recipe
 
 
@@ -62,7 +66,10 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
 
 
 def count_gpus(channel: Connection, _: Sequence[int]) -> None:
-    channel.send(torch.cuda.device_count())
+    try:
+        channel.send(accelerator.count_gpus())
+    except Refusal:
+        channel.send(0)
 
 
 def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
@@ -78,6 +85,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
         patience = max(config.timeout, config.startup_timeout) * 2 + 60
         with heartbeat.long_timeout():
             heartbeat.status.long_timeout -= 1  # The agent set it, for the time until here.
+            accelerator.take_device(config.device)
             recipe = build_recipe(config, plan.given_recipe())
             context = open_context(config.device, connect_store(patience), heartbeat, patience)
         fields = load_target(plan.task)(recipe, config, context, *plan.arguments)

@@ -4,17 +4,18 @@ Only a process that uses them imports this package, and importing it does not im
 """
 
 import importlib
+import os
 import sys
 from typing import Any
 
 from launcher.errors import refusal
 from launcher.simulated.build import load_library
 
-MEMORY_VARIABLE = "LAUNCHER_SIMULATED_MEMORY_GB"
+_MAX_GPUS = 127  # torch stores a device index in one signed byte
 
 
 class _BeforeTorchCuda:
-    """An import hook. `torch.cuda` looks for the CUDA functions of `torch._C` as it is imported, so they go in first."""
+    """An import hook that adds the CUDA functions to `torch._C` just before `torch.cuda` looks for them."""
 
     def find_spec(self, name: str, *_: Any) -> None:
         if name == "torch.cuda":
@@ -44,3 +45,16 @@ def install() -> None:
     bindings.complete_torch()
     cuda_only_ops.register()
     nccl.register()
+
+
+def count_slots(slots: int | str) -> int:
+    """What `slots` comes to. Each slot gets a GPU, unless CUDA_VISIBLE_DEVICES names the ones that there are."""
+    visible, gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ""), load_library().count_devices()
+    if slots == "auto":
+        return gpus
+    if visible and not visible.startswith("-") and int(slots) > gpus:
+        why = f"Each slot needs a GPU of its own, and CUDA_VISIBLE_DEVICES names {gpus}."
+        raise refusal(f"slots={slots}", why, f"Use slots={gpus}, or unset CUDA_VISIBLE_DEVICES.")
+    if int(slots) > _MAX_GPUS:
+        raise refusal(f"slots={slots}", f"A node has at most {_MAX_GPUS} simulated GPUs.", "Use fewer slots.")
+    return int(slots)

@@ -58,7 +58,7 @@ def watching_syncs(found: Callable[[str], None]) -> Iterator[None]:
 
 
 def _users_line() -> str | None:
-    """The innermost line that the launcher has called into: in the user's own files, or else in an installed library."""
+    """The innermost line of the user's own files. If there is none, the line of the library that was called."""
     in_library, frame = None, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename == __file__:
         frame = frame.f_back

@@ -14,6 +14,8 @@ from launcher.simulated import bindings
 
 _UNSUPPORTED_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _UNSUPPORTED_OPS = {int(getattr(dist.ReduceOp, name)): name for name in ("BAND", "BOR", "BXOR")}
+# NCCL takes the tensors of these as flat memory, while gloo splits them along their first dimension.
+_FLAT_OPS = ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_")
 
 # A backend has to outlive its process group's Python object, or torch would hand it back as a plain gloo backend.
 _backends: list["SimulatedNccl"] = []
@@ -22,7 +24,7 @@ collectives = 0  # how many this process has started
 
 
 class SimulatedNccl(dist.ProcessGroupGloo):
-    """What `init_process_group("nccl")` makes. As NCCL does, it connects at its first use, or when given `device_id`."""
+    """What `init_process_group("nccl")` makes. Like NCCL, it connects at its first use, or when given `device_id`."""
 
     class Options(SimpleNamespace):
         """NCCL's options. Only the timeout has an effect."""
@@ -93,6 +95,8 @@ def _run_collective(op: Any, *values: Any) -> Any:
         _check_as_nccl(op.name().removeprefix("c10d::"), arguments, tensors)
         backend.eager_connect_single_device(tensors[0].device)
     collectives += 1
+    if op.name() in _FLAT_OPS:
+        arguments |= {name: arguments[name].detach().view(-1) for name in ("output_tensor", "input_tensor")}
     arguments["process_group"] = bindings.group_for_host_views(backend).boxed()
     with torch.no_grad():
         result = op(*bindings.map_tensors(torch.ops.simulated.host_view, list(arguments.values())))

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.cores import own_threads, threads_per_slot, usable_cores
-from launcher.launch.forkserver.client import ForkServer
+from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
 from launcher.runs.progress import Silent
@@ -42,11 +42,11 @@ class Entry:
 
 
 class Pool:
-    def __init__(self, server: ForkServer, gpus: int, max_jobs: int | None, fail_fast: bool) -> None:
+    def __init__(self, servers: ForkServers, gpus: int, max_jobs: int | None, fail_fast: bool) -> None:
         visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
         self._free_gpus = (visible or [str(index) for index in range(gpus)])[:gpus]
         self._gpus, self._cores = gpus, usable_cores()
-        self._server, self._max_jobs, self._fail_fast = server, max_jobs or math.inf, fail_fast
+        self._servers, self._max_jobs, self._fail_fast = servers, max_jobs or math.inf, fail_fast
         self._running: dict[Job, Entry] = {}
         self.is_stopping = False
 
@@ -85,7 +85,7 @@ class Pool:
             return
         entry.gpus = [self._free_gpus.pop(0) for _ in range(self._gpus_for(entry))]
         self._running[job] = entry
-        job.start(self._server, {"CUDA_VISIBLE_DEVICES": ",".join(entry.gpus)} if self._gpus else None)
+        job.start(self._servers, {"CUDA_VISIBLE_DEVICES": ",".join(entry.gpus)} if self._gpus else None)
 
     def _poll(self, job: Job, ended: Callable[[Entry], None]) -> None:
         try:

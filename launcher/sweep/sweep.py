@@ -7,7 +7,6 @@ import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,7 +20,7 @@ from launcher.config.schema import Config, Objective, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus, signal_name
-from launcher.launch.forkserver.client import start_shared_server
+from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
 from launcher.launch.start import run_once
@@ -68,7 +67,7 @@ class Sweep:
     def __init__(self, request: Request, check_only: bool, stack: ExitStack) -> None:
         self._request, self._check_only = request, check_only
         self._hydra, self._display = HydraSweep(request), Display()
-        self._server = cache(lambda: stack.enter_context(start_shared_server()))
+        self._servers = stack.enter_context(shared_servers())
         self._cells: list[Cell] = []
         self._problems: list[Problem] = []
         self._caught: list[int] = []
@@ -176,13 +175,15 @@ class Sweep:
             cell.take(summary)
             return None
         if self._hydra.uses_pool:
-            self._server()  # It imports torch while the other cells are composed.
+            # The server imports torch while the other cells are composed. `_place` reports a refusal.
+            with suppress(Refusal):
+                self._servers.for_device(plan.config.device)
         return Entry(cell, plan)
 
     def _place(self, entry: Entry) -> bool:
         """Whether the cell passes the checks that need its recipe's class or the devices."""
         try:
-            entry.plan = check_on_machine(entry.plan, self._server())
+            entry.plan = check_on_machine(entry.plan, self._servers)
         except (Refusal, TrainingError) as error:
             self._reject(entry.cell, error)
             return False
@@ -197,8 +198,8 @@ class Sweep:
 
     def _run_here(self, entries: list[Entry], max_jobs: int | None, fail_fast: bool) -> None:
         on_gpus = any(entry.plan.config.device == "cuda" for entry in entries)
-        server = self._server()
-        pool = Pool(server, server.call("launcher.launch.worker:count_gpus") if on_gpus else 0, max_jobs, fail_fast)
+        gpus = self._servers.for_device("cuda").call("launcher.launch.worker:count_gpus") if on_gpus else 0
+        pool = Pool(self._servers, gpus, max_jobs, fail_fast)
 
         def receive(number: int) -> None:
             if not self._caught:

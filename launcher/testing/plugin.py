@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Generator
 from functools import cache
 from pathlib import Path
@@ -10,21 +11,57 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from launcher.launch.simulation import needs_simulator
+
 if TYPE_CHECKING:
     from launcher.config.schema import Config
     from launcher.launch.monitor import Result
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    text = "fail a test marked slots(n) that cannot have n GPUs, rather than run it on CPU slots"
-    parser.getgroup("amp-launcher").addoption("--require-gpus", action="store_true", help=text)
+    group = parser.getgroup("amp-launcher")
+    text = "fail a test marked slots(n) that cannot have n real GPUs, rather than run it on CPU slots"
+    group.addoption("--require-gpus", action="store_true", help=text)
+    text = "use simulated GPUs where real ones are missing: for slots(n), for device=cuda, and in the tests themselves"
+    group.addoption("--simulate-gpus", action="store_true", help=text)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Sets up the simulated GPUs before a conftest.py imports torch."""
+    if not early_config.known_args_namespace.simulate_gpus or _why_not_simulated():
+        return
+    from launcher.errors import Refusal
+    from launcher.simulated import install
+    from launcher.simulated.build import build_library
+
+    try:
+        # Another plugin may have imported torch. Jobs can still have simulated GPUs then, and the header says so.
+        if "torch" in sys.modules:
+            build_library()
+        else:
+            install()
+    except Refusal as error:
+        raise pytest.UsageError(f"--simulate-gpus: {error}") from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slots(n): launch on n GPUs if there are that many, and else on n CPU slots")
 
 
+def pytest_report_header(config: pytest.Config) -> str | None:
+    if not config.getoption("simulate_gpus"):
+        return None
+    if reason := _why_not_simulated():
+        return f"GPUs: not simulated. {reason}"
+    if needs_simulator("cuda"):
+        return "GPUs: simulated"
+    return "GPUs: simulated for jobs, but not in the tests themselves, because another plugin imported torch first"
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.config.getoption("simulate_gpus") and not _why_not_simulated():
+        item.user_properties.append(("gpus", "simulated"))
     if (slots := _marked_slots(item)) is not None:
         item.user_properties.append(("device", _device_for(slots, item.config)))
 
@@ -67,6 +104,8 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
             config = compose(asked).config
             recipe = None if packed is None else settings.get("recipe") if job is None else job
         config = _placed(replace(config, slots=marked or config.slots), marked is not None, request.config)
+        if config.device == "simulated" and ("device", "simulated") not in request.node.user_properties:
+            request.node.user_properties.append(("device", "simulated"))
         return run_basic_test(config, config.run_dir or tmp_path / f"run-{next(numbers)}", recipe=recipe)
 
     return run
@@ -75,9 +114,10 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
 def _placed(config: Config, is_marked: bool, options: pytest.Config) -> Config:
     from dataclasses import replace
 
-    chooses = config.device == "auto" and isinstance(config.slots, int)
-    if chooses and (is_marked or options.getoption("require_gpus")):
-        return replace(config, device=_device_for(int(config.slots or 1), options))
+    asks_for_gpus = config.device == "cuda" and options.getoption("simulate_gpus")
+    chooses = config.device == "auto" and (is_marked or options.getoption("require_gpus"))
+    if isinstance(config.slots, int) and (asks_for_gpus or chooses):
+        return replace(config, device=_device_for(config.slots, options))
     return config
 
 
@@ -92,13 +132,28 @@ def _marked_slots(item: pytest.Item) -> int | None:
 
 
 def _device_for(slots: int, options: pytest.Config) -> str:
-    if _gpus() < slots and options.getoption("require_gpus"):
-        pytest.fail(f"--require-gpus: this test needs {slots} GPUs, and {_gpus()} can be seen.", pytrace=False)
-    return "cuda" if _gpus() >= slots else "cpu"
+    if _real_gpus() >= slots:
+        return "cuda"
+    shortage = f"this test needs {slots} GPUs, and {_real_gpus()} can be seen."
+    if options.getoption("require_gpus"):
+        pytest.fail(f"--require-gpus: {shortage}", pytrace=False)
+    if not options.getoption("simulate_gpus"):
+        return "cpu"
+    if reason := _why_not_simulated():
+        pytest.skip(f"--simulate-gpus: {shortage} {reason}")
+    return "simulated"
 
 
 @cache
-def _gpus() -> int:
-    from launcher.launch.forkserver.client import warm_server
+def _why_not_simulated() -> str | None:
+    from launcher.simulated.build import unsuitable_torch
 
-    return warm_server().call("launcher.launch.worker:count_gpus")
+    error = unsuitable_torch()
+    return None if error is None else f"{error.problems[0].why} {error.problems[0].fix}"
+
+
+@cache
+def _real_gpus() -> int:
+    from launcher.launch.forkserver.client import warm_servers
+
+    return warm_servers().for_device("auto").call("launcher.launch.worker:count_gpus")

@@ -14,7 +14,7 @@ from launcher.cli.main import main
 from launcher.compare import Evaluator, Mismatch, ModelComparer, get_default_comparer
 from launcher.compare.drift import Drift
 from launcher.compare.tolerance import Difference, ToleranceCheck
-from launcher.launch.forkserver.client import warm_server
+from launcher.launch.forkserver.client import warm_servers
 from launcher.testing import load_config
 from tests.toys import Net, Points, Toy, target
 
@@ -171,7 +171,7 @@ def compare(monkeypatch, capsys):
     """The command in this process, on the suite's warm server."""
     from contextlib import nullcontext
 
-    monkeypatch.setattr(compare_command, "start_shared_server", lambda: nullcontext(warm_server()))
+    monkeypatch.setattr(compare_command, "shared_servers", lambda: nullcontext(warm_servers()))
     return lambda *words: (main(["compare", *words]), "".join(capsys.readouterr()))
 
 

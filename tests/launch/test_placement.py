@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from launcher import Refusal
-from launcher.distributed.context import choose_device
+from launcher.distributed.accelerator import choose_device
 from launcher.launch.cores import usable_cores
-from launcher.launch.elastic.agent import place
+from launcher.launch.forkserver import client
+from launcher.launch.placement import place
 from launcher.testing import load_config
 from tests.toys import Net, Toy, column, free_port, records, summary, target, until
 
@@ -53,6 +54,7 @@ def test_a_cgroup_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
 
 def test_slots_go_by_the_gpus_that_torch_can_see(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_simulated", False, raising=False)
     assert choose_device("auto", "auto") == ("cuda", 2) and choose_device("cpu", 3) == ("cpu", 3)
     with pytest.raises(Refusal, match="Use slots=2, or device=cpu"):
         choose_device("auto", 3)
@@ -62,6 +64,7 @@ def test_slots_go_by_the_gpus_that_torch_can_see(monkeypatch):
 
 @pytest.mark.parametrize("setting", ["device=cuda", "slots=auto", "sync_batchnorm=true drop_last=true"])
 def test_without_a_gpu_nothing_falls_back(run, monkeypatch, setting):
+    monkeypatch.setattr(client, "needs_simulator", lambda _: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(Refusal, match="GPU"):
         run(Toy(), "device=auto", *setting.split())

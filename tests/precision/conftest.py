@@ -4,10 +4,8 @@ import torch
 from launcher.config.amp import AMPConfig
 from launcher.precision.levels import Precision
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpus(1))])
 def device(request):
     return torch.device(request.param)
 

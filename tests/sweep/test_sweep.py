@@ -13,7 +13,7 @@ import pytest
 
 from launcher.cli.main import main
 from launcher.config.schema import Config, Objective
-from launcher.launch.forkserver.client import warm_server
+from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.plan import Plan
 from launcher.sweep import pool, sweep
 from launcher.sweep.results import Cell, write_results
@@ -41,7 +41,7 @@ class Meeting(Net):
 @pytest.fixture
 def run_sweep(monkeypatch, capsys):
     """The command in this process, on the suite's warm server."""
-    monkeypatch.setattr(sweep, "start_shared_server", lambda: nullcontext(warm_server()))
+    monkeypatch.setattr(sweep, "shared_servers", lambda: nullcontext(warm_servers()))
 
     def run_sweep(*words):
         code = main(["-m", *words])

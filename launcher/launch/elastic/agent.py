@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
@@ -21,10 +20,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
-from launcher.config.rules import check_rules
 from launcher.config.schema import Config
-from launcher.distributed.accelerator import choose_device
-from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.elastic.nodes import Nodes, remove_proof
 from launcher.launch.elastic.rendezvous import Rendezvous
@@ -32,21 +28,9 @@ from launcher.launch.elastic.supervisor import Supervisor
 from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
+from launcher.launch.placement import place
 from launcher.launch.plan import Plan
-from launcher.precision.levels import choose_dtype
 from launcher.runs.folder import add_event
-
-
-def place(config: Config) -> Config:
-    """The config with its device, slots and dtype as they come out on this machine."""
-    # A script places its workers as it likes, and may put several on one GPU or use none.
-    free = config.script and config.slots != "auto" and config.device == "auto"
-    device, slots = choose_device(config.device, 1 if free else config.slots or 1)
-    amp = choose_dtype(config.amp, torch.device(device))
-    placed = replace(config, device=device, slots=config.slots if free else slots, amp=amp)
-    if config.slots == "auto" and (problems := check_rules(placed)):
-        raise Refusal(*problems)
-    return placed
 
 
 class Launcher:

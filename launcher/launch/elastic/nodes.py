@@ -22,7 +22,10 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.runs.folder import write_text
 
 _PING_SECONDS = 0.5
+# A node is lost if it is silent for this long after a worker has failed,
 _SILENT_SECONDS = 3.0
+# or for this long while the workers make no progress. NCCL may never report a lost node.
+LOST_SECONDS = 10.0
 _PROOF = ".shared"
 
 
@@ -104,7 +107,7 @@ class Nodes:
         def watch() -> None:
             # Counting rounds, not reading the clock, keeps a suspended job from looking like a lost one.
             missed, last = 0, self._heard
-            while missed < self._config.timeout + 2 * _SILENT_SECONDS:
+            while missed < min(self._config.timeout, LOST_SECONDS) + 2 * _SILENT_SECONDS:
                 time.sleep(1)
                 missed, last = (missed + 1 if self._heard == last else 0), self._heard
             lost()
@@ -156,13 +159,17 @@ class Nodes:
         known = self.is_host and self.store.check(["host_address"])
         return network.address_towards(self.store.get("host_address").decode() if known else self._ip)
 
+    def pings(self, names: list[str]) -> dict[str, int]:
+        """How many signs of life each of the nodes has given."""
+        return {name: self.store.add(f"alive/{name}", 0) for name in names}
+
     def silent(self, names: list[str]) -> list[str]:
         """Those of the nodes that give no sign of life for a few seconds."""
-        before = {name: self.store.add(f"alive/{name}", 0) for name in names}
+        before = self.pings(names)
         deadline = time.monotonic() + _SILENT_SECONDS
         while before and time.monotonic() < deadline:
             time.sleep(0.1)
-            before = {name: count for name, count in before.items() if self.store.add(f"alive/{name}", 0) == count}
+            before = {name: count for name, count in self.pings(list(before)).items() if count == before[name]}
         return list(before)
 
 

@@ -80,6 +80,9 @@ class Rendezvous(RendezvousHandler):
     def newcomers(self) -> int:
         return self._elastic.num_nodes_waiting() if self._elastic else 0
 
+    def pings(self) -> dict[str, int]:
+        return self._nodes.pings(self._names) if self._nodes else {}
+
     def silent_nodes(self) -> list[str]:
         return self._nodes.silent(self._names) if self._nodes else []
 

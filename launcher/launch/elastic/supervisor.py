@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from launcher.config.schema import Config
+from launcher.launch.elastic.nodes import LOST_SECONDS
 from launcher.launch.elastic.rendezvous import Rendezvous
 from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
@@ -12,6 +13,7 @@ from launcher.launch.exit_status import ExitStatus
 _LISTEN_SECONDS = 0.2
 # How long the cause of a lost connection, or another node's word on a hang, is waited for.
 _WORD_SECONDS = 2.0
+_PING_CHECK_SECONDS = 1.0
 
 
 class Supervisor:
@@ -23,6 +25,9 @@ class Supervisor:
         self._progress: tuple[int, int] = (0, 0)
         self._busy_told = 0
         self._quiet, self._clock = 0.0, time.monotonic()
+        self._pings: dict[str, int] = {}
+        self._silent_for: dict[str, float] = {}
+        self._beats_at_pings, self._seconds_since_pings = 0, 0.0
 
     def ask_to_stop(self, number: int, others_go_on: bool) -> None:
         if self._stopping is None:
@@ -45,7 +50,10 @@ class Supervisor:
             return reported
         if newcomers or (self._stopping is None and workers.stop_signal):
             self.ask_to_stop(workers.stop_signal or signal.SIGTERM, others_go_on=not workers.stop_signal)
-        ending = self._stopped() or self._fault() or self._finished() or self._hang()
+        # A long gap between two polls means that the whole job was suspended, so it counts as one second.
+        elapsed, self._clock = min(time.monotonic() - self._clock, 1.0), time.monotonic()
+        ending = self._stopped() or self._fault() or self._finished() or self._silent_node(elapsed)
+        ending = ending or self._hang(elapsed)
         return ending and rendezvous.report(ending)
 
     def _stopped(self) -> ExitStatus | None:
@@ -65,7 +73,8 @@ class Supervisor:
             return None
         if fault.cause == "peer":
             return self._better_account() or replace(fault, cause="error")
-        return fault
+        # NCCL's watchdog aborts a healthy worker when it loses a node.
+        return (fault.cause == "error" and self._lost_node()) or fault
 
     def _finished(self) -> ExitStatus | None:
         outcome = self._workers.outcome()
@@ -76,10 +85,24 @@ class Supervisor:
         self._done = True
         return self._lost_node()
 
-    def _hang(self) -> ExitStatus | None:
+    def _silent_node(self, elapsed: float) -> ExitStatus | None:
+        """A node that has given no sign of life for `LOST_SECONDS`, in which this node's workers made no progress."""
+        self._seconds_since_pings += elapsed
+        if self._rendezvous.size == 1 or self._seconds_since_pings < _PING_CHECK_SECONDS:
+            return None
+        waited, self._seconds_since_pings = self._seconds_since_pings, 0.0
+        pings, stalled = self._rendezvous.pings(), self._workers.beats == self._beats_at_pings
+        self._silent_for = {
+            name: self._silent_for.get(name, 0.0) + waited
+            for name, count in pings.items()
+            if stalled and count == self._pings.get(name)
+        }
+        self._pings, self._beats_at_pings = pings, self._workers.beats
+        return _lost([name for name, seconds in self._silent_for.items() if seconds >= LOST_SECONDS])
+
+    def _hang(self, elapsed: float) -> ExitStatus | None:
         workers, config = self._workers, self._config
-        # A gap of minutes between two looks means that the whole job was suspended.
-        self._quiet, self._clock = self._quiet + min(time.monotonic() - self._clock, 1.0), time.monotonic()
+        self._quiet += elapsed
         # A node that is compiling, say, tells those that wait for it.
         busy = workers.beats != self._progress[0] or (
             workers.is_patient and bool(workers.behind()) and not workers.frozen()
@@ -121,6 +144,9 @@ class Supervisor:
         return self._lost_node()
 
     def _lost_node(self) -> ExitStatus | None:
-        silent = self._rendezvous.silent_nodes()
-        error = f"Lost the node {', '.join(silent)}: it has died, or the network to it is down."
-        return ExitStatus.failure("node", error) if silent else None
+        return _lost(self._rendezvous.silent_nodes())
+
+
+def _lost(nodes: list[str]) -> ExitStatus | None:
+    error = f"Lost the node {', '.join(nodes)}: it has died, or the network to it is down."
+    return ExitStatus.failure("node", error) if nodes else None

@@ -17,6 +17,7 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
 from launcher.launch.plan import Plan
 from launcher.launch.worker import STACK_SIGNAL
+from launcher.lifetime import signal_main_thread
 from launcher.runs.folder import log_path, writing
 from launcher.runs.follow import START_MARK, last_lines
 
@@ -116,7 +117,8 @@ class NodeWorkers:
         for other, child in self.children.items():
             if other != rank:
                 child.kill()
-        self.children[rank].signal(STACK_SIGNAL)
+        if pid := self.children[rank].pid:
+            signal_main_thread(pid, STACK_SIGNAL)
         self.children[rank].signal(signal.SIGCONT)
         text = ""
         for _ in range(20):

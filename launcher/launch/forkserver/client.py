@@ -15,6 +15,7 @@ from typing import Any
 
 from launcher.errors import TrainingError
 from launcher.launch.forkserver.server import NUMBER
+from launcher.launch.simulation import build_simulator, needs_simulator
 from launcher.lifetime import holding_stops
 
 _SERVE = (
@@ -110,10 +111,10 @@ class Child:
 class ForkServer:
     """It imports in the background; children can be asked for at once. `defaults` give way to the environment."""
 
-    def __init__(self, defaults: Mapping[str, str]) -> None:
+    def __init__(self, defaults: Mapping[str, str], simulated: bool) -> None:
         self.requests, theirs = socket.socketpair()
         in_side_thread = threading.current_thread() is not threading.main_thread()
-        settings = json.dumps([[str(entry) for entry in sys.path], theirs.fileno(), in_side_thread])
+        settings = json.dumps([[str(entry) for entry in sys.path], theirs.fileno(), in_side_thread, simulated])
         with theirs, holding_stops():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, settings],
@@ -146,27 +147,51 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
 
-    def __enter__(self) -> "ForkServer":
+
+class ForkServers:
+    """The servers that jobs start from, each started when it is first needed.
+
+    Simulated GPUs are set up before torch is imported, so jobs that use them have a server of their own.
+    """
+
+    def __init__(self, defaults: Mapping[str, str]) -> None:
+        self._defaults = defaults
+        self._started: dict[bool, ForkServer] = {}
+        self._lock = threading.Lock()
+
+    def for_device(self, device: str) -> ForkServer:
+        simulated = needs_simulator(device)
+        with self._lock:
+            if simulated not in self._started or not self._started[simulated].is_alive:
+                build_simulator(device)
+                self._started[simulated] = ForkServer(self._defaults, simulated)
+            return self._started[simulated]
+
+    def close(self) -> None:
+        while self._started:
+            self._started.popitem()[1].close()
+
+    def __enter__(self) -> "ForkServers":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def start_shared_server() -> ForkServer:
-    """A server for jobs that run side by side, whose idle threads must not spin on each other's cores."""
-    return ForkServer({"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"})
+def shared_servers() -> ForkServers:
+    """Servers for jobs that run side by side. Their idle threads sleep, so that they leave the cores to other jobs."""
+    return ForkServers({"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"})
 
 
-_warm: dict[Any, ForkServer] = {}
+_warm: dict[Any, ForkServers] = {}
 _warm_lock = threading.Lock()
 
 
-def warm_server() -> ForkServer:
-    """The server that this process keeps for launches from Python, so that only the first one waits for torch."""
+def warm_servers() -> ForkServers:
+    """The servers that this process keeps for launches from Python, so that only the first launch waits for torch."""
     key = (os.getpid(), *sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_IMPORT)))
     with _warm_lock:
-        if key not in _warm or not _warm[key].is_alive:
-            _warm[key] = start_shared_server()
+        if key not in _warm:
+            _warm[key] = shared_servers()
             atexit.register(_warm[key].close)
         return _warm[key]

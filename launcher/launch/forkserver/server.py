@@ -26,12 +26,14 @@ _MAX_FDS = 16
 _PRELOADED = ("torch", "torch._dynamo", "launcher.launch.elastic.agent", "launcher.launch.worker")
 
 
-def serve(fd: int, parent_outlives_its_thread: bool) -> NoReturn:
+def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoReturn:
     # While importing, nothing watches the socket.
     die_with_parent(not parent_outlives_its_thread)
     # Should an import ask whether there is a GPU, this has it answered without starting CUDA, which a fork would break.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     gc.disable()
+    if simulated:
+        importlib.import_module("launcher.simulated").install()
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("launcher.precision.levels").warm()
