@@ -88,7 +88,7 @@ def start_driver() -> None:
 def _driver_refusal(error: object) -> Refusal:
     said = str(error).removeprefix("CUDA initialization: ").partition(". ")[0].partition("\n")[0].rstrip(".")
     why = f"torch {torch.__version__} cannot use the GPU: {said}."
-    fix = "Update the GPU driver, or install a build of torch for the CUDA version that nvidia-smi shows, or use device=cpu."
+    fix = "Update the driver, install torch for the CUDA version that nvidia-smi shows, or use device=cpu."
     return refusal("the GPU driver", why, fix)
 
 

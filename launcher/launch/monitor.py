@@ -152,7 +152,11 @@ class RunMonitor:
             f"{count(summary['steps'], 'step')} ({count(summary['batches'], 'batch')}, {summary['skipped']} skipped)"
         )
         if ending.status == "completed":
-            line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s.")
+            clock = " on the CPU, with simulated GPUs" if self.config.device == "simulated" else ""
+            line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s{clock}.")
+        if calls := summary.get("device_calls"):
+            counts = (count(calls["launches"], "launch"), count(calls["syncs"], "host sync"))
+            line(f"Per step on a simulated GPU: {', '.join(counts)}, {count(calls['collectives'], 'collective')}.")
         if ending.status == "stopped":
             saved = next(iter(list_checkpoints(self.folder / files.CHECKPOINTS)), None)
             state = "" if script else f" Step {saved} is saved." if saved else " Nothing is saved yet."

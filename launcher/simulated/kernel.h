@@ -109,6 +109,8 @@ class Kernel : public c10::OperatorKernel {
       const auto& argument = schema.arguments()[place];
       map_tensors(values[place], [&](const at::Tensor& tensor) {
         if (tensor.device() == *device || (tensor.is_cpu() && may_be_on_host(argument, tensor))) return tensor;
+        TORCH_CHECK(!takes_indices_ || place != 0,
+                    "indices should be either on cpu or on the same device as the indexed tensor (", tensor.device(), ")");
         TORCH_CHECK(!is_pointwise_, "Expected all tensors to be on the same device, but found at least two devices, ",
                     *device, " and ", tensor.device(), "!");
         c10::impl::common_device_check_failure(*device, tensor, ("wrapper_CUDA_" + name_).c_str(),

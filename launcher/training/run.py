@@ -49,10 +49,15 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine)]
         callbacks += [Profiler(stack)] if config.profile else []
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), checkpointing]
+        counter = None
+        if config.device == "simulated":
+            from launcher.training.callbacks.device_calls import DeviceCallCounter
+
+            callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
 
         ending = _finish(recipe, engine, progress, checkpointing)
-        return _summary(config, engine, data, progress) | ending
+        return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
 
 
 def _build(

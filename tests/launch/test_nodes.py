@@ -132,3 +132,24 @@ def test_a_cut_link_ends_in_a_clear_error_on_both_hosts(cli, two_hosts):
     (first, host), (second, guest) = map(cli.finish, nodes)
     assert (first, second) == (1, 1) and not cli.leftovers()
     assert "the network to it is down" in host and "Lost the connection to the rendezvous at 10.77.0.1:29400" in guest
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+@pytest.mark.parametrize("survivor", ["never hears of it", "is aborted"])
+def test_a_node_that_is_lost_under_nccl_is_named_and_the_job_shrinks(cli, survivor):
+    place = ("nodes=1..2", f"rendezvous=127.0.0.1:{free_port()}", "slots=1", "checkpoint.every=5", "device=simulated")
+    words = (target("Net"), *JOB, *place, "recipe.pause=0.02", "max_length.steps=100000", "run_dir=run")
+    host = cli.start(*words)
+    until(Path("run/config.yaml").exists)
+    guest = cli.start(*words)
+    until(lambda: starts()[-1:] == [2])
+    step = len(records("run"))
+    until(lambda: len(records("run")) > step + 6)
+    guest.kill()
+    if survivor == "is aborted":
+        next(each for each in cli.processes() if each.name() == "rank-0").send_signal(signal.SIGABRT)
+    until(lambda: starts()[-1] == 1)
+    host.terminate()
+    code, output = cli.finish(host)
+    assert code == 143 and "Lost the node" in output and "SIGABRT" not in output and summary("run")["restarts"] == 0

@@ -115,3 +115,29 @@ def test_without_an_agent_a_rank_that_hangs_names_itself(cli):
     until(lambda: len(records("run")) == 2)
     (first, _), (second, output) = map(cli.finish, tasks)
     assert (first, second) == (1, 1) and "Rank 1 is behind" in output and "in misbehave" in output
+
+
+def start_gpu_tasks(cli, gpus, *words):
+    """As `srun --gpus-per-task=1` starts them: each task sees only the GPU that `gpus` gives it."""
+    job = {"SLURM_JOB_ID": "9", "SLURM_STEP_ID": "0", "SLURM_NTASKS_PER_NODE": "2", "MASTER_PORT": str(free_port())}
+    tasks = [
+        {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "CUDA_VISIBLE_DEVICES": gpu}
+        for rank, gpu in zip("01", gpus, strict=True)
+    ]
+    return [cli.start(target("Net"), *JOB, "device=simulated", "run_dir=run", *words, env=job | task) for task in tasks]
+
+
+@pytest.mark.simulated
+def test_slurms_tasks_with_one_gpu_each_train_and_all_end_when_one_raises(cli):
+    # Rank 0 is left in a collective, which the simulated NCCL would not give up for hours.
+    tasks = start_gpu_tasks(cli, "45", "recipe.fault=raise", "recipe.at_call=4")
+    (first, waiting), (second, failing) = (cli.finish(task, 90) for task in tasks)
+    assert (first, second) == (1, 1) and "KeyError: 'planted'" in failing and "another rank has failed" in waiting
+    assert len(records("run")) == 3 and summary("run")["error"].startswith("Rank 1 failed")
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_two_tasks_that_see_the_same_single_gpu_are_refused(cli):
+    for code, output in map(cli.finish, start_gpu_tasks(cli, "44")):
+        assert code == 2 and "ranks 0 and 1 on one GPU" in output and "--gpus-per-task=1" in output
