@@ -28,7 +28,7 @@ class Team:
 
 def context_of(team: Team | Context) -> Context:
     """The launcher's own object behind a `Team`."""
-    return team._context if isinstance(team, Team) else team
+    return team._context if isinstance(team, Team) else team  # noqa: SLF001
 
 
 @contextmanager

@@ -158,6 +158,6 @@ def log_failure(ending: ExitStatus) -> None:
 def _tidy_up() -> None:
     """The part of an interpreter's end that a recipe can notice: its files are closed, and its exit handlers run."""
     gc.collect()
-    atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # noqa: SLF001
     sys.stdout.flush()
     sys.stderr.flush()

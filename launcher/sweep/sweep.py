@@ -1,11 +1,12 @@
 """A sweep: checking its cells, giving each a folder, running what is not finished, and ranking the results."""
 
 import importlib
+import io
 import math
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -218,7 +219,7 @@ class Sweep:
         errors: list[Any]
         try:
             returns = launcher.launch(jobs, self._ended)
-            errors = [each._return_value if each.status == JobStatus.FAILED else None for each in returns]
+            errors = [_error_of(each) for each in returns]
         except Exception as error:
             # The plugin gives up on all when one job is lost. The others' folders still tell how they did.
             errors = [error] * len(entries)
@@ -253,6 +254,16 @@ class Sweep:
 
     def _write_results(self) -> None:
         write_results(self._folder, self._cells, self._goal)
+
+
+def _error_of(job: JobReturn) -> Exception | None:
+    try:
+        # Hydra raises a failed job's error here, and prints a line about it.
+        with redirect_stderr(io.StringIO()):
+            _ = job.return_value
+    except Exception as error:
+        return error
+    return None
 
 
 def _has_same_length(config: Config) -> bool:

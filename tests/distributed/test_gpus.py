@@ -19,7 +19,7 @@ class TakesAGpuEarly(Toy):
         self.offset = torch.zeros(1).cuda()
 
     def build_model(self):
-        self.connected = dist.group.WORLD._get_backend(torch.device("cuda"))._is_initialized()
+        self.connected = dist.group.WORLD._get_backend(torch.device("cuda"))._is_initialized()  # noqa: SLF001
         return super().build_model()
 
     def loss(self, model, batch):
@@ -42,7 +42,7 @@ class BusyGpu(Toy):
     def loss(self, model, batch):
         self.calls += 1
         if rank() == 1 and self.calls > 1:
-            torch.cuda._sleep(self.cycles)
+            torch.cuda._sleep(self.cycles)  # noqa: SLF001
         return super().loss(model, batch)
 
 

@@ -134,7 +134,7 @@ def test_events_and_streams_follow_a_busy_device():
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with torch.cuda.stream(side := torch.cuda.Stream()):
         start.record()
-        torch.cuda._sleep(10**8)
+        torch.cuda._sleep(10**8)  # noqa: SLF001
         end.record()
         assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
     torch.cuda.current_stream().wait_stream(side)

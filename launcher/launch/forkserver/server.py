@@ -38,7 +38,7 @@ def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoRetur
         importlib.import_module(name)
     importlib.import_module("launcher.precision.levels").warm()
     # At its exit, each child would otherwise spend a twentieth of a second on unregistering torch's own operators.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
         finalizer.atexit = False
     # A collection in a child would write to every object's header, and so copy every page.
     gc.freeze()
