@@ -1,6 +1,7 @@
 """Saving and loading checkpoints. Training waits only for a copy in memory, which a thread on each rank then writes."""
 
 import json
+import re
 import shutil
 import threading
 import time
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 from launcher.checkpoint.serialization import Tensors, encode, read_state, write_tensors
 from launcher.checkpoint.staging import Staging
+from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.runs import checkpoints
@@ -23,6 +25,8 @@ _POLL_SECONDS = 0.002
 # A smaller model is saved without overlap. Writing it is quick, and in the background the write would lag many steps
 # behind, so a crash could lose it.
 _TINY_BYTES = 1 << 16
+# The engine copies these large parts into place itself. Reading them onto the GPU would hold them there twice.
+_READ_ON_CPU = re.compile(r"\.optimizers\.|\.learners\.[^.]*\.(ema\[|loose_weights\.)")
 
 Files = dict[str, tuple[Tensors, dict[str, str]]]
 
@@ -68,10 +72,11 @@ class Checkpoints:
         if path is None:
             return None
         manifest = read_json(path / checkpoints.MANIFEST)
-        ranks = [read_state(path / _state_name(rank)) for rank in range(manifest["world_size"])]
-        own = ranks[self._context.rank if len(ranks) == self._context.size else 0]
+        context, size = self._context, manifest["world_size"]
+        own = context.rank if size == context.size else 0
+        ranks = [read_state(path / _state_name(r), context.device if r in (0, own) else "cpu") for r in range(size)]
         self.latest_step = manifest["step"]
-        return LoadedCheckpoint(path, load_file(path / MODEL) | ranks[0]["model"], ranks, own)
+        return LoadedCheckpoint(path, load_file(path / MODEL) | ranks[0]["model"], ranks, ranks[own])
 
     def reserve(self, state: RankState) -> None:
         """Prepares the memory for saving a state of this size, so that the first save stalls less."""
@@ -80,7 +85,7 @@ class Checkpoints:
 
     def _files(self, state: RankState) -> Files:
         """The files that this rank writes. Their tensors are not copied yet."""
-        files = {_state_name(self._context.rank): encode(state.nested)}
+        files = {_state_name(self._context.rank): encode(state.nested, _READ_ON_CPU)}
         return files if self._context.rank else files | {MODEL: (state.weights, {"format": "pt"})}
 
     def save(
@@ -101,6 +106,8 @@ class Checkpoints:
             return
         self.wait()
         state = get_state()
+        # A `state_dict` may hold the target of a non-blocking copy, or a tensor that another stream is still writing.
+        accelerator.synchronize(context.device)
         files = self._files(state)
         copies = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
         partial = context.run_on_rank_0(lambda: self._begin(step))

@@ -1,10 +1,11 @@
 """Nested state as one safetensors file. The tensors are numbered, and JSON in the metadata gives the nesting.
 
-Nothing is pickled, so opening a checkpoint cannot run code.
+The metadata also lists the tensors that were on a GPU. Nothing is pickled, so opening a checkpoint cannot run code.
 """
 
 import collections
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,13 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
 
 
-def encode(state: Any) -> tuple[Tensors, dict[str, str]]:
-    """The tensors in `state`, not yet copied, and the metadata from which `read_state` rebuilds it."""
+def encode(state: Any, read_on_cpu: re.Pattern[str] | None = None) -> tuple[Tensors, dict[str, str]]:
+    """The tensors in `state`, not yet copied, and the metadata from which `read_state` rebuilds it.
+
+    A tensor whose path, such as ".a.b[0]", starts with `read_on_cpu` is not marked as coming from a GPU.
+    """
     tensors: Tensors = {}
+    on_gpu: list[str] = []
 
     def walk(value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUM":
@@ -40,6 +45,8 @@ def encode(state: Any) -> tuple[Tensors, dict[str, str]]:
                 return {"complex": walk(torch.view_as_real(value.resolve_conj()), path)}
             name = str(len(tensors))
             tensors[name] = value.detach()
+            if value.device.type != "cpu" and not (read_on_cpu and read_on_cpu.match(path)):
+                on_gpu.append(name)
             return {"tensor": name}
         if isinstance(value, Path | torch.dtype):
             return {"path" if isinstance(value, Path) else "dtype": str(value)}
@@ -57,11 +64,14 @@ def encode(state: Any) -> tuple[Tensors, dict[str, str]]:
             "  Make state_dict() return only tensors, arrays, numbers, strings, and lists and dicts of them."
         )
 
-    return tensors, {"tree": json.dumps(walk(state, ""))}
+    tree = json.dumps(walk(state, ""))
+    return tensors, {"tree": tree} | ({"on_gpu": json.dumps(on_gpu)} if on_gpu else {})
 
 
-def read_state(path: Path) -> Any:
+def read_state(path: Path, device: torch.device | str = "cpu") -> Any:
+    """The saved state. Tensors that were on a GPU are put on `device`, and the others on the CPU."""
     with safe_open(path, "pt") as file:
+        on_gpu = set(json.loads(file.metadata().get("on_gpu", "[]")))
 
         def build(node: Any) -> Any:
             if not isinstance(node, dict):
@@ -71,7 +81,7 @@ def read_state(path: Path) -> Any:
             match tag:
                 case "tensor":
                     # Copy it, because safetensors maps the file, and old checkpoints are deleted.
-                    return file.get_tensor(body).clone()
+                    return file.get_tensor(body).to(device if body in on_gpu else "cpu", copy=True)
                 case "bytes":
                     return body.numpy().tobytes()
                 case "array":

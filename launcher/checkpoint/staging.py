@@ -27,7 +27,7 @@ class Staging:
         self._touching.start()
 
     def copy(self, tensors: Tensors) -> Tensors:
-        """Contiguous copies, valid until the next call."""
+        """Contiguous copies, valid until the next call. Each copy from a GPU blocks, so it is complete on return."""
         memory, copies, offset = self._memory_for(tensors), {}, 0
         for name, tensor in tensors.items():
             if tensor.numel():

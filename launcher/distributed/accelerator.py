@@ -144,6 +144,12 @@ def record_event(device: torch.device) -> torch.Event:
     return event
 
 
+def synchronize(device: torch.device) -> None:
+    """Waits until the GPU has finished the work of all its streams."""
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
+
+
 def empty_cache(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.empty_cache()
