@@ -38,6 +38,7 @@ def _trace(config: Config) -> None:
     from launcher.launch.placement import place
     from launcher.launch.worker import check_recipe
     from launcher.training.build import build_engine
+    from launcher.training.overflow.replays import trace_ops
 
     # One slot's micro-batch is run, however many slots the job has.
     placed = place(replace(config, slots=1))
@@ -49,4 +50,4 @@ def _trace(config: Config) -> None:
     for name in engine.phases:
         which = f", phase {name}" if len(engine.phases) > 1 else ""
         print(f"One micro-batch on {config.device}, {engine.dtype_name} at {config.amp.level}{which}:")
-        print_trace(engine.trace_ops(name, micro))
+        print_trace(trace_ops(engine, name, micro))

@@ -118,7 +118,7 @@ class Probe:
             return False
 
         step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
-        engine.check_skips(step, results)
+        engine.overflows.check(step, results)
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,14 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.memory import reuse_freed_memory
 from launcher.parallel.replicated import ReplicatedStrategy
-from launcher.precision.diagnose.trace import diagnose, trace
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
-from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, call_loss
+from launcher.training.loss import LossAndMetrics, LossFunction, LossModule
 from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
-from launcher.training.step import (
-    OutOfMemory,
-    StepResult,
-    TrainingPhase,
-    accumulate_gradients,
-    accumulation_scale,
-    describe_skips,
-    take_step,
-)
+from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accumulate_gradients, take_step
 
 
 def _no_loss(model: Any, batch: Any) -> Any:
@@ -54,7 +45,7 @@ class PhaseSpec:
 class Engine:
     """Joins a root module whose `forward` is the loss, a parallel strategy, and the phases.
 
-    All ranks must make the same calls. Only `step.py` uses `strategy`, and the insides of `phases`.
+    All ranks must make the same calls. Only `step.py` and `overflow/` use `strategy`, and the insides of `phases`.
     """
 
     def __init__(
@@ -63,12 +54,13 @@ class Engine:
         reuse_freed_memory()
         self.model, self.settings, self.context = model, settings, context
         self._root = LossModule(model)
-        self._precision = Precision(settings.amp, context.device)
+        self.precision = Precision(settings.amp, context.device)
         trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
-        self.strategy = ReplicatedStrategy(model, self._precision, trained, settings.parallel, context)
+        self.strategy = ReplicatedStrategy(model, self.precision, trained, settings.parallel, context)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
         self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
+        self.overflows = OverflowWatch(self)
         self.metric_names = ["loss"]
         self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
 
@@ -89,7 +81,7 @@ class Engine:
 
     @property
     def dtype_name(self) -> str:
-        return self._precision.dtype_name
+        return self.precision.dtype_name
 
     @property
     def reducer_name(self) -> str:
@@ -114,7 +106,7 @@ class Engine:
     def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
         self.current_micro_batch = micro
         seed_generators(micro.seed, self.context.device)
-        with self._precision.forward():
+        with self.precision.forward():
             return self._root(loss, micro.on(self.context.device))
 
     def train_step(
@@ -146,7 +138,7 @@ class Engine:
         phase.loss = phase.compiled_loss = loss
         try:
             result, _ = self._run_phase(phase, step, ControlFlags)
-            self.check_skips(step, {name: result})
+            self.overflows.check(step, {name: result})
         finally:
             phase.loss = phase.compiled_loss = _no_loss  # A closure may hold large tensors.
         return result
@@ -165,35 +157,6 @@ class Engine:
                     "  To train it from a later step on, list it in the optimizer's parameter groups."
                 )
         return outcome
-
-    # Diagnosis
-
-    def check_skips(self, step: StepData, results: dict[str, StepResult]) -> None:
-        """Raises on all ranks once a phase reaches `amp.max_skips`. The first rank that overflowed finds the cause."""
-        for name, result in results.items():
-            phase = self.phases[name]
-            if result.overflow and phase.scale.exhausted:
-                replays = result.overflow["ranks"][:1] == [self.context.rank] and not self.strategy.every_rank_must_run
-                with self.context.heartbeat.long_timeout():
-                    cause = "".join(self.context.gather(self._diagnose(phase, step, result) if replays else ""))
-                shown_name = name if len(self.phases) > 1 else None
-                raise TrainingError(describe_skips(shown_name, phase.scale, step, result, cause))
-
-    def trace_ops(self, name: str, micro: MicroBatch) -> Any:
-        """The ops that the phase's loss runs on one micro-batch, with their dtypes and magnitudes."""
-        return trace(self.model, self._precision, partial(self._bare_loss, self.phases[name], micro))
-
-    def _diagnose(self, phase: TrainingPhase, step: StepData, result: StepResult) -> str:
-        for micro in step.local_micro_batches():
-            scale = result.loss_scale * max(1.0, accumulation_scale(self.settings, step) * micro.count / result.count)
-            if cause := diagnose(self.model, self._precision, partial(self._bare_loss, phase, micro), scale):
-                return cause
-        return ""
-
-    def _bare_loss(self, phase: TrainingPhase, micro: MicroBatch) -> torch.Tensor:
-        """The loss without compilation and without autocast, since a diagnosis tries several precisions."""
-        seed_generators(micro.seed, self.context.device)
-        return call_loss(phase.loss, self.model, micro.on(self.context.device))[0]
 
     # Evaluation
 
@@ -221,7 +184,7 @@ class Engine:
     @torch.no_grad()
     def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
         """`function(model, batch)` at the run's precision, without gradients."""
-        with self._precision.forward():
+        with self.precision.forward():
             return function(self.model, micro.on(self.context.device))
 
     def _ema_weights(self) -> dict[int, torch.Tensor]:
@@ -278,4 +241,4 @@ class Engine:
 
     def close(self) -> None:
         """Restores torch's own autocast lists."""
-        self._precision.close()
+        self.precision.close()

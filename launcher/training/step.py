@@ -17,6 +17,7 @@ from launcher.training.agreement import Accumulated, Agreement, ControlFlags, Fl
 from launcher.training.loss import LossFunction
 from launcher.training.metrics import MetricSums
 from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.overflow.locate import locate_overflow
 from launcher.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ def take_step(
     if not math.isfinite(norm + agreed.loss):
         buffers.restore()
         phase.scale = phase.scale.update(overflowed=True)
-        overflow = _locate_overflow(engine, optimizer, local)
+        overflow = locate_overflow(context, optimizer, local)
         return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
     if any(agreed.used):
         # An optimizer that draws random numbers must draw the same ones on all ranks.
@@ -162,34 +163,3 @@ def _is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator and the CUDA libraries raise a plain RuntimeError.
     texts = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
-
-
-def _locate_overflow(engine: Engine, optimizer: ManagedOptimizer, local: Accumulated) -> dict[str, Any]:
-    """The ranks and the parameters where values were not finite before the sum, for `StepResult.overflow`."""
-    overflowed = [index for index, flag in enumerate(optimizer.parallel.reducer.local_overflows()) if flag]
-    loss_is_finite = math.isfinite(local.sums.totals.get("loss", (0.0, 0))[0])
-    reports = engine.context.gather((loss_is_finite, overflowed))
-    # The backward pass reaches the last parameters first.
-    first = sorted({index for _, indices in reports for index in indices}, reverse=True)[:5]
-    return {
-        "ranks": [rank for rank, (finite, indices) in enumerate(reports) if indices or not finite],
-        "parameters": [optimizer.names[index] for index in first],
-        "loss_nonfinite": not all(finite for finite, _ in reports),
-    }
-
-
-def describe_skips(phase_name: str | None, scale: LossScale, step: StepData, result: StepResult, cause: str) -> str:
-    """The error message for `amp.max_skips` skipped steps in a row. `cause` is what the diagnosis found."""
-    assert result.overflow is not None
-    ranks, parameters = result.overflow["ranks"], result.overflow["parameters"]
-    where = f"on rank {', rank '.join(map(str, ranks[:8]))}" if ranks else "only in the sum over the ranks"
-    what = "the loss itself was NaN or infinite" if result.overflow["loss_nonfinite"] else "the gradient was not finite"
-    first = f" The first parameters affected: {', '.join(parameters)}." if parameters else ""
-    whose = f" of {phase_name}" if phase_name else ""
-    lines = [
-        f"{scale.skips_in_a_row} steps{whose} in a row were skipped, up to step {step.number}, "
-        f"which is amp.max_skips={scale.amp.max_skips}.",
-        f"At loss scale {result.loss_scale:g}, {what} {where}.{first}",
-        *cause.splitlines(),
-    ]
-    return "\n  ".join(lines)

@@ -14,4 +14,4 @@ class SkipLimit(Callback):
         self._engine = engine
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        self._engine.check_skips(self.progress.data, self.progress.results)
+        self._engine.overflows.check(self.progress.data, self.progress.results)
