@@ -1,4 +1,4 @@
-"""Stop signals, and tying a process's life to its parent's."""
+"""Stop signals, and ending a process when its parent ends."""
 
 import ctypes
 import math
@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
-# A wrapper such as `timeout` passes on a signal that the whole process group gets too. That is no second Ctrl-C.
-_ECHO_SECONDS = 0.05
+# A wrapper such as `timeout` forwards a signal that its whole process group also gets, so the signal arrives twice.
+# Within this time it counts once, and not as a second Ctrl-C.
+_DUPLICATE_SECONDS = 0.05
 
 
 def die_with_parent(enabled: bool = True) -> None:
-    """On Linux, has the kernel kill this process, even a frozen one, when the thread that started it ends."""
+    """On Linux, makes the kernel kill this process, even if it is frozen, when the thread that started it ends."""
     if sys.platform == "linux":
         parent = os.getppid()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if enabled else 0)
@@ -26,7 +27,7 @@ def die_with_parent(enabled: bool = True) -> None:
 
 
 def signal_main_thread(pid: int, number: int) -> None:
-    """A signal to a stopped process would go to whichever thread wakes first, while the main thread runs on."""
+    """Signals the main thread of `pid`. In a stopped process, `os.kill` would reach whichever thread wakes first."""
     send = getattr(ctypes.CDLL(None), "tgkill", None)
     with suppress(OSError):
         send(pid, pid, int(number)) if send else os.kill(pid, number)
@@ -34,7 +35,7 @@ def signal_main_thread(pid: int, number: int) -> None:
 
 @contextmanager
 def holding_stops() -> Iterator[None]:
-    """A process started in here begins with the stop signals blocked, so none can kill it before it is ready."""
+    """Blocks the stop signals. A process started inside inherits that, so they cannot kill it before it is ready."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -44,12 +45,12 @@ def holding_stops() -> Iterator[None]:
 
 @contextmanager
 def catching_stops(receive: Callable[[int], None]) -> Iterator[None]:
-    """Hands stop signals to `receive`. Only the main thread can, so elsewhere they stay the program's own affair."""
+    """Calls `receive` for each stop signal. Outside the main thread it does nothing, since Python cannot catch them."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     last: dict[int, float] = {}
 
     def handle(number: int, _: object) -> None:
-        if time.monotonic() - last.get(number, -math.inf) > _ECHO_SECONDS:
+        if time.monotonic() - last.get(number, -math.inf) > _DUPLICATE_SECONDS:
             receive(number)
         last[number] = time.monotonic()
 

@@ -101,8 +101,8 @@ class SteppedJob:
         self._job.start(servers)
 
     @property
-    def wakers(self) -> list[Any]:
-        return [self._connection or self._listener, *self._job.wakers]
+    def wait_handles(self) -> list[Any]:
+        return [self._connection or self._listener, *self._job.wait_handles]
 
     def request_step(self, wanted: bool, weights: bytes | None) -> None:
         """Lets the workers take one step. `wanted` asks for its tensors."""
@@ -129,7 +129,7 @@ class SteppedJob:
 
     def _await_error(self) -> None:
         while True:
-            wait(self._job.wakers, POLL_SECONDS)
+            wait(self._job.wait_handles, POLL_SECONDS)
             self._check()
 
 
@@ -154,7 +154,7 @@ class Lockstep:
             while waiting and len(busy) < self._concurrency:
                 busy.append(waiting.pop(0))
                 busy[-1].request_step(wanted, weights.get(busy[-1].name))
-            wait([waker for job in self._jobs for waker in job.wakers], POLL_SECONDS)
+            wait([handle for job in self._jobs for handle in job.wait_handles], POLL_SECONDS)
             for job in self._jobs:
                 if (data := job.poll_snapshot()) is not None:
                     busy.remove(job)

@@ -73,7 +73,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
             stack.callback(held.release)
         if ending.status == "refused":
             raise Refusal(*ending.problems)
-        result = monitor.conclude(ending)
+        result = monitor.finish(ending)
         if ending.status == "failed":
             return result
         # torchrun ends all ranks when one leaves with an error, as a stopped one does.

@@ -1,4 +1,4 @@
-"""Keeping a run from outside its loop: following it, feeding its logger, and writing its summary and report."""
+"""Watching a run from outside its loop: showing progress, feeding the logger, and writing the summary and report."""
 
 import importlib
 import platform
@@ -59,37 +59,37 @@ class Result:
 
 
 class RunMonitor:
-    """Only the `owner` of a folder writes to it; the launchers of other nodes just look on."""
+    """Follows a run through the files in its folder. Only the `owner` writes there; other nodes only read."""
 
     def __init__(self, config: Config, display: Silent, owner: bool, started: float) -> None:
         self.folder, self.config = Path(str(config.run_dir)), config
         self._display, self.is_owner, self._started = display, owner, started
         self._follower = Follower(self.folder)
-        self._echoes: dict[int, LogReader] = {}
+        self._logs: dict[int, LogReader] = {}
         self._loggers: LoggerThread | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self.restarts = 0
 
     def announce(self, config: Config) -> None:
-        """Takes the config as it came out on this machine."""
+        """Prints the banner. `config` has the device and the slots that were chosen on this machine."""
         self.config = config
         self._display.line(describe_job(config))
 
     def watch(self, ranks: list[int], world_size: int) -> None:
-        """Echoes rank 0's log, or all of a script's, from where they end now."""
+        """From now on, shows the new lines in the log of rank 0. For a script, it shows those of all ranks."""
         self._world_size = world_size
         for rank in ranks:
-            if rank not in self._echoes and (rank == 0 or self.config.script):
-                self._echoes[rank] = LogReader(files.log_path(self.folder, rank))
+            if rank not in self._logs and (rank == 0 or self.config.script):
+                self._logs[rank] = LogReader(files.log_path(self.folder, rank))
         if self.is_owner and self.config.script:
             (self.folder / files.SUMMARY).unlink(missing_ok=True)
 
     def update(self, final: bool = False) -> None:
-        for echo in self._echoes.values():
-            for line in echo.lines(final):
+        for log in self._logs.values():
+            for line in log.lines(final):
                 self._display.line(line)
-        logs = self.is_owner and self.config.logger
-        self._follower.update(self._tell, self._log if logs else None)
+        has_logger = self.is_owner and self.config.logger
+        self._follower.update(self._show_record, self._log if has_logger else None)
         self._display.show(self._follower)
 
     def _log(self, record: files.Record) -> None:
@@ -97,20 +97,21 @@ class RunMonitor:
             self._loggers = LoggerThread(self.config.logger, self.folder, asdict(self.config), self._display.warn)
         self._loggers.log(record)
 
-    def _tell(self, record: files.Record) -> None:
+    def _show_record(self, record: files.Record) -> None:
         if record["kind"] == "validation":
             self._display.show(self._follower)
             self._display.line(f"validation at step {record['step']}: {describe_metrics(record)}")
         elif record["step"]:
             self._display.line(f"Resuming from step {record['step']} on {count(record['world_size'], 'slot')}.")
 
-    def conclude(self, ending: ExitStatus) -> Result:
+    def finish(self, exit_status: ExitStatus) -> Result:
+        """Writes the summary and the report, and prints how the run ended."""
         self.update(final=True)
         self._display.close()
-        summary = self._summary(ending)
+        summary = self._summary(exit_status)
         if self.is_owner:
             try:
-                files.add_event(self.folder, "end", status=ending.status)
+                files.add_event(self.folder, "end", status=exit_status.status)
                 files.write_json(self.folder / files.SUMMARY, summary)
                 if self.config.report:
                     importlib.import_module("launcher.runs.report.page").write_report(
@@ -119,48 +120,50 @@ class RunMonitor:
             except (Refusal, TrainingError) as error:
                 self._display.warn(str(error).removeprefix("Cannot start: "))
         if self._loggers:
-            self._loggers.close(ending.status)
-        self._sum_up(ending, summary)
-        code = {"completed": 0, "failed": 1, "stopped": 128 + (ending.signal or signal.SIGTERM)}[ending.status]
-        return Result(ending.status, self.folder, summary, code)
+            self._loggers.close(exit_status.status)
+        self._print_result(exit_status, summary)
+        code = {"completed": 0, "failed": 1, "stopped": 128 + (exit_status.signal or signal.SIGTERM)}[
+            exit_status.status
+        ]
+        return Result(exit_status.status, self.folder, summary, code)
 
-    def _summary(self, ending: ExitStatus) -> files.Record:
-        standing = self._follower.summary()
+    def _summary(self, exit_status: ExitStatus) -> files.Record:
+        progress = self._follower.summary()
         if not self._follower.start:
-            # A resume that ends before its first step leaves the run where it stood.
+            # This resume ended before its first step, so the earlier summary's numbers still hold.
             earlier = files.read_json(self.folder / files.SUMMARY)
-            standing = {key: earlier.get(key, value) for key, value in standing.items()}
+            progress = {key: earlier.get(key, value) for key, value in progress.items()}
         dtype = None if self.config.script else dtype_of(self.config.amp)
-        place = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
+        hardware = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
         summary = {
             "format": files.FORMAT,
-            "status": ending.status,
-            **place,
-            **standing,
-            **ending.fields,
+            "status": exit_status.status,
+            **hardware,
+            **progress,
+            **exit_status.fields,
         }
         summary |= {
             "restarts": self.restarts,
             "seconds": round(time.monotonic() - self._started, 3),
             "versions": versions(),
         }
-        return files.finite_or_none(summary | ({"error": ending.error} if ending.status == "failed" else {}))
+        return files.finite_or_none(summary | ({"error": exit_status.error} if exit_status.status == "failed" else {}))
 
-    def _sum_up(self, ending: ExitStatus, summary: files.Record) -> None:
+    def _print_result(self, exit_status: ExitStatus, summary: files.Record) -> None:
         line, script = self._display.line, self.config.script
         steps = (
             f"{count(summary['steps'], 'step')} ({count(summary['batches'], 'batch')}, {summary['skipped']} skipped)"
         )
-        if ending.status == "completed":
+        if exit_status.status == "completed":
             clock = " on the CPU, with simulated GPUs" if self.config.device == "simulated" else ""
             line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s{clock}.")
         if calls := summary.get("device_calls"):
             counts = (count(calls["launches"], "launch"), count(calls["syncs"], "host sync"))
             line(f"Per step on a simulated GPU: {', '.join(counts)}, {count(calls['collectives'], 'collective')}.")
-        if ending.status == "stopped":
+        if exit_status.status == "stopped":
             saved = next(iter(list_checkpoints(self.folder / files.CHECKPOINTS)), None)
             state = "" if script else f" Step {saved} is saved." if saved else " Nothing is saved yet."
-            line(" ".join(filter(None, [f"Stopped by {signal_name(ending.signal)}.{state}", ending.error])))
+            line(" ".join(filter(None, [f"Stopped by {signal_name(exit_status.signal)}.{state}", exit_status.error])))
             words = ["python", "-m", "launcher", quote_paths(f"resume={self.folder}")]
             if self.config.nodes != 1:
                 words += [f"nodes={self.config.nodes}", f"rendezvous={self.config.rendezvous}"]

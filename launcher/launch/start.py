@@ -23,7 +23,7 @@ from launcher.runs.progress import Display, Silent
 
 
 def run_once(plan: Plan, cluster: Cluster) -> Result:
-    """As a worker if someone else has launched this process, and else on a fork server of the job's own."""
+    """Runs the job on a new fork server. If torchrun or srun started this process, it runs as one worker instead."""
     if cluster.rank is not None:
         install_simulator(plan.config.device)
         from launcher.launch.external import run_as_worker
@@ -36,13 +36,13 @@ def run_once(plan: Plan, cluster: Cluster) -> Result:
 
 
 def run_warm(plan: Plan, display: Silent, cluster: Cluster | None = None) -> Result:
-    """On the fork server that this process keeps. A stop signal takes its usual course once the run has saved."""
+    """Runs the job on this process's shared fork server. A stop signal is raised again after the run has saved."""
     if cluster and cluster.rank is not None:
         return run_once(plan, cluster)
     with closing(Job(plan, display)) as job:
         result = job.run(warm_servers())
-    if job.caught:
-        signal.raise_signal(job.caught[0])
+    if job.caught_signals:
+        signal.raise_signal(job.caught_signals[0])
     return result
 
 
@@ -68,7 +68,7 @@ def train(recipe: Any = None, /, *overrides: str, **settings: Any) -> Result:
 def make_request(
     recipe: Any, overrides: tuple[str, ...], settings: dict[str, Any], cluster: Cluster
 ) -> tuple[Request, bytes | None]:
-    """What `train` was given as a request, and the recipe packed for the workers if it is an object."""
+    """The arguments of `train` as a `Request`, and the pickled recipe if it was given as an object or a class."""
     settings, packed = dict(settings), None
     if recipe is None and not isinstance(settings.get("recipe"), dict):
         recipe = settings.pop("recipe", None)
@@ -81,15 +81,15 @@ def make_request(
         kind = recipe if isinstance(recipe, type) else type(recipe)
         layers.append({"recipe": {"_target_": f"{kind.__module__}:{kind.__qualname__}"}})
         packed = pack(recipe, kind)
-    return Request(overrides, layers=[*layers, plain(settings)], cluster=cluster), packed
+    return Request(overrides, layers=[*layers, _to_config_value(settings)], cluster=cluster), packed
 
 
 def pack(value: Any, kind: type) -> bytes:
-    """With the code of any class that the workers could not import, such as one from a notebook or a test."""
+    """Pickles `value`. The code of `kind` is included if the workers cannot import it, as from a notebook or a test."""
     import cloudpickle
 
-    top, module = kind.__module__.partition(".")[0], sys.modules.get(kind.__module__)
-    by_value = module is not None and top not in ("launcher", "builtins") and PathFinder.find_spec(top) is None
+    package, module = kind.__module__.partition(".")[0], sys.modules.get(kind.__module__)
+    by_value = module is not None and package not in ("launcher", "builtins") and PathFinder.find_spec(package) is None
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -104,12 +104,12 @@ def pack(value: Any, kind: type) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def plain(value: Any) -> Any:
-    """Python's values as a config layer."""
+def _to_config_value(value: Any) -> Any:
+    """`value` with dicts for dataclasses, lists for tuples, and strings for paths."""
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: _to_config_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [_to_config_value(item) for item in value]
     return str(value) if isinstance(value, Path) else value

@@ -62,7 +62,7 @@ class Pool:
                     self._start(waiting.pop(0), ended)
                 if not self._running:
                     return
-                wait([waker for job in self._running for waker in job.wakers], POLL_SECONDS)
+                wait([handle for job in self._running for handle in job.wait_handles], POLL_SECONDS)
                 for job in list(self._running):
                     self._poll(job, ended)
         finally:

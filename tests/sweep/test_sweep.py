@@ -139,7 +139,7 @@ def test_jobs_never_share_a_gpu(monkeypatch):
     running, seen = {}, []
 
     class FakeJob:
-        wakers = ()
+        wait_handles = ()
 
         def __init__(self, plan, display):
             self.ends = time.monotonic() + 0.15 * plan.config.slots
