@@ -1,4 +1,4 @@
-"""`python -m launcher check`: every refusal that a job would meet before its model is built, and nothing else."""
+"""`python -m launcher check`: runs all the checks that come before a job's model is built, and does not train."""
 
 from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.launch.forkserver.client import shared_servers
@@ -9,7 +9,7 @@ from launcher.runs.resume import check_folder
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("check", "Checks a job, or with -m every cell of a sweep, without running it.")
+    parser = Parser("check", "Checks a job, or with -m every job of a sweep, without running it.")
     parser.add_argument("--multirun", "-m", action="store_true", help="check a sweep")
     flags, request = parser.parse_job(arguments)
     if flags.multirun or (composed := compose_and_print_notes(request)).multirun:

@@ -1,4 +1,4 @@
-"""The command's entry point: which tool is meant, and how its end becomes an exit status."""
+"""The command's entry point: it chooses the tool, and turns errors into exit statuses."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     try:
         return _dispatch(arguments)
     except Refusal as error:
-        # Under torchrun every worker meets the same broken rule.
+        # A refusal without problems comes from a rank that leaves the printing to another rank.
         if error.problems:
             print(error, file=sys.stderr)
         return 2
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
         try:
             sys.stdout.flush()
         except OSError:
-            # The interpreter would try again as it ends, and change the exit status.
+            # Otherwise Python would flush again at exit, fail, and change the exit status.
             with suppress(OSError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -1,4 +1,4 @@
-"""The command without a tool: a run or a sweep, or Hydra's flags that only print."""
+"""The command without a tool: it starts a run or a sweep, or prints what a flag such as `--cfg` asks for."""
 
 import sys
 import time
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--run", "-r", action="store_true", help="run one job, which is the default")
     parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config and stop")
     parser.add_argument(
-        "--resolve", action="store_true", help="accepted with --cfg, whose job config always is resolved"
+        "--resolve", action="store_true", help="has no effect: --cfg job always resolves interpolations"
     )
     parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg, print only this section")
     parser.add_argument("--info", "-i", nargs="?", const="all", help="print the search path and the files in use")
@@ -58,11 +58,11 @@ def main(arguments: list[str]) -> int:
         except Refusal:
             if not request.cluster.local_rank:
                 raise
-            # Every worker of torchrun meets the same rules. The first says so, and is not to be killed meanwhile.
+            # Local rank 0 prints the same refusal. Wait, or torchrun kills it while it is still printing.
             time.sleep(1)
             return 2
         if not composed.multirun:
-            # A refusal does not wait for these to be imported.
+            # Imported here, so that a refusal is printed sooner.
             from launcher.launch.plan import Plan
             from launcher.launch.start import run_once
 

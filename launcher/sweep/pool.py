@@ -1,4 +1,4 @@
-"""The slot pool: a sweep's jobs side by side on this machine's GPUs or cores."""
+"""The slot pool: runs several of a sweep's jobs at the same time on this machine's GPUs or cores."""
 
 import math
 import os
@@ -13,18 +13,18 @@ from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
 from launcher.runs.progress import Silent
-from launcher.sweep.results import Cell
+from launcher.sweep.results import JobRecord
 
-# A job keeps the threads that it would have alone, because their number changes the rounding. They sleep when idle,
-# and this many of them may share a core.
-_THREADS_A_CORE = 4
+# A job keeps the threads that it would have alone, because their number changes the rounding. Idle threads sleep,
+# so this many threads may share one core.
+_THREADS_PER_CORE = 4
 
 
 @dataclass
-class Entry:
-    """A runnable cell. Its plan has been placed on this machine."""
+class RunnableJob:
+    """A job that passed the checks and is not finished yet, with the GPUs that the pool gives it."""
 
-    cell: Cell
+    record: JobRecord
     plan: Plan
     gpus: list[str] = field(default_factory=list)
     display: Silent = field(default_factory=Silent)
@@ -38,56 +38,58 @@ class Entry:
         if self.plan.config.device == "cuda":
             return 0
         threads = self.slots * (1 if self.plan.config.reproducible else threads_per_slot(self.slots))
-        return threads if own_threads() else max(self.slots, math.ceil(threads / _THREADS_A_CORE))
+        return threads if own_threads() else max(self.slots, math.ceil(threads / _THREADS_PER_CORE))
 
 
 class Pool:
+    """A queue of jobs. It starts them in order, each as soon as enough GPUs or cores are free."""
+
     def __init__(self, servers: ForkServers, gpus: int, max_jobs: int | None, fail_fast: bool) -> None:
         visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
         self._free_gpus = (visible or [str(index) for index in range(gpus)])[:gpus]
         self._gpus, self._cores = gpus, usable_cores()
         self._servers, self._max_jobs, self._fail_fast = servers, max_jobs or math.inf, fail_fast
-        self._running: dict[Job, Entry] = {}
+        self._running: dict[Job, RunnableJob] = {}
         self.is_stopping = False
 
-    def run(self, entries: list[Entry], caught: list[int], ended: Callable[[Entry], None]) -> None:
-        """Returns when all have ended, or when the running ones have stopped after a signal that came into `caught`."""
-        waiting, passed_on = list(entries), 0
+    def run(self, runnables: list[RunnableJob], signals: list[int], on_end: Callable[[RunnableJob], None]) -> None:
+        """Runs until all jobs have ended. When a signal is added to `signals`, stops the jobs and starts no more."""
+        waiting, forwarded = list(runnables), 0
         try:
             while True:
-                for number in caught[passed_on:]:
+                for number in signals[forwarded:]:
                     self._stop_all(number)
-                    passed_on += 1
+                    forwarded += 1
                 while waiting and not self.is_stopping and self._has_room(waiting[0]):
-                    self._start(waiting.pop(0), ended)
+                    self._start(waiting.pop(0), on_end)
                 if not self._running:
                     return
                 wait([handle for job in self._running for handle in job.wait_handles], POLL_SECONDS)
                 for job in list(self._running):
-                    self._poll(job, ended)
+                    self._poll(job, on_end)
         finally:
             for job in self._running:
                 job.close()
 
-    def _gpus_for(self, entry: Entry) -> int:
-        return min(entry.slots, self._gpus) if entry.plan.config.device == "cuda" else 0
+    def _gpus_for(self, runnable: RunnableJob) -> int:
+        return min(runnable.slots, self._gpus) if runnable.plan.config.device == "cuda" else 0
 
-    def _has_room(self, entry: Entry) -> bool:
-        cores = sum(other.cores for other in self._running.values()) + entry.cores
-        fits = len(self._running) < self._max_jobs and self._gpus_for(entry) <= len(self._free_gpus)
-        return not self._running or (fits and (cores <= self._cores or not entry.cores))
+    def _has_room(self, runnable: RunnableJob) -> bool:
+        cores = sum(other.cores for other in self._running.values()) + runnable.cores
+        fits = len(self._running) < self._max_jobs and self._gpus_for(runnable) <= len(self._free_gpus)
+        return not self._running or (fits and (cores <= self._cores or not runnable.cores))
 
-    def _start(self, entry: Entry, ended: Callable[[Entry], None]) -> None:
+    def _start(self, runnable: RunnableJob, on_end: Callable[[RunnableJob], None]) -> None:
         try:
-            job = Job(entry.plan, entry.display)
+            job = Job(runnable.plan, runnable.display)
         except (Refusal, TrainingError) as error:
-            self._end(entry, {"status": "failed", "error": str(error)}, ended)
+            self._end(runnable, {"status": "failed", "error": str(error)}, on_end)
             return
-        entry.gpus = [self._free_gpus.pop(0) for _ in range(self._gpus_for(entry))]
-        self._running[job] = entry
-        job.start(self._servers, {"CUDA_VISIBLE_DEVICES": ",".join(entry.gpus)} if self._gpus else None)
+        runnable.gpus = [self._free_gpus.pop(0) for _ in range(self._gpus_for(runnable))]
+        self._running[job] = runnable
+        job.start(self._servers, {"CUDA_VISIBLE_DEVICES": ",".join(runnable.gpus)} if self._gpus else None)
 
-    def _poll(self, job: Job, ended: Callable[[Entry], None]) -> None:
+    def _poll(self, job: Job, on_end: Callable[[RunnableJob], None]) -> None:
         try:
             result = job.poll()
             summary = result.summary if result else {}
@@ -95,15 +97,15 @@ class Pool:
             summary = {"status": "refused", "error": str(error)}
         if summary:
             job.close()
-            self._end(self._running.pop(job), summary, ended)
+            self._end(self._running.pop(job), summary, on_end)
 
-    def _end(self, entry: Entry, summary: dict, ended: Callable[[Entry], None]) -> None:
-        self._free_gpus += entry.gpus
-        entry.cell.take(summary)
-        if entry.cell.status == "refused":
-            entry.cell.folder = None
-        ended(entry)
-        if self._fail_fast and entry.cell.status == "failed":
+    def _end(self, runnable: RunnableJob, summary: dict, on_end: Callable[[RunnableJob], None]) -> None:
+        self._free_gpus += runnable.gpus
+        runnable.record.read_summary(summary)
+        if runnable.record.status == "refused":
+            runnable.record.folder = None
+        on_end(runnable)
+        if self._fail_fast and runnable.record.status == "failed":
             self._stop_all(signal.SIGTERM)
 
     def _stop_all(self, number: int) -> None:

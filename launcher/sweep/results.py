@@ -1,4 +1,4 @@
-"""A sweep's cells and their results: sweep.json, sweep.csv and the ranked table."""
+"""A sweep's jobs and their results: sweep.json, sweep.csv and the ranked table."""
 
 import csv
 import io
@@ -18,8 +18,8 @@ _MAX_TABLE_METRICS = 4
 
 
 @dataclass
-class Cell:
-    """One combination of a sweep. `folder` is relative to the sweep's."""
+class JobRecord:
+    """One job's overrides and result, as sweep.json stores them. `folder` is relative to the sweep's folder."""
 
     overrides: list[str]
     status: str = "pending"
@@ -29,57 +29,57 @@ class Cell:
     seconds: float | None = None
     error: str | None = None
 
-    def take(self, summary: Record) -> None:
+    def read_summary(self, summary: Record) -> None:
         self.status, self.error = summary.get("status", "failed"), summary.get("error")
         self.objective, self.seconds = summary.get("objective"), summary.get("seconds")
         validation = summary.get("validation") or {}
         self.metrics = {name: value for name, value in validation.items() if name not in ("kind", "step", "count")}
 
 
-def write_results(folder: Path, cells: list[Cell], goal: Objective) -> None:
-    write_json(folder / SWEEP, {"format": FORMAT, "objective": vars(goal), "jobs": [vars(cell) for cell in cells]})
-    header, rows = _rows(cells, goal, None)
+def write_results(folder: Path, jobs: list[JobRecord], objective: Objective) -> None:
+    write_json(folder / SWEEP, {"format": FORMAT, "objective": vars(objective), "jobs": [vars(job) for job in jobs]})
+    header, rows = _rows(jobs, objective, None)
     text = io.StringIO()
-    csv.writer(text).writerows([map(_as_text, row) for row in [header, *rows]])
-    # Without the mark, Excel reads UTF-8 as a local code page.
+    csv.writer(text).writerows([map(_escape_formula, row) for row in [header, *rows]])
+    # Without a byte order mark, Excel reads UTF-8 as a local code page.
     write_text(folder / "sweep.csv", ("" if text.getvalue().isascii() else "\ufeff") + text.getvalue())
 
 
-def table_text(cells: list[Cell], goal: Objective) -> str:
-    header, rows = _rows(cells, goal, _MAX_TABLE_METRICS)
-    header = [f"best {goal.metric}" if name == "objective" else name for name in header]
-    shown = [[_short(value) for value in row[:-1]] for row in [header, *rows]]
+def table_text(jobs: list[JobRecord], objective: Objective) -> str:
+    header, rows = _rows(jobs, objective, _MAX_TABLE_METRICS)
+    header = [f"best {objective.metric}" if name == "objective" else name for name in header]
+    shown = [[_table_value(value) for value in row[:-1]] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in shown)
 
 
-def label(cell: Cell, cells: list[Cell]) -> str:
-    """The overrides that set the cell apart."""
-    shared = set(cell.overrides).intersection(*(other.overrides for other in (cells[0], cells[-1], *cells[1:50])))
-    settings = override_settings([text for text in cell.overrides if text not in shared] or cell.overrides)
+def label(job: JobRecord, jobs: list[JobRecord]) -> str:
+    """A name for the job: the overrides in which it differs from the other jobs."""
+    shared = set(job.overrides).intersection(*(other.overrides for other in (jobs[0], jobs[-1], *jobs[1:50])))
+    settings = override_settings([text for text in job.overrides if text not in shared] or job.overrides)
     return " ".join(f"{key}={value}" for key, value in settings.items()) or "(no overrides)"
 
 
-def _rows(cells: list[Cell], goal: Objective, most_metrics: int | None) -> tuple[list[str], list[list[Any]]]:
-    sign = -1 if goal.mode == "max" else 1
-    cells = sorted(cells, key=lambda c: (c.status != "completed", c.objective is None, sign * (c.objective or 0)))
-    settings = [override_settings(cell.overrides) for cell in cells]
-    keys = differing_keys(settings) if most_metrics else list(dict.fromkeys(key for each in settings for key in each))
-    metrics = list(dict.fromkeys(name for cell in cells for name in cell.metrics))[:most_metrics]
+def _rows(jobs: list[JobRecord], objective: Objective, max_metrics: int | None) -> tuple[list[str], list[list[Any]]]:
+    sign = -1 if objective.mode == "max" else 1
+    jobs = sorted(jobs, key=lambda j: (j.status != "completed", j.objective is None, sign * (j.objective or 0)))
+    settings = [override_settings(job.overrides) for job in jobs]
+    keys = differing_keys(settings) if max_metrics else list(dict.fromkeys(key for each in settings for key in each))
+    metrics = list(dict.fromkeys(name for job in jobs for name in job.metrics))[:max_metrics]
     rows = []
-    for rank, (cell, own) in enumerate(zip(cells, settings, strict=True), 1):
-        place = rank if cell.status == "completed" and cell.objective is not None else None
-        numbers = [cell.objective, *map(cell.metrics.get, metrics), cell.seconds]
-        rows.append([place, cell.status, *map(own.get, keys), *numbers, cell.folder, cell.error])
+    for rank, (job, own) in enumerate(zip(jobs, settings, strict=True), 1):
+        place = rank if job.status == "completed" and job.objective is not None else None
+        numbers = [job.objective, *map(job.metrics.get, metrics), job.seconds]
+        rows.append([place, job.status, *map(own.get, keys), *numbers, job.folder, job.error])
     return ["rank", "status", *keys, "objective", *metrics, "seconds", "folder", "error"], rows
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     is_risky = isinstance(value, str) and re.match(r"\s*[-=+@]|[\t\r]", value) and not _PLAIN_NUMBER.fullmatch(value)
     return f"'{value}" if is_risky else value
 
 
-def _short(value: Any) -> str:
+def _table_value(value: Any) -> str:
     text = "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
     return re.sub(r"[\x00-\x1f\x7f]", "?", text if len(text) <= 48 else f"...{text[-45:]}")

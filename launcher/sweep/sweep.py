@@ -1,4 +1,4 @@
-"""A sweep: checking its cells, giving each a folder, running what is not finished, and ranking the results."""
+"""A sweep: checking its jobs, giving each a folder, running what is not finished, and ranking the results."""
 
 import importlib
 import io
@@ -30,17 +30,17 @@ from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.pool import Entry, Pool
-from launcher.sweep.results import Cell, label, table_text, write_results
+from launcher.sweep.pool import Pool, RunnableJob
+from launcher.sweep.results import JobRecord, label, table_text, write_results
 
 
-class _Over(BaseException):
-    """Ends the sweeper early, past its own handlers."""
+class _EndSweep(BaseException):
+    """Ends the sweeper early. It is no `Exception`, so the sweeper's own handlers do not catch it."""
 
 
 @dataclass(frozen=True)
 class _RemoteJob:
-    """What another launcher plugin runs for each cell, wherever it runs it."""
+    """The function that another Hydra launcher, such as submitit, calls for each job on the job's own node."""
 
     request: Request
 
@@ -48,38 +48,40 @@ class _RemoteJob:
         *overrides, folder = overrides_of_job()
         cluster = read_cluster(os.environ)
         request = replace(self.request, overrides=overrides, cluster=cluster)
-        config = compose(replace(request, layers=[_in_folder(folder.partition("=")[2])])).config
+        config = compose(replace(request, layers=[_folder_layer(folder.partition("=")[2])])).config
         run_once(Plan(config), cluster)
 
 
-def _in_folder(folder: str | Path) -> dict[str, str]:
+def _folder_layer(folder: str | Path) -> dict[str, str]:
     return {"run_dir": str(folder).replace("${", "\\${"), "resume": "auto"}
 
 
 def run_sweep(request: Request, check_only: bool = False) -> int:
     if request.cluster.rank is not None:
-        why = f"{request.cluster.name} has started several workers, and each would run the whole sweep."
+        why = f"{request.cluster.name} has started several workers, and each of them would run the whole sweep."
         raise refusal("-m inside another launch", why, "Run `python -m launcher -m` by itself.")
     with ExitStack() as stack:
         return Sweep(request, check_only, stack).run()
 
 
 class Sweep:
+    """One `-m` command. Hydra's sweeper chooses the overrides, and passes them to `launch` in batches."""
+
     def __init__(self, request: Request, check_only: bool, stack: ExitStack) -> None:
         self._request, self._check_only = request, check_only
         self._hydra, self._display = HydraSweep(request), Display()
         self._servers = stack.enter_context(shared_servers())
-        self._cells: list[Cell] = []
+        self._jobs: list[JobRecord] = []
         self._problems: list[Problem] = []
-        self._caught: list[int] = []
-        self._told: set[str] = set()
-        self._ended, self._report, self._late_refusals = 0, True, 0
-        self._goal = self._first_goal()
+        self._signals: list[int] = []
+        self._warned: set[str] = set()
+        self._ended, self._wants_report, self._late_refusals = 0, True, 0
+        self._objective = self._first_objective()
         asked = self._hydra.folder or (stack.enter_context(TemporaryDirectory()) if check_only else None)
         self._folders = stack.enter_context(closing(SweepFolder(asked)))
         self._folder = self._folders.path
 
-    def _first_goal(self) -> Objective:
+    def _first_objective(self) -> Objective:
         with suppress(Refusal):
             return compose(
                 replace(self._request, overrides=self._hydra.fixed_overrides()), check=False
@@ -87,23 +89,23 @@ class Sweep:
         return Objective()
 
     def run(self) -> int:
-        with suppress(_Over):
-            self._hydra.run(str(self._folder), self, self._goal.mode)
+        with suppress(_EndSweep):
+            self._hydra.run(str(self._folder), self, self._objective.mode)
         if self._check_only:
             return 0
         self._write_results()
-        self._display.line(f"\n{table_text(self._cells, self._goal)}")
-        if self._report:
+        self._display.line(f"\n{table_text(self._jobs, self._objective)}")
+        if self._wants_report:
             from launcher.runs.report.page import write_report
 
             write_report([self._folder], self._folder / files.REPORT)
         self._display.line(f"Sweep folder: {self._folder}")
-        statuses = {cell.status for cell in self._cells}
-        if self._caught or "stopped" in statuses:
-            how = f" by {signal_name(self._caught[0])}" if self._caught else ""
-            self._display.line(f"Stopped{how}. To go on, run the same command with hydra.sweep.dir={self._folder}")
-        if self._caught:
-            return 128 + self._caught[0]
+        statuses = {job.status for job in self._jobs}
+        if self._signals or "stopped" in statuses:
+            how = f" by {signal_name(self._signals[0])}" if self._signals else ""
+            self._display.line(f"Stopped{how}. To continue, run the same command with hydra.sweep.dir={self._folder}")
+        if self._signals:
+            return 128 + self._signals[0]
         if "failed" in statuses or self._late_refusals:
             return 1
         return 128 + signal.SIGTERM if "stopped" in statuses else 0 if "completed" in statuses else 2
@@ -114,153 +116,152 @@ class Sweep:
     def launch(self, batch: Sequence[Sequence[str]], max_jobs: int | None, fail_fast: bool) -> list[JobReturn]:
         if not (max_jobs is None or (type(max_jobs) is int and max_jobs > 0)) or not isinstance(fail_fast, bool):
             what = f"hydra.launcher.max_jobs={max_jobs} with fail_fast={fail_fast}"
-            raise refusal(
-                what, "That is out of range.", "Give max_jobs a whole number from 1, and fail_fast true or false."
-            )
-        # Sweepers escape a colon, which needs none and would show in every table.
-        cells = [Cell([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
-        before, self._cells = len(self._cells), self._cells + cells
-        entries = [entry for number, cell in enumerate(cells, before) if (entry := self._check(cell, number))]
-        if entries and self._hydra.uses_pool:
-            if self._report:
-                # While the server imports torch, this process has time to spare.
+            why = "max_jobs must be a whole number from 1, or null. fail_fast must be true or false."
+            raise refusal(what, why, "For example, use hydra.launcher.max_jobs=2 hydra.launcher.fail_fast=true.")
+        # Sweepers put a backslash before a colon. It is not needed, and it would show in every table.
+        jobs = [JobRecord([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
+        before, self._jobs = len(self._jobs), self._jobs + jobs
+        runnables = [runnable for number, job in enumerate(jobs, before) if (runnable := self._check(job, number))]
+        if runnables and self._hydra.uses_pool:
+            if self._wants_report:
+                # Import it now, while this process waits for the fork server to import torch.
                 importlib.import_module("launcher.runs.report.page")
-            entries = [entry for entry in entries if self._place(entry)]
-        refused = [cell for cell in cells if cell.status == "refused"]
-        # A search may draw refused values at first, but not a mistake that no value mends.
-        hopeless = not (self._hydra.searches and all(problem.rule for problem in self._problems))
-        if not before and len(refused) == len(cells) and hopeless:
+            runnables = [runnable for runnable in runnables if self._check_on_machine(runnable)]
+        refused = [job for job in jobs if job.status == "refused"]
+        # A search goes on if its first values only break a rule. Any other mistake would refuse every trial.
+        cannot_recover = not (self._hydra.searches and all(problem.rule for problem in self._problems))
+        if not before and len(refused) == len(jobs) and cannot_recover:
             raise Refusal(*dict.fromkeys(self._problems))
-        done = sum(cell.status == "completed" for cell in cells)
-        facts = [f"{len(entries)} to run", *([f"{done} finished before"] if done else []), f"{len(refused)} refused"]
-        self._display.line(f"{count(len(cells), 'cell')}: {', '.join(facts)}.")
-        for cell in refused:
-            self._display.line(f"Skipping {label(cell, self._cells)}\n  " + str(cell.error).replace("\n", "\n  "))
+        done = sum(job.status == "completed" for job in jobs)
+        counts = [f"{len(runnables)} to run", *([f"{done} finished before"] if done else []), f"{len(refused)} refused"]
+        self._display.line(f"{count(len(jobs), 'job')}: {', '.join(counts)}.")
+        for job in refused:
+            self._display.line(f"Skipping {label(job, self._jobs)}\n  " + str(job.error).replace("\n", "\n  "))
         if self._check_only:
-            raise _Over
-        self._ended += len(cells) - len(entries)
+            raise _EndSweep
+        self._ended += len(jobs) - len(runnables)
         self._folders.save()
         self._write_results()
-        if entries and self._hydra.uses_pool:
-            self._run_here(entries, max_jobs, fail_fast)
-        elif entries:
-            self._run_elsewhere(entries)
-        return [self._as_return(cell) for cell in cells]
+        if runnables and self._hydra.uses_pool:
+            self._run_in_pool(runnables, max_jobs, fail_fast)
+        elif runnables:
+            self._run_with_other_launcher(runnables)
+        return [self._to_job_return(job) for job in jobs]
 
-    def _check(self, cell: Cell, number: int) -> Entry | None:
-        """The cell's entry if there is work to do on it."""
-        name = self._folders.propose(cell.overrides, lambda: self._hydra.subfolder(number, cell.overrides))
+    def _check(self, job: JobRecord, number: int) -> RunnableJob | None:
+        """Composes and checks the job. Returns None if it is refused, or if it has finished before."""
+        name = self._folders.choose_name(job.overrides, lambda: self._hydra.subfolder(number, job.overrides))
         try:
-            layers = [_in_folder(self._folder / name)]
-            composed = compose(replace(self._request, overrides=cell.overrides, layers=layers))
+            layers = [_folder_layer(self._folder / name)]
+            composed = compose(replace(self._request, overrides=job.overrides, layers=layers))
             plan = Plan(composed.config)
-            if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in cell.overrides):
+            if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in job.overrides):
                 raise refusal(
-                    "resume= in a sweep", "A sweep resumes its own jobs.", "Use init_from=, or hydra.sweep.dir=."
+                    "resume= in a sweep",
+                    "A sweep resumes its own jobs.",
+                    "Use init_from=RUN, or hydra.sweep.dir=SWEEP.",
                 )
-            kept = check_folder(plan.config, self._tell_once)
+            checked = check_folder(plan.config, self._warn_once)
             if self._hydra.uses_pool and plan.config.node_range[1] > 1:
                 why = "The slot pool runs its jobs on this node."
                 raise refusal(f"nodes={plan.config.nodes} in a sweep", why, "Use hydra/launcher=submitit_slurm.")
             summary = files.read_json(self._folder / name / files.SUMMARY)
-            is_finished = summary.get("status") == "completed" and _has_same_length(kept)
+            is_finished = summary.get("status") == "completed" and _has_same_length(checked)
         except (Refusal, TrainingError) as error:
-            self._reject(cell, error)
+            self._reject(job, error)
             return None
         for note in composed.notes:
-            self._tell_once(note)
-        self._folders.assign(name, cell.overrides)
-        cell.folder, self._report = name, plan.config.report
-        self._goal = self._goal if self._hydra.searches else plan.config.objective
+            self._warn_once(note)
+        self._folders.assign(name, job.overrides)
+        job.folder, self._wants_report = name, plan.config.report
+        self._objective = self._objective if self._hydra.searches else plan.config.objective
         if is_finished:
-            cell.take(summary)
+            job.read_summary(summary)
             return None
         if self._hydra.uses_pool:
-            # The server imports torch while the other cells are composed. `_place` reports a refusal.
+            # Start the fork server, so that it imports torch meanwhile. `_check_on_machine` reports a refusal.
             with suppress(Refusal):
                 self._servers.for_device(plan.config.device)
-        return Entry(cell, plan)
+        return RunnableJob(job, plan)
 
-    def _place(self, entry: Entry) -> bool:
-        """Whether the cell passes the checks that need its recipe's class or the devices."""
+    def _check_on_machine(self, runnable: RunnableJob) -> bool:
+        """Whether the job passes the checks that need its recipe's class or the devices."""
         try:
-            entry.plan = check_on_machine(entry.plan, self._servers)
+            runnable.plan = check_on_machine(runnable.plan, self._servers)
         except (Refusal, TrainingError) as error:
-            self._reject(entry.cell, error)
+            self._reject(runnable.record, error)
             return False
         return True
 
-    def _reject(self, cell: Cell, error: Refusal | TrainingError) -> None:
-        cell.status, cell.error, cell.folder = "refused" if isinstance(error, Refusal) else "failed", str(error), None
+    def _reject(self, job: JobRecord, error: Refusal | TrainingError) -> None:
+        job.status, job.error, job.folder = "refused" if isinstance(error, Refusal) else "failed", str(error), None
         if isinstance(error, Refusal):
             self._problems += error.problems
         else:
-            self._display.warn(f"{label(cell, self._cells)} failed.\n{error}")
+            self._display.warn(f"{label(job, self._jobs)} failed.\n{error}")
 
-    def _run_here(self, entries: list[Entry], max_jobs: int | None, fail_fast: bool) -> None:
-        on_gpus = any(entry.plan.config.device == "cuda" for entry in entries)
+    def _run_in_pool(self, runnables: list[RunnableJob], max_jobs: int | None, fail_fast: bool) -> None:
+        on_gpus = any(runnable.plan.config.device == "cuda" for runnable in runnables)
         gpus = self._servers.for_device("cuda").call("launcher.launch.worker:count_gpus") if on_gpus else 0
         pool = Pool(self._servers, gpus, max_jobs, fail_fast)
 
-        def receive(number: int) -> None:
-            if not self._caught:
+        def on_signal(number: int) -> None:
+            if not self._signals:
                 os.write(2, f"{STOPPING}\n".encode())
-            self._caught.append(number)
+            self._signals.append(number)
 
-        with catching_stops(receive):
-            pool.run(entries, self._caught, self._on_end)
-        if pool.is_stopping or self._caught:
-            raise _Over
+        with catching_stops(on_signal):
+            pool.run(runnables, self._signals, self._on_end)
+        if pool.is_stopping or self._signals:
+            raise _EndSweep
 
-    def _run_elsewhere(self, entries: list[Entry]) -> None:
+    def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
         launcher = self._hydra.other_launcher(_RemoteJob(self._request))
-        self._display.line(f"Handing {count(len(entries), 'job')} to {type(launcher).__name__}, and waiting.")
-        jobs = [[*entry.cell.overrides, f"run_dir={entry.plan.config.run_dir}"] for entry in entries]
+        self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
+        overrides = [[*runnable.record.overrides, f"run_dir={runnable.plan.config.run_dir}"] for runnable in runnables]
         errors: list[Any]
         try:
-            returns = launcher.launch(jobs, self._ended)
+            returns = launcher.launch(overrides, self._ended)
             errors = [_error_of(each) for each in returns]
         except Exception as error:
-            # The plugin gives up on all when one job is lost. The others' folders still tell how they did.
-            errors = [error] * len(entries)
-        for entry, cause in zip(entries, errors, strict=True):
-            summary = files.read_json(Path(str(entry.plan.config.run_dir)) / files.SUMMARY)
-            entry.cell.take(summary or {"error": str(cause or "The job left no summary.")})
-            self._on_end(entry)
+            # The plugin raises if a single job is lost. The other jobs' results are still in their folders.
+            errors = [error] * len(runnables)
+        for runnable, cause in zip(runnables, errors, strict=True):
+            summary = files.read_json(Path(str(runnable.plan.config.run_dir)) / files.SUMMARY)
+            runnable.record.read_summary(summary or {"error": str(cause or "The job left no summary.")})
+            self._on_end(runnable)
 
-    def _on_end(self, entry: Entry) -> None:
-        cell = entry.cell
+    def _on_end(self, runnable: RunnableJob) -> None:
+        job = runnable.record
         self._ended += 1
-        self._late_refusals += cell.status == "refused"
-        for warning in entry.display.warnings:
-            self._tell_once(warning)
-        value = "" if cell.objective is None else f", {self._goal.metric} {cell.objective:.5g}"
-        error = f"\n  {ExitStatus.failure('', cell.error).headline}" if cell.error else ""
-        self._display.line(
-            f"[{self._ended}/{len(self._cells)}] {label(cell, self._cells)}: {cell.status}{value}{error}"
-        )
+        self._late_refusals += job.status == "refused"
+        for warning in runnable.display.warnings:
+            self._warn_once(warning)
+        value = "" if job.objective is None else f", {self._objective.metric} {job.objective:.5g}"
+        error = f"\n  {ExitStatus.failure('', job.error).headline}" if job.error else ""
+        self._display.line(f"[{self._ended}/{len(self._jobs)}] {label(job, self._jobs)}: {job.status}{value}{error}")
         self._write_results()
 
-    def _as_return(self, cell: Cell) -> JobReturn:
-        """A cell without a result counts as the worst, which steers a search away from it."""
-        value = cell.objective if cell.status == "completed" else None
-        worst = -math.inf if self._goal.mode == "max" else math.inf
-        return JobReturn(cell.overrides, status=JobStatus.COMPLETED, _return_value=worst if value is None else value)
+    def _to_job_return(self, job: JobRecord) -> JobReturn:
+        """A job without a result gets the worst value, so that a search avoids similar settings."""
+        value = job.objective if job.status == "completed" else None
+        worst = -math.inf if self._objective.mode == "max" else math.inf
+        return JobReturn(job.overrides, status=JobStatus.COMPLETED, _return_value=worst if value is None else value)
 
-    def _tell_once(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
             self._display.warn(text)
 
     def _write_results(self) -> None:
-        write_results(self._folder, self._cells, self._goal)
+        write_results(self._folder, self._jobs, self._objective)
 
 
-def _error_of(job: JobReturn) -> Exception | None:
+def _error_of(returned: JobReturn) -> Exception | None:
     try:
         # Hydra raises a failed job's error here, and prints a line about it.
         with redirect_stderr(io.StringIO()):
-            _ = job.return_value
+            _ = returned.return_value
     except Exception as error:
         return error
     return None

@@ -1,4 +1,4 @@
-"""A kit for your own tests of training jobs. pytest imports this package at every start, so it loads on first use."""
+"""Helpers for your own tests of training jobs. They load on first use, since pytest imports this at every start."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Launching a job, and checking what every sound run must satisfy."""
+"""Launching a job, and checking what must be true of every correct run."""
 
 import os
 import tempfile
@@ -20,8 +20,8 @@ from launcher.runs.progress import Display
 def run_basic_test(config: Config, run_dir: str | os.PathLike[str] | None = None, *, recipe: Any = None) -> Result:
     """Launches the job and asserts its status, length, finite metrics, equal replicas and a loadable checkpoint.
 
-    It runs in `run_dir`, else the config's, else a new temporary folder, which is kept. `recipe` is a `Recipe` or its
-    class, in the place of the config's. A combination that cannot run raises `Refusal`.
+    The job runs in `run_dir`, or else in the config's `run_dir`, or else in a new temporary folder, which is kept.
+    `recipe` is a `Recipe` or its class, and replaces the config's recipe. A config that cannot run raises `Refusal`.
     """
     if problems := check_rules(config):
         raise Refusal(*problems)
@@ -41,20 +41,21 @@ def check_run(config: Config, result: Result) -> None:
     _require([step["step"] for step in steps] == list(range(1, summary["steps"] + 1)), "A step is missing or repeated.")
     _require(summary["skipped"] < summary["steps"], "Every step was skipped.")
     for record in (*(step for step in steps if not step["skipped"]), *result.metrics("validation")):
-        # A null in `lr` is an optimizer without one.
+        # `lr` is null if the optimizer has no learning rate.
         broken = [name for name, value in record.items() if value is None and name != "lr" and record["count"]]
         _require(not broken, f"At step {record['step']}, {record['kind']} {', '.join(broken)} is not finite.")
     # Workers write a checksum only after comparing their weights.
     checksum = checkpoints.describe_file(result.run_dir / MODEL)["sha256"]
     _require(summary.get("checksum") == checksum, "The final weights are not those on which the replicas agreed.")
 
-    position = _load_checkpoint(result.run_dir / CHECKPOINTS / f"step-{summary['steps']}")
+    position = _check_checkpoint(result.run_dir / CHECKPOINTS / f"step-{summary['steps']}")
     for unit, asked in vars(config.max_length).items():
         done = position["epoch" if unit == "epochs" else unit]
         _require(asked in (None, done) or bool(config.early_stop.patience), f"It ran {done} {unit}, not {asked}.")
 
 
-def _load_checkpoint(path: Path) -> dict[str, int]:
+def _check_checkpoint(path: Path) -> dict[str, int]:
+    """Loads every file of the checkpoint. Returns its position in the data."""
     from safetensors.torch import load_file
 
     from launcher.checkpoint.serialization import read_state
@@ -66,7 +67,7 @@ def _load_checkpoint(path: Path) -> dict[str, int]:
     return states[0]["loader"]["position"]
 
 
-def _require(holds: bool, message: str) -> None:
+def _require(condition: bool, message: str) -> None:
     # Not an assert statement, which `python -O` would drop.
-    if not holds:
+    if not condition:
         raise AssertionError(message)

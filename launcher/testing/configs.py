@@ -1,4 +1,4 @@
-"""Loading a config, and setters that each return a new one. Combinations are checked when it is launched."""
+"""Loading a config, and setters that return a changed copy. The rules are checked when the config is launched."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _DETERMINED_SECTIONS = {"hyperparameters", "searcher", "entrypoint", "resources"
 
 
 def load_config(path: str | os.PathLike[str] | None = None, /, *overrides: str, **settings: Any) -> Config:
-    """The config of a YAML file, ours or Determined's, or with no file the default one.
+    """Loads a config file or a Determined experiment file. Without a path, returns the default config.
 
     `overrides` are as on the command line, and `settings` are keys with Python values.
     """
@@ -38,31 +38,31 @@ def load_config(path: str | os.PathLike[str] | None = None, /, *overrides: str, 
 
 
 def set_slots_per_trial(config: Config, slots: int) -> Config:
-    return _with(config, {"slots": slots})
+    return _changed(config, {"slots": slots})
 
 
 def set_max_length(config: Config, max_length: Mapping[str, int] | int | None = None, **unit: int) -> Config:
-    """As `set_max_length(config, {"batches": 200})` or `set_max_length(config, epochs=2)`. A number is batches."""
+    """Use `set_max_length(config, {"batches": 200})` or `set_max_length(config, epochs=2)`. A number means batches."""
     length = {**({"batches": max_length} if isinstance(max_length, int) else max_length or {}), **unit}
     if len(length) != 1:
         raise refusal(
             f"max_length={length}", "A run has one length.", "Give one of batches, steps, epochs and records."
         )
-    return _with(config, {"max_length": length})
+    return _changed(config, {"max_length": length})
 
 
 def set_max_steps(config: Config, max_steps: int) -> Config:
-    """In Determined's steps, of 100 batches each."""
+    """Sets the length in Determined's steps. Each of them is 100 batches."""
     return set_max_length(config, batches=max_steps * BATCHES_PER_STEP)
 
 
 def set_aggregation_frequency(config: Config, frequency: int) -> Config:
-    return _with(config, {"aggregation_frequency": frequency})
+    return _changed(config, {"aggregation_frequency": frequency})
 
 
 def set_amp_level(config: Config, level: str) -> Config:
-    """The loss scale's defaults follow the new level."""
-    return _with(config, {"amp": {"level": level}})
+    """Sets `amp.level`. Loss scale settings that were left at their defaults get the new level's defaults."""
+    return _changed(config, {"amp": {"level": level}})
 
 
 def set_native_parallel(config: Config, native_parallel: bool) -> Config:
@@ -71,7 +71,7 @@ def set_native_parallel(config: Config, native_parallel: bool) -> Config:
     return replace(config)
 
 
-def _with(config: Config, change: dict[str, Any]) -> Config:
+def _changed(config: Config, change: dict[str, Any]) -> Config:
     changed, problems = build_config(
         stack([without_derived_values(asdict(config)), {"run_dir": config.run_dir}, change])
     )

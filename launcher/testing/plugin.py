@@ -1,4 +1,4 @@
-"""The pytest plugin: the `launch` fixture and the `slots(n)` marker. It imports nothing more until a test uses them."""
+"""The pytest plugin: the `launch` fixture and the `slots(n)` marker. Slow imports wait until a test uses them."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """A combination that a rule refuses is skipped in the rule's words. A typo or a missing file still fails."""
+    """Skips a test whose config breaks a rule, with the rule's message. A typo or a missing file still fails."""
     try:
         return (yield)
     except ValueError as error:
@@ -103,7 +103,7 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
             asked, packed = make_request(job, overrides, settings, Cluster())
             config = compose(asked).config
             recipe = None if packed is None else settings.get("recipe") if job is None else job
-        config = _placed(replace(config, slots=marked or config.slots), marked is not None, request.config)
+        config = _with_device(replace(config, slots=marked or config.slots), marked is not None, request.config)
         if config.device == "simulated" and ("device", "simulated") not in request.node.user_properties:
             request.node.user_properties.append(("device", "simulated"))
         return run_basic_test(config, config.run_dir or tmp_path / f"run-{next(numbers)}", recipe=recipe)
@@ -111,7 +111,7 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
     return run
 
 
-def _placed(config: Config, is_marked: bool, options: pytest.Config) -> Config:
+def _with_device(config: Config, is_marked: bool, options: pytest.Config) -> Config:
     from dataclasses import replace
 
     asks_for_gpus = config.device == "cuda" and options.getoption("simulate_gpus")

@@ -16,7 +16,7 @@ from launcher.config.schema import Config, Objective
 from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.plan import Plan
 from launcher.sweep import pool, sweep
-from launcher.sweep.results import Cell, write_results
+from launcher.sweep.results import JobRecord, write_results
 from tests.toys import Net, records, summary, target, until
 
 NET = (target("Net"), "global_batch_size=8", "device=cpu", "hydra.sweep.dir=sweep")
@@ -29,7 +29,7 @@ class Counted(Net):
         return super().build_model()
 
 
-class Meeting(Net):
+class NeedsAnotherJob(Net):
     """Can finish only if another job is running beside it."""
 
     def build_model(self):
@@ -68,7 +68,7 @@ def test_each_job_equals_its_single_run(run_sweep, train):
     ]
 
 
-def test_a_refused_cell_a_failing_job_an_interruption_and_the_rerun(cli, train):
+def test_a_refused_job_a_failing_job_an_interruption_and_the_rerun(cli, train):
     faults = ("recipe.fault=raise", "recipe.once=once", "recipe.at_rank=0", "recipe.pause=0.03", "max_length.steps=40")
     words = (
         "-m",
@@ -113,12 +113,12 @@ def test_a_failed_job_stops_the_others_only_if_asked(run_sweep, fail_fast, secon
         ("optimizer.lr=interval(0,1)", "hydra/sweeper=optuna"),
     ],
 )
-def test_a_sweep_with_no_runnable_cell_is_refused(run_sweep, words, reason):
+def test_a_sweep_with_no_runnable_job_is_refused(run_sweep, words, reason):
     code, output = run_sweep(*NET, *words.split())
     assert code == 2 and output.count(reason) in (1, 2) and not Path("sweep").exists()
 
 
-def test_a_cell_keeps_its_folder_when_the_sweep_grows(run_sweep):
+def test_a_job_keeps_its_folder_when_the_sweep_grows(run_sweep):
     run_sweep(*NET, "seed=2")
     code, output = run_sweep(*NET, "seed=1,2")
     assert code == 0 and "1 to run, 1 finished before" in output and jobs("folder") == ["0-2", "0"]
@@ -126,7 +126,7 @@ def test_a_cell_keeps_its_folder_when_the_sweep_grows(run_sweep):
 
 @pytest.mark.skipif(pool.usable_cores() < 2, reason="needs 2 cores")
 def test_jobs_run_side_by_side(run_sweep):
-    assert run_sweep(*NET, f"recipe={__name__}:Meeting", "seed=0,1")[0] == 0
+    assert run_sweep(*NET, f"recipe={__name__}:NeedsAnotherJob", "seed=0,1")[0] == 0
 
 
 def test_scripts_are_swept(run_sweep):
@@ -156,15 +156,17 @@ def test_jobs_never_share_a_gpu(monkeypatch):
 
     monkeypatch.setattr(pool, "Job", FakeJob)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,GPU-a,GPU-b")
-    entries = [pool.Entry(Cell([]), Plan(Config(slots=slots, device="cuda"))) for slots in (2, 1, 1, 3, 4, 1)]
-    pool.Pool(None, 4, None, False).run(entries, [], lambda entry: None)
+    runnables = [
+        pool.RunnableJob(JobRecord([]), Plan(Config(slots=slots, device="cuda"))) for slots in (2, 1, 1, 3, 4, 1)
+    ]
+    pool.Pool(None, 4, None, False).run(runnables, [], lambda runnable: None)
     assert seen[2] == ["2", "0", "GPU-a", "GPU-b"] and all(len(set(gpus)) == len(gpus) for gpus in seen)
-    assert [len(entry.gpus) for entry in entries] == [2, 1, 1, 3, 4, 1]
+    assert [len(runnable.gpus) for runnable in runnables] == [2, 1, 1, 3, 4, 1]
 
 
-def test_the_csv_keeps_text_as_text(tmp_path):
-    cell = Cell(["recipe.note==HYPERLINK(1)", "recipe.shift=-0.5"], "failed", metrics={"@x": -1.0}, error="+1\nü")
-    write_results(tmp_path, [cell], Objective())
+def test_the_csv_keeps_text_escape_formula(tmp_path):
+    job = JobRecord(["recipe.note==HYPERLINK(1)", "recipe.shift=-0.5"], "failed", metrics={"@x": -1.0}, error="+1\nü")
+    write_results(tmp_path, [job], Objective())
     with open(tmp_path / "sweep.csv", encoding="utf-8-sig", newline="") as file:
         (row,) = csv.DictReader(file)
     assert (row["recipe.note"], row["recipe.shift"], row["'@x"], row["error"]) == (
@@ -183,7 +185,8 @@ def test_optuna_gets_each_jobs_objective(run_sweep):
     assert f"best_value: {max(jobs('objective'))}" in Path("sweep/optimization_results.yaml").read_text()
 
 
-def test_submitit_runs_the_cells_that_pass_the_checks(cli):
+@pytest.mark.long
+def test_submitit_runs_the_jobs_that_pass_the_checks(cli):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     code, output = cli("-m", *NET, "hydra/launcher=submitit_local", "slots=2", "micro_batch_size=9,4")
     assert code == 0 and jobs("status") == ["refused", "completed"] and summary("sweep/1")["world_size"] == 2, output
