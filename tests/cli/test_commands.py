@@ -5,17 +5,22 @@ import pty
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import yaml
 
+from launcher.cli import check
 from launcher.cli.main import main
+from launcher.launch.forkserver.client import warm_servers
 from tests.toys import records, summary, target
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    """The command in this process. `check` uses the suite's warm server."""
+    monkeypatch.setattr(check, "shared_servers", lambda: nullcontext(warm_servers()))
     return lambda line: (main(shlex.split(line)), "".join(capsys.readouterr()))
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from launcher import Refusal, testing
 from launcher.config.schema import Length
+from launcher.distributed.accelerator import is_simulated
 from launcher.testing.basic_test import check_run
 from tests.toys import target
 
@@ -20,16 +21,27 @@ def mnist(frequency, level, *overrides):
 
 
 @pytest.mark.slots(8)
-@pytest.mark.parametrize("level", ["O0", "O1"])
-@pytest.mark.parametrize(("frequency", "accuracy"), [(1, 0.92), (4, 0.88)])
-def test_mnist_on_8_slots(launch, frequency, accuracy, level):
-    result = launch(mnist(frequency, level))
+@pytest.mark.parametrize(
+    ("frequency", "accuracy", "level", "device"),
+    [
+        (1, 0.92, "O1", "auto"),
+        pytest.param(1, 0.92, "O0", "auto", marks=pytest.mark.long),
+        pytest.param(4, 0.88, "O0", "auto", marks=pytest.mark.long),
+        pytest.param(4, 0.88, "O1", "auto", marks=pytest.mark.long),
+        pytest.param(1, 0.92, "O1", "cpu", marks=pytest.mark.long),
+        pytest.param(4, 0.88, "O1", "cpu", marks=pytest.mark.long),
+    ],
+)
+def test_mnist_on_8_slots(launch, request, frequency, accuracy, level, device):
+    result = launch(mnist(frequency, level, f"device={device}"))
     assert (result.summary["batches"], result.summary["steps"], result.summary["world_size"]) == (
         200,
         200 // frequency,
         8,
     )
     assert result.validation["accuracy"] >= accuracy and result.summary["dtype"] == {"O0": "fp32", "O1": "fp16"}[level]
+    if device == "auto" and level == "O1" and ("device", "simulated") in request.node.user_properties:
+        assert result.summary["device_calls"]["syncs"] == 1
 
 
 def test_setters_return_new_configs():
@@ -101,7 +113,43 @@ def test_the_plugin_in_a_users_suite(pytester, monkeypatch):
     result.assert_outcomes(passed=1, skipped=1, failed=1)
     result.stdout.fnmatch_lines(["SKIPPED*Determined does not support mixed precision*"])
     assert '<property name="device" value="cpu"' in Path("junit.xml").read_text()
-    result = pytester.runpytest_subprocess("--require-gpus", "-k", "runs", timeout=180)
+
+
+GPU_SUITE = f"""
+import pytest
+import torch
+
+@pytest.mark.slots(2)
+def test_marked(launch):
+    assert launch({target("Net")!r}, "max_length.steps=2").summary["device"] == "simulated"
+
+def test_asks_for_cuda(launch):
+    assert launch({target("Net")!r}, "max_length.steps=2", "device=cuda").summary["device"] == "simulated"
+
+def test_own_code():
+    assert torch.cuda.is_available() and torch.ones(2, device="cuda").sum().item() == 2
+"""
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_the_plugin_simulates_gpus_in_a_users_suite(pytester):
+    pytester.makepyfile(GPU_SUITE)
+    result = pytester.runpytest_subprocess("--simulate-gpus", "--junitxml=junit.xml", timeout=180)
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines(["GPUs: simulated"])
+    junit = Path("junit.xml").read_text()
+    assert junit.count('name="device" value="simulated"') == 2 and junit.count('name="gpus" value="simulated"') == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [[], ["--simulate-gpus"]])
+def test_only_real_gpus_satisfy_require_gpus(pytester, monkeypatch, flags):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if flags and is_simulated():
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    pytester.makepyfile(SUITE)
+    result = pytester.runpytest_subprocess("--require-gpus", *flags, "-k", "runs", timeout=180)
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["*needs 3 GPUs, and 0 can be seen*"])
 
