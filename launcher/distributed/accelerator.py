@@ -43,7 +43,7 @@ def count_gpus() -> int:
 
 
 def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
-    """What `device` and `slots` come to on this machine: "cpu", "cuda" or "simulated", and a number."""
+    """The values of `device` and `slots` on this machine: "cpu", "cuda" or "simulated", and a number."""
     if kind not in ("auto", "cpu", "cuda", "simulated"):
         raise refusal(f"device={kind}", "device is one of auto, cpu, cuda, simulated.", "Use one of them.")
     if kind == "simulated":

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the small things that they tell each other."""
+"""The process group of a job, and collectives for small values."""
 
 import os
 from collections import Counter
@@ -16,13 +16,14 @@ from launcher.distributed.heartbeat import Heartbeat, HostWait
 from launcher.distributed.shared_memory import SharedMemoryGroup
 from launcher.errors import Refusal, TrainingError, refusal
 
-_BOARD_WIDTH = 4096
+# A longer sum goes through gloo instead of shared memory.
+_MAX_SHARED_VALUES = 4096
 
 
 class Context:
-    """This process's place among the ranks, and the collectives that carry values of the host."""
+    """This process's place among the ranks, and collectives for Python values."""
 
-    def __init__(self, device: torch.device, heartbeat: Heartbeat | None = None, one_host: bool = False) -> None:
+    def __init__(self, device: torch.device, heartbeat: Heartbeat | None = None, one_node: bool = False) -> None:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.heartbeat = heartbeat or Heartbeat()
@@ -30,28 +31,28 @@ class Context:
         self.collective: HostWait | DeviceWait = self.heartbeat.waiting
         if accelerator.is_gpu(device) and self.size > 1:
             self.collective = DeviceWait(self.heartbeat.status, device)
-        # Host values go through gloo, since NCCL would make each of them a device synchronisation.
+        # Python values go through gloo, since NCCL would make each of them a device synchronisation.
         needs_gloo = self.size > 1 and "gloo" not in dist.get_backend()
         self._group: Any = dist.new_group(backend="gloo") if needs_gloo else None
-        self.shared_memory = SharedMemoryGroup.connect(self.rank, self.gather) if one_host and self.size > 1 else None
-        board = self.shared_memory.allocate(2 * self.size * _BOARD_WIDTH * 8) if self.shared_memory else None
-        if board is None:
+        self.shared_memory = SharedMemoryGroup.connect(self.rank, self.gather) if one_node and self.size > 1 else None
+        memory = self.shared_memory.allocate(2 * self.size * _MAX_SHARED_VALUES * 8) if self.shared_memory else None
+        if memory is None:
             self.close_shared_memory()
         else:
-            # Two boards in turn, so that a fast rank's next values do not overwrite those being read.
-            self._boards = list(np.frombuffer(board).reshape(2, self.size, _BOARD_WIDTH))
+            # Two tables, used in turn, so that a fast rank's next values do not overwrite those being read.
+            self._sum_tables = list(np.frombuffer(memory).reshape(2, self.size, _MAX_SHARED_VALUES))
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """The element-wise sum over all ranks, in float64. Every rank gets the same bits."""
         if self.size == 1:
             return list(values)
-        if self.shared_memory is not None and len(values) <= _BOARD_WIDTH:
-            self._boards.reverse()
-            board = self._boards[0][:, : len(values)]
-            board[self.rank] = values
+        if self.shared_memory is not None and len(values) <= _MAX_SHARED_VALUES:
+            self._sum_tables.reverse()
+            table = self._sum_tables[0][:, : len(values)]
+            table[self.rank] = values
             self.shared_memory_barrier()
             with np.errstate(all="ignore"):
-                return board.sum(axis=0).tolist()
+                return table.sum(axis=0).tolist()
         summed = torch.tensor(values, dtype=torch.float64)
         with self.heartbeat.waiting:
             dist.all_reduce(summed, group=self._group)
@@ -133,8 +134,8 @@ def open_context(
                 # This makes NCCL connect now. It needs GPU memory for that, and the model may leave none.
                 device_id=device if uses_nccl else None,
             )
-    one_host = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
-    return Context(device, heartbeat, one_host)
+    one_node = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
+    return Context(device, heartbeat, one_node)
 
 
 def _require_own_gpu(device: torch.device, store: dist.Store, rank: int, size: int) -> None:

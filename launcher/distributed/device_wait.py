@@ -18,6 +18,8 @@ _WATCH_SECONDS = 0.25
 
 @dataclass
 class _Collective:
+    """The GPU events before and after one collective."""
+
     reached: torch.Event  # done when the GPU has finished all that was queued before the collective
     finished: torch.Event | None = None
 

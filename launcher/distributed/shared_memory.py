@@ -1,6 +1,6 @@
-"""Memory and a barrier shared by the ranks of one Linux host.
+"""Memory and a barrier shared by the ranks of one Linux node.
 
-Both are nameless (a memfd and pipes, opened through /proc), so nothing is left behind however a rank dies, and the
+Both have no file name (a memfd and pipes, opened through /proc), so nothing is left behind however a rank dies, and the
 size of /dev/shm does not matter.
 """
 
@@ -28,8 +28,10 @@ def _open(handle: Handle, flags: int) -> int:
 
 
 class SharedMemoryGroup:
-    def __init__(self, rank: int, gather: Gather, inward: list[int], outward: list[int]) -> None:
-        self._rank, self._gather, self._inward, self._outward = rank, gather, inward, outward
+    """Ranks that can allocate shared memory together. Their barrier uses two pipes from rank 0 to each other rank."""
+
+    def __init__(self, rank: int, gather: Gather, readers: list[int], writers: list[int]) -> None:
+        self._rank, self._gather, self._readers, self._writers = rank, gather, readers, writers
 
     @classmethod
     def connect(cls, rank: int, gather: Gather) -> "SharedMemoryGroup | None":
@@ -38,34 +40,34 @@ class SharedMemoryGroup:
             return None
         (up_read, up_write), (down_read, down_write) = os.pipe(), os.pipe()
         handles = gather((_handle(up_read), _handle(down_write)))
-        inward, outward, reached = [down_read], [up_write], True
+        readers, writers, reached = [down_read], [up_write], True
         if rank == 0:
-            os.close(inward.pop())
-            os.close(outward.pop())
+            os.close(readers.pop())
+            os.close(writers.pop())
             try:
                 for up, down in handles[1:]:
-                    inward.append(_open(up, os.O_RDONLY))
-                    outward.append(_open(down, os.O_WRONLY))
+                    readers.append(_open(up, os.O_RDONLY))
+                    writers.append(_open(down, os.O_WRONLY))
             except OSError:
                 reached = False
-        host = cls(rank, gather, inward, outward)
+        group = cls(rank, gather, readers, writers)
         reached = all(gather(reached))
         # With each end in one process only, a rank's death shows as the end of its pipe.
         os.close(up_read)
         os.close(down_write)
         if reached:
-            return host
-        host.close()
+            return group
+        group.close()
         return None
 
     def barrier(self) -> None:
         if self._rank:
-            os.write(self._outward[0], b".")
-        for fd in self._inward:
+            os.write(self._writers[0], b".")
+        for fd in self._readers:
             if not os.read(fd, 1):
                 raise ConnectionResetError("Connection closed by peer: another rank is gone")
         if not self._rank:
-            for fd in self._outward:
+            for fd in self._writers:
                 os.write(fd, b".")
 
     def allocate(self, size: int) -> mmap.mmap | None:
@@ -92,5 +94,5 @@ class SharedMemoryGroup:
         return memory if everywhere else None
 
     def close(self) -> None:
-        while self._inward or self._outward:
-            os.close((self._inward or self._outward).pop())
+        while self._readers or self._writers:
+            os.close((self._readers or self._writers).pop())

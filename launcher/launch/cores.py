@@ -1,4 +1,4 @@
-"""Sharing the machine's cores out between slots."""
+"""Dividing the machine's cores between the slots."""
 
 import math
 import os
@@ -34,6 +34,6 @@ def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
             quota, period = (cgroups / inside / "cpu.max").read_text().split()
             yield int(quota) / int(period)
         with suppress(OSError, ValueError):
-            old = [int((cgroups / "cpu" / inside / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period")]
-            if old[0] > 0:
-                yield old[0] / old[1]
+            v1 = [int((cgroups / "cpu" / inside / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period")]
+            if v1[0] > 0:
+                yield v1[0] / v1[1]

@@ -22,10 +22,10 @@ _OUT_OF_MEMORY = "A smaller micro_batch_size, or micro_batch_size=auto, gives th
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """`cause` says whether a restart can help after a failure.
+    """How a worker, a round or a job ended.
 
-    It can after an `error` in a rank, a `hang` or a lost `node`. A `fatal` one would only come again, and a `peer`
-    error is the echo of another.
+    After a failure, `cause` says whether a restart can help. It can after an `error` in a rank, a `hang` or a lost
+    `node`. A `fatal` failure would happen again. A `peer` failure only follows from the failure of another rank.
     """
 
     status: str  # completed, stopped, failed or refused
@@ -49,12 +49,12 @@ class ExitStatus:
         text = f"{who} failed:\n{_traceback(error)}"
         if "OutOfMemory" in type(error).__name__:
             text += f"\n{_OUT_OF_MEMORY}"
-        is_echo = isinstance(error, RuntimeError | ConnectionError) and _LOST_PEER.search(str(error))
-        return cls.failure("peer" if is_echo else "error", text)
+        lost_peer = isinstance(error, RuntimeError | ConnectionError) and _LOST_PEER.search(str(error))
+        return cls.failure("peer" if lost_peer else "error", text)
 
     @classmethod
     def of_exit(cls, code: int, who: str, output: str) -> "ExitStatus":
-        """For a process that ended without a word."""
+        """For a process that ended without sending an exit status."""
         how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with status {code}"
         hint = " (if nobody sent that, the machine may have run out of memory)" if code == -signal.SIGKILL else ""
         return cls.failure("error", f"{who} {how}{hint}." + (f" Its last output:\n{output}" if output else ""))
@@ -82,7 +82,7 @@ def signal_name(number: int) -> str:
 
 
 def _traceback(error: BaseException) -> str:
-    """It starts where the launcher called the user's code, if it did."""
+    """The traceback, without the launcher's frames above the user's code."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""Being one worker of someone else's launch: torchrun's, or srun's with a task for each slot."""
+"""Running as a worker that torchrun started, or srun with one task per slot. There is no agent then."""
 
 import os
 import sys
@@ -19,13 +19,14 @@ from launcher.distributed.heartbeat import Heartbeat
 from launcher.errors import Problem, Refusal, refusal
 from launcher.launch import network
 from launcher.launch.cores import threads_per_slot
-from launcher.launch.elastic.nodes import check_proof, host_store, leave_proof, remove_proof
+from launcher.launch.elastic.nodes import serve_store
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
+from launcher.launch.shared_folder import check_marker, remove_marker, write_marker
 from launcher.launch.watchdog import announce_end, watching
-from launcher.launch.worker import check_recipe, ending_of, log_failure, watch_compiler
+from launcher.launch.worker import check_recipe, exit_status_of, log_failure, watch_compiler
 from launcher.lifetime import catching_stops
 from launcher.runs.folder import log_path
 from launcher.runs.follow import START_MARK
@@ -42,7 +43,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
     if plan.config.script:
         why = f"{cluster.name} has started the workers already."
         raise refusal(
-            f"script={plan.config.script}", why, f"Have {cluster.name} run the script, or start one task a node."
+            f"script={plan.config.script}", why, f"Have {cluster.name} run the script, or start one task per node."
         )
     started, heartbeat = time.monotonic(), Heartbeat()
     config = place(plan.config, is_one_of_the_workers=True)
@@ -50,7 +51,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         stack.enter_context(catching_stops(heartbeat.status.request_stop))
         store = _connect(config, cluster, stack)
         context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
-        config, held = _share_folder(config, context, cluster, store)
+        config, locked = _share_folder(config, context, cluster, store)
         out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
         monitor = RunMonitor(config, Display(out, err) if context.rank == 0 else Silent(), context.rank == 0, started)
         monitor.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -59,24 +60,24 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         watch_compiler(heartbeat)
         try:
             with watching(monitor, heartbeat.status, context.rank, store, err):
-                ending = ending_of(_train(replace(plan, config=config), context, cluster))
+                exit_status = exit_status_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
-            ending = ExitStatus.of(error, f"Rank {context.rank}")
-            log_failure(ending)
-        if ending.status in ("failed", "refused"):
-            ending = _first_fault(ending, store, monitor)
+            exit_status = ExitStatus.of(error, f"Rank {context.rank}")
+            log_failure(exit_status)
+        if exit_status.status in ("failed", "refused"):
+            exit_status = _first_fault(exit_status, store, monitor)
             if monitor.is_owner:
-                stack.callback(announce_end, store, monitor.restarts, ending)
-        if held and ending.status == "refused":
-            held.abandon()
-        elif held:
-            stack.callback(held.release)
-        if ending.status == "refused":
-            raise Refusal(*ending.problems)
-        result = monitor.finish(ending)
-        if ending.status == "failed":
+                stack.callback(announce_end, store, monitor.restarts, exit_status)
+        if locked and exit_status.status == "refused":
+            locked.abandon()
+        elif locked:
+            stack.callback(locked.release)
+        if exit_status.status == "refused":
+            raise Refusal(*exit_status.problems)
+        result = monitor.finish(exit_status)
+        if exit_status.status == "failed":
             return result
-        # torchrun ends all ranks when one leaves with an error, as a stopped one does.
+        # A barrier: torchrun kills all ranks as soon as one exits with a status other than 0, as a stopped rank does.
         context.sum([0.0])
         context.close()
         if store is not None:
@@ -98,41 +99,41 @@ def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store |
         claim = network.claim_rendezvous(replace(config, rendezvous=cluster.address))
     if claim:
         stack.callback(claim.close)
-        # torch's own store for this port then shares this one's server, and so its address.
-        stack.callback(id, host_store(claim.listener, config.startup_timeout))
+        # Keep this store alive. torch's own store for the port then shares its server, and so its listening address.
+        stack.callback(id, serve_store(claim.listener, config.startup_timeout))
     return connect_store(config.startup_timeout)
 
 
 def _share_folder(
     config: Config, context: Context, cluster: Cluster, store: dist.Store | None
 ) -> tuple[Config, LockedFolder | None]:
-    held = None
+    locked = None
 
     def take() -> tuple[Config, str]:
-        nonlocal held, config
+        nonlocal locked, config
         # torchrun's store outlives a restart, and tells the new workers where the old ones were.
         if store and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
             known = store.get(_FOLDER_KEY).decode() if store.check([_FOLDER_KEY]) else config.run_dir
             config = replace(config, run_dir=known, resume="auto") if known else config
-        held = take_folder(config, lambda text: print(text, file=sys.stderr))
+        locked = take_folder(config, lambda text: print(text, file=sys.stderr))
         if store:
-            store.set(_FOLDER_KEY, str(held.path))
-        return held.config, leave_proof(held.path)
+            store.set(_FOLDER_KEY, str(locked.path))
+        return locked.config, write_marker(locked.path)
 
-    config, proof = context.run_on_rank_0(take)
+    config, marker = context.run_on_rank_0(take)
     problems: tuple[Problem, ...] = ()
     try:
-        check_proof(Path(str(config.run_dir)), proof)
+        check_marker(Path(str(config.run_dir)), marker)
     except Refusal as error:
         problems = error.problems
     problems = next(filter(None, context.gather(problems)), ())
-    if held:
-        remove_proof(held.path)
+    if locked:
+        remove_marker(locked.path)
     if problems:
-        if held:
-            held.abandon()
+        if locked:
+            locked.abandon()
         raise Refusal(*problems)
-    return config, held
+    return config, locked
 
 
 def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
@@ -144,18 +145,18 @@ def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
     return run_recipe(recipe, plan.config, context)
 
 
-def _first_fault(ending: ExitStatus, store: dist.Store | None, monitor: RunMonitor) -> ExitStatus:
+def _first_fault(exit_status: ExitStatus, store: dist.Store | None, monitor: RunMonitor) -> ExitStatus:
     """The rank that fails first prints the error and writes the summary, since rank 0 may be killed before it could."""
-    first = ending
+    first = exit_status
     with suppress(dist.DistError):
         if store is not None:
             key = f"launcher/{monitor.restarts}/fault"
-            if ending.cause == "peer":
+            if exit_status.cause == "peer":
                 time.sleep(1)
-            first = ExitStatus.from_json(store.compare_set(key, "", ending.to_json()))
-    monitor.is_owner = first == ending
-    if first == ending:
-        return ending
+            first = ExitStatus.from_json(store.compare_set(key, "", exit_status.to_json()))
+    monitor.is_owner = first == exit_status
+    if first == exit_status:
+        return exit_status
     # Wait, or torchrun kills the rank that is still printing the error.
     time.sleep(2)
     return replace(first, error="", problems=())

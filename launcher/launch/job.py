@@ -12,6 +12,7 @@ from typing import Any
 
 from launcher.errors import Refusal, TrainingError
 from launcher.launch import network
+from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WatchingLogs, WorkersStarting
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child, ForkServers
 from launcher.launch.monitor import Result, RunMonitor
@@ -66,7 +67,7 @@ class Job:
     @property
     def wait_handles(self) -> list[Any]:
         """The connections that become readable when `poll` has something new."""
-        return self._agent.wakers if self._agent else []
+        return self._agent.wait_handles if self._agent else []
 
     def stop(self, number: int) -> None:
         """The first signal asks the workers to save and stop. A second Ctrl-C does not wait for that."""
@@ -74,7 +75,7 @@ class Job:
         if not self._stop_signal:
             self._stop_signal = number
             self._kill_at = time.monotonic() + self._plan.config.grace_seconds + _AGENT_GRACE_SECONDS
-            self._agent.send(number)
+            self._agent.send(Stop(number))
         elif number == signal.SIGINT:
             self._kill_at = 0.0
 
@@ -104,23 +105,23 @@ class Job:
         """Handles what the agent has sent. Returns the exit status once the job has ended."""
         assert self._agent is not None
         code = self._agent.exit_code
-        for kind, value in self._agent.messages():
-            if kind == "ending":
-                return value
-            if kind == "note":
-                self._display.line(value)
+        for message in self._agent.messages():
+            if isinstance(message, ExitStatus):
+                return message
+            if isinstance(message, Note):
+                self._display.line(message.text)
                 continue
-            self._monitor = monitor = self._monitor or RunMonitor(value, self._display, False, self._started)
-            if kind == "config":
-                monitor.announce(value)
-            elif kind == "ranks":
-                monitor.watch(*value)
-                self._agent.send(0)
-            elif kind == "restart":
-                reason, monitor.restarts, counted = value
+            self._monitor = monitor = self._monitor or RunMonitor(message.config, self._display, False, self._started)
+            if isinstance(message, ConfigDecided):
+                monitor.announce(message.config)
+            elif isinstance(message, WorkersStarting):
+                monitor.watch(message.ranks, message.world_size)
+                self._agent.send(WatchingLogs())
+            elif isinstance(message, Restarting):
+                monitor.restarts = message.restarts
                 monitor.update(final=True)
-                action = f"Restart {monitor.restarts} of {monitor.config.max_restarts}." if counted else "Regrouping."
-                self._display.warn(f"{reason}\n{action}")
+                restart = f"Restart {monitor.restarts} of {monitor.config.max_restarts}."
+                self._display.warn(f"{message.reason}\n{restart if message.is_counted else 'Regrouping.'}")
         if self._stop_signal and (code is not None or time.monotonic() > self._kill_at or not self._agent.pid):
             return ExitStatus("stopped", signal=self._stop_signal)
         if code is not None:
@@ -162,15 +163,15 @@ def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str,
         fds = [server.requests.fileno(), output.fileno()]
         agent = Child(server.requests, _AGENT, (plan, plan.config, True), 2, fds, environment)
         try:
-            messages: dict[str, Any] = {}
-            while "ending" not in messages:
-                messages.update([agent.channel.recv()])
+            while not isinstance(message := agent.channel.recv(), ExitStatus):
+                if isinstance(message, ConfigDecided):
+                    plan = replace(plan, config=message.config)
         except (EOFError, OSError):
             raise TrainingError("The check's process ended without an answer. Its output is above.") from None
         finally:
             agent.close()
-    if messages["ending"].status == "refused":
-        raise Refusal(*messages["ending"].problems)
-    if messages["ending"].status != "completed":
-        raise TrainingError(messages["ending"].error)
-    return replace(plan, config=messages["config"])
+    if message.status == "refused":
+        raise Refusal(*message.problems)
+    if message.status != "completed":
+        raise TrainingError(message.error)
+    return plan

@@ -1,4 +1,4 @@
-"""Addresses and listening sockets. A job on one node never listens beyond loopback."""
+"""Addresses and listening sockets. The launcher's own sockets for a job on one node are on loopback."""
 
 import errno
 import fcntl
@@ -62,7 +62,7 @@ def claim_rendezvous(config: Config) -> Claim | None:
                 f"rendezvous={address}", "That is not this node, and nodes=1.", "Leave it out, or add nodes=N."
             )
         return None
-    # To itself a host's name may mean a loopback address, while other nodes know it by another.
+    # A machine may resolve its own name to a loopback address, while other nodes reach it at another address.
     everywhere = not alone and is_loopback(ip) and host not in (ip, "localhost")
     name = socket.socket(socket.AF_UNIX)
     try:

@@ -1,4 +1,4 @@
-"""What the open settings of a config come to on this machine."""
+"""Deciding the `auto` settings of a config for this machine."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What a launcher hands down to its agent and workers."""
+"""What a launcher passes to its agent and workers."""
 
 import pickle
 from dataclasses import dataclass
@@ -9,12 +9,15 @@ from launcher.config.schema import Config
 
 @dataclass(frozen=True)
 class Plan:
-    """`task(recipe, config, team, *arguments)` is what each worker runs. It returns fields for the summary."""
+    """A job's config and the function that its workers run.
+
+    Each worker calls `task(recipe, config, context, *arguments)`, which returns fields for the summary.
+    """
 
     config: Config
     task: str = "launcher.training.run:run_recipe"
     arguments: tuple[Any, ...] = ()
-    # A recipe or its class from Python. It stays packed until it reaches a process that may run the user's code.
+    # A recipe or its class from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
 
     def given_recipe(self) -> Any:

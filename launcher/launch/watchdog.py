@@ -66,7 +66,7 @@ def watching(
             os._exit(1)
 
     def watch() -> None:
-        # Counting polls, and not reading the clock, keeps a suspended job from looking hung.
+        # Count the polls instead of reading the clock, so that a suspended job does not look hung.
         beats, quiet, stopping = 0, 0.0, 0.0
         while not done.wait(_POLL_SECONDS):
             if rank == 0:

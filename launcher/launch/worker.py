@@ -1,4 +1,4 @@
-"""What runs in the fork server's children that hold the user's code: the check, a recipe's worker, and a script."""
+"""The processes that run the user's code: the check before the start, a recipe's worker, and a script's worker."""
 
 import atexit
 import ctypes
@@ -58,11 +58,11 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
         recipe = check_recipe(plan)
         if prepare:
             recipe.prepare()
-        ending = ExitStatus("completed")
+        exit_status = ExitStatus("completed")
     except BaseException as error:
-        ending = ExitStatus.of(error, "Preparing the recipe")
-    _tidy_up()
-    channel.send(ending)
+        exit_status = ExitStatus.of(error, "Preparing the recipe")
+    _run_exit_handlers()
+    channel.send(exit_status)
 
 
 def count_gpus(channel: Connection, _: Sequence[int]) -> None:
@@ -78,26 +78,26 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
     faulthandler.register(STACK_SIGNAL, fds[1])
     for number in STOP_SIGNALS:
         signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
-    _start(rank, threads)
+    _set_up_process(rank, threads)
     watch_compiler(heartbeat)
     try:
-        # The agent decides what is a hang, and must do so before the process group does.
-        patience = max(config.timeout, config.startup_timeout) * 2 + 60
+        # The agent detects hangs, so the process group's own timeout must be longer.
+        timeout = max(config.timeout, config.startup_timeout) * 2 + 60
         with heartbeat.long_timeout():
             heartbeat.status.long_timeout -= 1  # The agent set it, for the time until here.
             accelerator.take_device(config.device)
             recipe = build_recipe(config, plan.given_recipe())
-            context = open_context(config.device, connect_store(patience), heartbeat, patience)
+            context = open_context(config.device, connect_store(timeout), heartbeat, timeout)
         fields = load_target(plan.task)(recipe, config, context, *plan.arguments)
         del recipe
         with heartbeat.long_timeout():
-            _tidy_up()
-        ending = ending_of(fields)
+            _run_exit_handlers()
+        exit_status = exit_status_of(fields)
     except BaseException as error:
-        ending = ExitStatus.of(error, f"Rank {rank}")
-        log_failure(ending)
-    channel.send(ending)
-    # Leaving would close connections, and raise errors in the other ranks that hide what happened. The agent ends all.
+        exit_status = ExitStatus.of(error, f"Rank {rank}")
+        log_failure(exit_status)
+    channel.send(exit_status)
+    # Wait to be killed by the agent. An exit would close connections, and other ranks' errors would hide the cause.
     while True:
         signal.pause()
 
@@ -106,7 +106,7 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     rank, path = int(os.environ["RANK"]), str(plan.config.script)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    _start(rank, threads)
+    _set_up_process(rank, threads)
     # Every child has the server's random state, where a new interpreter would have its own.
     torch.default_generator.seed()
     np.random.seed()
@@ -120,15 +120,15 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     except SystemExit:
         raise
     except BaseException as error:
-        ending = ExitStatus.of(error, f"Rank {rank}")
-        log_failure(ending)
-        channel.send(ending)
+        exit_status = ExitStatus.of(error, f"Rank {rank}")
+        log_failure(exit_status)
+        channel.send(exit_status)
         sys.exit(1)
-    # A script may count on all that an interpreter does as it ends.
+    # Exit through the interpreter, so that the script's files are flushed and its exit handlers run.
     sys.exit(0)
 
 
-def ending_of(fields: dict[str, Any]) -> ExitStatus:
+def exit_status_of(fields: dict[str, Any]) -> ExitStatus:
     rest = {key: value for key, value in fields.items() if key not in ("status", "signal")}
     return ExitStatus(fields.get("status", "completed"), rest, fields.get("signal", 0))
 
@@ -141,7 +141,7 @@ def watch_compiler(heartbeat: Heartbeat) -> None:
     on_compiling(lambda: mark(1), lambda: mark(0))
 
 
-def _start(rank: int, threads: int) -> None:
+def _set_up_process(rank: int, threads: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     faulthandler.enable()
     torch.set_num_threads(threads)
@@ -149,13 +149,13 @@ def _start(rank: int, threads: int) -> None:
         Path("/proc/self/comm").write_text(f"rank-{rank}")
 
 
-def log_failure(ending: ExitStatus) -> None:
+def log_failure(exit_status: ExitStatus) -> None:
     with suppress(OSError):
         sys.stdout.flush()
-        print(f"\n{FAILURE_MARK}\n{ending.error}", file=sys.stderr, flush=True)
+        print(f"\n{FAILURE_MARK}\n{exit_status.error}", file=sys.stderr, flush=True)
 
 
-def _tidy_up() -> None:
+def _run_exit_handlers() -> None:
     """The part of an interpreter's end that a recipe can notice: its files are closed, and its exit handlers run."""
     gc.collect()
     atexit._run_exitfuncs()  # noqa: SLF001

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Refusal
-from launcher.launch.elastic.nodes import check_proof, leave_proof
+from launcher.launch.shared_folder import check_marker, write_marker
 from tests.toys import Net, free_port, records, summary, target, until
 
 JOB = ("recipe.dropout=0.2", "global_batch_size=8", "micro_batch_size=2", "reproducible=true", "report=false")
@@ -57,10 +57,10 @@ def test_a_hang_on_one_node_restarts_both(run, train):
 
 def test_a_folder_that_a_node_cannot_see_is_refused(tmp_path):
     (tmp_path / "private").mkdir()
-    token = leave_proof(tmp_path)
-    check_proof(tmp_path, token)
+    token = write_marker(tmp_path)
+    check_marker(tmp_path, token)
     with pytest.raises(Refusal, match="a disk that all nodes share"):
-        check_proof(tmp_path / "private", token)
+        check_marker(tmp_path / "private", token)
 
 
 def test_training_goes_on_as_a_node_joins_leaves_and_is_lost(cli, train):

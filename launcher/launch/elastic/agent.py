@@ -22,7 +22,8 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTime
 
 from launcher.config.schema import Config
 from launcher.launch import network
-from launcher.launch.elastic.nodes import Nodes, remove_proof
+from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WorkersStarting
+from launcher.launch.elastic.nodes import Nodes
 from launcher.launch.elastic.rendezvous import Rendezvous
 from launcher.launch.elastic.supervisor import Supervisor
 from launcher.launch.elastic.worker_group import NodeWorkers
@@ -30,11 +31,12 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
+from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import add_event
 
 
-class Launcher:
-    """The agent's line to the launcher that started it. Messages go up as pairs, and stop signals come down."""
+class LauncherConnection:
+    """The agent's connection to the launcher that started it. `signal` is the stop signal that it passed on, or 0."""
 
     def __init__(self, channel: Connection) -> None:
         self._channel, self._lock = channel, threading.RLock()
@@ -43,30 +45,31 @@ class Launcher:
         self._answered = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, kind: str, value: Any) -> None:
+    def send(self, message: object) -> None:
         with self._lock:
-            self._channel.send((kind, value))
+            self._channel.send(message)
 
     def announce_ranks(self, ranks: list[int], world_size: int) -> None:
-        """Returns once the launcher has noted where their logs end, so that it echoes all that they add."""
+        """Returns once the launcher watches the logs of these ranks, so that it misses none of their output."""
         self._answered.clear()
-        self.send("ranks", (ranks, world_size))
+        self.send(WorkersStarting(ranks, world_size))
         self._answered.wait(5)
 
-    def tell(self, text: str) -> None:
-        self.send("note", text)
+    def note(self, text: str) -> None:
+        self.send(Note(text))
 
-    def finish(self, ending: ExitStatus) -> NoReturn:
+    def finish(self, exit_status: ExitStatus) -> NoReturn:
         with self._lock:
-            self.send("ending", ending)
+            self.send(exit_status)
             os._exit(0)
 
     def _listen(self) -> None:
-        # The main thread may be waiting for other nodes, in calls that nothing interrupts.
+        # Without workers this thread ends the agent, since the main thread may be blocked, waiting for other nodes.
         while self.has_workers or not self.signal:
             try:
                 if self._channel.poll(0.05 if self.signal else None):
-                    self.signal = self._channel.recv() or self.signal
+                    if isinstance(message := self._channel.recv(), Stop):
+                        self.signal = message.signal
                     self._answered.set()
             except (EOFError, OSError):
                 os._exit(1)
@@ -74,33 +77,37 @@ class Launcher:
 
 
 def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config, check_only: bool) -> None:
-    """`fds`: the fork server, a file for the output of `prepare`, and the rendezvous port if this node hosts it."""
-    launcher = Launcher(channel)
+    """Runs this node's part of the job. `asked` is the config as the user gave it, before the run folder was chosen.
+
+    `fds` has the fork server's socket, a file for the output of `prepare`, and the rendezvous port on the host node.
+    """
+    launcher = LauncherConnection(channel)
     requests, listener = socket.socket(fileno=fds[0]), socket.socket(fileno=fds[2]) if fds[2:] else None
     nodes = None
     try:
         config = place(plan.config)
         if config.node_range[1] > 1 and not check_only:
-            nodes, listener = Nodes(config, listener, launcher.tell), None
-            nodes.keep_in_touch(lambda: launcher.finish(_lost_rendezvous(plan.config)))
+            nodes, listener = Nodes(config, listener, launcher.note), None
+            nodes.start_pinging(lambda: launcher.finish(_lost_rendezvous(plan.config)))
             config = nodes.agree(place(asked), config)
-        launcher.send("config", config)
+        launcher.send(ConfigDecided(config))
         plan = replace(plan, config=config)
-        ending = ExitStatus("completed") if config.script else _preflight(requests, plan, fds[1], not check_only)
-        if nodes and ending.status != "completed":
-            nodes.give_up(ending)
-        elif ending.status == "completed" and not check_only:
-            ending = (nodes and nodes.gather()) or Agent(launcher, requests, plan, nodes, listener).run_to_end()
+        exit_status = ExitStatus("completed") if config.script else _preflight(requests, plan, fds[1], not check_only)
+        if nodes and exit_status.status != "completed":
+            nodes.give_up(exit_status)
+        elif exit_status.status == "completed" and not check_only:
+            gave_up = nodes and nodes.wait_until_ready()
+            exit_status = gave_up or Agent(launcher, requests, plan, nodes, listener).run_to_end()
     except RendezvousTimeoutError:
         error = f"Too few nodes came back to {plan.config.rendezvous} in time, or it had no room for this one."
-        ending = ExitStatus.failure("fatal", error)
+        exit_status = ExitStatus.failure("fatal", error)
     except (dist.DistError, RendezvousError) as error:
-        ending = _lost_rendezvous(plan.config) if nodes else ExitStatus.of(error, "The agent")
+        exit_status = _lost_rendezvous(plan.config) if nodes else ExitStatus.of(error, "The agent")
     except Exception as error:
-        ending = ExitStatus.of(error, "The agent")
+        exit_status = ExitStatus.of(error, "The agent")
     if nodes and nodes.is_host:
-        remove_proof(Path(str(plan.config.run_dir)))
-    launcher.finish(ending)
+        remove_marker(Path(str(plan.config.run_dir)))
+    launcher.finish(exit_status)
 
 
 def _lost_rendezvous(config: Config) -> ExitStatus:
@@ -111,7 +118,7 @@ def _lost_rendezvous(config: Config) -> ExitStatus:
 def _preflight(requests: socket.socket, plan: Plan, output: int, prepare: bool) -> ExitStatus:
     child = Child(requests, "launcher.launch.worker:preflight", (plan, prepare), output)
     for _ in range(int(plan.config.startup_timeout * 10) + 1):
-        wait(child.wakers, 0.1)
+        wait(child.wait_handles, 0.1)
         code = child.exit_code
         if messages := child.messages():
             return messages[0]
@@ -122,11 +129,15 @@ def _preflight(requests: socket.socket, plan: Plan, output: int, prepare: bool) 
 
 
 class Agent(SimpleElasticAgent):
-    """Elastic runs the rounds, ranks and restarts. This starts workers from the fork server, and judges their ends."""
+    """torch's elastic agent, with workers from the fork server.
+
+    A round lasts from one start of all workers until they end. The base class runs the rounds and assigns the ranks.
+    This class decides after each round whether another one follows.
+    """
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: LauncherConnection,
         requests: socket.socket,
         plan: Plan,
         nodes: Nodes | None,
@@ -136,14 +147,14 @@ class Agent(SimpleElasticAgent):
         self._is_host = nodes is None or nodes.is_host
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
-        self._ending = ExitStatus("completed")
+        self._exit_status = ExitStatus("completed")
         spec = WorkerSpec(
             "default",
             int(plan.config.slots or 1),
             self._handler,
             entrypoint=plan.config.script or plan.task,
             max_restarts=plan.config.max_restarts,
-            # The supervisor does the waiting, on the workers themselves.
+            # The base class need not sleep, because `Supervisor.poll` waits for the workers.
             monitor_interval=1e-4,
         )
         super().__init__(spec)
@@ -151,14 +162,14 @@ class Agent(SimpleElasticAgent):
     def run_to_end(self) -> ExitStatus:
         self.run()
         self._handler.leave()
-        return self._ending
+        return self._exit_status
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         self._launcher.has_workers = True
         interface = network.interface_of(self._handler.address)
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         if interface:
-            # Left alone, gloo would go by the host's name, which may mean a public address or a useless one.
+            # By default gloo looks up the machine's name, which may give a public address or one that no node reaches.
             defaults |= {"GLOO_SOCKET_IFNAME": interface}
         if group.group_world_size == 1:
             defaults |= {"NCCL_SOCKET_IFNAME": network.LOOPBACK_INTERFACE}
@@ -191,37 +202,39 @@ class Agent(SimpleElasticAgent):
         return {worker.local_rank: worker.global_rank for worker in group.workers}
 
     def _monitor_workers(self, group: WorkerGroup) -> RunResult:
-        config, supervisor, asked = self._config, self._supervisor, self._launcher.signal
+        config, supervisor, stop_signal = self._config, self._supervisor, self._launcher.signal
         can_shrink = self._handler.size > config.node_range[0]
-        if asked:
-            supervisor.ask_to_stop(asked, others_go_on=can_shrink and not self._is_host)
-        ending = supervisor.poll()
-        if ending is None:
+        if stop_signal:
+            supervisor.ask_to_stop(stop_signal, others_go_on=can_shrink and not self._is_host)
+        exit_status = supervisor.poll()
+        if exit_status is None:
             return RunResult(WorkerState.HEALTHY)
         if supervisor.stack:
-            ending = replace(
-                ending, error=f"{ending.error}\nIts Python stack, innermost call first:\n{supervisor.stack}"
+            exit_status = replace(
+                exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{supervisor.stack}"
             )
-        regroups = supervisor.is_regrouping if ending.status == "stopped" else ending.cause == "node" and can_shrink
-        restarts = ending.cause in ("error", "hang", "node") and self._remaining_restarts > 0
+        regroups = (
+            supervisor.is_regrouping if exit_status.status == "stopped" else exit_status.cause == "node" and can_shrink
+        )
+        restarts = exit_status.cause in ("error", "hang", "node") and self._remaining_restarts > 0
         # A worker that fails while the job is being stopped must not start it again.
         if (regroups or restarts) and not (self._launcher.signal or self._handler.count("stop")):
-            reason = ending.headline or "A node is joining or leaving."
+            reason = exit_status.headline or "A node is joining or leaving."
             self._handler.restarts += not regroups
-            self._launcher.send("restart", (reason, self._handler.restarts, not regroups))
+            self._launcher.send(Restarting(reason, self._handler.restarts, is_counted=not regroups))
             if self._is_host:
                 add_event(Path(str(config.run_dir)), "restart", reason=reason)
             self._handler.wants_new_round = regroups
             return RunResult(WorkerState.HEALTHY if regroups else WorkerState.FAILED)
-        self._ending, self._remaining_restarts = ending, 0
-        if ending.status != "completed":
+        self._exit_status, self._remaining_restarts = exit_status, 0
+        if exit_status.status != "completed":
             return RunResult(WorkerState.FAILED)
         return RunResult(WorkerState.SUCCEEDED, {worker.global_rank: None for worker in group.workers})
 
     def _stop_workers(self, group: WorkerGroup) -> None:
         self._shutdown()
-        # After the last round the ending is known, and must not be overtaken by a late signal.
-        self._launcher.has_workers = self._ending.status != "completed"
+        # After the last round the exit status is known, and a late signal must not replace it.
+        self._launcher.has_workers = self._exit_status.status != "completed"
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
         if self._workers is not None:
@@ -229,4 +242,4 @@ class Agent(SimpleElasticAgent):
             self._workers = None
 
     def _exit_barrier(self) -> None:
-        """A round is only finished once every node's workers are."""
+        """Not needed: the supervisor ends a round only when the workers of all nodes have ended."""

@@ -1,11 +1,10 @@
-"""What the nodes of a job tell each other through the rendezvous store, beyond who is there."""
+"""What the nodes of a job share through the rendezvous store: the config, readiness and signs of life."""
 
 import json
 import os
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -16,21 +15,20 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config, flatten, show
 from launcher.config.typed import build_config
-from launcher.errors import Problem, Refusal, TrainingError, refusal
+from launcher.errors import Problem, Refusal, TrainingError
 from launcher.launch import network
 from launcher.launch.exit_status import ExitStatus
-from launcher.runs.folder import write_text
+from launcher.launch.shared_folder import check_marker, write_marker
 
 _PING_SECONDS = 0.5
 # A node is lost if it is silent for this long after a worker has failed,
 _SILENT_SECONDS = 3.0
 # or for this long while the workers make no progress. NCCL may never report a lost node.
 LOST_SECONDS = 10.0
-_PROOF = ".shared"
 
 
-def host_store(listener: socket.socket, timeout: float) -> dist.TCPStore:
-    """A store on a socket of ours. By itself it would listen on every interface, whatever address it is given."""
+def serve_store(listener: socket.socket, timeout: float) -> dist.TCPStore:
+    """A store that serves on `listener`. With its own socket it would always listen on all interfaces."""
     ip, port = listener.getsockname()[:2]
     return dist.TCPStore(
         network.LOOPBACK if ip == "0.0.0.0" else ip,
@@ -43,42 +41,23 @@ def host_store(listener: socket.socket, timeout: float) -> dist.TCPStore:
     )
 
 
-def leave_proof(folder: Path) -> str:
-    """Writes a token that other nodes can see only if they share the folder."""
-    token = uuid.uuid4().hex
-    write_text(folder / _PROOF, token)
-    return token
-
-
-def check_proof(folder: Path, token: str) -> None:
-    for _ in range(10):
-        # Listing the folder makes a network file system's client look again.
-        with suppress(OSError):
-            if _PROOF in os.listdir(folder) and (folder / _PROOF).read_text() == token and os.access(folder, os.W_OK):
-                return
-        time.sleep(0.3)
-    why = f"The node {socket.gethostname()} cannot write to the folder that the first node made there."
-    raise refusal(f"run_dir={folder}", why, "Put run_dir on a disk that all nodes share, under the same path.")
-
-
-def remove_proof(folder: Path) -> None:
-    (folder / _PROOF).unlink(missing_ok=True)
-
-
 class Nodes:
-    """This node's link to the others. The host holds the store and the run folder; a guest takes both from it."""
+    """This node's connection to the other nodes.
 
-    def __init__(self, config: Config, listener: socket.socket | None, tell: Callable[[str], None]) -> None:
-        self._config, self._tell, self.is_host = config, tell, listener is not None
+    The host is the node at the rendezvous address. It serves the store and owns the run folder. The others are guests.
+    """
+
+    def __init__(self, config: Config, listener: socket.socket | None, note: Callable[[str], None]) -> None:
+        self._config, self._note, self.is_host = config, note, listener is not None
         self._ip, self._port = network.resolve(str(config.rendezvous)), network.split_address(str(config.rendezvous))[1]
         self.name = f"{socket.gethostname()} (process {os.getpid()})"
         # The rendezvous needs a few seconds even when all is well.
-        self.patience = max(config.timeout, 30.0)
-        self._heard = time.monotonic()
-        self.store = host_store(listener, self.patience) if listener else self._wait_for_host()
+        self.join_timeout = max(config.timeout, 30.0)
+        self._last_answer = time.monotonic()
+        self.store = serve_store(listener, self.join_timeout) if listener else self._wait_for_host()
 
     def _connect(self) -> dist.TCPStore:
-        return dist.TCPStore(self._ip, self._port, timeout=timedelta(seconds=self.patience))
+        return dist.TCPStore(self._ip, self._port, timeout=timedelta(seconds=self.join_timeout))
 
     def _wait_for_host(self) -> dist.TCPStore:
         deadline, told = time.monotonic() + self._config.startup_timeout, False
@@ -88,38 +67,38 @@ class Nodes:
                 return self._connect()
             except OSError:
                 if not told:
-                    self._tell(f"Waiting for the node at {self._config.rendezvous}.")
+                    self._note(f"Waiting for the node at {self._config.rendezvous}.")
                 told = True
                 time.sleep(0.3)
         raise TrainingError(f"No node answered at {self._config.rendezvous} within startup_timeout.")
 
-    def keep_in_touch(self, lost: Callable[[], None]) -> None:
-        """Shows that this node is alive. A call on a dead link blocks for good, so another thread calls `lost`."""
+    def start_pinging(self, lost: Callable[[], None]) -> None:
+        """Pings the store, and calls `lost` when it stops answering. A ping on a dead link never returns."""
 
         def ping() -> None:
             with suppress(dist.DistError):
                 store = self._connect()
                 while True:
                     store.add(f"alive/{self.name}", 1)
-                    self._heard = time.monotonic()
+                    self._last_answer = time.monotonic()
                     time.sleep(_PING_SECONDS)
 
         def watch() -> None:
-            # Counting rounds, not reading the clock, keeps a suspended job from looking like a lost one.
-            missed, last = 0, self._heard
+            # Count the sleeps instead of reading the clock, so that a suspended job does not look like a lost one.
+            missed, last = 0, self._last_answer
             while missed < min(self._config.timeout, LOST_SECONDS) + 2 * _SILENT_SECONDS:
                 time.sleep(1)
-                missed, last = (missed + 1 if self._heard == last else 0), self._heard
+                missed, last = (missed + 1 if self._last_answer == last else 0), self._last_answer
             lost()
 
         for target in (ping, watch):
             threading.Thread(target=target, daemon=True).start()
 
     def agree(self, asked: Config, config: Config) -> Config:
-        """The host's `config`, if this node was `asked` for the same job and shares its folder."""
+        """Returns the host's config. Raises `Refusal` if this node was asked for another job, or lacks the folder."""
         if self.is_host:
-            proof = leave_proof(Path(str(config.run_dir)))
-            self.store.set("job", json.dumps({"asked": asdict(asked), "config": asdict(config), "proof": proof}))
+            marker = write_marker(Path(str(config.run_dir)))
+            self.store.set("job", json.dumps({"asked": asdict(asked), "config": asdict(config), "marker": marker}))
             return config
         job = json.loads(self.store.get("job"))
         try:
@@ -127,29 +106,29 @@ class Nodes:
             problems = unknown + _differences(asked, job["asked"], job["config"])
             if problems:
                 raise Refusal(*problems)
-            check_proof(Path(str(theirs.run_dir)), job["proof"])
+            check_marker(Path(str(theirs.run_dir)), job["marker"])
         except Refusal as error:
             self.give_up(ExitStatus.of(error, ""))
             raise
         self.store.set("host_address", self._ip)
         return replace(theirs, rendezvous=config.rendezvous)
 
-    def give_up(self, ending: ExitStatus) -> None:
-        """Tells the nodes that are still waiting to start why they need not."""
+    def give_up(self, exit_status: ExitStatus) -> None:
+        """Tells the nodes that are still waiting that the job cannot start, and why."""
         with suppress(dist.DistError):
-            self.store.set("no_start", ending.to_json())
+            self.store.set("no_start", exit_status.to_json())
 
-    def gather(self) -> ExitStatus | None:
-        """Waits until enough nodes are ready. Returns the ending of one that never will be."""
-        least, deadline = self._config.node_range[0], time.monotonic() + self._config.startup_timeout
-        if self.store.add("ready", 1) < least:
-            self._tell(f"Waiting at {self._config.rendezvous} for {least} nodes.")
-        while (ready := self.store.add("ready", 0)) < least:
+    def wait_until_ready(self) -> ExitStatus | None:
+        """Waits until enough nodes are ready. Returns the exit status of a node that gave up, if one did."""
+        minimum, deadline = self._config.node_range[0], time.monotonic() + self._config.startup_timeout
+        if self.store.add("ready", 1) < minimum:
+            self._note(f"Waiting at {self._config.rendezvous} for {minimum} nodes.")
+        while (ready := self.store.add("ready", 0)) < minimum:
             if self.store.check(["no_start"]):
                 return ExitStatus.from_json(self.store.get("no_start"))
             if time.monotonic() > deadline:
                 raise TrainingError(
-                    f"Only {ready} of {least} nodes came to {self._config.rendezvous} in startup_timeout."
+                    f"Only {ready} of {minimum} nodes came to {self._config.rendezvous} within startup_timeout."
                 )
             time.sleep(0.05)
         return None
@@ -173,12 +152,12 @@ class Nodes:
         return list(before)
 
 
-def _differences(asked: Config, *hosts: dict) -> list[Problem]:
-    ours, theirs = flatten(json.loads(json.dumps(asdict(asked)))), [flatten(config) for config in hosts]
+def _differences(asked: Config, *host_configs: dict) -> list[Problem]:
+    ours, theirs = flatten(json.loads(json.dumps(asdict(asked)))), [flatten(config) for config in host_configs]
     problems = []
     for key in dict.fromkeys([*ours, *theirs[0]]):
-        left_open = key == "rendezvous" or (key in ("run_dir", "resume") and ours[key] is None)
-        if not left_open and all(ours.get(key) != config.get(key) for config in theirs):
+        may_differ = key == "rendezvous" or (key in ("run_dir", "resume") and ours[key] is None)
+        if not may_differ and all(ours.get(key) != config.get(key) for config in theirs):
             why = f"The nodes disagree: the rendezvous host has {key}={show(theirs[0].get(key))}."
             what = f"{key}={show(ours.get(key))} on {socket.gethostname()}"
             problems.append(Problem(what, why, "Start every node with the same command."))

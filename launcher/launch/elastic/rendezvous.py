@@ -1,4 +1,4 @@
-"""Elastic's rendezvous for each round of workers: its c10d one between nodes, and a trivial one on a single node."""
+"""The rendezvous that starts each round of workers. Several nodes use torch's c10d rendezvous for it."""
 
 import json
 import os
@@ -14,27 +14,30 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 from launcher.config.schema import Config
 from launcher.launch import network
-from launcher.launch.elastic.nodes import Nodes, host_store
+from launcher.launch.elastic.nodes import Nodes, serve_store
 from launcher.launch.exit_status import ExitStatus
 
-# How long a round that has its fewest nodes waits for more.
+# Once the minimum number of nodes is there, a round waits this long for more.
 _LAST_CALL = timedelta(seconds=2)
 
 
 class Rendezvous(RendezvousHandler):
-    """Each round gets a new store for its workers, so that none of them finds the address of a dead one."""
+    """Forms the group of nodes for each round, and holds what they share during it.
+
+    Each round gets a new store for its workers, so that none of them finds the address of a dead worker.
+    """
 
     def __init__(self, config: Config, nodes: Nodes | None, listener: socket.socket | None) -> None:
         self._config, self._nodes, self._listener = config, nodes, listener
         self._workers_store: dist.TCPStore | None = None
-        self._board: dist.Store = dist.HashStore()
+        self._round_store: dist.Store = dist.HashStore()
         self._names: list[str] = []
         self.address = listener.getsockname()[0] if listener else network.LOOPBACK
         self.restarts = 0
         self.wants_new_round = False
         self._elastic: DynamicRendezvousHandler | None = None
         if nodes is not None:
-            # Elastic's own store for the workers would listen on every interface, and be kept from round to round.
+            # torch's own store for the workers would listen on every interface, and be kept from round to round.
             os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
             self._elastic = DynamicRendezvousHandler.from_backend(
                 "job",
@@ -42,25 +45,25 @@ class Rendezvous(RendezvousHandler):
                 C10dRendezvousBackend(nodes.store, "job"),
                 *config.node_range,
                 local_addr=nodes.address(),
-                timeout=RendezvousTimeout(join=timedelta(seconds=nodes.patience), last_call=_LAST_CALL),
+                timeout=RendezvousTimeout(join=timedelta(seconds=nodes.join_timeout), last_call=_LAST_CALL),
                 keep_alive_interval=2,
                 keep_alive_max_attempt=5,
             )
 
     def next_rendezvous(self) -> RendezvousInfo:
         self.wants_new_round, self._workers_store = False, None
-        rank, size, self._board = 0, 1, dist.HashStore()
+        rank, size, self._round_store = 0, 1, dist.HashStore()
         if self._elastic and self._nodes:
-            met = self._elastic.next_rendezvous()
-            rank, size, self._board, self.address = met.rank, met.world_size, met.store, self._nodes.address()
-            self._board.set(f"name/{rank}", self._nodes.name)
-            self._names = [self._board.get(f"name/{node}").decode() for node in range(size)]
+            info = self._elastic.next_rendezvous()
+            rank, size, self._round_store, self.address = info.rank, info.world_size, info.store, self._nodes.address()
+            self._round_store.set(f"name/{rank}", self._nodes.name)
+            self._names = [self._round_store.get(f"name/{node}").decode() for node in range(size)]
         if rank == 0:
             listener, self._listener = self._listener or network.listen(self.address), None
-            self._workers_store = host_store(listener, self._config.startup_timeout)
-            self._board.set("workers", json.dumps([self.address, self._workers_store.port, self.restarts]))
-        address, port, self.restarts = json.loads(self._board.get("workers"))
-        return RendezvousInfo(self._board, rank, size, RendezvousStoreInfo(address, port))
+            self._workers_store = serve_store(listener, self._config.startup_timeout)
+            self._round_store.set("workers", json.dumps([self.address, self._workers_store.port, self.restarts]))
+        address, port, self.restarts = json.loads(self._round_store.get("workers"))
+        return RendezvousInfo(self._round_store, rank, size, RendezvousStoreInfo(address, port))
 
     @property
     def size(self) -> int:
@@ -68,14 +71,18 @@ class Rendezvous(RendezvousHandler):
 
     def count(self, what: str, more: int = 0) -> int:
         """A counter that the nodes of this round share."""
-        return self._board.add(what, more)
+        return self._round_store.add(what, more)
 
-    def report(self, ending: ExitStatus) -> ExitStatus:
-        """Makes it the round's ending, unless another node was first. Returns whichever holds."""
-        return ExitStatus.from_json(self._board.compare_set("ending", "", ending.to_json()))
+    def report(self, exit_status: ExitStatus) -> ExitStatus:
+        """Sets the round's exit status, unless another node has set it. Returns the one that was set first."""
+        return ExitStatus.from_json(self._round_store.compare_set("exit_status", "", exit_status.to_json()))
 
     def reported(self) -> ExitStatus | None:
-        return ExitStatus.from_json(self._board.get("ending")) if self._board.check(["ending"]) else None
+        return (
+            ExitStatus.from_json(self._round_store.get("exit_status"))
+            if self._round_store.check(["exit_status"])
+            else None
+        )
 
     def newcomers(self) -> int:
         return self._elastic.num_nodes_waiting() if self._elastic else 0
@@ -87,14 +94,14 @@ class Rendezvous(RendezvousHandler):
         return self._nodes.silent(self._names) if self._nodes else []
 
     def leave(self) -> None:
-        """The store goes with its host, which therefore leaves last."""
+        """The host waits for the other nodes, because the store ends with its process."""
         self.count("left", 1)
         deadline = time.monotonic() + 5
         while self._nodes and self._nodes.is_host and self.count("left") < self.size and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def num_nodes_waiting(self) -> int:
-        # Elastic starts a new round at once when this is positive. The agent first has the workers save.
+        # torch starts a new round at once when this is positive, so it stays 0 until the workers have saved.
         return int(self.wants_new_round)
 
     def get_run_id(self) -> str:

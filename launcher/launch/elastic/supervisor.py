@@ -11,20 +11,22 @@ from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
 
 _LISTEN_SECONDS = 0.2
-# How long the cause of a lost connection, or another node's word on a hang, is waited for.
-_WORD_SECONDS = 2.0
+# After a lost connection or a hang, wait this long for a worker or another node to report the cause.
+_CAUSE_SECONDS = 2.0
 _PING_CHECK_SECONDS = 1.0
 
 
 class Supervisor:
+    """Watches this node's workers during one round, and agrees with the other nodes on its exit status."""
+
     def __init__(self, workers: NodeWorkers, rendezvous: Rendezvous, config: Config) -> None:
         self._workers, self._rendezvous, self._config = workers, rendezvous, config
         self._stopping: tuple[int, float] | None = None
         self._done = False
         self.stack = ""  # of the rank that hung, if it is this node's
         self._progress: tuple[int, int] = (0, 0)
-        self._busy_told = 0
-        self._quiet, self._clock = 0.0, time.monotonic()
+        self._own_busy_count = 0
+        self._seconds_without_progress, self._last_poll = 0.0, time.monotonic()
         self._pings: dict[str, int] = {}
         self._silent_for: dict[str, float] = {}
         self._beats_at_pings, self._seconds_since_pings = 0, 0.0
@@ -41,20 +43,20 @@ class Supervisor:
         return bool(self._rendezvous.count("regroup")) and not self._rendezvous.count("stop")
 
     def poll(self) -> ExitStatus | None:
-        """The round's ending, the same on all nodes, or None while it goes on."""
+        """The round's exit status, the same on all nodes, or None while it goes on."""
         workers, rendezvous = self._workers, self._rendezvous
         workers.listen(_LISTEN_SECONDS)
-        # A node that has reported a fault then waits for the next round, so its report is looked at second.
+        # A node that has reported a fault then waits for the next round, like a newcomer. So read reports second.
         newcomers = rendezvous.newcomers()
         if reported := rendezvous.reported():
             return reported
         if newcomers or (self._stopping is None and workers.stop_signal):
             self.ask_to_stop(workers.stop_signal or signal.SIGTERM, others_go_on=not workers.stop_signal)
         # A long gap between two polls means that the whole job was suspended, so it counts as one second.
-        elapsed, self._clock = min(time.monotonic() - self._clock, 1.0), time.monotonic()
-        ending = self._stopped() or self._fault() or self._finished() or self._silent_node(elapsed)
-        ending = ending or self._hang(elapsed)
-        return ending and rendezvous.report(ending)
+        elapsed, self._last_poll = min(time.monotonic() - self._last_poll, 1.0), time.monotonic()
+        exit_status = self._stopped() or self._fault() or self._finished() or self._silent_node(elapsed)
+        exit_status = exit_status or self._hang(elapsed)
+        return exit_status and rendezvous.report(exit_status)
 
     def _stopped(self) -> ExitStatus | None:
         if self._stopping is None:
@@ -72,7 +74,7 @@ class Supervisor:
         if fault is None or (self._stopping and self._config.script):
             return None
         if fault.cause == "peer":
-            return self._better_account() or replace(fault, cause="error")
+            return self._find_cause() or replace(fault, cause="error")
         # NCCL's watchdog aborts a healthy worker when it loses a node.
         return (fault.cause == "error" and self._lost_node()) or fault
 
@@ -102,45 +104,45 @@ class Supervisor:
 
     def _hang(self, elapsed: float) -> ExitStatus | None:
         workers, config = self._workers, self._config
-        self._quiet += elapsed
-        # A node that is compiling, say, tells those that wait for it.
+        self._seconds_without_progress += elapsed
+        # A node that does slow work, such as compiling, tells the other nodes, so that they keep waiting for it.
         busy = workers.beats != self._progress[0] or (
-            workers.is_patient and bool(workers.behind()) and not workers.frozen()
+            workers.has_long_timeout and bool(workers.behind()) and not workers.frozen()
         )
-        self._busy_told += busy
-        progress = workers.beats, self._rendezvous.count("busy", busy) - self._busy_told
+        self._own_busy_count += busy
+        progress = workers.beats, self._rendezvous.count("busy", busy) - self._own_busy_count
         if progress != self._progress:
-            self._progress, self._quiet = progress, 0.0
-        if config.script or self._done or self._quiet < min(config.timeout, config.startup_timeout):
+            self._progress, self._seconds_without_progress = progress, 0.0
+        if config.script or self._done or self._seconds_without_progress < min(config.timeout, config.startup_timeout):
             return None
-        key = "startup_timeout" if workers.is_patient and not workers.frozen() else "timeout"
-        if self._quiet < getattr(config, key):
+        key = "startup_timeout" if workers.has_long_timeout and not workers.frozen() else "timeout"
+        if self._seconds_without_progress < getattr(config, key):
             return None
         limit = f"{key}={getattr(config, key):g} seconds"
         behind = workers.behind()
-        if not behind and (account := self._better_account()):
-            return account
+        if not behind and (cause := self._find_cause()):
+            return cause
         if behind:
             state = "is frozen" if workers.frozen() else "is behind"
             others = f" (and rank {', rank '.join(map(str, behind[1:8]))})" if behind[1:] else ""
             error = f"Rank {behind[0]}{others} {state}: no progress for {limit}."
         else:
             error = f"No progress for {limit}, with every rank waiting for another. The network may be at fault."
-        # Taking the stack ends the other workers, which other nodes must not take for the cause.
-        ending = ExitStatus.failure("hang", error)
-        if (reported := self._rendezvous.report(ending)) != ending:
+        # Report first: reading the stack kills the other workers, and other nodes would report that as the cause.
+        exit_status = ExitStatus.failure("hang", error)
+        if (reported := self._rendezvous.report(exit_status)) != exit_status:
             return reported
         self.stack = workers.stack(behind[0] if behind else min(workers.children))
-        return ending
+        return exit_status
 
-    def _better_account(self) -> ExitStatus | None:
-        """For a node whose workers see only consequences: the cause, from a worker or another node, or a lost node."""
-        deadline = time.monotonic() + _WORD_SECONDS
+    def _find_cause(self) -> ExitStatus | None:
+        """The cause of errors that only follow from another: a worker's error, a node's report, or a lost node."""
+        deadline = time.monotonic() + _CAUSE_SECONDS
         while time.monotonic() < deadline:
             self._workers.listen(_LISTEN_SECONDS)
             fault = self._workers.fault()
-            if account := self._rendezvous.reported() or (fault if fault and fault.cause != "peer" else None):
-                return account
+            if cause := self._rendezvous.reported() or (fault if fault and fault.cause != "peer" else None):
+                return cause
         return self._lost_node()
 
     def _lost_node(self) -> ExitStatus | None:

@@ -26,14 +26,16 @@ _SCRIPT_EXIT_SECONDS = 5.0
 
 
 class NodeWorkers:
+    """The worker processes of this node in one round, with the heartbeat and the exit status of each."""
+
     def __init__(self, requests: socket.socket, plan: Plan, environments: dict[int, dict[str, str]]) -> None:
         """`environments` has each worker's variables, by its global rank."""
         self._is_script, self._folder = bool(plan.config.script), Path(str(plan.config.run_dir))
         self._grace = plan.config.grace_seconds
-        self._endings: dict[int, ExitStatus] = {}
-        self._stacks = {rank: _nameless_file() for rank in environments}
+        self._exits: dict[int, ExitStatus] = {}
+        self._stacks = {rank: _anonymous_file() for rank in environments}
         self.children: dict[int, Child] = {}
-        shared = _nameless_file()
+        shared = _anonymous_file()
         layout = RankStatus * len(environments)
         os.ftruncate(shared, ctypes.sizeof(layout))
         self._status = dict(zip(environments, layout.from_buffer(mmap.mmap(shared, 0)), strict=True))
@@ -52,37 +54,37 @@ class NodeWorkers:
 
     def listen(self, seconds: float) -> None:
         """Waits that long at most for a worker to end."""
-        wait([waker for rank in self._running() for waker in self.children[rank].wakers], seconds)
+        wait([each for rank in self._running() for each in self.children[rank].wait_handles], seconds)
         for rank in self._running():
             child = self.children[rank]
             code = child.exit_code
             if messages := child.messages():
-                self._endings[rank] = messages[0]
+                self._exits[rank] = messages[0]
             elif code == 0 and self._is_script:
-                self._endings[rank] = ExitStatus("completed")
+                self._exits[rank] = ExitStatus("completed")
             elif code is not None:
                 output = last_lines(log_path(self._folder, rank)) if code != -signal.SIGKILL else ""
-                self._endings[rank] = ExitStatus.of_exit(code, f"Rank {rank}", output)
+                self._exits[rank] = ExitStatus.of_exit(code, f"Rank {rank}", output)
 
     def fault(self) -> ExitStatus | None:
-        """The first failure that is not the echo of another, or else the first echo."""
-        faults = [ending for ending in self._endings.values() if ending.status in ("failed", "refused")]
-        return min(faults, key=lambda ending: (ending.cause == "peer", ending.time), default=None)
+        """The earliest failure. One that only follows from another rank's failure counts if there is no other."""
+        faults = [status for status in self._exits.values() if status.status in ("failed", "refused")]
+        return min(faults, key=lambda status: (status.cause == "peer", status.time), default=None)
 
     def outcome(self) -> ExitStatus | None:
-        """Once all have ended, the first rank's ending."""
-        return None if self._running() else self._endings[min(self._endings)]
+        """Once all have ended, the first rank's exit status."""
+        return None if self._running() else self._exits[min(self._exits)]
 
     def _running(self) -> list[int]:
-        return [rank for rank in self.children if rank not in self._endings]
+        return [rank for rank in self.children if rank not in self._exits]
 
     @property
     def beats(self) -> int:
         return sum(status.beats for status in self._status.values())
 
     @property
-    def is_patient(self) -> bool:
-        """Whether a worker is at something that comes under `startup_timeout`."""
+    def has_long_timeout(self) -> bool:
+        """Whether a worker is doing work that `startup_timeout` limits."""
         return any(status.has_long_timeout for status in self._status.values())
 
     @property
@@ -113,7 +115,7 @@ class NodeWorkers:
         return self.frozen() or [rank for rank in self._running() if not self._status[rank].is_waiting]
 
     def stack(self, rank: int) -> str:
-        """Where the rank's main thread is, if it can tell. The other ranks are killed, since it may wake."""
+        """The Python stack of the rank's main thread. This wakes a frozen rank, so the others are killed first."""
         for other, child in self.children.items():
             if other != rank:
                 child.kill()
@@ -144,7 +146,7 @@ class NodeWorkers:
             os.close(fd)
 
 
-def _nameless_file() -> int:
+def _anonymous_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("amp-launcher")
     with tempfile.TemporaryFile() as file:

@@ -27,7 +27,11 @@ _READ_AT_IMPORT = ("TORCH", "PYTORCH", "ATEN_", "OMP_", "MKL_", "DNNL_", "ONEDNN
 
 
 class Child:
-    """A process forked by the server. It lives no longer than this object's process, or than `close`."""
+    """A process forked by the server. It is killed by `close`, or when the process that holds this object dies.
+
+    `channel` carries messages to and from the child. The control socket goes to the server, which sends the child's
+    pid and later its exit code, passes signals on, and kills the child when the socket closes.
+    """
 
     def __init__(
         self,
@@ -39,43 +43,43 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """Runs `module:function(channel, fds, *arguments)`, writing to the descriptor `output`."""
-        self._lifeline, theirs = socket.socketpair()
+        self._control, theirs = socket.socketpair()
         self.channel, their_channel = multiprocessing.Pipe()
-        self._heard = b""
+        self._received = b""
         self._ended = False
-        # If the server is gone, that shows as the end of the lifeline.
+        # If the server is gone, that shows as the end of the control socket.
         with suppress(BrokenPipeError, ConnectionResetError):
             with theirs, their_channel:
                 socket.send_fds(requests, [b"."], [theirs.fileno(), their_channel.fileno(), output, *fds])
             self.channel.send(({**os.environ, **(environment or {})}, os.getcwd(), sys.path))
             self.channel.send((entry, tuple(arguments)))
 
-    def _listen(self) -> None:
-        while not self._ended and wait([self._lifeline], 0):
+    def _receive(self) -> None:
+        while not self._ended and wait([self._control], 0):
             try:
-                data = self._lifeline.recv(2 * NUMBER.size)
+                data = self._control.recv(2 * NUMBER.size)
             except ConnectionResetError:
                 data = b""
-            self._heard += data
-            self._ended = not data or len(self._heard) == 2 * NUMBER.size
+            self._received += data
+            self._ended = not data or len(self._received) == 2 * NUMBER.size
 
     @property
     def pid(self) -> int | None:
-        self._listen()
-        return NUMBER.unpack_from(self._heard)[0] if len(self._heard) >= NUMBER.size else None
+        self._receive()
+        return NUMBER.unpack_from(self._received)[0] if len(self._received) >= NUMBER.size else None
 
     @property
     def exit_code(self) -> int | None:
         """None while it runs, and minus the signal if one killed it, as one does when the server dies."""
-        self._listen()
+        self._receive()
         if not self._ended:
             return None
-        return NUMBER.unpack_from(self._heard, NUMBER.size)[0] if len(self._heard) == 2 * NUMBER.size else -9
+        return NUMBER.unpack_from(self._received, NUMBER.size)[0] if len(self._received) == 2 * NUMBER.size else -9
 
     @property
-    def wakers(self) -> list[Any]:
-        """What becomes readable when there is news of the child."""
-        return [] if self._ended else [self._lifeline, *([] if self.channel.closed else [self.channel])]
+    def wait_handles(self) -> list[Any]:
+        """One of these becomes readable when the child sends a message or ends."""
+        return [] if self._ended else [self._control, *([] if self.channel.closed else [self.channel])]
 
     def messages(self) -> list[Any]:
         received = []
@@ -92,24 +96,27 @@ class Child:
 
     def signal(self, number: int) -> None:
         with suppress(OSError):
-            self._lifeline.send(bytes([number]))
+            self._control.send(bytes([number]))
 
     def kill(self) -> None:
         with suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._control.shutdown(socket.SHUT_WR)
 
-    def close(self, patience: float = 30.0) -> None:
+    def close(self, timeout: float = 30.0) -> None:
         """Kills it and waits. A process stuck in a driver may never go, hence the limit."""
         self.kill()
-        while self.pid is not None and self.exit_code is None and wait([self._lifeline], patience):
+        while self.pid is not None and self.exit_code is None and wait([self._control], timeout):
             pass
         self._ended = True
-        self._lifeline.close()
+        self._control.close()
         self.channel.close()
 
 
 class ForkServer:
-    """It imports in the background; children can be asked for at once. `defaults` give way to the environment."""
+    """A fork server's process. Children can be requested at once, while it is still importing torch.
+
+    `defaults` are environment variables that it gets unless this process has them set.
+    """
 
     def __init__(self, defaults: Mapping[str, str], simulated: bool) -> None:
         self.requests, theirs = socket.socketpair()
@@ -138,11 +145,11 @@ class ForkServer:
         finally:
             child.close()
 
-    def close(self, patience: float = 0.3) -> None:
-        """It ends by itself once its children have, unless it is still importing."""
+    def close(self, timeout: float = 0.3) -> None:
+        """The server ends by itself after its children. One that is still importing is killed."""
         self.requests.close()
         try:
-            self._process.wait(patience)
+            self._process.wait(timeout)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,8 +1,8 @@
 """The fork server: a process that imports torch once, and then forks agents and workers from that state.
 
-It differs from multiprocessing's in what a launcher needs. A child does not import the caller's main module again. It
+It differs from multiprocessing's fork server in four ways. A child does not import the caller's main module again. It
 gets the caller's present environment. Any process that holds the server's socket can ask for children. And a child is
-killed, with all that it started, as soon as whoever asked for it lets go or dies.
+killed, with all that it started, as soon as the process that asked for it closes its control socket or dies.
 """
 
 import gc
@@ -27,9 +27,9 @@ _PRELOADED = ("torch", "torch._dynamo", "launcher.launch.elastic.agent", "launch
 
 
 def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoReturn:
-    # While importing, nothing watches the socket.
+    # During the imports nothing would notice that the socket has closed.
     die_with_parent(not parent_outlives_its_thread)
-    # Should an import ask whether there is a GPU, this has it answered without starting CUDA, which a fork would break.
+    # An import may ask whether there is a GPU. Answer that without starting CUDA, which does not survive a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     gc.disable()
     if simulated:
@@ -49,59 +49,59 @@ def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoRetur
 
 def _fork_on_request(requests: socket.socket) -> list[int]:
     """Returns only in a child, with the descriptors that were sent for it."""
-    woken, waker = socket.socketpair()
-    waker.setblocking(False)
+    wakeup_reader, wakeup_writer = socket.socketpair()
+    wakeup_writer.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
-    lifelines: dict[int, socket.socket] = {}
-    with selectors.PollSelector() as selector, requests, woken, waker:
+    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
+    controls: dict[int, socket.socket] = {}
+    with selectors.PollSelector() as selector, requests, wakeup_reader, wakeup_writer:
         selector.register(requests, selectors.EVENT_READ)
-        selector.register(woken, selectors.EVENT_READ)
-        while lifelines or requests in selector.get_map():
+        selector.register(wakeup_reader, selectors.EVENT_READ)
+        while controls or requests in selector.get_map():
             for key, _ in selector.select():
-                if key.fileobj is woken:
-                    woken.recv(4096)
+                if key.fileobj is wakeup_reader:
+                    wakeup_reader.recv(4096)
                 elif key.fileobj is not requests:
-                    if not _pass_on(lifelines[key.data], key.data):
+                    if not _forward_signal(controls[key.data], key.data):
                         selector.unregister(key.fileobj)
                 elif not (fds := socket.recv_fds(requests, 1, _MAX_FDS)[1]):
                     selector.unregister(requests)
                 else:
-                    lifeline = socket.socket(fileno=fds.pop(0))
+                    control = socket.socket(fileno=fds.pop(0))
                     if (pid := os.fork()) == 0:
                         signal.set_wakeup_fd(-1)
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                        for other in (lifeline, *lifelines.values()):
+                        for other in (control, *controls.values()):
                             other.close()
                         return fds
                     for fd in fds:
                         os.close(fd)
-                    lifelines[pid] = lifeline
-                    selector.register(lifeline, selectors.EVENT_READ, pid)
-                    _tell(lifeline, pid)
-            while lifelines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    controls[pid] = control
+                    selector.register(control, selectors.EVENT_READ, pid)
+                    _send_number(control, pid)
+            while controls and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 with suppress(OSError):
                     os.killpg(ended[0], signal.SIGKILL)
                 # A library may have started a process of its own as it was imported.
-                with suppress(KeyError), lifelines.pop(ended[0]) as lifeline:
-                    _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
-                    selector.unregister(lifeline)
+                with suppress(KeyError), controls.pop(ended[0]) as control:
+                    _send_number(control, os.waitstatus_to_exitcode(ended[1]))
+                    selector.unregister(control)
     os._exit(0)
 
 
-def _pass_on(lifeline: socket.socket, pid: int) -> bool:
-    """Sends the child the signal that its owner asks for. The end of the lifeline kills it, and returns False."""
+def _forward_signal(control: socket.socket, pid: int) -> bool:
+    """Sends the child the signal that its owner asks for. If the socket is closed, kills it and returns False."""
     try:
-        asked = lifeline.recv(1)
+        asked = control.recv(1)
     except OSError:
         asked = b""
     os.kill(pid, asked[0] if asked else signal.SIGKILL)
     return bool(asked)
 
 
-def _tell(lifeline: socket.socket, number: int) -> None:
+def _send_number(control: socket.socket, number: int) -> None:
     with suppress(OSError):
-        lifeline.sendall(NUMBER.pack(number))
+        control.sendall(NUMBER.pack(number))
 
 
 def _become_child(channel_fd: int, output: int, *fds: int) -> NoReturn:
