@@ -15,15 +15,20 @@ class Problem:
     rule: str = ""  # the rule's name, if it is one of `config.rules.RULES`
 
     def __str__(self) -> str:
+        if not (self.why or self.fix):
+            return self.what
         return f"Cannot start: {self.what}.\n  {self.why}\n  {self.fix}"
 
 
 class Refusal(ValueError):
-    """The job cannot work as it was asked for. The command exits with status 2."""
+    """The job cannot work as it was asked for. The command exits with status 2.
 
-    def __init__(self, *problems: Problem) -> None:
+    Your own code can raise it with a plain message: `raise Refusal("The data need at least two classes.")`.
+    """
+
+    def __init__(self, *problems: Problem | str) -> None:
         super().__init__(*problems)
-        self.problems = problems
+        self.problems = tuple(each if isinstance(each, Problem) else Problem(str(each), "", "") for each in problems)
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self.problems))
