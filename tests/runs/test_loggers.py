@@ -182,6 +182,18 @@ def test_mlflow_reads_one_run_through_a_restart_and_a_resume(tmp_path):
 
 
 @pytest.mark.long
+def test_mlflow_logs_metrics_whose_names_are_not_paths(tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    pytest.importorskip("alembic")
+    names = {"iou": "iou", "iou/": "iou/_", "a//b": "a/_/b", "../c": "_/c", "d/.": "d/_", "/" * 300: "_/" * 119 + "_"}
+    record = {"kind": "validation", "step": 1} | {name: float(number) for number, name in enumerate(names)}
+    assert run(option("mlflow"), tmp_path, [record]) == []
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    logged = client.get_run(json.loads((tmp_path / "mlflow.json").read_text())["run_id"]).data.metrics
+    assert logged == {f"validation/{name}": number for number, name in enumerate(names.values())}
+
+
+@pytest.mark.long
 def test_jobs_side_by_side_each_get_their_mlflow_run(tmp_path):
     mlflow = pytest.importorskip("mlflow")
     pytest.importorskip("alembic")

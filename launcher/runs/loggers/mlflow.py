@@ -14,7 +14,7 @@ from launcher.runs.report.settings import flat_settings
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 # MLflow's limits for one request.
-_MAX_METRICS, _MAX_PARAMS, _MAX_VALUE = 1000, 100, 500
+_MAX_METRICS, _MAX_PARAMS, _MAX_VALUE, _MAX_NAME = 1000, 100, 500, 250
 # Setting up a database goes through Alembic's globals, which the jobs of a sweep may share.
 _SETTING_UP = threading.Lock()
 
@@ -106,5 +106,8 @@ class MLflow:
 
 
 def _valid_name(name: str) -> str:
-    """MLflow refuses a whole request if one name has a character such as the @ in `top@5`."""
-    return re.sub(r"[^\w\-. /]", "_", name)[:250]
+    """MLflow refuses a whole request if one name has a character such as @, or is not a normalized relative path."""
+    parts = re.sub(r"[^\w\-. /]", "_", name)[:_MAX_NAME].split("/")
+    # An empty part gets a name too, so that `iou/` and `iou` stay two metrics.
+    valid = "/".join(re.sub(r"^\.\.|^\.$", "_", part) or "_" for part in parts)
+    return valid if len(valid) <= _MAX_NAME else valid[: _MAX_NAME - 1] + "_"
