@@ -5,6 +5,7 @@ import os
 import socket
 import warnings
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -157,7 +158,26 @@ def empty_cache(device: torch.device) -> None:
 
 def set_tf32(allowed: bool) -> None:
     """Allows or forbids TF32 in fp32 matrix products and convolutions."""
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    cudnn: Any = torch.backends.cudnn
+    # torch has an older and a newer set of flags, and raises when it reads flags that disagree. So set both.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if allowed else "ieee"
+
+
+def turn_default_tf32_off() -> None:
+    """torch starts with TF32 on for cuDNN. Call this before the user's code, which may then turn it on again."""
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def keep_chosen_tf32() -> bool:
+    """Call this after the user's code. Returns whether that code has turned TF32 on for any op."""
+    cudnn: Any = torch.backends.cudnn
+    chosen = {cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision}
+    if "tf32" in chosen and "ieee" not in chosen:
+        # The newer flags were used. The older one goes back to torch's default, so that they agree.
+        cudnn.allow_tf32 = True
+    return "tf32" in {*chosen, torch.backends.cuda.matmul.fp32_precision}
 
 
 def use_deterministic_kernels(device: torch.device) -> None:

@@ -141,7 +141,7 @@ def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
         if cluster.local_rank == 0:
             check_recipe(plan).prepare()
         context.sum([0.0])
-        recipe = build_recipe(plan.config, plan.given_recipe())
+        recipe = build_recipe(plan.config, plan.given_recipe)
     return run_recipe(recipe, plan.config, context)
 
 

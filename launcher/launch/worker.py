@@ -46,7 +46,7 @@ def check_recipe(plan: Plan) -> Recipe:
     device = accelerator.device_of(config.device)
     if accelerator.is_gpu(device):
         accelerator.start_driver()
-    recipe = build_recipe(config, plan.given_recipe())
+    recipe = build_recipe(config, plan.given_recipe)
     optimizer_class(config)
     resolve_amp(config.amp, device)
     return recipe
@@ -86,7 +86,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
         with heartbeat.long_timeout():
             heartbeat.status.long_timeout -= 1  # The agent set it, for the time until here.
             accelerator.take_device(config.device)
-            recipe = build_recipe(config, plan.given_recipe())
+            recipe = build_recipe(config, plan.given_recipe)
             context = open_context(config.device, connect_store(timeout), heartbeat, timeout)
         fields = load_target(plan.task)(recipe, config, context, *plan.arguments)
         del recipe

@@ -69,6 +69,28 @@ class LocalOptimizer:
                 gradient = part.of(gradient) if part else gradient.to_sparse(1) if needs_sparse else gradient
             tensor.grad = gradient
 
+    def follow_weights(self) -> None:
+        """Makes the slices views of `weights` again, after some of those have moved to other memory."""
+        for index, part, tensor in self._targets:
+            if part:
+                tensor.data = part.of(self._weights[index])
+
+    @torch.no_grad()
+    def add_missing_momentum(self) -> None:
+        """Fused SGD fails if only some parameters lack a momentum buffer, as one does that is first used late.
+
+        Each gets the buffer that this update turns into the gradient, which is what SGD's first update stores.
+        """
+        if not isinstance(self._optimizer, optim.SGD):
+            return
+        state = self._optimizer.state
+        for group in self._optimizer.param_groups:
+            for tensor in group["params"] if group.get("fused") and group["momentum"] else ():
+                if tensor.grad is not None and state[tensor].get("momentum_buffer") is None:
+                    gradient = (-tensor.grad if group["maximize"] else tensor.grad) + group["weight_decay"] * tensor
+                    buffer = torch.empty_like(tensor).copy_(gradient)
+                    state[tensor]["momentum_buffer"] = buffer.mul_(group["dampening"] / group["momentum"])
+
     def gradient_pieces(self) -> list[Piece]:
         """Copies of the current gradients on the CPU, each under the key "grad"."""
         return [

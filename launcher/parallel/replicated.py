@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from launcher.distributed.context import Context
-from launcher.errors import refusal
+from launcher.errors import TrainingError, refusal
 from launcher.parallel.buffer_sync import BufferSync
 from launcher.parallel.ddp_reducer import DdpReducer
 from launcher.parallel.flat_reducer import FlatReducer
@@ -89,6 +89,7 @@ class ParallelOptimizer:
         # What an update changes: each parameter's fp32 master weight if it has one, and otherwise its own data.
         self.weights = [masters.get(id(parameter), parameter.detach()) for parameter in self.parameters]
         self._with_master = [i for i, parameter in enumerate(self.parameters) if id(parameter) in masters]
+        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
         sizes = [weight.numel() for weight in self.weights]
         self._shards = split_into_shards(sizes, context.size)
         shard = self._shards[context.rank]
@@ -138,11 +139,33 @@ class ParallelOptimizer:
 
     def step(self, *closure: Callable[[], float]) -> None:
         """Afterwards the model has the new weights on all ranks."""
+        self.follow_parameters()
+        self._local.add_missing_momentum()
         self._optimizer.step(*closure)
         if self._sharded:
             with torch.no_grad():
                 self.reducer.gather_weights(self.weights, self._shards)
         self.copy_masters_to_model()
+
+    def follow_parameters(self) -> None:
+        """Finds the parameters that `p.data = ...` or `set_` has moved, as an RNN's `flatten_parameters` does."""
+        if self._addresses == [parameter.data_ptr() for parameter in self.parameters]:
+            return
+        with_master = set(self._with_master)
+        for index, (parameter, weight) in enumerate(zip(self.parameters, self.weights, strict=True)):
+            if parameter.shape != weight.shape or (parameter.dtype != weight.dtype and index not in with_master):
+                raise TrainingError(
+                    f"A trained parameter of shape {tuple(weight.shape)} has become a {parameter.dtype} tensor of "
+                    f"shape {tuple(parameter.shape)}.\n  Give it its final shape and dtype before training starts."
+                )
+            if index in with_master:
+                continue
+            if parameter.stride() == weight.stride():
+                weight.data = parameter.data
+            else:  # The shards and the optimizer's state depend on the memory format, so that stays.
+                parameter.data = weight.copy_(parameter.data)
+        self._local.follow_weights()
+        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
 
     def copy_masters_to_model(self) -> None:
         if indices := self._with_master:

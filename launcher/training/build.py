@@ -28,8 +28,11 @@ from launcher.training.settings import Settings, resolve_settings
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
-def build_recipe(config: Config, given: Any = None) -> Recipe:
-    """`given` is a recipe or its class from Python, which is used in place of `recipe._target_`."""
+def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None) -> Recipe:
+    """`load_given` may return a recipe or its class from Python, which is used in place of `recipe._target_`."""
+    if config.device != "cpu":
+        accelerator.turn_default_tf32_off()
+    given = load_given()
     seed_generators(config.seed)
     found = load_class("recipe", config.recipe["_target_"]) if given is None else given
     recipe = found
@@ -63,7 +66,9 @@ def build_engine(
     for phase, optimizer in zip(phases, optimizers, strict=True):
         scheduler = build_scheduler(optimizer, config.scheduler, steps and max(1, steps // phase.every))
         specs.append(PhaseSpec(phase.name, optimizer, scheduler, phase.loss, phase.every))
-    return Engine(model, specs, settings, context), data
+    engine = Engine(model, specs, settings, context)
+    _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
+    return engine, data
 
 
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
@@ -150,12 +155,25 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torc
 
 
 def _configure_torch(config: Config, device: torch.device) -> None:
-    if accelerator.is_gpu(device):
-        accelerator.set_tf32(bool(config.tf32))
+    if accelerator.is_gpu(device) and config.tf32 is not None:
+        accelerator.set_tf32(config.tf32)
     if config.reproducible:
         # The number of threads changes the order of sums, and by default it depends on the number of slots.
         torch.set_num_threads(1)
         accelerator.use_deterministic_kernels(device)
+
+
+def _decide_tf32(config: Config, context: Context, tell: bool) -> None:
+    """Runs after the recipe's code. The `tf32` key wins if it is given, and otherwise the recipe's choice stands."""
+    if not accelerator.is_gpu(context.device):
+        return
+    if config.tf32 is not None:
+        accelerator.set_tf32(config.tf32)
+    elif not accelerator.keep_chosen_tf32() and tell and accelerator.gpu_formats(context.device)["tf32"]:
+        print(
+            "This run computes in full fp32, although the GPU has TF32, which is faster and less exact. "
+            "Add tf32=true to use it, or tf32=false to hide this note."
+        )
 
 
 def _build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:

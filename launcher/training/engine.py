@@ -165,16 +165,16 @@ class Engine:
         """Puts the model in eval mode, with its EMA weights if it has any. Afterwards the model is as it was."""
         modes = [(module, module.training) for module in self.model.modules()]
         ema = self._ema_weights()
-        swapped = [(p.detach(), p.detach().clone(), ema[id(p)]) for p in self.model.parameters() if id(p) in ema]
+        swapped = [(p, p.detach().clone(), ema[id(p)]) for p in self.model.parameters() if id(p) in ema]
         self.strategy.buffers.begin()
         self.model.eval()
         for weight, _, average in swapped:
-            weight.copy_(average)
+            weight.data.copy_(average)
         try:
             yield
         finally:
             for weight, saved, _ in swapped:
-                weight.copy_(saved)
+                weight.data.copy_(saved)
             self.strategy.buffers.restore()
             # A module's own train() may do more than set the flag.
             self.model.train(modes[0][1])

@@ -67,6 +67,7 @@ class ManagedOptimizer:
     @torch.no_grad()
     def load_state(self, shared: dict[str, Any], pieces: list[Piece]) -> None:
         """`pieces` are the `state_pieces()` of all the ranks that saved."""
+        self.parallel.follow_parameters()
         weights = self.parallel.weights
         if shared["names"] != self.names or len(shared["groups"]) != len(self._optimizer.param_groups):
             raise ValueError("They trained other parameters, or had them in other groups")
