@@ -2,12 +2,14 @@
 
 import ast
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+from launcher.distributed.accelerator import is_simulated
 from tests.toys import summary
 
 CHECKOUT = Path(__file__).parents[1]
@@ -49,8 +51,9 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(cli, tmp_path):
     Path("where.py").write_text("import launcher.recipes; print(launcher.recipes.__file__)")
     installed = {"PYTHONPATH": str(tmp_path / "site")}
     assert cli("where.py", module=None, env=installed)[1].startswith(f"{tmp_path}/site/launcher/recipes")
-    code, output = cli("-m", "slots=2", "max_length.batches=2", "run_dir=sweep", env=installed)
-    assert code == 0 and summary("sweep/0")["steps"] == 2, output
+    device = "simulated" if is_simulated() else "cpu"
+    code, output = cli("-m", "slots=2", f"device={device}", "max_length.batches=2", "run_dir=sweep", env=installed)
+    assert code == 0 and summary("sweep/0")["steps"] == 2 and summary("sweep/0")["device"] == device, output
 
 
 def imported_folders(source, package):
@@ -75,3 +78,15 @@ def test_imports_point_up_the_layers():
         for path in (CHECKOUT / "launcher" / layer).rglob("*.py"):
             used = imported_folders(path.read_text(), ".".join(path.parent.relative_to(CHECKOUT).parts))
             assert used.isdisjoint(LAYERS[place + 1 :]), path
+
+
+def test_no_folder_has_more_than_15_modules():
+    folders = {path.parent for path in (CHECKOUT / "launcher").rglob("*.py")}
+    assert {folder.name: modules for folder in folders if (modules := len(list(folder.glob("*.py")))) > 15} == {}
+
+
+def test_one_file_knows_the_accelerator():
+    files = [path for path in (CHECKOUT / "launcher").rglob("*.py") if path.parent.name != "simulated"]
+    assert [path.name for path in files if re.search(r"torch\.(backends\.)?cuda\.\w", path.read_text())] == [
+        "accelerator.py"
+    ]

@@ -41,7 +41,7 @@ def watching(
     """Shows progress on rank 0. Ends this process if it hangs, does not stop in time, or waits for a failed rank."""
     done, config = threading.Event(), monitor.config
     # The main thread may block in a call to the store, so this thread has a connection of its own.
-    own_store = store and store.clone()
+    own_store = store and store.clone()  # type: ignore[attr-defined]
 
     def exit_if_job_has_ended() -> None:
         """NCCL does not notice that another rank has left, and srun does not end the other tasks."""

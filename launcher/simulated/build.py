@@ -50,8 +50,8 @@ def unsuitable_torch() -> Refusal | None:
 
 def build_library() -> Path:
     """The library in the user's cache. Of several processes that find it missing, one compiles and the others wait."""
-    if error := unsuitable_torch():
-        raise error
+    if unsuitable := unsuitable_torch():
+        raise unsuitable
     library = _cached_path()
     if library.exists():
         return library

@@ -39,7 +39,7 @@ class SimulatedNccl(dist.ProcessGroupGloo):
         self.timeout_seconds = timeout.total_seconds()
         _backends.append(self)
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: Any) -> None:
         if device.index in self._gpus:
             return
         node = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")

@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--slots", nargs="+", type=int, default=[1, 2, 8])
     parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16", "fp16"], default=["fp32", "bf16", "fp16"])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "simulated"], default="cpu")
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=10)
@@ -36,8 +36,13 @@ def main() -> None:
     names = list(PARTS) if flags.parts == ["all"] else flags.parts or ["peers"]
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "accelerate", "lightning"))
+    if flags.device == "simulated" and "lightning" in flags.tools and max(flags.slots) > 1:
+        parser.error("Lightning starts workers that have no simulated GPUs. Leave it out of --tools, or use --slots 1.")
+    packages = ["torch", *(name for name in ("accelerate", "lightning") if name in flags.tools)]
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
+    if flags.device == "simulated":
+        print("The GPUs are simulated. These times were spent on the CPU, and say nothing about a real GPU.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the command being measured is ended too
     for name in names:
         print(f"\n{name}: {PARTS[name].__doc__}")

@@ -49,11 +49,13 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
         return [sys.executable, "-m", "launcher", *words]
     slots = usable_cores() if (tool, device) == ("floor", "cpu") else slots
     script = [str(JOBS.with_name("floor.py" if tool == "floor" else f"peer_{tool}.py"))]
+    if device == "simulated":
+        script, device = ["-m", "launcher.simulated", *script], "cuda"
     script += [recipe, dtype, device, str(slots), str(batches), str(int(bool(tuned)))]
     if tool == "lightning":
         return [sys.executable, *script]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", *meeting, f"--nproc-per-node={slots}", *script]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={slots}", *script]
 
 
 def measure(words: Sequence[str], threads: int | None = None) -> Measured:

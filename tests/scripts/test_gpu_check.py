@@ -1,0 +1,29 @@
+"""`scripts/gpu` goes on after a failure, keeps to its time, and says what happened."""
+
+import time
+from pathlib import Path
+
+from scripts.gpu_check import CheckFailed, run_check, table
+
+
+def test_each_kind_of_failure_becomes_a_row():
+    def too_low():
+        raise CheckFailed("accuracy 0.5")
+
+    def check(code, judge=lambda: "fine", seconds=60):
+        return run_check("check", ["-c", code], time.time() + seconds, Path("log"), judge)
+
+    outcomes = [
+        check(""),
+        check("exit('a | b')"),
+        check("", too_low),
+        check("import time; time.sleep(99)", seconds=0.2),
+    ]
+    rows = [line.strip("| ").split(" | ") for line in table(outcomes, True, 5).splitlines()]
+    assert rows[0][0] == "Check on a simulated GPU" and rows[-1][1] == "FAILED"
+    assert [(row[1], row[3]) for row in rows[2:-1]] == [
+        ("ok", "fine"),
+        ("FAILED", "exit status 1: a / b"),
+        ("FAILED", "accuracy 0.5"),
+        ("FAILED", "out of time: no output"),
+    ]
