@@ -12,14 +12,16 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         python: ["3.10", "3.13"]
         torch: ["2.11.0", "2.13.0"]
     env:
-      TORCH: torch==${{ matrix.torch }}
+      # Simulated GPUs need the CPU build of torch. Set the repository variable TORCH_CPU_INDEX to the index URL that
+      # PyTorch's install page gives for "CPU". Without it, pip takes the CUDA build, and the CUDA tests skip.
+      TORCH: torch==${{ matrix.torch }} ${{ vars.TORCH_CPU_INDEX && format('--index-url {0}', vars.TORCH_CPU_INDEX) || '' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -34,7 +36,7 @@ jobs:
           ruff check .
           ruff format --check .
           mypy
-          python -m scripts.faults --faults 8 --launches 10
+          python -m scripts.faults --faults 12 --per-run 3 --launches 4
       - uses: actions/upload-artifact@v4
         if: always()
         with:
@@ -43,13 +45,13 @@ jobs:
 
   gpus:
     # Set the repository variable GPU_RUNNER to true once there is such a runner, with 8 GPUs.
-    # Pull requests stay off it, since they would run a stranger's code on your machine.
+    # Use it only in a private repository. This condition is no protection, because a pull request can edit it.
     if: vars.GPU_RUNNER == 'true' && github.event_name != 'pull_request'
     runs-on: [self-hosted, linux]
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: scripts/test -q -rs -k "cuda or mnist_on_8_slots" --require-gpus --junitxml=reports/junit.xml
+      - run: scripts/test -q -rs --long -m "gpus or slots" --require-gpus --junitxml=reports/junit.xml
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -1,0 +1,1 @@
+"""The random-fault script: `python -m scripts.faults --help`."""
