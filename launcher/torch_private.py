@@ -74,3 +74,10 @@ def on_compiling(started: Callable[[], None], ended: Callable[[], None]) -> None
 
     callback.on_compile_start(lambda _: started())
     callback.on_compile_end(lambda _: ended())
+
+
+def compile_with_torch_random() -> None:
+    """Has compiled code call torch's random ops, and not draw numbers in its own kernels."""
+    from torch._inductor import config
+
+    config.fallback_random = True

@@ -4,6 +4,8 @@ import argparse
 import math
 import shlex
 import sys
+import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,6 +21,7 @@ from launcher.runs.folder import make_folder, new_folder
 from launcher.runs.progress import count, describe_job
 
 _DEFAULT_STEPS = 20
+_PROGRESS_SECONDS = 5.0
 
 
 def main(arguments: list[str]) -> int:
@@ -68,6 +71,20 @@ def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
     return plans
 
 
+def _progress_printer(total: int | None) -> Callable[[int], None]:
+    """Prints a line when the models are built, after the first step, and then every few seconds."""
+    printed_at = 0.0
+
+    def after_step(step: int) -> None:
+        nonlocal printed_at
+        if step <= 1 or time.monotonic() - printed_at >= _PROGRESS_SECONDS:
+            printed_at = time.monotonic()
+            done = f"Compared step {step}{f' of {total}' if total else ''}."
+            print(done if step else "The models are built.", flush=True)
+
+    return after_step
+
+
 def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan], servers: ForkServers) -> int:
     # These import torch, which is slow, so they come after the checks of the command line.
     from launcher.compare.comparer import get_default_comparer
@@ -93,7 +110,14 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
     comparison = Comparison(plans, options, servers, against)
     for name, config in comparison.configs.items():
         print(f"{name}: {describe_job(config)[:-1]}, micro-batch {config.micro_batch_size}.", flush=True)
-    with closing(comparison.mismatches(writer)) as mismatches:
+    if comparison.chose_micro_batch_size:
+        size = comparison.configs[comparison.baseline].micro_batch_size
+        print(
+            f"compare chose micro_batch_size={size}, so that all variants see the same micro-batches. "
+            "Add it to your runs to get what is compared here.",
+            flush=True,
+        )
+    with closing(comparison.mismatches(writer, _progress_printer(options.max_steps))) as mismatches:
         first_mismatches: dict[str, str] = {}
         for mismatch in mismatches:
             first_mismatches.setdefault(mismatch.variant, str(mismatch))

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.compare.drift import Drift
 from launcher.compare.engines import align, lockstep
 from launcher.compare.probe import Orders
+from launcher.compare.same_draws import OWN_GENERATOR
 from launcher.compare.saved import BaselineWriter, SavedBaseline
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.compare.tolerance import Difference, Mismatch, ToleranceCheck, plain_difference
@@ -63,6 +64,8 @@ class Comparison:
         saved = {against.name: against.config} if against else {}
         placed = {name: check_on_machine(plan, servers).config for name, plan in plans.items()}
         self.configs = align(saved | placed)
+        # Whether `align` chose the size for all jobs.
+        self.chose_micro_batch_size = all(config.micro_batch_size is None for config in (saved | placed).values())
         self._plans = {name: replace(plan, config=self.configs[name]) for name, plan in plans.items()}
         self.baseline, *self.variants = self.configs
         self._checks = {
@@ -75,19 +78,28 @@ class Comparison:
         self.notes: list[str] = []
         self.compared = 0
 
-    def mismatches(self, writer: BaselineWriter | None = None) -> Generator[Mismatch, None, None]:
-        """Runs the jobs and yields each mismatch. It goes on after one in tensor values, and ends after any other."""
+    def mismatches(
+        self, writer: BaselineWriter | None = None, after_step: Callable[[int], None] = lambda step: None
+    ) -> Generator[Mismatch, None, None]:
+        """Runs the jobs and yields each mismatch. It goes on after one in tensor values, and ends after any other.
+
+        `after_step` is called with 0 once the jobs have built their models, and then with each step's number.
+        """
         options, by_tolerance = self._options, self._options.compare_fn is None
         reuse_freed_memory()
         common = Orders(
             "", options.evaluates, options.gradients or by_tolerance, options.outputs or options.evaluates, by_tolerance
         )
-        orders = {name: replace(common, packed_data=options.data.get(name)) for name in self._plans}
+        same_draws = self._against.same_draws if self._against else bool(writer) or self._draws_may_differ()
+        orders = {
+            name: replace(common, same_draws=same_draws, packed_data=options.data.get(name)) for name in self._plans
+        }
         with lockstep(self._plans, orders, self._servers, options.concurrency) as engines:
             before = self._with_saved(engines.start(), 0)[self.baseline]
             assert before is not None
             if writer:
                 writer.add(before)
+            after_step(0)
             for step in itertools.islice(itertools.count(1), options.max_steps):
                 resets_weights = by_tolerance and step > 1 and not options.evaluates
                 weights = Snapshot(0, before.state()).to_bytes() if resets_weights and self.variants else b""
@@ -108,16 +120,34 @@ class Comparison:
                         self._compare(name, before, *pair) if due else None
                     )
                     if mismatch:
+                        if mismatch.differences:
+                            self._require_equal_draws(name, *pair)
                         mismatch.variant = name
                         yield mismatch
                         if not mismatch.differences:
                             return
                 self.compared += due
+                after_step(step)
                 before = snapshots[self.baseline] if by_tolerance else before
         if not self.compared:
             raise refusal(
                 f"comparing every {options.every} steps", "The jobs ended before that.", "Compare more often."
             )
+
+    def _draws_may_differ(self) -> bool:
+        return any(_kernels(config) != _kernels(self.configs[self.baseline]) for config in self.configs.values())
+
+    def _require_equal_draws(self, name: str, a: Snapshot, b: Snapshot) -> None:
+        """A difference proves nothing if the jobs may have drawn different random numbers."""
+        first, second = self.configs[self.baseline], self.configs[name]
+        sources = {*a.unequal_draws, *b.unequal_draws} - ({OWN_GENERATOR} if first.device == second.device else set())
+        if sources and _kernels(first) != _kernels(second):
+            why = (
+                f"They differ at step {a.step}, but that may be no fault. The model draws random numbers with "
+                f"{min(sources)}, and compare cannot make those the same in both jobs."
+            )
+            fix = "Turn that randomness off for the comparison, for example with a dropout rate of 0."
+            raise refusal(f"comparing {self.baseline} with {name}", why, fix)
 
     def _with_saved(self, snapshots: dict[str, Snapshot | None], step: int) -> dict[str, Snapshot | None]:
         return ({self._against.name: self._against.snapshot(step)} if self._against else {}) | snapshots
@@ -224,6 +254,11 @@ class Comparison:
             if not wanted or (self._against and not any(key.startswith(prefix) for key in a.tensors)):
                 keys = [key for key in keys if not key.startswith(prefix)]
         return keys
+
+
+def _kernels(config: Config) -> tuple[object, ...]:
+    """The settings that decide which kernels draw a job's random numbers."""
+    return config.device, config.amp, config.compile
 
 
 def _keep_equal_buffers(a: Config, b: Config) -> bool:

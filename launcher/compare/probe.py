@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from launcher.compare.same_draws import SameDraws
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Config
@@ -33,6 +34,7 @@ class Orders:
     gradients: bool
     outputs: bool
     retake: bool  # repeat a step that overflows while the default loss scale is still coming down
+    same_draws: bool = False  # draw the same random numbers in every dtype and on every device
     packed_data: bytes | None = None  # a pickled dataset and collate function, to use in place of the recipe's
 
 
@@ -70,7 +72,12 @@ class Probe:
             vars(recipe)["dataset"] = lambda split: dataset
             vars(recipe).update({"collate": collate} if collate else {})
         self._orders, self._context = orders, context
+        # It stays installed until the worker ends.
+        self._draws = SameDraws(context.device, config.compile) if orders.same_draws else None
         self._engine, self._data = build_engine(recipe, config, context)
+        if self._draws:
+            for phase in self._engine.phases.values():
+                phase.compiled_loss = self._draws.watch(phase.compiled_loss)
         self._validation_loss = validation_loss(recipe, self._engine)
         model = self._engine.model
         self.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
@@ -98,6 +105,7 @@ class Probe:
         tensors, facts = self._evaluate(step) if self._orders.evaluates else self._train(step, wanted)
         if wanted:
             tensors = self.state() | tensors | self._joined_outputs()
+        facts["unequal_draws"] = sorted(self._draws.unequal) if self._draws else []
         return Snapshot(step.number, tensors if wanted else {}, step.examples, buffers=self.buffers, **facts)
 
     def _train(self, step: StepData, wanted: bool) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

@@ -29,9 +29,8 @@ class BaselineWriter:
         self._steps = snapshot.step
 
     def finish(self, name: str, config: Config) -> None:
-        write_json(
-            self._folder / _INDEX, {"format": FORMAT, "name": name, "steps": self._steps, "config": asdict(config)}
-        )
+        index = {"format": FORMAT, "name": name, "steps": self._steps, "config": asdict(config), "same_draws": True}
+        write_json(self._folder / _INDEX, index)
 
 
 class SavedBaseline:
@@ -44,6 +43,8 @@ class SavedBaseline:
             raise refusal(f"--against {folder}", why, "Give a folder that `compare --save` has finished writing.")
         self.name, self.steps = f"{index.get('name')} (saved)", index["steps"]
         self.config = build_config(index["config"])[0]
+        # A baseline without this field drew its random numbers with torch's own kernels.
+        self.same_draws = bool(index.get("same_draws"))
 
     def snapshot(self, step: int) -> Snapshot | None:
         path = self._folder / f"step-{step}.safetensors"

@@ -16,7 +16,7 @@ class Snapshot:
 
     `tensors` has the `state_dict` under its own names, and gradients and outputs under a prefix.
     `skipped` says that the step was not applied. `retaken` has the loss scales at which the step overflowed and was
-    then tried again.
+    then tried again. `unequal_draws` has the sources of random numbers that could not be made the same in all jobs.
     """
 
     step: int
@@ -26,6 +26,7 @@ class Snapshot:
     loss_scale: float = 1.0
     retaken: list[float] = field(default_factory=list)
     buffers: list[str] = field(default_factory=list)
+    unequal_draws: list[str] = field(default_factory=list)
 
     def state(self) -> dict[str, torch.Tensor]:
         return {key: value for key, value in self.tensors.items() if not key.startswith((GRADIENT, OUTPUT))}

@@ -133,6 +133,11 @@ def seed(device: torch.device, value: int) -> None:
         torch.cuda.manual_seed(value)
 
 
+def generator_offset(device: torch.device) -> int:
+    """How far the GPU's generator has advanced since it was seeded."""
+    return torch.cuda.default_generators[device.index].get_offset()
+
+
 def forked_generators(device: torch.device) -> AbstractContextManager[None]:
     """Afterwards, torch's generators for the CPU and for this device are as they were."""
     return torch.random.fork_rng([device] if is_gpu(device) else [])
