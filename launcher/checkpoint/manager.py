@@ -20,6 +20,7 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.runs import checkpoints
 from launcher.runs.folder import CONFIG, MODEL, read_json, sync, writing
+from launcher.runs.ownership import FolderToken
 
 _POLL_SECONDS = 0.002
 # A smaller model is saved without overlap. Writing it is quick, and in the background the write would lag many steps
@@ -50,14 +51,22 @@ class LoadedCheckpoint:
 
 
 class Checkpoints:
-    """The checkpoints in one folder, which all ranks must be able to reach."""
+    """The checkpoints in one folder, which all ranks must be able to reach.
 
-    def __init__(self, folder: Path, context: Context, keep: int) -> None:
-        self._folder, self._context, self.keep = folder, context, keep
+    With a `token`, `folder` is relative to that token's run folder.
+    """
+
+    def __init__(self, folder: Path, context: Context, keep: int, token: FolderToken | None = None) -> None:
+        self._path, self._context, self.keep, self._token = folder, context, keep, token
         self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self.latest_step: int | None = None
+
+    @property
+    def _folder(self) -> Path:
+        """Each use proves that the run folder still belongs to this worker."""
+        return self._token.locate() / self._path if self._token else self._path
 
     def read_latest(self, warn: Callable[[str], None]) -> LoadedCheckpoint | None:
         """The latest checkpoint that is not damaged, if there is one. Rank 0 calls `warn` for damaged ones."""
@@ -94,12 +103,12 @@ class Checkpoints:
         get_state: Callable[[], RankState],
         best: int | None = None,
         config: str | None = None,
-        records: Sequence[Path] = (),
+        records: Sequence[str] = (),
     ) -> None:
         """Starts a save, unless this step is saved already. All ranks must call it.
 
-        The checkpoint of step `best` is never deleted. `config` is the text of its config.yaml. The files in `records`
-        are synced to the disk before the checkpoint counts as complete.
+        The checkpoint of step `best` is never deleted. `config` is the text of its config.yaml. The files named in
+        `records`, beside the folder, are synced to the disk before the checkpoint counts as complete.
         """
         context = self._context
         if step == self.latest_step:
@@ -116,14 +125,17 @@ class Checkpoints:
         def write() -> None:
             try:
                 with writing(self._folder / f"step-{step}"):
-                    self._write(partial, copies)
+                    self._write(self._folder / partial, copies)
                     if context.rank == 0:
                         self._complete(partial, step, best, config, records)
             except BaseException as error:
-                # The first rank that fails removes the folder. The others then fail too, and do not report that.
-                if partial.exists() or (self._folder / f"step-{step}").exists():
+                if self._token and not self._token.find():
                     self._error = error
-                    shutil.rmtree(partial, ignore_errors=True)
+                    return
+                # The first rank that fails removes the folder. The others then fail too, and do not report that.
+                if (self._folder / partial).exists() or (self._folder / f"step-{step}").exists():
+                    self._error = error
+                    shutil.rmtree(self._folder / partial, ignore_errors=True)
 
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
@@ -145,10 +157,11 @@ class Checkpoints:
             for error in self._context.gather(self._error):
                 if error is not None:
                     raise error
-            if not self._context.run_on_rank_0((self._folder / f"step-{self.latest_step}").is_dir):
+            if not self._context.run_on_rank_0(lambda: (self._folder / f"step-{self.latest_step}").is_dir()):
                 raise TrainingError(f"Cannot write {self._folder}/step-{self.latest_step}: its folder was removed.")
 
-    def _begin(self, step: int) -> Path:
+    def _begin(self, step: int) -> str:
+        """Makes the temporary folder of a checkpoint, and returns its name."""
         if later := [path for saved, path in checkpoints.list_checkpoints(self._folder).items() if saved >= step]:
             raise TrainingError(
                 f"Cannot save step {step}: {later[0]} is another run's checkpoint. Load it, or save in another folder."
@@ -156,7 +169,7 @@ class Checkpoints:
         partial = self._folder / checkpoints.partial_name(step)
         with writing(self._folder / f"step-{step}"):
             partial.mkdir(parents=True)
-        return partial
+        return partial.name
 
     def _write(self, partial: Path, files: Files) -> None:
         for name, (tensors, metadata) in files.items():
@@ -167,14 +180,12 @@ class Checkpoints:
         receipt.write_text(json.dumps({name: checkpoints.describe_file(partial / name) for name in files}))
         receipt.rename(receipt.with_suffix(".receipt"))
 
-    def _complete(
-        self, partial: Path, step: int, best: int | None, config: str | None, records: Sequence[Path]
-    ) -> None:
-        files = {}
+    def _complete(self, name: str, step: int, best: int | None, config: str | None, records: Sequence[str]) -> None:
+        files, partial = {}, self._folder / name
         if config is not None:
             (partial / CONFIG).write_text(config, encoding="utf-8")
             files[CONFIG] = checkpoints.describe_file(partial / CONFIG)
-        for path in (*records, *(partial / name for name in files)):
+        for path in (*(self._folder.parent / each for each in records), *(partial / each for each in files)):
             sync(path)
         # List the folder, because a network file system may cache the answer that one name does not exist.
         while len(receipts := [path for path in partial.iterdir() if path.suffix == ".receipt"]) < self._context.size:
@@ -182,7 +193,7 @@ class Checkpoints:
         for receipt in sorted(receipts):
             files |= json.loads(receipt.read_text())
             receipt.unlink()
-        checkpoints.complete(partial, step, files, {"world_size": self._context.size, "best_step": best})
+        checkpoints.complete(self._folder / name, step, files, {"world_size": self._context.size, "best_step": best})
         checkpoints.prune(self._folder, self.keep, best)
 
 

@@ -30,6 +30,7 @@ from launcher.launch.worker import check_recipe, exit_status_of, log_failure, wa
 from launcher.lifetime import catching_stops
 from launcher.runs.folder import log_path
 from launcher.runs.follow import START_MARK
+from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import LockedFolder, take_folder
 from launcher.training.build import build_recipe
@@ -53,7 +54,9 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
         config, locked = _share_folder(config, context, cluster, store)
         out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
-        monitor = RunMonitor(config, Display(out, err) if context.rank == 0 else Silent(), context.rank == 0, started)
+        display = Display(out, err) if context.rank == 0 else Silent()
+        token = FolderToken.of_worker(Path(str(config.run_dir)))
+        monitor = RunMonitor(config, display, context.rank == 0, started, token)
         monitor.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         monitor.announce(config)
         monitor.watch([context.rank], context.size)
@@ -109,7 +112,7 @@ def _share_folder(
 ) -> tuple[Config, LockedFolder | None]:
     locked = None
 
-    def take() -> tuple[Config, str]:
+    def take() -> tuple[Config, str, str]:
         nonlocal locked, config
         # torchrun's store outlives a restart, and tells the new workers where the old ones were.
         if store and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
@@ -118,9 +121,9 @@ def _share_folder(
         locked = take_folder(config, lambda text: print(text, file=sys.stderr))
         if store:
             store.set(_FOLDER_KEY, str(locked.path))
-        return locked.config, write_marker(locked.path)
+        return locked.config, write_marker(locked.path), locked.token.value
 
-    config, marker = context.run_on_rank_0(take)
+    config, marker, os.environ[TOKEN_VARIABLE] = context.run_on_rank_0(take)
     problems: tuple[Problem, ...] = ()
     try:
         check_marker(Path(str(config.run_dir)), marker)

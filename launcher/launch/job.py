@@ -53,8 +53,8 @@ class Job:
             self._prepare_log = LogReader(self._prepare_output.fileno())
             if self._claim or not plan.config.rendezvous:
                 self._folder = take_folder(plan.config, display.warn)
-                self._plan = replace(plan, config=self._folder.config)
-                self._monitor = RunMonitor(self._folder.config, display, True, self._started)
+                self._plan = replace(plan, config=self._folder.config, folder_token=self._folder.token.value)
+                self._monitor = RunMonitor(self._folder.config, display, True, self._started, self._folder.token)
             self._resources = stack.pop_all()
 
     def start(self, servers: ForkServers, environment: Mapping[str, str] | None = None) -> None:

@@ -20,6 +20,7 @@ from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import LoggerThread
+from launcher.runs.ownership import FolderToken
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics
 
 
@@ -61,7 +62,10 @@ class Result:
 class RunMonitor:
     """Follows a run through the files in its folder. Only the `owner` writes there; other nodes only read."""
 
-    def __init__(self, config: Config, display: Silent, owner: bool, started: float) -> None:
+    def __init__(
+        self, config: Config, display: Silent, owner: bool, started: float, token: FolderToken | None = None
+    ) -> None:
+        self._token = token
         self.folder, self.config = Path(str(config.run_dir)), config
         self._display, self.is_owner, self._started = display, owner, started
         self._follower = Follower(self.folder)
@@ -78,13 +82,28 @@ class RunMonitor:
     def watch(self, ranks: list[int], world_size: int) -> None:
         """From now on, shows the new lines in the log of rank 0. For a script, it shows those of all ranks."""
         self._world_size = world_size
+        if not self._find_folder():
+            return
         for rank in ranks:
             if rank not in self._logs and (rank == 0 or self.config.script):
                 self._logs[rank] = LogReader(files.log_path(self.folder, rank))
         if self.is_owner and self.config.script:
             (self.folder / files.SUMMARY).unlink(missing_ok=True)
 
+    def _find_folder(self) -> bool:
+        """Follows the folder if it was renamed. False if it no longer belongs to this run."""
+        folder = self._token.find() if self._token else self.folder
+        if folder and folder != self.folder:
+            self._display.warn(f"The run folder was renamed. The run goes on in {folder}.")
+            self.folder = folder
+            self._follower.move_to(folder)
+            for rank, log in self._logs.items():
+                log.move_to(files.log_path(folder, rank))
+        return folder is not None
+
     def update(self, final: bool = False) -> None:
+        if not self._find_folder():
+            return
         for log in self._logs.values():
             for line in log.lines(final):
                 self._display.line(line)
@@ -109,7 +128,7 @@ class RunMonitor:
         self.update(final=True)
         self._display.close()
         summary = self._summary(exit_status)
-        if self.is_owner:
+        if self.is_owner and self._find_folder():
             try:
                 files.add_event(self.folder, "end", status=exit_status.status)
                 files.write_json(self.folder / files.SUMMARY, summary)

@@ -19,6 +19,7 @@ class Plan:
     arguments: tuple[Any, ...] = ()
     # A recipe or its class from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
+    folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
 
     def given_recipe(self) -> Any:
         return None if self.packed_recipe is None else pickle.loads(self.packed_recipe)

@@ -19,6 +19,7 @@ FORMAT = 1
 CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
+OWNER = ".owner"
 
 Record = dict[str, Any]
 
@@ -171,17 +172,16 @@ def cut_records(folder: Path, step: int, validated: bool) -> None:
     """Removes the records after the checkpoint at `step`, since the resumed run writes them again.
 
     The validation record of that step is kept only if the checkpoint was saved after it (`validated`).
+    Each file is replaced by a copy, so a worker of an earlier round that still has it open cannot add to it.
     """
     for path in (folder / METRICS, folder / TIMING):
         if not path.exists():
             continue
-        with writing(path), path.open("r+b") as file:
-            kept = 0
+        with replacing(path) as partial, path.open("rb") as file, partial.open("wb") as kept:
             for line in file:
                 match = _KIND_AND_STEP.match(line)
                 if not line.endswith(b"\n"):
                     break
                 if match and int(match[2] or match[3]) + (match[1] == b"validation" and not validated) > step:
                     break
-                kept += len(line)
-            file.truncate(kept)
+                kept.write(line)

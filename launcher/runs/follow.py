@@ -18,13 +18,13 @@ class Tail:
     """Reads the lines that are added to a file. `source` is its path, which need not exist yet, or a descriptor."""
 
     def __init__(self, source: Path | int, from_end: bool = False) -> None:
-        self._source, self.offset = source, 0
+        self.source, self.offset = source, 0
         with suppress(FileNotFoundError):
             self.offset = os.stat(source).st_size if from_end else 0
 
     def lines(self, final: bool = False) -> Iterator[bytes]:
         """The new complete lines. With `final`, also a last line that has no newline."""
-        with suppress(FileNotFoundError), open(self._source, "rb", 0, closefd=isinstance(self._source, Path)) as file:
+        with suppress(FileNotFoundError), open(self.source, "rb", 0, closefd=isinstance(self.source, Path)) as file:
             # Read only up to the current size, or a fast writer could keep this loop running forever.
             size = os.fstat(file.fileno()).st_size
             while data := os.pread(file.fileno(), max(0, min(_CHUNK, size - self.offset)), self.offset):
@@ -41,6 +41,9 @@ class LogReader:
     def __init__(self, source: Path | int, prefix: str = "") -> None:
         self._tail, self._prefix = Tail(source, from_end=True), prefix
         self._muted = self._blank = False
+
+    def move_to(self, path: Path) -> None:
+        self._tail.source = path
 
     def lines(self, final: bool = False) -> Iterator[str]:
         for raw in self._tail.lines(final):
@@ -77,6 +80,13 @@ class Follower:
         self.validation: Record | None = None
         self.timing: Record = {}
         self.skipped = 0
+
+    def move_to(self, folder: Path) -> None:
+        """Goes on reading after the run folder was renamed."""
+        self._folder = folder
+        for tail, name in ((self._events, EVENTS), (self._timing, TIMING), (self._metrics, METRICS)):
+            if tail:
+                tail.source = folder / name
 
     def update(self, on_notable: Callable[[Record], None], on_record: Callable[[Record], None] | None = None) -> None:
         """`on_notable` gets starts and validations. `on_record` gets every new record, so all must be parsed."""

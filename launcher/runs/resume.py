@@ -13,7 +13,8 @@ from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
 from launcher.runs import checkpoints, folder
-from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, SUMMARY, TIMING
+from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
+from launcher.runs.ownership import FolderToken
 
 
 @dataclass
@@ -23,26 +24,30 @@ class LockedFolder:
     config: Config
     path: Path
     lock: int
+    token: FolderToken
     is_new: bool
     existed: bool
 
     def release(self) -> None:
-        checkpoints.remove_partial(self.path / CHECKPOINTS)
+        self.token.end_round()
+        if path := self.token.find():
+            checkpoints.remove_partial(path / CHECKPOINTS)
         os.close(self.lock)
 
     def abandon(self) -> None:
         """After a refusal: removes what this launch created, so that the corrected command can use the folder."""
-        if self.is_new:
-            for name in (CONFIG, METRICS, TIMING, EVENTS, LOCK):
-                (self.path / name).unlink(missing_ok=True)
-            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
-            for log in (self.path / LOGS).glob("rank-*.log"):
+        self.token.end_round()
+        if self.is_new and (path := self.token.find()):
+            for name in (CONFIG, METRICS, TIMING, EVENTS, OWNER, LOCK):
+                (path / name).unlink(missing_ok=True)
+            shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
+            for log in (path / LOGS).glob("rank-*.log"):
                 log.unlink()
             with suppress(OSError):
-                (self.path / LOGS).rmdir()
+                (path / LOGS).rmdir()
             if not self.existed:
                 with suppress(OSError):
-                    self.path.rmdir()
+                    path.rmdir()
         os.close(self.lock)
 
 
@@ -92,7 +97,13 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
         warn(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
     folder.make_folder(path)
-    held = LockedFolder(replace(checked, run_dir=str(path)), path, folder.lock_folder(path), False, existed)
+    lock = folder.lock_folder(path)
+    try:
+        token = FolderToken.create(path)
+    except BaseException:
+        os.close(lock)
+        raise
+    held = LockedFolder(replace(checked, run_dir=str(path)), path, lock, token, False, existed)
     try:
         held.is_new = not folder.holds_run(path)
         if not held.is_new and source is None:

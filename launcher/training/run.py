@@ -11,6 +11,7 @@ from launcher.data.recipe_data import RecipeData
 from launcher.distributed.context import Context
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
+from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import saved_form
 from launcher.training.build import build_engine, validation_loss
 from launcher.training.callbacks.base import Callback, LoopState, Progress
@@ -29,12 +30,12 @@ from launcher.training.schedule import schedule_length
 
 def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
     """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of the summary."""
-    run_dir = Path(str(config.run_dir))
+    token = FolderToken.of_worker(Path(str(config.run_dir)))
     with ExitStack() as stack:
         with context.heartbeat.long_timeout():
-            checkpoints = Checkpoints(run_dir / files.CHECKPOINTS, context, config.checkpoint.keep)
+            checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
             engine, data, state = _build(recipe, config, context, checkpoints.read_latest(print), stack)
-            progress = Progress(run_dir, context.rank, data.train.total_steps, state, data.train.position)
+            progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.

@@ -13,6 +13,7 @@ from launcher.config.amp import AMPConfig
 from launcher.config.schema import Checkpoint, Config, Validate
 from launcher.data.position import Position
 from launcher.distributed.context import Context
+from launcher.runs.ownership import FolderToken
 from launcher.training.agreement import ControlFlags
 from launcher.training.build import build_engine
 from launcher.training.callbacks.base import Callback, Hooks, LoopState, Progress
@@ -27,7 +28,7 @@ CPU = torch.device("cpu")
 
 
 def new_progress(folder):
-    return Progress(folder, 0, None, LoopState(), Position())
+    return Progress(FolderToken.create(folder), 0, None, LoopState(), Position())
 
 
 def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp_path):

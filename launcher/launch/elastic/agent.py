@@ -1,5 +1,6 @@
 """A node's elastic agent. It runs in a child of the fork server, so that the launcher itself never imports torch."""
 
+import json
 import os
 import signal
 import socket
@@ -33,6 +34,7 @@ from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import add_event
+from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 
 
 class LauncherConnection:
@@ -105,8 +107,8 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
         exit_status = _lost_rendezvous(plan.config) if nodes else ExitStatus.of(error, "The agent")
     except Exception as error:
         exit_status = ExitStatus.of(error, "The agent")
-    if nodes and nodes.is_host:
-        remove_marker(Path(str(plan.config.run_dir)))
+    if nodes and nodes.is_host and (folder := FolderToken(Path(str(plan.config.run_dir)), plan.folder_token).find()):
+        remove_marker(folder)
     launcher.finish(exit_status)
 
 
@@ -145,6 +147,7 @@ class Agent(SimpleElasticAgent):
     ) -> None:
         self._launcher, self._requests, self._plan, self._config = launcher, requests, plan, plan.config
         self._is_host = nodes is None or nodes.is_host
+        self._token = FolderToken(Path(str(plan.config.run_dir)), plan.folder_token)
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
@@ -164,7 +167,17 @@ class Agent(SimpleElasticAgent):
         self._handler.leave()
         return self._exit_status
 
+    def _renew_folder_token(self, store: dist.Store) -> str:
+        """The token of this round's workers. From here on, workers of earlier rounds cannot write to the run folder."""
+        if self._is_host:
+            store.set("folder", json.dumps([self._token.start_round(), str(self._token.locate())]))
+        token, run_dir = json.loads(store.get("folder"))
+        self._config = replace(self._config, run_dir=run_dir)  # The folder may have been renamed.
+        self._plan = replace(self._plan, config=self._config)
+        return token
+
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
+        token = self._renew_folder_token(group.store)
         self._launcher.has_workers = True
         interface = network.interface_of(self._handler.address)
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -193,6 +206,7 @@ class Agent(SimpleElasticAgent):
                 "TORCHELASTIC_USE_AGENT_STORE": True,
                 "TORCHELASTIC_ERROR_FILE": Path(str(self._config.run_dir), "logs", f"error-{worker.global_rank}.json"),
                 "LAUNCHER_RUN_DIR": self._config.run_dir,
+                TOKEN_VARIABLE: token,
             }
             unset = {name: value for name, value in defaults.items() if name not in os.environ}
             environments[worker.global_rank] = unset | {name: str(value) for name, value in variables.items()}
@@ -223,7 +237,7 @@ class Agent(SimpleElasticAgent):
             self._handler.restarts += not regroups
             self._launcher.send(Restarting(reason, self._handler.restarts, is_counted=not regroups))
             if self._is_host:
-                add_event(Path(str(config.run_dir)), "restart", reason=reason)
+                add_event(self._token.locate(), "restart", reason=reason)
             self._handler.wants_new_round = regroups
             return RunResult(WorkerState.HEALTHY if regroups else WorkerState.FAILED)
         self._exit_status, self._remaining_restarts = exit_status, 0

@@ -10,6 +10,7 @@ import torch
 from launcher.data.batches import StepData
 from launcher.data.position import Position
 from launcher.runs.folder import Record
+from launcher.runs.ownership import FolderToken
 from launcher.training.agreement import ControlFlags
 from launcher.training.step import StepResult
 
@@ -34,8 +35,10 @@ class Progress:
 
     data: StepData  # of the running step
 
-    def __init__(self, run_dir: Path, rank: int, total_steps: int | None, state: LoopState, position: Position) -> None:
-        self.run_dir, self.rank, self.total_steps, self.state = run_dir, rank, total_steps, state
+    def __init__(
+        self, token: FolderToken, rank: int, total_steps: int | None, state: LoopState, position: Position
+    ) -> None:
+        self._token, self.rank, self.total_steps, self.state = token, rank, total_steps, state
         self.step, self.epoch = position.steps, position.epoch  # `step` is the running one, from 1
         # The positions in the data before and after the last step that ended, and what that step gave.
         self.previous_position = self.position = position
@@ -45,6 +48,11 @@ class Progress:
         self.save_requested = False
         self.out_of_patience = False
         self.stop_signal = 0
+
+    @property
+    def run_dir(self) -> Path:
+        """The run folder. Read this before each write: it raises if the folder no longer belongs to this worker."""
+        return self._token.locate()
 
     @property
     def is_validated(self) -> bool:

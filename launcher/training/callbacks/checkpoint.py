@@ -48,8 +48,7 @@ class Checkpointing(Callback):
     def save(self) -> None:
         """Starts a save, which goes on in the background."""
         progress = self.progress
-        best, metrics = progress.state.best_step, progress.run_dir / METRICS
-        self._checkpoints.save(progress.step, self._state, best, self._config_text, [metrics])
+        self._checkpoints.save(progress.step, self._state, progress.state.best_step, self._config_text, [METRICS])
         self.interval.restart()
 
     def save_and_wait(self) -> None:

@@ -18,13 +18,13 @@ class Profiler(Callback):
 
     def on_start(self, model: torch.nn.Module) -> None:
         progress = self.progress
-        path = progress.run_dir / "profile" / f"rank-{progress.rank}.json"
-        path.parent.mkdir(exist_ok=True)
+        name = f"profile/rank-{progress.rank}.json"
+        (progress.run_dir / name).parent.mkdir(exist_ok=True)
         # The first two steps are not typical. They are left out, unless the run has no others.
         skip = int(progress.total_steps is None or progress.total_steps - progress.step > 2)
         profiler = torch.profiler.profile(
             schedule=torch.profiler.schedule(wait=skip, warmup=skip, active=_TRACED_STEPS, repeat=1),
-            on_trace_ready=lambda finished: finished.export_chrome_trace(str(path)),
+            on_trace_ready=lambda finished: finished.export_chrome_trace(str(progress.run_dir / name)),
             acc_events=True,
         )
         self._profiler = self._stack.enter_context(profiler)
