@@ -30,7 +30,10 @@ class MicroBatch:
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.device.type == "cpu" and tensor.layout == torch.strided else tensor
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return tensor
+    # Pinning keeps the strides, and fails if elements share memory, as after `expand`. A clone has none that do.
+    return (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
 
 
 @dataclass(frozen=True)
