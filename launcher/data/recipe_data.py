@@ -7,6 +7,10 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 
 
+class CannotShrink(TrainingError):
+    """The job ran out of memory, and its micro-batches have only one example."""
+
+
 class RecipeData:
     """The training loader with its running iterator, and the validation loader if there is one."""
 
@@ -26,9 +30,7 @@ class RecipeData:
         """After running out of memory: halves the micro-batch size, and returns the last step split anew."""
         size = self.train.micro_batch_size
         if size == 1:
-            raise TrainingError(
-                "Out of memory with micro-batches of one example. Use a smaller model, or amp.level=O2."
-            )
+            raise CannotShrink("Out of memory with micro-batches of one example.")
         if not self.train.is_shared:
             raise TrainingError(
                 "Out of memory. Each slot has its own stream, so the micro-batch size cannot change during the run. "

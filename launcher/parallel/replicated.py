@@ -124,6 +124,19 @@ class ParallelOptimizer:
             return FlatReducer(self.parameters, self.weights, shard, context, settings.ordered, self._sharded)
         return DdpReducer(self.parameters, context, settings.bucket_mb, settings.compression)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._sharded
+
+    @property
+    def can_shard(self) -> bool:
+        return can_shard(self._optimizer, self.weights)
+
+    def state_bytes(self) -> int:
+        """The memory of the optimizer's state on this rank."""
+        values = (value for state in self._optimizer.state.values() for value in state.values())
+        return sum(value.nbytes for value in values if isinstance(value, torch.Tensor) and not value.is_sparse)
+
     def local_norms(self, gradients: Gradients) -> list[torch.Tensor]:
         """This rank's part of the gradient's norm. The squares from all ranks add up to the squared norm."""
         parts = []

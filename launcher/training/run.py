@@ -24,6 +24,7 @@ from launcher.training.callbacks.timing import Timing
 from launcher.training.callbacks.validation import Validation
 from launcher.training.engine import Engine
 from launcher.training.loop import Loop
+from launcher.training.messages.out_of_memory import explaining_out_of_memory
 from launcher.training.recipe import Recipe
 from launcher.training.schedule import schedule_length
 
@@ -43,6 +44,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             if context.rank == 0:
                 _record_start(config, config_text, engine, data, progress)
 
+        stack.enter_context(explaining_out_of_memory(config, engine, data))
         timing = Timing(context, stack)
         checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)

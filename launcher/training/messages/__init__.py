@@ -1,0 +1,1 @@
+"""Messages that are worked out from the state of a job."""
