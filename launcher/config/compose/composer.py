@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +13,22 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.amp import AMPConfig
 from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
 from launcher.config.compose.determined import import_experiment
+from launcher.config.compose.groups import default_layers, expand_choices, mark_option
 from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
-from launcher.config.compose.layers import TARGETED, Tree, merge, nest, stack, without_derived_values
+from launcher.config.compose.interpolation import interpolate
+from launcher.config.compose.layers import Tree, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
-from launcher.config.schema import Config, Length, flatten, show
-from launcher.config.targets import absolute_target, source_file, split_target
+from launcher.config.schema import Config, Length, flatten
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Refusal, nearest, refusal
 
-_DEFAULT_OPTIMIZER = "adamw"
-_DEFAULT_RECIPE = "mnist"
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
 _PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
 _SCRIPT_KEYS = (
@@ -160,16 +158,16 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     for item in values:
         if item.key_or_group not in GROUPS and not item.is_delete():
             typed = merge(typed, nest(item.key_or_group, item.value()))
-    found = [_mark_option(path, tree) for path, tree in files.layers(for_hydra)]
-    from_files = _expand(files, [*found, *(_own_file(path) for path in plain)])
-    from_command = _expand(files, [*choices, typed, *request.layers])
+    found = [mark_option(path, tree) for path, tree in files.layers(for_hydra)]
+    from_files = expand_choices(files, [*found, *(_own_file(path) for path in plain)])
+    from_command = expand_choices(files, [*choices, typed, *request.layers])
 
     given = stack([*from_files, *from_command])
-    base = _expand(files, _resumed_config(given, request.cluster))
-    defaults = _defaults(files, stack([*base, *from_files, *from_command]))
+    base = expand_choices(files, _resumed_config(given, request.cluster))
+    defaults = default_layers(files, stack([*base, *from_files, *from_command]))
     if given.get("determined"):
         path = Path(str(given["determined"])).expanduser()
-        from_files += _expand(files, [import_experiment(path, stack([*defaults, given]), flatten(typed), notes)])
+        from_files += expand_choices(files, [import_experiment(path, stack([*defaults, given]), flatten(typed), notes)])
     tree = stack([*defaults, *base, *from_files, *from_command])
     for item in values:
         if item.is_delete():
@@ -186,86 +184,13 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
         HydraConfig.instance().set_config(own)
         if names_folder and not tree.get("run_dir"):
             tree["run_dir"] = next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"]))
-    return _interpolate(tree) | {"hydra": "MULTIRUN" in f"{hydra.get('mode')} {for_hydra}"}
+    return interpolate(tree) | {"hydra": "MULTIRUN" in f"{hydra.get('mode')} {for_hydra}"}
 
 
 def _own_file(path: Path) -> Tree:
     tree = read_yaml(path)
     # A run's saved config has every key, and its run_dir is dropped. In a file that the user wrote, run_dir is kept.
     return without_derived_values(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
-
-
-def _mark_option(path: str, tree: Tree) -> Tree:
-    """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
-    group = path.partition("/")[0]
-    if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
-        return merge(tree, {group: {"_option_": True}})
-    return tree
-
-
-def _expand(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
-    """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
-    expanded = []
-    for layer in layers:
-        # Choices are taken out first: a dotted key beside one, such as `optimizer.lr`, would take its place.
-        choices = {group: layer[group] for group in GROUPS if not isinstance(layer.get(group, {}), dict)}
-        layer = merge({}, {key: value for key, value in layer.items() if key not in choices})
-        for group, choice in choices.items():
-            expanded += _choose(files, group, choice)
-        for group in TARGETED:
-            if isinstance(layer.get(group, {}).get("_target_"), str):
-                layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
-        expanded.append(layer)
-    return expanded
-
-
-def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
-    name = show(choice)
-    if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
-        return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
-    if choice is None:
-        return []
-    name = "default" if group == "amp" and name.lower() in ("on", "true") else name
-    options = files.options(group)
-    option = next((option for option in options if option in (name, name.lower())), None)
-    if option is not None:
-        return _expand(files, [_mark_option(f"{group}/", tree) for tree in files.option(group, option)])
-    if group in TARGETED and re.search(r"[.:]", name):
-        return [{group: {"_target_": absolute_target(name)}}]
-    guess = nearest(name, options)
-    other = ", or FILE.py:CLASS or MODULE:CLASS" if group in TARGETED else ""
-    fix = f"Did you mean {group}={guess}?" if guess else "Use one of those."
-    if group == "amp" and re.fullmatch(r"[Oo0][0-3]", name):
-        fix = f"Did you mean amp.level=O{name[1]}?"
-    raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
-
-
-def _defaults(files: ConfigFiles, given: Tree) -> list[Tree]:
-    """The layers with the lowest precedence: the default optimizer, and the recipe's YAML."""
-    if given.get("script"):
-        return []
-    layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
-    target = given.get("recipe", {}).get("_target_")
-    if not target:
-        return layers + _choose(files, "recipe", _DEFAULT_RECIPE)
-    if not isinstance(target, str):
-        raise refusal(
-            f"recipe._target_={show(target)}", "That is not a class name.", "Use FILE.py:CLASS or MODULE:CLASS."
-        )
-    if is_built_in(target):
-        name = split_target(target)[0].rpartition(".")[2]
-        return layers + (_choose(files, "recipe", name) if name in files.options("recipe") else [])
-    source = source_file(target)
-    for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
-        if beside.is_file():
-            own = [read_yaml(beside)]
-            if "defaults" in own[0]:
-                own = [tree for _, tree in ConfigFiles([beside.parent], [beside.name]).layers([])]
-            for tree in own:
-                if isinstance(tree.get("recipe"), dict):
-                    tree["recipe"]["_target_"] = target
-            return layers + _expand(files, own)
-    return layers
 
 
 def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
@@ -277,18 +202,6 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
     return [{key: value for key, value in without_derived_values(read_yaml(path)).items() if key not in placement}]
-
-
-def _interpolate(tree: Tree) -> Tree:
-    if "${" not in str(tree) and "???" not in str(tree):
-        return tree
-    node = OmegaConf.create(merge(asdict(Config()), tree))
-    resolved: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-
-    def pick(given: Tree, values: Tree) -> Tree:
-        return {k: pick(v, values[k]) if isinstance(v, dict) else values[k] for k, v in given.items()}
-
-    return pick(tree, resolved)
 
 
 def _complete(config: Config) -> Config:

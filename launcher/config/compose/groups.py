@@ -1,0 +1,89 @@
+"""Replacing choices such as `optimizer=sgd` by their layers, and finding the recipe's default settings."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.config.arguments import is_built_in
+from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
+from launcher.config.compose.layers import TARGETED, Tree, merge
+from launcher.config.schema import show
+from launcher.config.targets import absolute_target, source_file, split_target
+from launcher.config.yaml_file import read_yaml
+from launcher.errors import nearest, refusal
+
+_DEFAULT_OPTIMIZER = "adamw"
+_DEFAULT_RECIPE = "mnist"
+
+
+def mark_option(path: str, tree: Tree) -> Tree:
+    """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
+    group = path.partition("/")[0]
+    if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
+        return merge(tree, {group: {"_option_": True}})
+    return tree
+
+
+def expand_choices(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
+    """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
+    expanded = []
+    for layer in layers:
+        # Choices are taken out first: a dotted key beside one, such as `optimizer.lr`, would take its place.
+        choices = {group: layer[group] for group in GROUPS if not isinstance(layer.get(group, {}), dict)}
+        layer = merge({}, {key: value for key, value in layer.items() if key not in choices})
+        for group, choice in choices.items():
+            expanded += _choose(files, group, choice)
+        for group in TARGETED:
+            if isinstance(layer.get(group, {}).get("_target_"), str):
+                layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
+        expanded.append(layer)
+    return expanded
+
+
+def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
+    name = show(choice)
+    if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
+        return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
+    if choice is None:
+        return []
+    name = "default" if group == "amp" and name.lower() in ("on", "true") else name
+    options = files.options(group)
+    option = next((option for option in options if option in (name, name.lower())), None)
+    if option is not None:
+        return expand_choices(files, [mark_option(f"{group}/", tree) for tree in files.option(group, option)])
+    if group in TARGETED and re.search(r"[.:]", name):
+        return [{group: {"_target_": absolute_target(name)}}]
+    guess = nearest(name, options)
+    other = ", or FILE.py:CLASS or MODULE:CLASS" if group in TARGETED else ""
+    fix = f"Did you mean {group}={guess}?" if guess else "Use one of those."
+    if group == "amp" and re.fullmatch(r"[Oo0][0-3]", name):
+        fix = f"Did you mean amp.level=O{name[1]}?"
+    raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
+
+
+def default_layers(files: ConfigFiles, given: Tree) -> list[Tree]:
+    """The layers with the lowest precedence: the default optimizer, and the recipe's YAML."""
+    if given.get("script"):
+        return []
+    layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
+    target = given.get("recipe", {}).get("_target_")
+    if not target:
+        return layers + _choose(files, "recipe", _DEFAULT_RECIPE)
+    if not isinstance(target, str):
+        raise refusal(
+            f"recipe._target_={show(target)}", "That is not a class name.", "Use FILE.py:CLASS or MODULE:CLASS."
+        )
+    if is_built_in(target):
+        name = split_target(target)[0].rpartition(".")[2]
+        return layers + (_choose(files, "recipe", name) if name in files.options("recipe") else [])
+    source = source_file(target)
+    for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
+        if beside.is_file():
+            own = [read_yaml(beside)]
+            if "defaults" in own[0]:
+                own = [tree for _, tree in ConfigFiles([beside.parent], [beside.name]).layers([])]
+            for tree in own:
+                if isinstance(tree.get("recipe"), dict):
+                    tree["recipe"]["_target_"] = target
+            return layers + expand_choices(files, own)
+    return layers
