@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from hydra.types import RunMode
@@ -47,10 +47,12 @@ def main(arguments: list[str]) -> int:
     flags, request = parser.parse_job(arguments)
     if flags.help or flags.hydra_help:
         print(_USAGE, parser.format_help(), _groups(request, flags.hydra_help), sep="\n")
-        print(_config_text(request, "hydra" if flags.hydra_help else "job", None), end="")
+        print(_config_text(request, "hydra" if flags.hydra_help else "job", None, flags.multirun), end="")
         return 0
     if flags.cfg or flags.info:
-        print(_config_text(request, flags.cfg, flags.package) if flags.cfg else _sources(request), end="")
+        print(
+            _config_text(request, flags.cfg, flags.package, flags.multirun) if flags.cfg else _sources(request), end=""
+        )
         return 0
     if not flags.multirun and "hydra.mode=MULTIRUN" not in request.overrides:
         try:
@@ -83,7 +85,7 @@ def _groups(request: Request, of_hydra: bool) -> str:
     return "".join(["groups:\n", *(f"  {group}: {', '.join(files.options(group))}\n" for group in groups)])
 
 
-def _config_text(request: Request, part: str, package: str | None) -> str:
+def _config_text(request: Request, part: str, package: str | None, in_sweep: bool) -> str:
     tree: Any = {}
     if part != "job":
         overrides = parse_overrides(request.overrides)
@@ -92,7 +94,7 @@ def _config_text(request: Request, part: str, package: str | None) -> str:
             node = files.hydra_node([str(o.input_line) for o in overrides if is_hydra_choice(files, o)], RunMode.RUN)
         tree |= OmegaConf.to_container(node)
     if part != "hydra":
-        tree |= asdict(compose(request).config)
+        tree |= asdict(compose(replace(request, in_sweep=in_sweep)).config)
     for name in package.split(".") if package and package != "_global_" else ():
         if not isinstance(tree, dict) or name not in tree:
             raise refusal(f"--package {package}", "The config has no such section.", "Leave it out to see them all.")

@@ -1,6 +1,7 @@
 """Checks of `recipe.*` and `optimizer.*` that need no import: the recipe's source is read, not run."""
 
 import ast
+import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -92,11 +93,11 @@ def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
         )
         return
     path = source_file(target)
-    if path is not None and not path.is_file():
+    if path is not None and not os.path.isfile(path):
         yield Problem(f"recipe={target}", f"There is no file {path}.", "Check the path.")
         return
     for key in BUILT_IN_PATHS if is_built_in(target) else ():
-        if arguments.get(key) is not None and not Path(str(arguments[key])).exists():
+        if arguments.get(key) is not None and not os.path.exists(str(arguments[key])):
             yield Problem(f"recipe.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
     annotations = _read_constructor(path, name) if path else None
     if annotations is None:

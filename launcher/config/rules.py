@@ -1,8 +1,8 @@
 """The checks of a config: each value by itself, and the combinations that cannot work. They need no torch."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from launcher.config.amp import LEVELS, MODES
@@ -206,9 +206,9 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
         elif allowed and not allowed.accepts(value):
             fix = f"For example, use {key}={show(ENTRIES[key]['example'])}."
             problems[key] = Problem(what, f"{key} must be {allowed.description}.", fix)
-        elif key == "script" and Path(value).is_dir():
+        elif key == "script" and os.path.isdir(value):
             problems[key] = Problem(what, "That is a folder.", "Give the Python file to run.")
-        elif key in PATHS and (key, value) != ("resume", "auto") and not Path(value).exists():
+        elif key in PATHS and (key, value) != ("resume", "auto") and not os.path.exists(value):
             problems[key] = Problem(what, "There is no such file or folder.", "Check the path.")
     return problems
 

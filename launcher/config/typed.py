@@ -1,15 +1,36 @@
 """From a tree of plain values to a typed `Config`, with every mistake reported at once."""
 
+import re
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.amp import MODES
 from launcher.config.schema import Config, flatten, show
 from launcher.errors import Problem, nearest
 
 _KINDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "list": "a list, as in [a,b]"}
+_MAX_TEXT = 4096
+# What other trainers call our keys.
+_OTHER_NAMES = {
+    "global_batch_size": ("batch_size", "train_batch_size", "bs"),
+    "micro_batch_size": ("per_device_train_batch_size", "train_micro_batch_size_per_gpu"),
+    "slots": ("devices", "gpus", "num_gpus", "nproc_per_node", "num_processes", "world_size", "slots_per_trial"),
+    "nodes": ("num_nodes", "nnodes"),
+    "device": ("accelerator",),
+    "aggregation_frequency": ("accumulate_grad_batches", "gradient_accumulation_steps"),
+    "clip_norm": ("gradient_clip_val", "max_grad_norm", "grad_clip"),
+    "max_length.epochs": ("max_epochs", "num_epochs", "num_train_epochs"),
+    "max_length.steps": ("max_steps", "max_iters"),
+    "optimizer.lr": ("learning_rate",),
+    "optimizer.weight_decay": ("weight_decay",),
+    "loader.workers": ("num_workers",),
+    "amp.level": ("opt_level",),
+    "run_dir": ("output_dir", "default_root_dir"),
+    "resume": ("ckpt_path", "resume_from_checkpoint"),
+}
 
 
 def build_config(tree: dict[str, Any]) -> tuple[Config, list[Problem]]:
@@ -35,13 +56,15 @@ def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Pro
                 problems.append(Problem(f"{key}={show(value)}", f"{key} is a section.", f"Set one of {inner}."))
         elif "dict[" in str(kind):
             given[name] = value
+        elif isinstance(value, str) and len(value) > _MAX_TEXT and "list[" not in str(kind):
+            problems.append(Problem(key, f"Its value has more than {_MAX_TEXT:,} characters.", "Give a shorter one."))
         else:
             if node is None:
                 node = OmegaConf.structured(section)
                 OmegaConf.set_readonly(node, False)
             try:
                 given[name] = _convert(node, name, str(kind), value)
-            except (OmegaConfBaseException, TypeError):
+            except (OmegaConfBaseException, TypeError, OverflowError):
                 wanted = next((words for word, words in _KINDS.items() if word in str(kind)), "text")
                 problems.append(Problem(f"{key}={show(value)}", f"{key} takes {wanted}.", f"Give {key} {wanted}."))
     return section(**given)
@@ -70,6 +93,18 @@ def _unknown(key: str, value: Any) -> Problem:
         key = f"{key}.{name}"
     known = [*flatten(Config()), "recipe", "optimizer", "optimizer.lr", "scheduler", "amp", "logger", "config"]
     by_last_word = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    guess = nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
+    guess = _translate(key, value) or nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
     fix = f"Did you mean {guess}?" if guess else "`python -m launcher --help` lists the keys."
     return Problem(key if isinstance(value, dict) else f"{key}={show(value)}", f"There is no key {key}.", fix)
+
+
+def _translate(key: str, value: Any) -> str | None:
+    """Our name for another trainer's key, such as `trainer.devices`."""
+    word, text = key.rpartition(".")[2], show(value).lower()
+    if word in ("precision", "mixed_precision") and re.fullmatch(r"o[0-3]", text):
+        return f"amp.level={text.upper()}"
+    if word in ("precision", "mixed_precision") and text not in MODES:
+        return "amp=bf16" if text.startswith("bf") else "amp=fp16" if "16" in text else "amp=none"
+    if key in ("fp16", "bf16"):
+        return f"amp={key}"
+    return next((ours for ours, theirs in _OTHER_NAMES.items() if word in theirs), None)

@@ -7,12 +7,15 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml.constructor import SafeConstructor
 
 from launcher.config.schema import Config
 from launcher.config.text import read_config_text
-from launcher.errors import refusal
+from launcher.errors import Refusal, refusal
 
 MAX_VALUES = 100_000
+# A longer whole number does not fit a float, and Python refuses to convert one of a few thousand digits.
+MAX_DIGITS = 200
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -24,10 +27,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
             return {}
         if not isinstance(root, yaml.MappingNode):
             raise refusal(str(path), "It does not hold `key: value` lines.", "Check that this is the right file.")
-        _limit_aliases(root, path)
+        _check_nodes(root, path)
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
         return tree
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+    except Refusal:
+        raise
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, TypeError, AttributeError) as error:
         mark = getattr(error, "problem_mark", None)
         why = getattr(error, "problem", None) or str(error).splitlines()[0]
         fix = "Indent with spaces, not tabs." if "\\t" in why else "Correct the YAML there."
@@ -36,17 +41,34 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise refusal(f"{path}, line {mark.line + 1}" if mark else str(path), f"Bad YAML: {why}.", fix) from None
 
 
-def _limit_aliases(root: yaml.Node, path: Path) -> None:
+def _check_nodes(root: yaml.Node, path: Path) -> None:
+    """Refuses aliases that expand too far, and values that cannot be converted to their type."""
     pending = [root]
-    for _ in range(MAX_VALUES):
+    # Keys are nodes too.
+    for _ in range(2 * MAX_VALUES):
         if not pending:
             return
         node = pending.pop()
         if isinstance(node, yaml.MappingNode):
-            pending += [value for _, value in node.value]
+            pending += [part for pair in node.value for part in pair]
         elif isinstance(node, yaml.SequenceNode):
             pending += node.value
+        else:
+            _check_scalar(node, path)
     raise refusal(str(path), f"It expands to more than {MAX_VALUES:,} values.", "Use fewer aliases or values.")
+
+
+def _check_scalar(node: yaml.Node, path: Path) -> None:
+    kind, where = node.tag.rpartition(":")[2], f"{path}, line {node.start_mark.line + 1}"
+    if kind == "int" and len(node.value) > MAX_DIGITS:
+        why = f"A number may have up to {MAX_DIGITS} digits."
+        raise refusal(where, why, "Correct it, or put it in quotes if it is text.")
+    if kind in ("int", "float", "bool"):
+        try:
+            SafeConstructor().construct_object(node)
+        except (ValueError, LookupError, OverflowError):
+            why = f"Bad YAML: the value there is not a valid {kind}."
+            raise refusal(where, why, "Correct it, or write it in quotes and without a tag if it is text.") from None
 
 
 def to_yaml(config: Config | dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def run_sweep(request: Request, check_only: bool = False) -> int:
         why = f"{request.cluster.name} has started several workers, and each of them would run the whole sweep."
         raise refusal("-m inside another launch", why, "Run `python -m launcher -m` by itself.")
     with ExitStack() as stack:
-        return Sweep(request, check_only, stack).run()
+        return Sweep(replace(request, in_sweep=True), check_only, stack).run()
 
 
 class Sweep:

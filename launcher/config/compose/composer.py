@@ -13,20 +13,28 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.amp import AMPConfig
 from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
 from launcher.config.compose.determined import import_experiment
-from launcher.config.compose.groups import default_layers, expand_choices, mark_option
-from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
+from launcher.config.compose.groups import (
+    RECIPE_YAML,
+    default_layers,
+    expand_choices,
+    file_layers,
+    without_other_recipes,
+)
+from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles, default_hydra_node
+from launcher.config.compose.hydra_settings import check_hydra_settings, override_dirname
 from launcher.config.compose.interpolation import interpolate
-from launcher.config.compose.layers import Tree, merge, nest, stack, without_derived_values
+from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
-from launcher.config.schema import Config, Length, flatten
+from launcher.config.schema import Config, Length, flatten, show
 from launcher.config.typed import build_config
-from launcher.config.yaml_file import read_yaml
+from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
@@ -47,6 +55,7 @@ class Request:
     script_args: Sequence[str] = ()
     layers: Sequence[Tree] = ()
     cluster: Cluster = field(default_factory=Cluster)
+    in_sweep: bool = False  # a sweep checks Hydra's settings once, for all of its jobs
 
 
 @dataclass(frozen=True)
@@ -90,8 +99,24 @@ def hydra_errors() -> Iterator[None]:
         raise refusal(what, "There is no such config.", fix or "Check its name, and --config-dir.") from None
     except (HydraException, OmegaConfBaseException) as error:
         key = getattr(error, "full_key", None)
-        why = str(error).strip().splitlines()[0]
-        raise refusal(key or "the config cannot be composed", why, "Correct that value or override.") from None
+        if "runtime.output_dir" in str(error):
+            why = "${hydra:runtime.output_dir} is not known yet, since the run folder is made after the checks."
+            raise refusal(key or "the config", why, "Give run_dir=FOLDER, and use ${run_dir}.") from None
+        raise refusal(
+            key or "the config cannot be composed", reason_of(error), "Correct that value or override."
+        ) from None
+
+
+def reason_of(error: BaseException) -> str:
+    """The error's message with those of its causes. Hydra puts the reason after the first line, or in a cause."""
+    lines: list[str] = []
+    cause: BaseException | None = error
+    while cause is not None:
+        # OmegaConf ends a message with the key and its type, and Hydra with advice about its own stack traces.
+        text = re.split(r"\n\s*(?:full_key:|See https://hydra|Set the environment variable HYDRA)", str(cause))[0]
+        lines += [line.strip() for line in text.splitlines() if line.strip() and line.strip() not in " ".join(lines)]
+        cause = cause.__cause__
+    return "\n  ".join(lines) or type(error).__name__
 
 
 def quote_paths(override: str) -> str:
@@ -108,9 +133,12 @@ def quote_paths(override: str) -> str:
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     parser, parsed = OverridesParser.create(), []
     for text in overrides:
+        if re.search(rf"[=,:\[(][-+]?[\d_]{{{MAX_DIGITS + 1},}}($|[,\])}}])", text):
+            why = f"A number may have up to {MAX_DIGITS} digits."
+            raise refusal(text.partition("=")[0], why, "Correct it, or put it in quotes if it is text.")
         try:
             parsed += parser.parse_overrides([quote_paths(text)])
-        except HydraException:
+        except (HydraException, RecursionError):
             fix = "Write KEY=VALUE, and put a value with special characters in quotes, as in \"key='a (b)'\"."
             raise refusal(text, "That is not an override.", fix) from None
     return parsed
@@ -123,6 +151,7 @@ def open_files(request: Request, overrides: Sequence[Override]) -> tuple[ConfigF
         names.append(request.config_name.removesuffix(".yaml"))
     for override in overrides:
         if override.key_or_group == "config" and not override.is_sweep_override():
+            require_local("config", override.value())
             path = Path(str(override.value())).expanduser()
             if {"defaults", "hydra"}.isdisjoint(read_yaml(path)):
                 plain.append(path)
@@ -158,33 +187,77 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     for item in values:
         if item.key_or_group not in GROUPS and not item.is_delete():
             typed = merge(typed, nest(item.key_or_group, item.value()))
-    found = [mark_option(path, tree) for path, tree in files.layers(for_hydra)]
-    from_files = expand_choices(files, [*found, *(_own_file(path) for path in plain)])
+    from_files = [*file_layers(files, for_hydra), *expand_choices(files, [_own_file(path) for path in plain])]
     from_command = expand_choices(files, [*choices, typed, *request.layers])
 
     given = stack([*from_files, *from_command])
+    require_local("determined", given.get("determined"))
     base = expand_choices(files, _resumed_config(given, request.cluster))
-    defaults = default_layers(files, stack([*base, *from_files, *from_command]))
+    chosen = stack([*base, *from_files, *from_command])
+    defaults = default_layers(files, chosen)
     if given.get("determined"):
         path = Path(str(given["determined"])).expanduser()
-        from_files += expand_choices(files, [import_experiment(path, stack([*defaults, given]), flatten(typed), notes)])
-    tree = stack([*defaults, *base, *from_files, *from_command])
+        experiment = import_experiment(path, stack([*defaults, given]), flatten(typed), notes, _as_words(request))
+        from_files += expand_choices(files, [experiment])
+    target = chosen.get("recipe", {}).get("_target_")
+    tree = stack([*defaults, *without_other_recipes([*base, *from_files, *from_command], target)])
+    tree.pop(RECIPE_YAML, None)
     for item in values:
         if item.is_delete():
-            *sections, name = item.key_or_group.split(".")
-            node = tree
-            for section in sections:
-                node = node.get(section, {})
-            node.pop(name, None)
+            delete(tree, item.key_or_group)
 
-    hydra = tree.pop("hydra", {})
-    names_folder = "dir" in (hydra.get("run") or {}) or any(text.startswith("hydra.run.dir=") for text in for_hydra)
-    if names_folder or "${hydra:" in str(tree) or any(text.lstrip("+").startswith("hydra") for text in for_hydra):
-        own = files.hydra_node(for_hydra, RunMode.RUN)
-        HydraConfig.instance().set_config(own)
-        if names_folder and not tree.get("run_dir"):
-            tree["run_dir"] = next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"]))
-    return interpolate(tree) | {"hydra": "MULTIRUN" in f"{hydra.get('mode')} {for_hydra}"}
+    is_set = tree.pop("hydra", None) is not None or any(text.lstrip("+~").startswith("hydra") for text in for_hydra)
+    multirun = False
+    if "${hydra:" in str(tree) or (is_set and not request.in_sweep):
+        own = _hydra_settings(files, for_hydra, [item for item in overrides if item.input_line not in for_hydra])
+        multirun = own.hydra.mode == RunMode.MULTIRUN
+        if is_set and not (multirun or request.in_sweep):
+            default = default_hydra_node()
+            check_hydra_settings(own, default, is_sweep=False)
+            if _run_dir_of(own) != _run_dir_of(default) and not tree.get("run_dir"):
+                tree["run_dir"] = _run_dir_of(own).replace("${hydra.", "${hydra:")
+    tree = interpolate(tree)
+    _refuse_urls(tree)
+    return tree | {"hydra": multirun}
+
+
+def _hydra_settings(files: ConfigFiles, for_hydra: list[str], others: list[Override]) -> DictConfig:
+    """Hydra's own settings, which `${hydra:...}` reads from now on. Hydra itself sees only `for_hydra`."""
+    own = files.hydra_node(for_hydra, RunMode.RUN)
+    words = [str(item.input_line) for item in others]
+    words += [text for text in for_hydra if not text.lstrip("+~").startswith("hydra")]
+    with read_write(own.hydra), open_dict(own.hydra):
+        own.hydra.job.override_dirname = override_dirname(own, words)
+        own.hydra.runtime.choices.update({o.key_or_group: show(o.value()) for o in others if o.key_or_group in GROUPS})
+    HydraConfig.instance().set_config(own)
+    return own
+
+
+def _run_dir_of(own: DictConfig) -> str:
+    return str(next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"])))
+
+
+def _as_words(request: Request) -> list[str]:
+    """The flags and overrides that give this request on the command line."""
+    words = [word for folder in request.config_dirs for word in ("--config-dir", str(folder))]
+    return [*words, *(["--config-name", request.config_name] if request.config_name else []), *request.overrides]
+
+
+def _refuse_urls(tree: Tree) -> None:
+    for key in (*PATHS, "run_dir"):
+        require_local(key, tree.get(key))
+    recipe = tree.get("recipe", {})
+    for name in BUILT_IN_PATHS if is_built_in(str(recipe.get("_target_"))) else ():
+        require_local(f"recipe.{name}", recipe.get(name))
+
+
+def require_local(key: str, path: Any) -> None:
+    """Refuses a URL. As a path, `s3://bucket/run` would mean a local folder named `s3:`."""
+    if isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]*://", path):
+        is_written = key in ("run_dir", "hydra.sweep.dir")
+        why = f"That is a URL, and {key} must be a local {'folder' if is_written else 'path'}."
+        then = "and upload it when the run has ended" if is_written else "after downloading it"
+        raise refusal(f"{key}={path}", why, f"Give a path on a local or mounted disk, {then}.")
 
 
 def _own_file(path: Path) -> Tree:

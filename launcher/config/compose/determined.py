@@ -1,9 +1,12 @@
 """Reading a Determined experiment file, in its old and new spellings, as a config layer."""
 
 import math
+import re
 import shlex
 from pathlib import Path
 from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from launcher.config.arguments import recipe_arguments
 from launcher.config.compose.layers import Tree, merge, nest
@@ -40,8 +43,11 @@ NATIVE_PARALLEL = (
 )
 
 
-def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: list[str]) -> Tree:
-    """The file's settings for the recipe in `chosen`. Keys in `typed` were set on the command line, which wins."""
+def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: list[str], words: list[str]) -> Tree:
+    """The file's settings for the recipe in `chosen`. Keys in `typed` were set on the command line, which wins.
+
+    `words` is that command line. A file that describes a search is refused, with the same command as a sweep.
+    """
     experiment = read_yaml(path)
     if not experiment:
         raise refusal(f"determined={path}", "The file is empty.", "Give an experiment's config.")
@@ -74,7 +80,7 @@ def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: li
     settings |= _lengths(path, unread, typed.get("global_batch_size", settings.get("global_batch_size", 64)))
 
     if searched:
-        command = _sweep_command(path, searched, unread)
+        command = _sweep_command(path, searched, unread, words)
         raise refusal(f"determined={path}", "The file describes a search. Run it as a sweep.", f"Run: {command}")
     ignored = [key for key in unread if (key, unread[key]) != ("searcher.name", "single")]
     if ignored:
@@ -116,25 +122,40 @@ def _lengths(path: Path, unread: dict[str, Any], batch_size: Any) -> dict[str, A
     return settings
 
 
-def _sweep_command(path: Path, searched: dict[str, Tree], unread: dict[str, Any]) -> str:
+def _sweep_command(path: Path, searched: dict[str, Tree], unread: dict[str, Any], typed: list[str]) -> str:
     grid = unread.get("searcher.name") == "grid"
-    words = ["python", "-m", "launcher", "-m", f"determined={path}"]
-    if not grid:
+    words = ["python", "-m", "launcher", "-m", *typed]
+    if not any(word.lstrip("+").startswith("determined=") for word in typed):
+        words.append(f"determined={path}")
+    if not grid and not any(word.startswith("hydra/sweeper=") for word in typed):
         words += ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={unread.get('searcher.max_trials', 16)}"]
     for key, space in searched.items():
         try:
             words.append(f"{key}={_space(space, grid)}")
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError, ArithmeticError):
             fix = "Give it a type of const, categorical, int, double or log, with that type's fields."
             raise refusal(f"the hyperparameter for {key} in {path}", "Its range cannot be read.", fix) from None
     return shlex.join(words)
+
+
+def _as_override(value: Any) -> str:
+    """A value in Hydra's grammar. Text that Hydra would split, or read as another type, is put in quotes."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_override, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str) and not re.fullmatch(r"(?!(true|false|null|inf|nan)$)[a-z][\w./-]*", value, re.I | re.A):
+        return QuotedString(value, Quote.single).with_quotes()
+    return show(value)
 
 
 def _space(space: Tree, grid: bool) -> str:
     """A hyperparameter's range in Hydra's sweep grammar."""
     kind = space["type"]
     if kind == "categorical":
-        return f"choice({','.join(map(show, space['vals']))})"
+        values = ",".join(map(_as_override, space["vals"]))
+        # choice() would drop the quotes, and read the text '1' as a number.
+        return values if "'" in values else f"choice({values})"
     low, high = space["minval"], space["maxval"]
 
     def value(point: float) -> float:

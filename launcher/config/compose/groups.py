@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.arguments import is_built_in
 from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
-from launcher.config.compose.layers import TARGETED, Tree, merge
+from launcher.config.compose.layers import TARGETED, Tree, merge, stack
 from launcher.config.schema import show
 from launcher.config.targets import absolute_target, source_file, split_target
 from launcher.config.yaml_file import read_yaml
@@ -14,9 +14,35 @@ from launcher.errors import nearest, refusal
 
 _DEFAULT_OPTIMIZER = "adamw"
 _DEFAULT_RECIPE = "mnist"
+# A chosen recipe's layers wait under this key, until `default_layers` puts them below the user's files.
+RECIPE_YAML = "_recipe_yaml_"
+_AMP_SPELLINGS = {"on": "default", "true": "default", "fp16": "default", "float16": "default", "bfloat16": "bf16"}
 
 
-def mark_option(path: str, tree: Tree) -> Tree:
+def file_layers(files: ConfigFiles, choices: Sequence[str]) -> list[Tree]:
+    """The layers of the files that Hydra would merge."""
+    found = files.layers(choices)
+    recipe = _defer_recipe(files, [tree for path, tree in found if path.startswith("recipe/")])
+    others = [_mark_option(path, tree) for path, tree in found if not path.startswith("recipe/")]
+    return [*recipe, *expand_choices(files, others)]
+
+
+def _defer_recipe(files: ConfigFiles, trees: Sequence[Tree]) -> list[Tree]:
+    """A recipe option as one layer that only chooses the class. Its other settings are defaults."""
+    layers = expand_choices(files, [_mark_option("recipe/", tree) for tree in trees])
+    target = stack(layers).get("recipe", {}).get("_target_")
+    return [{"recipe": {"_target_": target}, RECIPE_YAML: layers}] if target else layers
+
+
+def without_other_recipes(layers: Sequence[Tree], target: Any) -> list[Tree]:
+    """The layers without the recipes that a later choice replaced. `stack` would drop the chosen one's defaults."""
+    return [
+        {key: value for key, value in layer.items() if key != "recipe" or value.get("_target_", target) == target}
+        for layer in layers
+    ]
+
+
+def _mark_option(path: str, tree: Tree) -> Tree:
     """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
     group = path.partition("/")[0]
     if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
@@ -46,11 +72,14 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
         return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
     if choice is None:
         return []
-    name = "default" if group == "amp" and name.lower() in ("on", "true") else name
     options = files.options(group)
+    if group == "amp" and name not in options:
+        name = _AMP_SPELLINGS.get(name.lower(), name)
     option = next((option for option in options if option in (name, name.lower())), None)
+    if option is not None and group == "recipe":
+        return _defer_recipe(files, files.option(group, option))
     if option is not None:
-        return expand_choices(files, [mark_option(f"{group}/", tree) for tree in files.option(group, option)])
+        return expand_choices(files, [_mark_option(f"{group}/", tree) for tree in files.option(group, option)])
     if group in TARGETED and re.search(r"[.:]", name):
         return [{group: {"_target_": absolute_target(name)}}]
     guess = nearest(name, options)
@@ -58,6 +87,8 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     fix = f"Did you mean {group}={guess}?" if guess else "Use one of those."
     if group == "amp" and re.fullmatch(r"[Oo0][0-3]", name):
         fix = f"Did you mean amp.level=O{name[1]}?"
+    if group == "amp" and name.lower() in ("fp32", "float32"):
+        fix = "For fp32 use amp=none."
     raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
 
 
@@ -68,14 +99,25 @@ def default_layers(files: ConfigFiles, given: Tree) -> list[Tree]:
     layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
     target = given.get("recipe", {}).get("_target_")
     if not target:
-        return layers + _choose(files, "recipe", _DEFAULT_RECIPE)
+        return layers + _option_layers(files, _DEFAULT_RECIPE)
     if not isinstance(target, str):
         raise refusal(
             f"recipe._target_={show(target)}", "That is not a class name.", "Use FILE.py:CLASS or MODULE:CLASS."
         )
+    chosen = given.get(RECIPE_YAML, [])
+    is_last_choice = stack(chosen).get("recipe", {}).get("_target_") == target
+    return [*layers, *_class_defaults(files, target), *(chosen if is_last_choice else [])]
+
+
+def _option_layers(files: ConfigFiles, recipe: str) -> list[Tree]:
+    return stack(_choose(files, "recipe", recipe)).get(RECIPE_YAML, [])
+
+
+def _class_defaults(files: ConfigFiles, target: str) -> list[Tree]:
+    """A built-in recipe's option, or the YAML beside the source of any other."""
     if is_built_in(target):
         name = split_target(target)[0].rpartition(".")[2]
-        return layers + (_choose(files, "recipe", name) if name in files.options("recipe") else [])
+        return _option_layers(files, name) if name in files.options("recipe") else []
     source = source_file(target)
     for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
         if beside.is_file():
@@ -85,5 +127,5 @@ def default_layers(files: ConfigFiles, given: Tree) -> list[Tree]:
             for tree in own:
                 if isinstance(tree.get("recipe"), dict):
                     tree["recipe"]["_target_"] = target
-            return layers + expand_choices(files, own)
-    return layers
+            return expand_choices(files, own)
+    return []

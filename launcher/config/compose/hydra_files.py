@@ -1,6 +1,8 @@
 """Finding config files and groups through Hydra. All use of Hydra's internals is here."""
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.plugins.config_source import ConfigResult
@@ -24,6 +27,7 @@ from launcher.errors import refusal
 BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
 GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
 _ROOT = "_amp_launcher_root_"
+_HYDRA_OPTION = r"hydra/(?!launcher/|sweeper/)\w+/(?!default$)"
 
 
 class TextSource(FileConfigSource):
@@ -75,7 +79,8 @@ class ConfigFiles(ConfigLoaderImpl):
         for folder in folders:
             if not folder.is_dir():
                 raise refusal(f"--config-dir {folder}", "There is no such folder.", "Check the path.")
-            search_path.append("user", f"text://{folder.absolute()}")
+            # Hydra requires its schema source to be the last one.
+            search_path.prepend("user", f"text://{folder.absolute()}", SearchPathQuery(provider="schema"))
         super().__init__(search_path)
         self.names = list(names)
 
@@ -89,7 +94,9 @@ class ConfigFiles(ConfigLoaderImpl):
             return []
         defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
         files = [(str(item.config_path), item.package) for item in defaults]
-        return [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]
+        found = [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]
+        # An option for Hydra itself is read by `hydra_node`. Its empty layer shows that there is one.
+        return found + [(path, {"hydra": {}}) for path, _ in files if re.match(_HYDRA_OPTION, path)]
 
     def option(self, group: str, name: str) -> list[dict[str, Any]]:
         """The layers of one option of a built-in group."""
@@ -123,3 +130,9 @@ class ConfigFiles(ConfigLoaderImpl):
         for name in reversed(package.split(".")) if package else ():
             tree = {name: tree}
         return tree
+
+
+@cache
+def default_hydra_node() -> DictConfig:
+    """Hydra's own settings when nothing changes them."""
+    return ConfigFiles([], []).hydra_node([], RunMode.RUN)

@@ -3,6 +3,9 @@
 import copy
 import itertools
 import math
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -12,9 +15,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from hydra_plugins.amp_launcher_slots import SlotLauncher
-from launcher.config.compose.composer import Request, hydra_errors, is_hydra_choice, open_files, parse_overrides
-from launcher.config.compose.hydra_files import ConfigFiles
-from launcher.errors import Refusal, refusal
+from launcher.config.compose.composer import (
+    Request,
+    hydra_errors,
+    is_hydra_choice,
+    open_files,
+    parse_overrides,
+    reason_of,
+    require_local,
+)
+from launcher.config.compose.hydra_files import ConfigFiles, default_hydra_node
+from launcher.config.compose.hydra_settings import check_hydra_settings, override_dirname
+from launcher.errors import Refusal, TrainingError, refusal
 
 MAX_JOBS = 10_000
 
@@ -65,6 +77,10 @@ class HydraSweep:
                 given = OmegaConf.to_container(self._config.hydra.sweep)["dir"]  # type: ignore[index, call-overload]
                 self.folder = None if given.startswith("multirun/${now:") else str(self._config.hydra.sweep.dir)
                 self._check_size()
+                self._other: Any = (
+                    None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
+                )
+                check_hydra_settings(self._config, default_hydra_node(), True, hydra_runs_jobs=not self.uses_pool)
         except Refusal as error:
             missing = next((extra for extra in _EXTRAS if f"={extra}" in error.problems[0].what), None)
             if missing is None or "no such config" not in error.problems[0].why:
@@ -76,7 +92,7 @@ class HydraSweep:
                 "a sweep over run_dir", "A sweep has one folder, with a subfolder per job.", "Give one run_dir."
             )
         self.folder = str(named[-1].value()) if named else self.folder
-        self._other: Any = None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
+        require_local("run_dir" if named else "hydra.sweep.dir", self.folder)
 
     @property
     def uses_pool(self) -> bool:
@@ -94,7 +110,7 @@ class HydraSweep:
         config = copy.deepcopy(self._config)
         with hydra_errors(), read_write(config.hydra):
             config.hydra.job.num = config.hydra.job.id = number
-            config.hydra.job.override_dirname = ",".join(sorted(overrides)).replace("/", "_").replace("${", "{")
+            config.hydra.job.override_dirname = override_dirname(config, overrides)
             HydraConfig.instance().set_config(config)
             return str(config.hydra.sweep.subdir)
 
@@ -113,8 +129,8 @@ class HydraSweep:
         plugins = Plugins.instance()
         # Hydra's own scan misses a plugin that is installed in editable mode.
         plugins.register(SlotLauncher)
-        self._context = self._loader.hydra_context(self._config)
-        with hydra_errors():
+        with self._sweeper_errors(), hydra_errors():
+            self._context = self._loader.hydra_context(self._config)
             sweeper = plugins.instantiate_sweeper(
                 hydra_context=self._context, task_function=launch, config=self._config
             )
@@ -122,8 +138,23 @@ class HydraSweep:
             sweeper.sweep([str(item.input_line) for item in self._arguments])
             self._context.callbacks.on_multirun_end(config=self._config, config_name=None)
 
+    @contextmanager
+    def _sweeper_errors(self) -> Iterator[None]:
+        """Turns an error in the sweeper's own code into a message. An error in our code keeps its traceback."""
+        try:
+            yield
+        except (Refusal, TrainingError):
+            raise
+        except Exception as error:
+            modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+            if SlotLauncher.__module__ in modules:
+                raise
+            name = self._config.hydra.sweeper._target_.rpartition(".")[2]
+            raise TrainingError(f"The sweeper {name} failed with {type(error).__name__}: {reason_of(error)}") from None
+
     def other_launcher(self, task: Any) -> Launcher:
-        return Plugins.instance().instantiate_launcher(self._context, task, self._own_config)
+        with hydra_errors():
+            return Plugins.instance().instantiate_launcher(self._context, task, self._own_config)
 
     def fixed_overrides(self) -> list[str]:
         return [*self.shared, *(str(item.input_line) for item in self._arguments if not item.is_sweep_override())]

@@ -1,5 +1,6 @@
 """Merging layers. A layer is a partial config, with only the values that one file or command line sets."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -18,17 +19,40 @@ def nest(key: str, value: Any) -> Tree:
     return value
 
 
-def merge(base: Tree, layer: Tree) -> Tree:
-    """`layer` over `base`, section by section. A dotted key stands for the nested one."""
+def merge(base: Tree, layer: Tree, path: tuple[Any, ...] = ()) -> Tree:
+    """`layer` over `base`, section by section. Both are the section at `path`.
+
+    A dotted key stands for the nested one, but not inside an argument: `recipe.ranks` may have the key "layers.0.q".
+    """
     merged = dict(base)
-    for key, value in layer.items():
-        if isinstance(key, str) and "." in key.strip("."):
-            merged = merge(merged, nest(key, value))
+    in_argument = len(path) > 1 and path[0] in TARGETED
+    for key, value in _match_dotted_keys(base, layer) if in_argument else layer.items():
+        if isinstance(key, str) and "." in key.strip(".") and not in_argument:
+            merged = merge(merged, nest(key, value), path)
         elif isinstance(value, dict):
-            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value, (*path, key))
         else:
             merged[key] = deepcopy(value)
     return merged
+
+
+def _match_dotted_keys(base: Tree, layer: Tree, prefix: str = "") -> Iterator[tuple[Any, Any]]:
+    """The layer's items. `recipe.ranks.layers.0.q=8` becomes the key "layers.0.q" if `base` already has that key."""
+    for name, value in layer.items():
+        key = f"{prefix}{name}" if prefix else name
+        if isinstance(value, dict) and key not in base and any(str(old).startswith(f"{key}.") for old in base):
+            yield from _match_dotted_keys(base, value, f"{key}.")
+        else:
+            yield key, value
+
+
+def delete(tree: Tree, key: str) -> None:
+    """Removes the dotted `key` from the tree, if it is there."""
+    name, _, rest = key.partition(".")
+    if key in tree:
+        del tree[key]
+    elif isinstance(tree.get(name), dict):
+        delete(tree[name], rest)
 
 
 def stack(layers: list[Tree]) -> Tree:
@@ -42,7 +66,7 @@ def stack(layers: list[Tree]) -> Tree:
             if not isinstance(section, dict):
                 continue
             if "_target_" not in section:
-                untargeted[group] = merge(untargeted[group], section)
+                untargeted[group] = merge(untargeted[group], section, (group,))
             elif section["_target_"] != merged.get(group, {}).get("_target_"):
                 merged[group] = {}
         if isinstance(layer.get("max_length"), dict) and any(v is not None for v in layer["max_length"].values()):
@@ -54,7 +78,7 @@ def stack(layers: list[Tree]) -> Tree:
             if isinstance(layer.get(group), dict) and "_target_" in layer[group]:
                 given = layer[group] if not layer[group].get("_option_") else {}
                 untargeted[group] = {key: value for key, value in untargeted[group].items() if key not in given}
-                merged[group] = merge(merged[group], untargeted[group])
+                merged[group] = merge(merged[group], untargeted[group], (group,))
                 merged[group].pop("_option_", None)
     return merged
 
