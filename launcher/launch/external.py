@@ -96,7 +96,8 @@ def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store |
         os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR=host)
         torch.set_num_threads(threads_per_slot(cluster.slots or 1))
     if cluster.nodes == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", network.LOOPBACK_INTERFACE)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, network.LOOPBACK_INTERFACE)
     claim = None
     if cluster.name == "SLURM" and cluster.rank == 0:
         claim = network.claim_rendezvous(replace(config, rendezvous=cluster.address))
