@@ -38,7 +38,7 @@ RULES = (
         "o3-aggregation",
         ("amp.level", "aggregation_frequency"),
         lambda c: c.amp.level == "O3" and c.aggregation_frequency > 1,
-        "O3 keeps gradients in low precision, where small ones vanish as they are added up.",
+        "O3 divides each batch's gradient by aggregation_frequency in low precision, where small ones underflow.",
         "Use amp.level=O2, or aggregation_frequency=1.",
     ),
     Rule(

@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.distributed.context import Context
-from launcher.parallel.reducer import Gradients, broadcast_shards, norms, scale_in_place
+from launcher.parallel.reducer import Fp32Sums, Gradients, broadcast_shards, norms, scale_in_place
 from launcher.parallel.slices import Shard
 
 
@@ -58,6 +58,7 @@ class DdpReducer:
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._used = [False] * len(parameters)
         self._local_norms: dict[int, torch.Tensor] = {}
+        self._fp32 = Fp32Sums(parameters)
         self._zero_loss = torch.zeros((), device=context.device)
         self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression != "none" else None
         with context.collective:
@@ -84,15 +85,21 @@ class DdpReducer:
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
     def begin(self) -> None:
+        self._fp32.sums.clear()
         for parameter in self._parameters:
             parameter.grad = None
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
-        if loss is not None and (not last or _has_reentrant_checkpoint(loss)):
+        if loss is not None and (not last or self._fp32.sums or _has_reentrant_checkpoint(loss)):
             loss.backward()
             loss = None
+        self._fp32.add(last)
         if last:
+            # DDP waits for every parameter, also for one that has been frozen since it was made.
+            frozen = [parameter.requires_grad_(True) for parameter in self._parameters if not parameter.requires_grad]
             self._ddp(self._zero_loss if loss is None else loss).backward()
+            for parameter in frozen:
+                parameter.requires_grad_(False)
             self._context.collective.__exit__()
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
@@ -104,6 +111,10 @@ class DdpReducer:
 
     def local_overflows(self) -> list[bool]:
         return [not self._local_norms[index].isfinite() for index in range(len(self._parameters))]
+
+    def close(self) -> None:
+        """Frees the buckets. DDP holds this object through its hook, in a cycle that Python cannot collect."""
+        del self._ddp
 
     def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
         broadcast_shards(weights, shards, self._context)

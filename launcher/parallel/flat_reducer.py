@@ -1,6 +1,6 @@
 """Summing gradients in flat tensors: in shared memory on the CPUs of one machine, and otherwise with collectives.
 
-Unlike DDP, it can sum 16-bit gradients in fp32, sum in a fixed order, and drop a step that ran out of memory.
+Unlike DDP, it can sum 16-bit gradients over the ranks in fp32, sum in a fixed order, and drop a step that ran out of memory.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,10 @@ from launcher.parallel.reducer import Gradients, broadcast_shards, norms
 from launcher.parallel.slices import FlatLayout, Shard
 
 
+def _dtype_of_sum(weight: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
 class _FlatGradients:
     """The gradients of one dtype. `local` has this rank's gradients, and `total` their sum over the ranks.
 
@@ -22,7 +26,7 @@ class _FlatGradients:
     def __init__(self, tensors: dict[int, torch.Tensor], shard: Shard, context: Context, ordered: bool) -> None:
         self.layout = FlatLayout(tensors)
         self.shard_range = self.layout.range_of(shard)
-        size, dtype = self.layout.size, next(iter(tensors.values())).dtype
+        size, dtype = self.layout.size, _dtype_of_sum(next(iter(tensors.values())))
         group = context.shared_memory if context.device.type == "cpu" else None
         memory = group.allocate((context.size + 1) * size * dtype.itemsize) if group else None
         self.all_ranks: list[torch.Tensor] | None = None
@@ -35,7 +39,7 @@ class _FlatGradients:
 
 
 class FlatReducer:
-    """The reducer that sums in the dtype of `weights`. At O2 these are the fp32 master weights.
+    """The reducer that sums in flat tensors, in fp32 or better. `weights` give their shapes and dtypes.
 
     If `ordered`, the micro-batches are added one by one in the order of the data: by micro-step, and then by rank.
     That order does not depend on the number of ranks, and so the bits of the sum do not either.
@@ -53,7 +57,7 @@ class FlatReducer:
         self._parameters, self._context, self._ordered, self._sharded = parameters, context, ordered, sharded
         by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = {}
         for index, weight in enumerate(weights):
-            by_dtype.setdefault(weight.dtype, {})[index] = weight
+            by_dtype.setdefault(_dtype_of_sum(weight), {})[index] = weight
         self._flats = [_FlatGradients(tensors, shard, context, ordered) for tensors in by_dtype.values()]
         local = {i: view for flat in self._flats for i, view in flat.layout.views(flat.local).items()}
         total = {i: view for flat in self._flats for i, view in flat.layout.views(flat.total).items()}

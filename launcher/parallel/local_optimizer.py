@@ -67,6 +67,7 @@ class LocalOptimizer:
             gradient = gradients[index] if used[index] else None
             if gradient is not None:
                 gradient = part.of(gradient) if part else gradient.to_sparse(1) if needs_sparse else gradient
+                gradient = gradient if gradient.dtype is tensor.dtype else gradient.to(tensor.dtype)
             tensor.grad = gradient
 
     def follow_weights(self) -> None:

@@ -63,6 +63,25 @@ def broadcast_shards(weights: Sequence[torch.Tensor], shards: Sequence[Shard], c
             work.wait()
 
 
+class Fp32Sums:
+    """Adds the micro-batches' 16-bit gradients in fp32. In bf16, 256 + 1 is 256, so a long sum would stop growing."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = [parameter for parameter in parameters if parameter.element_size() <= 2]
+        self.sums: dict[int, torch.Tensor] = {}
+
+    def add(self, last: bool) -> None:
+        """Moves each `.grad` into its sum. After the last micro-batch, `.grad` gets the sum, rounded once."""
+        if last and not self.sums:
+            return
+        for index, parameter in enumerate(self._parameters):
+            if parameter.grad is not None:
+                gradient, parameter.grad = parameter.grad.to_dense(), None
+                self.sums[index] = self.sums[index].add_(gradient) if index in self.sums else gradient.float()
+            if last and index in self.sums:
+                parameter.grad = self.sums.pop(index).to(parameter.dtype)
+
+
 class LocalReducer:
     """The reducer for a single rank. The gradients stay in `.grad`, where autograd puts them."""
 
@@ -71,8 +90,10 @@ class LocalReducer:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         self._gradients: Gradients = []
+        self._fp32 = Fp32Sums(parameters)
 
     def begin(self) -> None:
+        self._fp32.sums.clear()
         self._gradients = []
         for parameter in self._parameters:
             parameter.grad = None
@@ -80,6 +101,7 @@ class LocalReducer:
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         if loss is not None:
             loss.backward()
+        self._fp32.add(last)
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
         grads = (parameter.grad for parameter in self._parameters)

@@ -143,7 +143,10 @@ class ParallelOptimizer:
         for part in self._norm_shard:
             gradient = gradients[part.index]
             if gradient is not None:
-                parts.append(gradient if part.stop - part.start == gradient.numel() else part.of(gradient))
+                own = gradient if part.stop - part.start == gradient.numel() else part.of(gradient)
+                # A sum in fp32 for a 16-bit weight has overflowed if it does not fit the weight's dtype.
+                dtype = self.weights[part.index].dtype
+                parts.append(own if own.dtype is dtype else own.to(dtype))
         return norms(parts)
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
