@@ -14,22 +14,37 @@ from launcher.runs.checkpoints import describe_file
 from launcher.runs.folder import MODEL, replacing
 
 
+def plain_name(name: str) -> str:
+    """A weight's name without the parts that `torch.compile(module)` adds to it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def with_plain_names(state: dict[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in state.items()}
+
+
 def write_weights(path: Path, tensors: Tensors) -> str:
     """Writes or replaces a safetensors file in one atomic operation. Returns its SHA-256."""
     copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
     with replacing(path) as partial:
-        write_tensors(partial, copies, {"format": "pt"})
+        write_tensors(partial, with_plain_names(copies), {"format": "pt"})
     return describe_file(path)["sha256"]
 
 
-def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> None:
-    """`load_state_dict`, with a refusal that names `source` if the weights do not fit."""
+def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> dict[str, Any]:
+    """`load_state_dict`, whichever modules are or were compiled. Returns `state` with the model's own names.
+
+    Raises a refusal that names `source` if the weights do not fit.
+    """
+    own_names = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
+    state = {own_names.get(plain_name(str(name)), name): value for name, value in state.items()}
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         why = " ".join(str(error).partition("\n")[2].split())[:600]
         fix = "Build the model as it was when they were saved."
         raise refusal(f"the weights in {source} do not fit the model", why, fix) from None
+    return state
 
 
 def read_weights(path: Path) -> dict[str, Any]:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, overload
 
+import torch
+
 from launcher.config.rules import check_values
 from launcher.config.schema import Length, Loading
 from launcher.data.batches import StepData
 from launcher.data.micro_batches import MicroBatcher, collate
+from launcher.data.seeding import preserving_generators
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal
@@ -72,7 +75,13 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[Step]:
-        return (Step(data.number, data.epoch, data) for data in self._internal)
+        steps = iter(self._internal)
+        while True:
+            with preserving_generators(torch.device("cpu")):  # Reading an example seeds them.
+                data = next(steps, None)
+            if data is None:
+                return
+            yield Step(data.number, data.epoch, data)
 
     @property
     def total_steps(self) -> int | None:

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -21,3 +23,15 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     if device is not None:
         accelerator.seed(device, seed)
+
+
+@contextmanager
+def preserving_generators(device: torch.device) -> Iterator[None]:
+    """Afterwards, the generators that `seed_generators` seeds are as they were."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with accelerator.forked_generators(device):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +28,7 @@ class Context:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.heartbeat = heartbeat or Heartbeat()
+        self.on_close = ExitStack()  # for what holds the process group, and would keep its threads alive
         # `with context.collective:` goes around each collective on tensors of `device`.
         self.collective: HostWait | DeviceWait = self.heartbeat.waiting
         if accelerator.is_gpu(device) and self.size > 1:
@@ -94,6 +96,7 @@ class Context:
             self.shared_memory.barrier()
 
     def close(self) -> None:
+        self.on_close.close()
         self.close_shared_memory()
         if isinstance(self.collective, DeviceWait):
             self.collective.close()

@@ -69,6 +69,7 @@ class DdpReducer:
             # DDP regroups its buckets after its first backward pass, which changes the order of the sum. An empty
             # pass fixes the buckets now, last parameter first, so that a resumed run adds in the same order.
             self._ddp(self._zero_loss, one_by_one=True).backward()
+        context.on_close.callback(self.close)
         self.begin()
 
     def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -113,8 +114,8 @@ class DdpReducer:
         return [not self._local_norms[index].isfinite() for index in range(len(self._parameters))]
 
     def close(self) -> None:
-        """Frees the buckets. DDP holds this object through its hook, in a cycle that Python cannot collect."""
-        del self._ddp
+        """Frees DDP, which holds this object through its hook, in a cycle that Python cannot collect."""
+        vars(self).pop("_ddp", None)
 
     def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
         broadcast_shards(weights, shards, self._context)

@@ -1,6 +1,7 @@
 """Summing gradients in flat tensors: in shared memory on the CPUs of one machine, and otherwise with collectives.
 
-Unlike DDP, it can sum 16-bit gradients over the ranks in fp32, sum in a fixed order, and drop a step that ran out of memory.
+Unlike DDP, it can sum 16-bit gradients over the ranks in fp32, sum in a fixed order, and drop a step that ran out of
+memory.
 """
 
 from collections.abc import Sequence

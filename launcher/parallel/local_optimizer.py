@@ -70,6 +70,24 @@ class LocalOptimizer:
                 gradient = gradient if gradient.dtype is tensor.dtype else gradient.to(tensor.dtype)
             tensor.grad = gradient
 
+    def added_parameters(self) -> list[torch.Tensor]:
+        """The parameters that the optimizer has got since, as from `add_param_group`."""
+        groups = self._optimizer.param_groups
+        if sum(len(group["params"]) for group in groups) <= len(self._targets):
+            return []
+        known = {id(target.tensor) for target in self._targets}
+        return [tensor for group in groups for tensor in group["params"] if id(tensor) not in known]
+
+    def release(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Puts the parameters back in the place of their master weights. The optimizer must not be sharded."""
+        original = {id(tensor): parameters[index] for index, _, tensor in self._targets}
+        state = self._optimizer.state
+        for group in self._optimizer.param_groups:
+            for place, tensor in enumerate(group["params"]):
+                group["params"][place] = original.get(id(tensor), tensor)
+                if tensor in state:
+                    state[group["params"][place]] = state.pop(tensor)
+
     def follow_weights(self) -> None:
         """Makes the slices views of `weights` again, after some of those have moved to other memory."""
         for index, part, tensor in self._targets:

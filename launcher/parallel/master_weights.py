@@ -1,6 +1,7 @@
 """A replicated model's weights at full precision."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +26,24 @@ class MasterWeights:
         self.masters = {id(p): before[id(p)].to(torch.float32, copy=True) for p in rounded if id(p) in trained}
         # The fp32 values of frozen weights are needed only for saving, so they stay on the CPU.
         self._frozen = {id(p): before[id(p)].cpu().float() for p in rounded if id(p) not in trained}
+
+    def start_training(self, parameter: torch.Tensor) -> None:
+        """Gives a master weight to a rounded parameter that no optimizer had so far."""
+        if (kept := self._frozen.pop(id(parameter), None)) is not None:
+            kept, now = kept.to(parameter.device), parameter.detach()
+            self.masters[id(parameter)] = torch.where(kept.to(now.dtype) == now, kept, now.float())
+
+    @contextmanager
+    def replaced(self, values: dict[int, torch.Tensor]) -> Iterator[None]:
+        """For a while, the model has other values for some parameters, given by their `id`."""
+        saved = [(p, p.detach().clone()) for p in self._model.parameters() if id(p) in values]
+        for parameter, _ in saved:
+            parameter.data.copy_(values[id(parameter)])
+        try:
+            yield
+        finally:
+            for parameter, value in saved:
+                parameter.data.copy_(value)
 
     def state(self, replacements: dict[int, torch.Tensor]) -> tuple[Tensors, dict[str, Any]]:
         """The model's `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.

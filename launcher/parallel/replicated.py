@@ -69,6 +69,15 @@ class ReplicatedStrategy:
         masters = self.weights.masters
         return ParallelOptimizer(optimizer, masters, self._has_sparse_gradients, self._settings, self._context)
 
+    def redistribute(self, optimizer: Optimizer, earlier: "ParallelOptimizer") -> "ParallelOptimizer":
+        """For an optimizer that has got more parameters. Those may be new, so they take the values of rank 0."""
+        added = earlier.added_parameters()
+        broadcast_model(torch.nn.ParameterList(added), self._context)
+        for parameter in added:
+            self.weights.start_training(parameter)
+        earlier.release()
+        return self.distribute(optimizer)
+
     def check_replicas(self, tensors: Tensors, step: int) -> None:
         check_replicas(tensors, step, self._context)
 
@@ -182,6 +191,15 @@ class ParallelOptimizer:
                 parameter.data = weight.copy_(parameter.data)
         self._local.follow_weights()
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
+
+    def added_parameters(self) -> list[torch.Tensor]:
+        return self._local.added_parameters()
+
+    def release(self) -> None:
+        """Leaves the torch optimizer with the model's own parameters. This object is then no longer used."""
+        self._local.release(self.parameters)
+        if isinstance(self.reducer, DdpReducer):
+            self.reducer.close()
 
     def copy_masters_to_model(self) -> None:
         if indices := self._with_master:

@@ -20,7 +20,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
 from launcher.training.engine import Engine, PhaseSpec
-from launcher.training.loss import LossFunction, call_loss
+from launcher.training.loss import LossFunction, call_loss, eval_mode
 from launcher.training.recipe import Phase, Recipe
 from launcher.training.schedule import build_scheduler, schedule_length
 from launcher.training.settings import Settings, resolve_settings
@@ -230,8 +230,9 @@ def _build_model(
 
 def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any) -> None:
     """Lazy layers get their shapes in a forward pass. It runs in eval mode, so that no statistics change."""
-    for phase in recipe.phases(model.eval()):
-        call_loss(phase.loss, model, batch)
+    with eval_mode(model):
+        for phase in recipe.phases(model):
+            call_loss(phase.loss, model, batch)
     if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
         why = "It is lazy, and a forward pass in eval mode did not reach it."
         raise refusal(f"{lazy[0]} has no shape", why, "Give that layer its sizes, or call it in build_model().")

@@ -1,7 +1,7 @@
 """The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from launcher.checkpoint.manager import LoadedCheckpoint, RankState
 from launcher.checkpoint.serialization import Tensors
-from launcher.checkpoint.weights import load_into
+from launcher.checkpoint.weights import load_into, with_plain_names
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
@@ -20,7 +20,7 @@ from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
-from launcher.training.loss import LossAndMetrics, LossFunction, LossModule
+from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, describe_eval_modules, eval_mode
 from launcher.training.optimizer import ManagedOptimizer
 from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
@@ -29,6 +29,10 @@ from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accum
 
 def _no_loss(model: Any, batch: Any) -> Any:
     raise AssertionError("A phase without a loss gets one in each call of train_phase.")
+
+
+def _without(by_id: dict[int, torch.Tensor], parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [by_id[key] for key in by_id.keys() - set(map(id, parameters))]
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Engine:
         self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
         self.overflows = OverflowWatch(self)
         self.metric_names = ["loss"]
+        self._has_stepped = False
         self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
 
     def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
@@ -73,9 +78,23 @@ class Engine:
             compiled_loss=torch.compile(spec.loss) if self.settings.compile else spec.loss,
             scale=LossScale.initial(self.settings.amp),
             optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
-            other_parameters=[trained[key] for key in trained.keys() - set(map(id, parallel.parameters))],
+            other_parameters=_without(trained, parallel.parameters),
             accumulate=accumulate_gradients,
         )
+
+    def adopt_new_parameters(self) -> None:
+        """Takes in the parameters that a hand-written loop has added to its optimizers."""
+        for phase in self.phases.values():
+            old = phase.optimizer
+            if added := old.parallel.added_parameters():
+                names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+                parallel = self.strategy.redistribute(old.optimizer, old.parallel)
+                phase.optimizer = ManagedOptimizer(old.optimizer, parallel, old.scheduler, names, self.settings)
+                trained = {id(p): p for each in self.phases.values() for p in each.optimizer.parallel.parameters}
+                for each in self.phases.values():
+                    each.other_parameters = _without(trained, each.optimizer.parallel.parameters)
+                for parameter in added:
+                    self._frozen.pop(names.get(id(parameter), ""), None)
 
     # Facts. `name` is a phase's name, and defaults to the first phase.
 
@@ -144,6 +163,13 @@ class Engine:
         return result
 
     def _run_phase(self, phase: TrainingPhase, step: StepData, flags: FlagSource) -> tuple[StepResult, ControlFlags]:
+        if phase.optimizer.parallel.added_parameters():
+            raise TrainingError(
+                "An optimizer has got more parameters during the run, and a resumed run would not have them.\n"
+                "  List them in its parameter groups from the start, and keep them frozen until they are to be trained."
+            )
+        for each in self.phases.values():
+            each.optimizer.train()
         paused = [parameter.requires_grad_(False) for parameter in phase.other_parameters if parameter.requires_grad]
         try:
             outcome = take_step(self, phase, step, flags)
@@ -156,30 +182,27 @@ class Engine:
                     f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
                     "  To train it from a later step on, list it in the optimizer's parameter groups."
                 )
+        if not self._has_stepped and self.context.rank == 0:
+            # This waits for the first step, because the loss may set the modes itself.
+            trained = {id(p) for each in self.phases.values() for p in each.optimizer.parallel.parameters}
+            if note := describe_eval_modules(self.model, trained):
+                print(note)
+        self._has_stepped = True
         return outcome
 
     # Evaluation
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Puts the model in eval mode, with its EMA weights if it has any. Afterwards the model is as it was."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        ema = self._ema_weights()
-        swapped = [(p, p.detach().clone(), ema[id(p)]) for p in self.model.parameters() if id(p) in ema]
-        self.strategy.buffers.begin()
-        self.model.eval()
-        for weight, _, average in swapped:
-            weight.data.copy_(average)
-        try:
+        """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
+        with ExitStack() as stack:
+            for phase in self.phases.values():
+                stack.enter_context(phase.optimizer.evaluating())
+            stack.enter_context(self.strategy.weights.replaced(self._ema_weights()))
+            stack.enter_context(eval_mode(self.model))
+            self.strategy.buffers.begin()
+            stack.callback(self.strategy.buffers.restore)
             yield
-        finally:
-            for weight, saved, _ in swapped:
-                weight.data.copy_(saved)
-            self.strategy.buffers.restore()
-            # A module's own train() may do more than set the flag.
-            self.model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
 
     @torch.no_grad()
     def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
@@ -190,15 +213,20 @@ class Engine:
     def _ema_weights(self) -> dict[int, torch.Tensor]:
         return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}
 
+    def _eval_weights(self) -> dict[int, torch.Tensor]:
+        return {key: value for phase in self.phases.values() for key, value in phase.optimizer.eval_weights().items()}
+
     # State
 
     def model_state(self, ema: bool = False) -> tuple[Tensors, dict[str, Any]]:
-        """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else."""
-        return self.strategy.weights.state(self._ema_weights() if ema else {})
+        """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
+
+        With `ema`, it has the weights to use: the EMA if there is one, or those of the optimizers' eval mode.
+        """
+        return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {})
 
     def load_model_state(self, state: dict[str, Any], source: Path) -> None:
-        load_into(self.model, state, source)
-        self.strategy.weights.load(state)
+        self.strategy.weights.load(load_into(self.model, state, source))
 
     def check_replicas(self, weights: Tensors, step: int) -> None:
         """Raises on all ranks if their weights differ."""
@@ -206,7 +234,7 @@ class Engine:
 
     def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
         """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
-        weights, others = self.model_state()
+        weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights()))
         if step is not None:
             self.check_replicas(weights, step)
         phases = self.phases.items()

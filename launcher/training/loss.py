@@ -1,6 +1,7 @@
-"""Calling the user's loss function, and checking what it returns."""
+"""Calling the user's loss function with the model in the right mode, and checking what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,3 +46,38 @@ def call_loss(loss_function: LossFunction, model: torch.nn.Module, batch: Any) -
         raise TrainingError(f"loss() returned a tensor of shape {tuple(loss.shape)}, not a scalar. Return its .mean().")
     loss = loss.reshape(()) if loss.dim() else loss
     return (loss.float() if loss.element_size() < 4 else loss), metrics
+
+
+@contextmanager
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Calls `model.eval()`. Afterwards each module is in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # A module's own train() may do more than set the flag. Parents come first, so a child's mode stands.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+        for module, training in modes:
+            module.training = training
+
+
+def describe_eval_modules(model: torch.nn.Module, trained: Collection[int]) -> str | None:
+    """A note that names the outermost modules which are in eval mode and have a parameter whose `id` is `trained`."""
+    names: list[str] = []
+    for name, module in model.named_modules():
+        if module.training or any(not outer or name.startswith(f"{outer}.") for outer in names):
+            continue
+        if any(p.requires_grad and id(p) in trained for p in module.parameters()):
+            names.append(name)
+    if not names:
+        return None
+    shown = ", ".join(name or "the whole model" for name in names[:5])
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return (
+        f"These modules are trained in eval mode, so their dropout is off and their BatchNorm statistics stay: "
+        f"{shown}{more}.\n  from_pretrained() returns a model in eval mode. If you did not mean that, call .train() "
+        "on them where you build the model."
+    )

@@ -1,15 +1,17 @@
 """An optimizer together with its scheduler and its EMA."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from launcher.checkpoint.weights import plain_name
 from launcher.parallel.local_optimizer import Piece
 from launcher.parallel.replicated import ParallelOptimizer
-from launcher.torch_private import foreach_lerp_
+from launcher.torch_private import foreach_copy_, foreach_lerp_
 from launcher.training.settings import Settings
 
 
@@ -27,17 +29,19 @@ class ManagedOptimizer:
         names: dict[int, str],
         settings: Settings,
     ) -> None:
-        self._optimizer, self.parallel, self._scheduler = optimizer, parallel, scheduler
+        self.optimizer, self.parallel, self.scheduler = optimizer, parallel, scheduler
         self.names = [names.get(id(p), f"(parameter {i} of the optimizer)") for i, p in enumerate(parallel.parameters)]
         self._outside_model = [i for i, parameter in enumerate(parallel.parameters) if id(parameter) not in names]
         self._ema = [weight.clone() for weight in parallel.weights] if settings.use_ema else []
         self._ema_decay = settings.ema_decay
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.
+        self._has_modes = all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
     @property
     def lr(self) -> float | None:
-        lr = self._optimizer.param_groups[0].get("lr")
+        lr = self.optimizer.param_groups[0].get("lr")
         return None if lr is None else float(lr)
 
     def update(self, closure: Callable[[], float]) -> None:
@@ -46,22 +50,61 @@ class ManagedOptimizer:
         if self._ema:
             with torch.no_grad():
                 foreach_lerp_(self._ema, self.parallel.weights, 1.0 - self._ema_decay)
-        if self._scheduler is not None:
-            self._scheduler.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def train(self) -> None:
+        """Calls the optimizer's `train()`, if it has one."""
+        if self._has_modes:
+            self._set_mode("train")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Holds an optimizer that has `eval()` in that mode. Afterwards the weights have the bits that they had."""
+        if not self._has_modes:
+            yield
+            return
+        self.parallel.follow_parameters()
+        before = [weight.clone() for weight in self.parallel.weights]
+        self._set_mode("eval")
+        # If nothing has moved, a hand-written loop may have called eval() itself. The next step calls train().
+        has_moved = not all(map(torch.equal, before, self.parallel.weights))
+        try:
+            yield
+        finally:
+            if has_moved:
+                self._set_mode("train")
+                # The way there and back rounds, so the run would depend on when it is validated or saved.
+                foreach_copy_(self.parallel.weights, before)
+                self.parallel.copy_masters_to_model()
+
+    def _set_mode(self, method: str) -> None:
+        self.parallel.follow_parameters()
+        getattr(self.optimizer, method)()
+        self.parallel.copy_masters_to_model()
 
     def ema_weights(self) -> dict[int, torch.Tensor]:
         """The EMA of each parameter, by its `id`. Empty without `ema.decay`."""
         return {id(parameter): ema for parameter, ema in zip(self.parallel.parameters, self._ema, strict=False)}
 
+    def eval_weights(self) -> dict[int, torch.Tensor]:
+        """Each parameter's value after the optimizer's `eval()`, by its `id`. Empty if it has no such method."""
+        if not self._has_modes:
+            return {}
+        with self.evaluating():
+            return {id(p): w.clone() for p, w in zip(self.parallel.parameters, self.parallel.weights, strict=True)}
+
     def shared_state(self) -> dict[str, Any]:
         """The state that is the same on all ranks. The keys are stored in checkpoints."""
-        groups = [{key: value for key, value in g.items() if key != "params"} for g in self._optimizer.param_groups]
+        groups = [{key: value for key, value in g.items() if key != "params"} for g in self.optimizer.param_groups]
+        # The weights from which training goes on, where the checkpoint's model does not have them.
+        loose = range(len(self.names)) if self._has_modes else self._outside_model
         return {
             "names": self.names,
             "groups": groups,
-            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "ema": self._ema or None,
-            "loose_weights": {index: self.parallel.weights[index] for index in self._outside_model},
+            "loose_weights": {index: self.parallel.weights[index] for index in loose},
         }
 
     @torch.no_grad()
@@ -69,7 +112,8 @@ class ManagedOptimizer:
         """`pieces` are the `state_pieces()` of all the ranks that saved."""
         self.parallel.follow_parameters()
         weights = self.parallel.weights
-        if shared["names"] != self.names or len(shared["groups"]) != len(self._optimizer.param_groups):
+        same_names = list(map(plain_name, shared["names"])) == list(map(plain_name, self.names))
+        if not same_names or len(shared["groups"]) != len(self.optimizer.param_groups):
             raise ValueError("They trained other parameters, or had them in other groups")
         for index, weight in shared["loose_weights"].items():
             weights[index].copy_(weight)
@@ -77,6 +121,6 @@ class ManagedOptimizer:
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
                 ema.copy_(saved)
         self.parallel.load_state_pieces(pieces, shared["groups"])
-        if self._scheduler is not None and shared["scheduler"] is not None:
-            self._scheduler.load_state_dict(shared["scheduler"])
+        if self.scheduler is not None and shared["scheduler"] is not None:
+            self.scheduler.load_state_dict(shared["scheduler"])
         self.parallel.copy_masters_to_model()

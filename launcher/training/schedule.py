@@ -23,6 +23,11 @@ def build_scheduler(optimizer: Optimizer, settings: Scheduler, total: int | None
         why = "The schedule needs the number of steps, and the length of a stream is not known before it is read."
         fix = "Add scheduler.total_steps=N, or give the length as max_length.steps or .batches."
         raise refusal(f"scheduler={settings.name}", why, fix)
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        what = f"scheduler={settings.name}" if settings.name != "constant" else "scheduler.warmup_steps"
+        why = f"A schedule scales the learning rate, and this {type(optimizer).__name__} has none: it chooses its own."
+        fix = "Use scheduler=constant scheduler.warmup_steps=0, or set the optimizer up with a fixed optimizer.lr."
+        raise refusal(what, why, fix)
     floors = [min(1.0, settings.min_lr / float(g["lr"])) if g["lr"] else 0.0 for g in optimizer.param_groups]
     return LambdaLR(optimizer, [partial(factor, settings, total or 1, floor) for floor in floors])
 

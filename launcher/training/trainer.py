@@ -13,6 +13,7 @@ from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
 from launcher.data.loader import Loader, Step, internal_of
+from launcher.data.seeding import preserving_generators
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
 from launcher.training.engine import Engine, PhaseSpec
@@ -76,21 +77,25 @@ class Trainer:
         data, amp = internal_of(step), self._engine.settings.amp
         if len(data.batches) > 1 and amp.level == "O3":
             raise Refusal(*check_rules(Config(amp=amp, aggregation_frequency=len(data.batches))))
-        return self._engine.train_phase(optimizer, data, loss)
+        self._engine.adopt_new_parameters()
+        with preserving_generators(self._context.device):
+            return self._engine.train_phase(optimizer, data, loss)
 
     def validate(self, loader: Loader, loss: LossFunction) -> dict[str, float]:
         """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`."""
-        return validate(self._engine, internal_of(loader), loss) or {}
+        with preserving_generators(self._context.device):
+            return validate(self._engine, internal_of(loader), loss) or {}
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` with floats in fp32; at O2, the master weights."""
-        tensors, others = self._engine.model_state()
+        tensors, others = self._engine.model_state(ema=True)
         return tensors | others
 
     def save(self, folder: str | os.PathLike[str], loader: Loader, extra: Any = None, keep: int = 2) -> None:
         """Writes `folder/step-N`, with the loader's position and `extra`, and keeps the latest `keep` of them."""
         if problems := check_rules(Config(checkpoint=Checkpoint(keep=keep))):
             raise Refusal(*problems)
+        self._engine.adopt_new_parameters()
         checkpoints = self._checkpoints_in(folder)
         checkpoints.keep = keep
         step, own = internal_of(loader).position.steps, {"loader": loader.state_dict(), "extra": extra}
@@ -104,6 +109,7 @@ class Trainer:
             return None
         steps = internal_of(loader)
         steps.load_state_dict(saved.own["loader"])
+        self._engine.adopt_new_parameters()
         self._engine.load_checkpoint(saved)
         if steps.micro_batch_size_is_default:
             steps.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
