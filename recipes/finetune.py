@@ -82,6 +82,8 @@ class Finetune(Recipe):
         return corpus.load_tokens(self.data, self.text_field, encoding)
 
     def pretrained(self, auto_class: str) -> Any:
+        # On a GPU, Transformers would download compiled kernels at the first validation, and fail there when offline.
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
         import transformers
 
         try:

@@ -34,6 +34,8 @@ def install() -> None:
         why = "Simulated GPUs must be set up before torch is imported, and this process has imported it already."
         raise refusal("device=simulated", why, "Start it with: python -m launcher script=FILE device=simulated")
     load_library()
+    # Transformers would download compiled CUDA kernels, which cannot run here.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     hook: Any = _BeforeTorchCuda()
     sys.meta_path.insert(0, hook)
     try:

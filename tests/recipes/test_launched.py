@@ -12,10 +12,10 @@ JOB = ("amp.level=O1", "aggregation_frequency=4")
 
 @pytest.fixture
 def learn(train):
-    def learn(*overrides, steps):
+    def learn(*overrides, steps, device="cpu"):
         """Trains with a checkpoint one step before the end, and from that a second time."""
-        whole = train(*overrides, *JOB, f"max_length.steps={steps}", f"checkpoint.every={steps - 1}")
-        assert same_weights(whole, train(None, resume=whole.run_dir / f"checkpoints/step-{steps - 1}"))
+        whole = train(*overrides, *JOB, f"max_length.steps={steps}", f"checkpoint.every={steps - 1}", device=device)
+        assert same_weights(whole, train(None, resume=whole.run_dir / f"checkpoints/step-{steps - 1}", device=device))
         return whole
 
     return learn
@@ -34,7 +34,8 @@ def test_gan(learn):
 
 
 @pytest.mark.long
-def test_finetune(learn):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(2))])
+def test_finetune(learn, device):
     transformers = pytest.importorskip("transformers")
     try:
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
@@ -49,7 +50,7 @@ def test_finetune(learn):
         "optimizer=sgd",
         "optimizer.lr=0.05",
     )
-    run = learn("recipe=finetune", *small, "amp.init_scale=256", "scheduler=constant", steps=3)
+    run = learn("recipe=finetune", *small, "amp.init_scale=256", "scheduler=constant", steps=3, device=device)
     losses = column(run, "loss")
     assert run.validation["loss"] < losses[0] - 1
     loaded = transformers.AutoModelForCausalLM.from_pretrained(run.run_dir / "pretrained").state_dict()
