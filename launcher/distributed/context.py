@@ -27,6 +27,7 @@ class Context:
     def __init__(self, device: torch.device, heartbeat: Heartbeat | None = None, one_node: bool = False) -> None:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.is_one_node = one_node or self.size == 1
         self.heartbeat = heartbeat or Heartbeat()
         self.on_close = ExitStack()  # for what holds the process group, and would keep its threads alive
         # `with context.collective:` goes around each collective on tensors of `device`.

@@ -31,6 +31,7 @@ from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run as run  # loaded here, so that the fork server has it
 from launcher.training.build import build_recipe, optimizer_class
+from launcher.training.consistency.code import require_code_of_running_job
 from launcher.training.recipe import Recipe
 
 # A process ignores this signal unless it has asked for it.
@@ -57,6 +58,7 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
     try:
         recipe = check_recipe(plan)
         if prepare:
+            require_code_of_running_job(recipe, Path(str(plan.config.run_dir)))
             recipe.prepare()
         exit_status = ExitStatus("completed")
     except BaseException as error:

@@ -19,7 +19,7 @@ FORMAT = 1
 CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
-OWNER = ".owner"
+OWNER, SOURCES = ".owner", "sources.json"
 
 Record = dict[str, Any]
 

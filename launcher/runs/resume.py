@@ -38,7 +38,7 @@ class LockedFolder:
         """After a refusal: removes what this launch created, so that the corrected command can use the folder."""
         self.token.end_round()
         if self.is_new and (path := self.token.find()):
-            for name in (CONFIG, METRICS, TIMING, EVENTS, OWNER, LOCK):
+            for name in (CONFIG, METRICS, TIMING, EVENTS, folder.SOURCES, OWNER, LOCK):
                 (path / name).unlink(missing_ok=True)
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
             for log in (path / LOGS).glob("rank-*.log"):

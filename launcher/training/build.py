@@ -19,6 +19,7 @@ from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
+from launcher.training.consistency.nodes import require_same_code, require_same_data
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.loss import LossFunction, call_loss, eval_mode
 from launcher.training.recipe import Phase, Recipe
@@ -57,8 +58,10 @@ def build_engine(
     """The engine, and the data to give it. `schedule_steps` is the schedule's length at the run's first start."""
     settings = resolve_settings(config, context)
     _configure_torch(config, context.device)
+    require_same_code(recipe, context)
     data = _build_data(recipe, config, settings, context)
     model = _build_model(recipe, config, data, context.device, init_from=None if resumed else config.init_from)
+    require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
     optimizers = [_build_optimizer(phase, config, context.device) for phase in phases]
     steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
@@ -179,6 +182,8 @@ def _decide_tf32(config: Config, context: Context, tell: bool) -> None:
 def _build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:
     seed_generators(config.seed)
     train_set, validation_set = recipe.dataset("train"), recipe.dataset("validation")
+    for split, dataset in (("train", train_set), ("validation", validation_set)):
+        require_same_data(split, dataset, config.loader.workers, context)
     if train_set is None:
         raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
     if validation_set is None and config.early_stop.patience:

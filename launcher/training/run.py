@@ -22,6 +22,7 @@ from launcher.training.callbacks.profiler import Profiler
 from launcher.training.callbacks.skip_limit import SkipLimit
 from launcher.training.callbacks.timing import Timing
 from launcher.training.callbacks.validation import Validation
+from launcher.training.consistency.code import SourceRecorder
 from launcher.training.engine import Engine
 from launcher.training.loop import Loop
 from launcher.training.messages.out_of_memory import explaining_out_of_memory
@@ -34,6 +35,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
     token = FolderToken.of_worker(Path(str(config.run_dir)))
     with ExitStack() as stack:
         with context.heartbeat.long_timeout():
+            sources = SourceRecorder(recipe, config, context, token)
             checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
             engine, data, state = _build(recipe, config, context, checkpoints.read_latest(print), stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
@@ -50,7 +52,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
         callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine)]
-        callbacks += [Profiler(stack)] if config.profile else []
+        callbacks += [sources, Profiler(stack)] if config.profile else [sources]
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), checkpointing]
         counter = None
         if config.device == "simulated":

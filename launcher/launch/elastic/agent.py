@@ -35,6 +35,7 @@ from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import add_event
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
+from launcher.runs.sources import digest_of
 
 
 class LauncherConnection:
@@ -151,6 +152,7 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
+        self._rounds, self._script_digest = 0, digest_of(plan.config.script or "")
         spec = WorkerSpec(
             "default",
             int(plan.config.slots or 1),
@@ -178,6 +180,10 @@ class Agent(SimpleElasticAgent):
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         token = self._renew_folder_token(group.store)
+        self._rounds += 1
+        if (digest := digest_of(self._config.script or "")) != self._script_digest:
+            self._launcher.note(f"{self._config.script} has changed. The workers restart with the new version.")
+            self._script_digest = digest
         self._launcher.has_workers = True
         interface = network.interface_of(self._handler.address)
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -240,6 +246,9 @@ class Agent(SimpleElasticAgent):
                 add_event(self._token.locate(), "restart", reason=reason)
             self._handler.wants_new_round = regroups
             return RunResult(WorkerState.HEALTHY if regroups else WorkerState.FAILED)
+        if exit_status.status == "refused" and self._rounds > 1:
+            # A refusal would remove the new run folder, with what the earlier rounds have trained.
+            exit_status = ExitStatus.failure("fatal", f"The workers cannot restart.\n{exit_status.error}")
         self._exit_status, self._remaining_restarts = exit_status, 0
         if exit_status.status != "completed":
             return RunResult(WorkerState.FAILED)

@@ -15,10 +15,11 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config, flatten, show
 from launcher.config.typed import build_config
-from launcher.errors import Problem, Refusal, TrainingError
+from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch import network
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.shared_folder import check_marker, write_marker
+from launcher.runs.sources import digest_of
 
 _PING_SECONDS = 0.5
 # A node is lost if it is silent for this long after a worker has failed,
@@ -96,9 +97,10 @@ class Nodes:
 
     def agree(self, asked: Config, config: Config) -> Config:
         """Returns the host's config. Raises `Refusal` if this node was asked for another job, or lacks the folder."""
+        script = digest_of(config.script or "")
         if self.is_host:
-            marker = write_marker(Path(str(config.run_dir)))
-            self.store.set("job", json.dumps({"asked": asdict(asked), "config": asdict(config), "marker": marker}))
+            job = {"asked": asdict(asked), "config": asdict(config), "script": script}
+            self.store.set("job", json.dumps(job | {"marker": write_marker(Path(str(config.run_dir)))}))
             return config
         job = json.loads(self.store.get("job"))
         try:
@@ -106,6 +108,9 @@ class Nodes:
             problems = unknown + _differences(asked, job["asked"], job["config"])
             if problems:
                 raise Refusal(*problems)
+            if script != job.get("script"):
+                why = f"{config.script} differs between the node {socket.gethostname()} and the rendezvous host."
+                raise refusal("the nodes have different code", why, "Copy the same files to all nodes.")
             check_marker(Path(str(theirs.run_dir)), job["marker"])
         except Refusal as error:
             self.give_up(ExitStatus.of(error, ""))
