@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from launcher.redaction import redact
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -16,8 +18,8 @@ class Problem:
 
     def __str__(self) -> str:
         if not (self.why or self.fix):
-            return self.what
-        return f"Cannot start: {self.what}.\n  {self.why}\n  {self.fix}"
+            return redact(self.what)
+        return f"Cannot start: {redact(self.what)}.\n  {redact(self.why)}\n  {redact(self.fix)}"
 
 
 class Refusal(ValueError):
@@ -36,6 +38,9 @@ class Refusal(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on. It is shown without a traceback, and not retried: a restart would fail the same way."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:

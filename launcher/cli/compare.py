@@ -17,6 +17,7 @@ from launcher.errors import refusal
 from launcher.launch.forkserver.client import ForkServers, shared_servers
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops
+from launcher.redaction import hide_override
 from launcher.runs.folder import make_folder, new_folder
 from launcher.runs.progress import count, describe_job
 
@@ -64,7 +65,7 @@ def _plans(variants: list[str], request: Request) -> dict[str, Plan]:
             own = shlex.split(variant)
         except ValueError as error:
             raise refusal(f"--variant {variant}", f"{error}.", "Quote it as on a command line.") from None
-        name = f"[{' '.join(variant.split()) or 'as given'}]"
+        name = f"[{' '.join(map(hide_override, variant.split())) or 'as given'}]"
         while name in plans:
             name += "'"
         plans[name] = Plan(compose_and_print_notes(replace(request, overrides=[*request.overrides, *own])).config)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from launcher.config.cluster import read_cluster
 from launcher.config.compose.composer import Composed, Request, compose
 from launcher.errors import refusal
+from launcher.redaction import remember_secrets_in
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,6 +30,7 @@ class Parser(argparse.ArgumentParser):
             help="a folder of your own configs and groups",
         )  # fmt: skip
         self.add_argument("--config-name", "-cn", metavar="NAME", help="your config in that folder")
+        remember_secrets_in(arguments)
         cut = arguments.index("--") if "--" in arguments else len(arguments)
         flags = self.parse_intermixed_args(arguments[:cut])
         cluster = read_cluster(os.environ)

@@ -19,7 +19,7 @@ from launcher.config.compose.composer import (
     parse_overrides,
 )
 from launcher.config.compose.hydra_files import GROUPS
-from launcher.config.yaml_file import to_yaml
+from launcher.config.secrets import shown_values, stored_values
 from launcher.errors import Refusal, refusal
 
 _USAGE = """\
@@ -92,16 +92,16 @@ def _config_text(request: Request, part: str, package: str | None, in_sweep: boo
         files, _ = open_files(request, overrides)
         with hydra_errors():
             node = files.hydra_node([str(o.input_line) for o in overrides if is_hydra_choice(files, o)], RunMode.RUN)
-        tree |= OmegaConf.to_container(node)
+        tree |= shown_values(OmegaConf.to_container(node))  # type: ignore[arg-type]
     if part != "hydra":
-        tree |= asdict(compose(replace(request, in_sweep=in_sweep)).config)
+        tree |= stored_values(asdict(compose(replace(request, in_sweep=in_sweep)).config))
     for name in package.split(".") if package and package != "_global_" else ():
         if not isinstance(tree, dict) or name not in tree:
             raise refusal(f"--package {package}", "The config has no such section.", "Leave it out to see them all.")
         tree = tree[name]
     if not isinstance(tree, dict):
         return f"{tree}\n"
-    return to_yaml(tree) if part == "job" else OmegaConf.to_yaml(tree)
+    return OmegaConf.to_yaml(tree)
 
 
 def _sources(request: Request) -> str:

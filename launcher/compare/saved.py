@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 
 from launcher.compare.snapshot import Snapshot
 from launcher.config.schema import Config
+from launcher.config.secrets import stored_values
 from launcher.config.typed import build_config
 from launcher.errors import refusal
 from launcher.runs.folder import FORMAT, make_folder, read_json, replacing, write_json
@@ -29,7 +30,13 @@ class BaselineWriter:
         self._steps = snapshot.step
 
     def finish(self, name: str, config: Config) -> None:
-        index = {"format": FORMAT, "name": name, "steps": self._steps, "config": asdict(config), "same_draws": True}
+        index = {
+            "format": FORMAT,
+            "name": name,
+            "steps": self._steps,
+            "config": stored_values(asdict(config)),
+            "same_draws": True,
+        }
         write_json(self._folder / _INDEX, index)
 
 

@@ -106,7 +106,9 @@ def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
     for key, value in arguments.items():
         types, words = _TYPES.get(annotations.get(key, "").removesuffix(" | None"), ((), ""))
         if types and value is not None and type(value) not in types:
-            yield Problem(f"recipe.{key}={show(value)}", f"{name} takes {words} there.", f"Give recipe.{key} {words}.")
+            yield Problem(
+                f"recipe.{key}={show(spec[key])}", f"{name} takes {words} there.", f"Give recipe.{key} {words}."
+            )
 
 
 def _known_annotations(spec: dict[str, Any]) -> dict[str, str]:

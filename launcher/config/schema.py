@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.config.amp import DTYPES, AMPConfig
 from launcher.config.period import parse_period
+from launcher.config.secrets import Secret
 from launcher.config.setting import (
     COUNT,
     NOT_NEGATIVE,
@@ -213,7 +214,9 @@ def flatten(tree: Config | dict[str, Any]) -> dict[str, Any]:
 
 
 def show(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """A value as it is typed on the command line. A secret is hidden."""
+    if isinstance(value, Secret):
+        return value.shown
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, list):

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from launcher.config.secrets import plain_values
+
 
 def split_target(target: str) -> tuple[str, str]:
     """The file or module, and the name within it."""
@@ -17,7 +19,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 
 def arguments_of(spec: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in spec.items() if key != "_target_"}
+    return plain_values({key: value for key, value in spec.items() if key != "_target_"})
 
 
 def absolute_target(target: str) -> str:

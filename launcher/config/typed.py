@@ -76,7 +76,7 @@ def _convert(node: Any, name: str, kind: str, value: Any) -> Any:
         items = [] if value is None else value if isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items):
             raise TypeError
-        return [str(item) for item in items]
+        return [item if isinstance(item, str) else str(item) for item in items]
     if isinstance(value, str) and "str" in kind:
         return int(value) if "int" in kind and value.isdecimal() else value
     if "int" in kind and isinstance(value, float) and value.is_integer():
@@ -95,7 +95,8 @@ def _unknown(key: str, value: Any) -> Problem:
     by_last_word = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     guess = _translate(key, value) or nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
     fix = f"Did you mean {guess}?" if guess else "`python -m launcher --help` lists the keys."
-    return Problem(key if isinstance(value, dict) else f"{key}={show(value)}", f"There is no key {key}.", fix)
+    # The value is left out, since a key with a typo may hold a secret that its name no longer shows.
+    return Problem(key, f"There is no key {key}.", fix)
 
 
 def _translate(key: str, value: Any) -> str | None:

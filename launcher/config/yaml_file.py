@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml.constructor import SafeConstructor
 
 from launcher.config.schema import Config
+from launcher.config.secrets import stored_values
 from launcher.config.text import read_config_text
 from launcher.errors import Refusal, refusal
 
@@ -72,13 +73,5 @@ def _check_scalar(node: yaml.Node, path: Path) -> None:
 
 
 def to_yaml(config: Config | dict[str, Any]) -> str:
-    """YAML that gives the same values when it is loaded as a config."""
-
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: literal(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [literal(item) for item in value]
-        return value.replace("${", "\\${") if isinstance(value, str) else value
-
-    return OmegaConf.to_yaml(literal(asdict(config) if isinstance(config, Config) else config))
+    """YAML that gives the same values when it is loaded as a config, with `***` for secrets that were typed."""
+    return OmegaConf.to_yaml(stored_values(asdict(config) if isinstance(config, Config) else config))

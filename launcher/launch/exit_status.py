@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, Refusal, TrainingError
+from launcher.redaction import redact
 
 # What a rank sees when another has gone. It is the consequence of a fault, and is reported only if no cause turns up.
 _LOST_PEER = re.compile(
@@ -38,7 +39,7 @@ class ExitStatus:
 
     @classmethod
     def failure(cls, cause: str, error: str) -> "ExitStatus":
-        return cls("failed", cause=cause, error=error)
+        return cls("failed", cause=cause, error=redact(error))
 
     @classmethod
     def of(cls, error: BaseException, who: str) -> "ExitStatus":

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from launcher.config.amp import dtype_of
 from launcher.config.schema import Config
 from launcher.config.targets import split_target
+from launcher.redaction import redact
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
 
@@ -82,6 +83,7 @@ class Display(Silent):
         self._print(text, self._err)
 
     def _print(self, text: str, stream: TextIO) -> None:
+        text = redact(text)
         if self._bar and stream.isatty():
             self._bar.console.out(text, highlight=False)
             return

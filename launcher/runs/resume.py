@@ -9,12 +9,14 @@ from pathlib import Path
 
 from launcher.config.arguments import BUILT_IN_PATHS
 from launcher.config.schema import Config, flatten, on_resume, show
+from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
 from launcher.runs import checkpoints, folder
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.ownership import FolderToken
+from launcher.runs.secrets_file import save_typed_secrets
 
 
 @dataclass
@@ -38,7 +40,7 @@ class LockedFolder:
         """After a refusal: removes what this launch created, so that the corrected command can use the folder."""
         self.token.end_round()
         if self.is_new and (path := self.token.find()):
-            for name in (CONFIG, METRICS, TIMING, EVENTS, folder.SOURCES, OWNER, LOCK):
+            for name in (CONFIG, SECRETS_FILE, METRICS, TIMING, EVENTS, folder.SOURCES, OWNER, LOCK):
                 (path / name).unlink(missing_ok=True)
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
             for log in (path / LOGS).glob("rank-*.log"):
@@ -75,7 +77,7 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
         raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
-    earlier, problems = build_config(read_yaml(source / CONFIG))
+    earlier, problems = build_config(read_stored_values(read_yaml(source / CONFIG)))
     if problems:
         raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
     config = replace(config, init_from=config.init_from or earlier.init_from)
@@ -110,6 +112,7 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
             raise refusal(f"run_dir={path}", "Another run has just been made there.", "Choose another run_dir.")
         if held.is_new and source is not None:
             _copy_history(source, path, warn)
+        save_typed_secrets(path, held.config)
         if held.is_new:
             folder.write_text(path / CONFIG, saved_form(held.config))
         folder.make_folder(path / LOGS)
@@ -131,7 +134,7 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     problems = []
     for key in dict.fromkeys([*before, *now]):
         old, new = before.get(key), now.get(key)
-        if old == new or on_resume(key) == "free" or _has_no_effect(key, earlier, config):
+        if differs_only_in_secrets(key, old, new) or on_resume(key) == "free" or _has_no_effect(key, earlier, config):
             continue
         if on_resume(key) == "reported" or _is_moved_file(key, old, new):
             consequence = "so the results may not be bit-identical to an uninterrupted run"

@@ -7,11 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import refusal
+from launcher.redaction import hide_override
 from launcher.runs import folder as files
 from launcher.sweep.results import SWEEP
 
 # sweep.json lists only the latest command's jobs. This file has the subfolders of all commands that used the folder.
 _FOLDER_OWNERS = ".cells.json"
+
+
+def _identity(overrides: list[str]) -> list[str]:
+    """What identifies a job. Secrets are hidden, so a job keeps its folder when one of them changes."""
+    return sorted(map(hide_override, overrides))
 
 
 class SweepFolder:
@@ -25,13 +31,14 @@ class SweepFolder:
         files.make_folder(self.path)
         files.read_json(self.path / SWEEP)
         self._lock = files.lock_folder(self.path)
-        self._owners: dict[str, list[str]] = files.read_json(self.path / _FOLDER_OWNERS).get("folders", {})
+        stored = files.read_json(self.path / _FOLDER_OWNERS).get("folders", {})
+        self._owners = {name: _identity(overrides) for name, overrides in stored.items()}
         self._taken: set[str] = set()
 
     def choose_name(self, overrides: list[str], default: Callable[[], str]) -> str:
         """The subfolder that the job had before, or else a free one that is named after `default()`."""
         for name, owner in self._owners.items():
-            if name not in self._taken and owner == sorted(overrides):
+            if name not in self._taken and owner == _identity(overrides):
                 return name
         first = default()
         names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
@@ -39,7 +46,7 @@ class SweepFolder:
 
     def assign(self, name: str, overrides: list[str]) -> None:
         self._taken.add(name)
-        self._owners[name] = sorted(overrides)
+        self._owners[name] = _identity(overrides)
 
     def save(self) -> None:
         files.write_json(self.path / _FOLDER_OWNERS, {"format": files.FORMAT, "folders": self._owners})

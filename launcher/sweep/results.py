@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Objective
+from launcher.redaction import hide_override
 from launcher.runs.folder import FORMAT, Record, write_json, write_text
 from launcher.runs.report.settings import differing_keys, override_settings
 
@@ -37,7 +38,8 @@ class JobRecord:
 
 
 def write_results(folder: Path, jobs: list[JobRecord], objective: Objective) -> None:
-    write_json(folder / SWEEP, {"format": FORMAT, "objective": vars(objective), "jobs": [vars(job) for job in jobs]})
+    stored = [vars(job) | {"overrides": list(map(hide_override, job.overrides))} for job in jobs]
+    write_json(folder / SWEEP, {"format": FORMAT, "objective": vars(objective), "jobs": stored})
     header, rows = _rows(jobs, objective, None)
     text = io.StringIO()
     csv.writer(text).writerows([map(_escape_formula, row) for row in [header, *rows]])

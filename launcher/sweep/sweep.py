@@ -26,6 +26,7 @@ from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
 from launcher.launch.start import run_once
 from launcher.lifetime import catching_stops
+from launcher.redaction import redact
 from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
@@ -228,7 +229,7 @@ class Sweep:
             errors = [error] * len(runnables)
         for runnable, cause in zip(runnables, errors, strict=True):
             summary = files.read_json(Path(str(runnable.plan.config.run_dir)) / files.SUMMARY)
-            runnable.record.read_summary(summary or {"error": str(cause or "The job left no summary.")})
+            runnable.record.read_summary(summary or {"error": redact(str(cause or "The job left no summary."))})
             self._on_end(runnable)
 
     def _on_end(self, runnable: RunnableJob) -> None:

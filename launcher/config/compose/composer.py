@@ -33,9 +33,11 @@ from launcher.config.compose.interpolation import interpolate
 from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, Length, flatten, show
+from launcher.config.secrets import mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
+from launcher.redaction import hide_override, remember_secrets_in
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
 _PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
@@ -74,8 +76,7 @@ def compose(request: Request, check: bool = True) -> Composed:
         tree = _stack_layers(request, notes)
         multirun = tree.pop("hydra")
         config, problems = build_config(tree)
-    if request.script_args:
-        config = replace(config, script_args=list(request.script_args))
+    problems += missing_secrets(tree) if check else []
     config, conflicts = adopt_cluster(unquote_numbers(_complete(config)), request.cluster)
     if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
         config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
@@ -132,6 +133,7 @@ def quote_paths(override: str) -> str:
 
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     parser, parsed = OverridesParser.create(), []
+    remember_secrets_in(overrides)
     for text in overrides:
         if re.search(rf"[=,:\[(][-+]?[\d_]{{{MAX_DIGITS + 1},}}($|[,\])}}])", text):
             why = f"A number may have up to {MAX_DIGITS} digits."
@@ -140,7 +142,7 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
             parsed += parser.parse_overrides([quote_paths(text)])
         except (HydraException, RecursionError):
             fix = "Write KEY=VALUE, and put a value with special characters in quotes, as in \"key='a (b)'\"."
-            raise refusal(text, "That is not an override.", fix) from None
+            raise refusal(hide_override(text), "That is not an override.", fix) from None
     return parsed
 
 
@@ -176,7 +178,11 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     overrides = parse_overrides(request.overrides)
     for override in overrides:
         if override.is_sweep_override():
-            raise refusal(str(override.input_line), "That is a sweep.", "Add -m, or quote it if it is a single value.")
+            raise refusal(
+                hide_override(str(override.input_line)),
+                "That is a sweep.",
+                "Add -m, or quote it if it is a single value.",
+            )
     files, plain = open_files(request, overrides)
     for_hydra = [str(item.input_line) for item in overrides if is_hydra_choice(files, item)]
     values = [item for item in overrides if item.input_line not in for_hydra and item.key_or_group != "config"]
@@ -216,7 +222,13 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
             check_hydra_settings(own, default, is_sweep=False)
             if _run_dir_of(own) != _run_dir_of(default) and not tree.get("run_dir"):
                 tree["run_dir"] = _run_dir_of(own).replace("${hydra.", "${hydra:")
-    tree = interpolate(tree)
+    tree = restore_typed_secrets(tree, _saved_run_folders(given, plain))
+    resolved = interpolate(tree)
+    if request.script_args:
+        # What follows `--` belongs to the script, and has no interpolations.
+        tree["script_args"], resolved["script_args"] = [], list(request.script_args)
+    tree = mark_secrets(tree, resolved)
+    notes += notes_on_typed_secrets(tree)
     _refuse_urls(tree)
     return tree | {"hydra": multirun}
 
@@ -240,7 +252,11 @@ def _run_dir_of(own: DictConfig) -> str:
 def _as_words(request: Request) -> list[str]:
     """The flags and overrides that give this request on the command line."""
     words = [word for folder in request.config_dirs for word in ("--config-dir", str(folder))]
-    return [*words, *(["--config-name", request.config_name] if request.config_name else []), *request.overrides]
+    return [
+        *words,
+        *(["--config-name", request.config_name] if request.config_name else []),
+        *map(hide_override, request.overrides),
+    ]
 
 
 def _refuse_urls(tree: Tree) -> None:
@@ -257,13 +273,20 @@ def require_local(key: str, path: Any) -> None:
         is_written = key in ("run_dir", "hydra.sweep.dir")
         why = f"That is a URL, and {key} must be a local {'folder' if is_written else 'path'}."
         then = "and upload it when the run has ended" if is_written else "after downloading it"
-        raise refusal(f"{key}={path}", why, f"Give a path on a local or mounted disk, {then}.")
+        raise refusal(f"{key}={show(path)}", why, f"Give a path on a local or mounted disk, {then}.")
 
 
 def _own_file(path: Path) -> Tree:
     tree = read_yaml(path)
     # A run's saved config has every key, and its run_dir is dropped. In a file that the user wrote, run_dir is kept.
     return without_derived_values(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
+
+
+def _saved_run_folders(given: Tree, files: list[Path]) -> list[Path]:
+    """The run folders that a saved config may have come from. A checkpoint is two levels below its run folder."""
+    resumed = [Path(str(given["resume"])).expanduser()] if given.get("resume") not in (None, "auto") else []
+    folders = [folder.absolute() for folder in [*resumed, *(path.parent for path in files)]]
+    return [folder.parents[1] if folder.parent.name == "checkpoints" else folder for folder in folders]
 
 
 def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.config.schema import show
 from launcher.errors import Problem, Refusal
+from launcher.redaction import hide_override
 
 _JOB_HOOKS = ("on_job_start", "on_job_end")
 _RUN_HOOKS = ("on_run_start", "on_run_end")
@@ -33,7 +34,9 @@ def check_hydra_settings(own: DictConfig, default: DictConfig, is_sweep: bool, h
 def override_dirname(own: DictConfig, overrides: Sequence[str]) -> str:
     """`hydra.job.override_dirname` for these overrides, as one folder name."""
     style = own.hydra.job.config.override_dirname
-    kept = sorted(text for text in overrides if text.partition("=")[0].lstrip("+~") not in style.exclude_keys)
+    kept = sorted(
+        hide_override(text) for text in overrides if text.partition("=")[0].lstrip("+~") not in style.exclude_keys
+    )
     return style.item_sep.join(text.replace("=", style.kv_sep) for text in kept).replace("/", "_").replace("${", "{")
 
 

@@ -26,6 +26,7 @@ from launcher.config.compose.composer import (
 )
 from launcher.config.compose.hydra_files import ConfigFiles, default_hydra_node
 from launcher.config.compose.hydra_settings import check_hydra_settings, override_dirname
+from launcher.config.secrets import shown_values
 from launcher.errors import Refusal, TrainingError, refusal
 
 MAX_JOBS = 10_000
@@ -135,8 +136,20 @@ class HydraSweep:
                 hydra_context=self._context, task_function=launch, config=self._config
             )
             self._context.callbacks.on_multirun_start(config=self._config, config_name=None)
+            self._hide_secrets()
             sweeper.sweep([str(item.input_line) for item in self._arguments])
             self._context.callbacks.on_multirun_end(config=self._config, config_name=None)
+
+    def _hide_secrets(self) -> None:
+        """Hides them before the sweeper writes multirun.yaml. It and the callbacks already have their arguments."""
+        hydra = self._config.hydra
+        given: Any = OmegaConf.to_container(hydra)
+        with read_write(hydra), open_dict(hydra):
+            for name, shown in shown_values(given).items():
+                if shown != given[name]:
+                    hydra.merge_with({name: shown})
+            # Hydra has put the values of these variables here.
+            hydra.job.env_set.update({name: f"${{oc.env:{name}}}" for name in hydra.job.env_copy})
 
     @contextmanager
     def _sweeper_errors(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from launcher.config.schema import Config, flatten, show
+from launcher.config.secrets import shown_values, with_own_secrets
 from launcher.config.typed import build_config
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch import network
@@ -99,12 +100,13 @@ class Nodes:
         """Returns the host's config. Raises `Refusal` if this node was asked for another job, or lacks the folder."""
         script = digest_of(config.script or "")
         if self.is_host:
-            job = {"asked": asdict(asked), "config": asdict(config), "script": script}
+            # The store answers anyone who can reach it, so each node brings its own secrets.
+            job = {"asked": shown_values(asdict(asked)), "config": shown_values(asdict(config)), "script": script}
             self.store.set("job", json.dumps(job | {"marker": write_marker(Path(str(config.run_dir)))}))
             return config
         job = json.loads(self.store.get("job"))
         try:
-            theirs, unknown = build_config(job["config"])
+            theirs, unknown = build_config(with_own_secrets(job["config"], asdict(asked)))
             problems = unknown + _differences(asked, job["asked"], job["config"])
             if problems:
                 raise Refusal(*problems)
@@ -158,7 +160,8 @@ class Nodes:
 
 
 def _differences(asked: Config, *host_configs: dict) -> list[Problem]:
-    ours, theirs = flatten(json.loads(json.dumps(asdict(asked)))), [flatten(config) for config in host_configs]
+    ours = flatten(json.loads(json.dumps(shown_values(asdict(asked)))))
+    theirs = [flatten(config) for config in host_configs]
     problems = []
     for key in dict.fromkeys([*ours, *theirs[0]]):
         may_differ = key == "rendezvous" or (key in ("run_dir", "resume") and ours[key] is None)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from launcher.config.secrets import shown_values
 from launcher.config.targets import arguments_of, load_target
+from launcher.redaction import redact
 
 BATCH_SECONDS = 1.0
 MAX_BATCH = 1000
@@ -22,7 +24,7 @@ class Logger(Protocol):
     """
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
-        """Called first, with the run folder and the resolved config. A resumed run calls it again."""
+        """Called first, with the run folder and the config, in which secrets are hidden. A resume calls it again."""
 
     def log(self, records: list[dict[str, Any]]) -> None:
         """The next lines of metrics.jsonl. After a restart, the steps since the checkpoint come again."""
@@ -71,7 +73,7 @@ class LoggerThread:
         try:
             logger: Logger = load_target(spec["_target_"])(**arguments_of(spec))
             if hasattr(logger, "start"):
-                logger.start(folder, config)
+                logger.start(folder, shown_values(config))
             try:
                 self._feed(logger)
             except BaseException as error:
@@ -91,7 +93,7 @@ class LoggerThread:
                 logger.log([self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))])
 
     def _fail(self, error: BaseException) -> None:
-        self._give_up(f"failed with {type(error).__name__}: {str(error).rstrip('.')}")
+        self._give_up(f"failed with {type(error).__name__}: {redact(str(error).rstrip('.'))}")
         self._waiting.clear()
 
     def _give_up(self, reason: str) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 
 import yaml
 
+from launcher.config.secrets import read_stored_values
 from launcher.config.text import encoding_of
 from launcher.errors import refusal
+from launcher.redaction import redact
 from launcher.runs.folder import CONFIG, EVENTS, METRICS, SUMMARY, Record, read_json
 from launcher.runs.report.records import is_number
 from launcher.runs.report.settings import flat_settings, override_settings
@@ -87,7 +89,7 @@ def _read_run(folder: Path, name: str) -> Run:
         name,
         folder,
         status=str(summary.get("status", UNFINISHED)),
-        settings=flat_settings(config),
+        settings=flat_settings(read_stored_values(config)),
         summary=summary,
         goal=_goal(config),
         metrics=mapping(summary.get("validation")),
@@ -126,7 +128,7 @@ def _goal(source: Record) -> tuple[str, str]:
 
 def _outcome(source: Record) -> Record:
     numbers = {key: source[key] if is_number(source.get(key)) else None for key in ("objective", "seconds")}
-    return {**numbers, "error": str(source["error"]) if source.get("error") else None}
+    return {**numbers, "error": redact(str(source["error"])) if source.get("error") else None}
 
 
 def _read_config(path: Path) -> Record:

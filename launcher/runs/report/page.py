@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from launcher.errors import refusal
+from launcher.redaction import redact
 from launcher.runs.report.charts import COLORS, GREY
 from launcher.runs.report.figures import MAX_METRICS, History, overlay_figures, rank_figure, read_history, run_figures
 from launcher.runs.report.folders import UNFINISHED, Run, mapping, ranked, read_folders
@@ -137,7 +138,7 @@ def _events(events: list[Record]) -> Html:
             for key, value in event.items()
             if key not in ("kind", "time") and value is not None
         )
-        return [tag("span", clock), event.get("kind"), ", ".join(details)]
+        return [tag("span", clock), event.get("kind"), redact(", ".join(details))]
 
     note = [tag("p", f"The last {MAX_EVENTS} of {len(events):,} events.")] if len(events) > MAX_EVENTS else []
     return section("Starts and restarts", *note, table(["time (UTC)", "event", ""], map(row, events[-MAX_EVENTS:])))
@@ -149,7 +150,7 @@ def _log_ends(folder: Path) -> Iterator[Html]:
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - 8192, 0))
             lines = _TERMINAL_CODES.sub("", file.read(8192).decode(errors="replace")).splitlines()
-        yield section(f"The end of logs/{path.name}", tag("pre", "\n".join(lines[-LOG_LINES:])))
+        yield section(f"The end of logs/{path.name}", tag("pre", redact("\n".join(lines[-LOG_LINES:]))))
 
 
 def _comparison_page(title: str, jobs: list[Run]) -> Iterator[Html]:

@@ -1,0 +1,228 @@
+"""Secrets in a config: marking them, and what is stored and shown in their place.
+
+A secret from the environment is stored as its reference, such as `${oc.env:HF_TOKEN}`. One that was typed has no
+reference. The config then has `***`, and the run folder keeps the text in a file that only its owner can read.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import Problem
+from launcher.redaction import HIDDEN, REFERENCE, hidden_parts, hide, is_secret_key, is_value_of_flag, remember_secret
+
+Tree = dict[str, Any]
+TreePath = tuple[Any, ...]
+
+SECRETS_FILE = ".secrets.json"
+
+# The sections that hold the user's own values. All other keys are the schema's, and none of those is a secret.
+_SECTIONS = ("recipe", "optimizer", "logger", "script_args")
+_SECRET_VARIABLE = re.compile(r"SECRET|PASSW|CREDENTIAL|(TOKEN|APIKEY|(^|_)(KEY|PASS|PAT|AUTH))(_?\d+)?$", re.I)
+_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
+
+
+class Secret(str):
+    """A config value that holds a secret. As a string, it is the real text.
+
+    `written` is the value as the user wrote it, with its references. `shown` is the same with `***` for typed secrets.
+    """
+
+    shown: str
+    written: str
+
+    def __new__(cls, value: str, shown: str, written: str) -> "Secret":
+        self = super().__new__(cls, value)
+        self.shown, self.written = shown, written
+        for part in hidden_parts(shown, value) or ():
+            remember_secret(part)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Secret, (str(self), self.shown, self.written)
+
+    def __repr__(self) -> str:
+        return repr(self.shown)
+
+
+def escape(text: str) -> str:
+    """The text as a config file must have it, so that `${` is not read as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def shown_values(tree: Tree) -> Tree:
+    """The config's values as they may be shown, or sent to a logger or another node."""
+    return _map(tree, lambda key, value, _: _shown(key, value))
+
+
+def stored_values(tree: Tree) -> Tree:
+    """The config's values as a file has them: without secrets, and with any other `${` escaped."""
+    return _map(tree, lambda key, value, _: _shown(key, escape(value) if type(value) is str else value))
+
+
+def plain_values(tree: Tree) -> Tree:
+    """The real values as ordinary strings, for the user's code."""
+    return _map(tree, lambda _, value, __: str(value) if isinstance(value, Secret) else value)
+
+
+def read_stored_values(tree: Tree) -> Tree:
+    """The reverse of `stored_values`, as far as that is possible: a reference stays one, and is marked as a secret."""
+
+    def read(key: str, value: Any, _: TreePath) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not REFERENCE.search(value):
+            return _mark_typed(key, re.sub(r"(\\*)\1\\\$\{", r"\1${", value))
+        for name in _secret_variables(key, value):
+            remember_secret(os.environ.get(name, ""))
+        return Secret(value, hide(key, value), value)
+
+    return _map(tree, read)
+
+
+def mark_secrets(written: Tree, resolved: Tree) -> Tree:
+    """`resolved` with each secret as a `Secret`. `written` is the same tree before its interpolation."""
+    sources = {path: value for _, value, path in _leaves(written)}
+
+    def mark(key: str, value: Any, path: TreePath) -> Any:
+        source, typed = sources.get(path), _mark_typed(key, value)
+        if not isinstance(value, str):
+            return value
+        if isinstance(source, str) and REFERENCE.search(source):
+            if isinstance(typed, Secret) or _secret_variables(key, source) or any(part in value for part in found):
+                return Secret(value, hide(key, source), source)
+        elif source is None and (part := next((part for part in found if part in value), None)):
+            # The value is in a list or a dict that an interpolation has copied from somewhere else.
+            source = found[part].join(map(escape, value.split(part)))
+            return Secret(value, source if found[part] != part else source.replace(part, HIDDEN), source)
+        return typed
+
+    # The second pass finds the values that contain a secret of the first pass. `found` has each one as it was written.
+    found: dict[str, str] = {}
+    for key, value, path in _leaves(_map(_own_sections(resolved), mark)):
+        if isinstance(value, Secret):
+            found = {part: part for part in hidden_parts(value.shown, value) or () if len(part) >= 6} | found
+            names = [name for name in _secret_variables(key, str(sources.get(path))) if len(os.getenv(name, "")) >= 6]
+            found |= {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
+    return resolved | _map(_own_sections(resolved), mark)
+
+
+def typed_secrets(tree: Tree) -> dict[str, Any]:
+    """The values that `stored_values` replaces by `***`, by their place in the config. This is the secrets file."""
+    return {json.dumps(path): value for _, value, path in _typed(tree)}
+
+
+def notes_on_typed_secrets(tree: Tree) -> list[str]:
+    keys = ", ".join(dict.fromkeys(key for key, _, _ in _typed(tree)))
+    kept = f"config.yaml has {HIDDEN} instead, and the run folder keeps the value in {SECRETS_FILE} for a resume"
+    advice = "To keep a secret off the disk, put it into an environment variable and write ${oc.env:NAME}."
+    return [f"This looks like a secret: {keys}. {kept}. {advice}"] if keys else []
+
+
+def read_secrets_file(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none, or if it belongs to another user."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / SECRETS_FILE).read_bytes()))
+    return {}
+
+
+def restore_typed_secrets(tree: Tree, folders: Sequence[Path]) -> Tree:
+    """Replaces each `***` of a stored config by the value that the secrets file in one of the folders has for it."""
+    if HIDDEN not in str(tree):
+        return tree
+    known = {place: value for folder in folders for place, value in read_secrets_file(folder).items()}
+
+    def restore(_: str, value: Any, path: TreePath) -> Any:
+        secret = known.get(json.dumps(path))
+        fits = isinstance(value, str) and HIDDEN in value and hidden_parts(value, str(secret)) is not None
+        return secret if fits and secret is not None else value
+
+    return _map(tree, restore)
+
+
+def missing_secrets(tree: Tree) -> Iterator[Problem]:
+    """A problem for each `***` that stands where a secret was. Anywhere else, `***` is ordinary text."""
+    for key, value, _ in _leaves(_own_sections(tree)):
+        if isinstance(value, str) and HIDDEN in value and hide(key, value.replace(HIDDEN, "x:x")) == value:
+            why = f"It is a secret, and {HIDDEN} stands in its place. No readable {SECRETS_FILE} has its value."
+            yield Problem(key, why, "Give it again, for example as ${oc.env:NAME} with the secret in that variable.")
+
+
+def with_own_secrets(theirs: Tree, ours: Tree) -> Tree:
+    """Another node's `shown_values`, with this node's own secrets put back."""
+    own = {json.dumps(path): (_shown(key, value), value) for key, value, path in _leaves(ours)}
+
+    def restore(_: str, value: Any, path: TreePath) -> Any:
+        shown, real = own.get(json.dumps(path), (value, value))
+        return real if shown == value else value
+
+    return _map(theirs, restore)
+
+
+def differs_only_in_secrets(key: str, old: Any, new: Any) -> bool:
+    """Whether two values of `key` are the same, apart from the secrets in them."""
+    olds, news = _leaves({key: old}), _leaves({key: new})
+    if [path for _, _, path in olds] != [path for _, _, path in news]:
+        return old == new
+
+    def fits(one: Any, other: Any) -> bool:
+        return isinstance(one, Secret) and hidden_parts(one.shown, str(other)) is not None
+
+    return old == new or (
+        bool(olds)
+        and all(
+            _shown(name, a) == _shown(name, b) or fits(a, b) or fits(b, a)
+            for (name, a, _), (_, b, _) in zip(olds, news, strict=True)
+        )
+    )
+
+
+def _shown(key: str, value: Any) -> Any:
+    return value.shown if isinstance(value, Secret) else hide(key, value)
+
+
+def _secret_variables(key: str, source: str) -> list[str]:
+    """The environment variables in `source` that hold a secret, as their name or the key's says."""
+    names = _VARIABLE.findall(source)
+    is_secret = is_secret_key(key) or key.lower().endswith("_token")
+    return [name for name in names if is_secret or _SECRET_VARIABLE.search(name)]
+
+
+def _mark_typed(key: str, value: Any) -> Any:
+    if type(value) is not str:
+        return value
+    written = escape(value)
+    return value if (shown := hide(key, written)) == written else Secret(value, shown, written)
+
+
+def _typed(tree: Tree) -> Iterator[tuple[str, Any, TreePath]]:
+    for key, value, path in _leaves(tree):
+        written = value.written if isinstance(value, Secret) else escape(value) if isinstance(value, str) else value
+        shown = value.shown if isinstance(value, Secret) else hide(key, written)
+        if isinstance(shown, str) and shown != written:
+            yield key, written, path
+
+
+def _own_sections(tree: Tree) -> Tree:
+    return {name: tree[name] for name in _SECTIONS if name in tree}
+
+
+def _map(node: Any, change: Callable[[str, Any, TreePath], Any], key: str = "", path: TreePath = ()) -> Any:
+    """Applies `change(key, value, path)` to each value. A list's item that follows a flag has the flag as its key."""
+    if isinstance(node, dict):
+        prefix = f"{key}." if key else ""
+        return {name: _map(item, change, f"{prefix}{name}", (*path, str(name))) for name, item in node.items()}
+    if not isinstance(node, list | tuple):
+        return change(key, node, path)
+    keys = [node[i - 1] if i and is_value_of_flag(node[i - 1], item) else key for i, item in enumerate(node)]
+    return [_map(item, change, keys[index], (*path, index)) for index, item in enumerate(node)]
+
+
+def _leaves(tree: Tree) -> list[tuple[str, Any, TreePath]]:
+    found: list[tuple[str, Any, TreePath]] = []
+    _map(tree, lambda *leaf: found.append(leaf))
+    return found
