@@ -19,7 +19,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.runs import checkpoints
-from launcher.runs.folder import CONFIG, MODEL, read_json, sync, writing
+from launcher.runs.folder import CONFIG, MODEL, Record, read_json, sync, writing
 from launcher.runs.ownership import FolderToken
 
 _POLL_SECONDS = 0.002
@@ -61,6 +61,7 @@ class Checkpoints:
         self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._follow_up_error: BaseException | None = None  # one that another rank's error may have caused
         self.latest_step: int | None = None
 
     @property
@@ -72,7 +73,7 @@ class Checkpoints:
         """The latest checkpoint that is not damaged, if there is one. Rank 0 calls `warn` for damaged ones."""
 
         def choose() -> Path | None:
-            checkpoints.remove_partial(self._folder)
+            checkpoints.clean_up(self._folder)
             if path := checkpoints.latest_intact(self._folder, warn):
                 checkpoints.set_aside_later(path)
             return path
@@ -101,18 +102,16 @@ class Checkpoints:
         self,
         step: int,
         get_state: Callable[[], RankState],
-        best: int | None = None,
+        best: Record | None = None,
         config: str | None = None,
         records: Sequence[str] = (),
     ) -> None:
-        """Starts a save, unless this step is saved already. All ranks must call it.
+        """Starts a save. It replaces this run's earlier save of the same step. All ranks must call it.
 
-        The checkpoint of step `best` is never deleted. `config` is the text of its config.yaml. The files named in
-        `records`, beside the folder, are synced to the disk before the checkpoint counts as complete.
+        `best` has the manifest's fields for the best steps, whose checkpoints are never deleted. `config` is the text
+        of config.yaml. The files named in `records`, beside the folder, are synced before the checkpoint is complete.
         """
         context = self._context
-        if step == self.latest_step:
-            return
         self.wait()
         state = get_state()
         # A `state_dict` may hold the target of a non-blocking copy, or a tensor that another stream is still writing.
@@ -127,15 +126,17 @@ class Checkpoints:
                 with writing(self._folder / f"step-{step}"):
                     self._write(self._folder / partial, copies)
                     if context.rank == 0:
-                        self._complete(partial, step, best, config, records)
+                        self._complete(partial, step, best or {"best_step": None}, config, records)
             except BaseException as error:
                 if self._token and not self._token.find():
                     self._error = error
                     return
-                # The first rank that fails removes the folder. The others then fail too, and do not report that.
-                if (self._folder / partial).exists() or (self._folder / f"step-{step}").exists():
+                # The first rank that fails removes the folder. The others then fail too.
+                if (self._folder / partial).exists():
                     self._error = error
                     shutil.rmtree(self._folder / partial, ignore_errors=True)
+                else:
+                    self._follow_up_error = error
 
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
@@ -154,15 +155,17 @@ class Checkpoints:
         with self._context.heartbeat.long_timeout():
             self._thread.join()
             self._thread = None
-            for error in self._context.gather(self._error):
-                if error is not None:
-                    raise error
-            if not self._context.run_on_rank_0(lambda: (self._folder / f"step-{self.latest_step}").is_dir()):
-                raise TrainingError(f"Cannot write {self._folder}/step-{self.latest_step}: its folder was removed.")
+            errors = self._context.gather((self._error, self._follow_up_error))
+        for error in (*(first for first, _ in errors), *(follow_up for _, follow_up in errors)):
+            if error is not None:
+                raise error
 
     def _begin(self, step: int) -> str:
         """Makes the temporary folder of a checkpoint, and returns its name."""
-        if later := [path for saved, path in checkpoints.list_checkpoints(self._folder).items() if saved >= step]:
+        first_free = step + (step == self.latest_step)
+        with writing(self._folder):
+            found = checkpoints.list_checkpoints(self._folder)
+        if later := [path for saved, path in found.items() if saved >= first_free]:
             raise TrainingError(
                 f"Cannot save step {step}: {later[0]} is another run's checkpoint. Load it, or save in another folder."
             )
@@ -180,7 +183,7 @@ class Checkpoints:
         receipt.write_text(json.dumps({name: checkpoints.describe_file(partial / name) for name in files}))
         receipt.rename(receipt.with_suffix(".receipt"))
 
-    def _complete(self, name: str, step: int, best: int | None, config: str | None, records: Sequence[str]) -> None:
+    def _complete(self, name: str, step: int, best: Record, config: str | None, records: Sequence[str]) -> None:
         files, partial = {}, self._folder / name
         if config is not None:
             (partial / CONFIG).write_text(config, encoding="utf-8")
@@ -193,8 +196,8 @@ class Checkpoints:
         for receipt in sorted(receipts):
             files |= json.loads(receipt.read_text())
             receipt.unlink()
-        checkpoints.complete(self._folder / name, step, files, {"world_size": self._context.size, "best_step": best})
-        checkpoints.prune(self._folder, self.keep, best)
+        checkpoints.complete(self._folder / name, step, files, {"world_size": self._context.size, **best})
+        checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(best))
 
 
 def _state_name(rank: int) -> str:

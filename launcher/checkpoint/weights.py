@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from launcher.checkpoint.serialization import Tensors, write_tensors
 from launcher.errors import refusal
-from launcher.runs.checkpoints import describe_file
-from launcher.runs.folder import MODEL, replacing
+from launcher.runs.checkpoints import describe_file, newest_weights
+from launcher.runs.folder import replacing
 
 
 def plain_name(name: str) -> str:
@@ -49,14 +49,15 @@ def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> di
 
 def read_weights(path: Path) -> dict[str, Any]:
     """The weights in a run's or checkpoint's folder, a safetensors file, or a `state_dict` from `torch.save`."""
-    file = path / MODEL if path.is_dir() else path
+    file = path
     try:
+        file = newest_weights(path, print) if path.is_dir() else path
         with file.open("rb") as opened:
             zipped = opened.read(4) == b"PK\x03\x04"
         state = torch.load(file, "cpu", weights_only=True) if zipped else load_file(file)
     except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
         why = f"{file}: {getattr(error, 'strerror', None) or 'it is damaged, or holds more than weights'}."
-        fix = "Give a finished run, a checkpoint, a safetensors file or a saved state_dict."
+        fix = "Give a run, a checkpoint, a safetensors file or a saved state_dict."
         raise refusal(f"init_from={path}", why, fix) from None
     if not isinstance(state, dict):
         raise refusal(f"init_from={path}", f"It holds a {type(state).__name__}.", "Save the model's state_dict().")

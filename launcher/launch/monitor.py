@@ -17,7 +17,7 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
-from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import LoggerThread
 from launcher.runs.ownership import FolderToken
@@ -53,10 +53,10 @@ class Result:
         return [record for record in read_records(self.run_dir / files.METRICS) if record.get("kind") == kind]
 
     def state_dict(self) -> dict[str, Any]:
-        """The final weights."""
+        """The final weights, or those of the latest checkpoint if the run has not reached its end."""
         from safetensors.torch import load_file
 
-        return load_file(self.run_dir / files.MODEL)
+        return load_file(newest_weights(self.run_dir, print))
 
 
 class RunMonitor:
@@ -130,8 +130,8 @@ class RunMonitor:
         summary = self._summary(exit_status)
         if self.is_owner and self._find_folder():
             try:
-                files.add_event(self.folder, "end", status=exit_status.status)
                 files.write_json(self.folder / files.SUMMARY, summary)
+                files.add_event(self.folder, "end", status=exit_status.status)
                 if self.config.report:
                     importlib.import_module("launcher.runs.report.page").write_report(
                         [self.folder], self.folder / files.REPORT

@@ -4,18 +4,22 @@ import hashlib
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from launcher.errors import refusal
-from launcher.runs.folder import FORMAT, Record, read_json, sync, write_json
+from launcher.runs.folder import CHECKPOINTS, FORMAT, MODEL, MODEL_STEP, SUMMARY, Record, read_json, sync, write_json
 
 MANIFEST = "manifest.json"
+# A checkpoint has this suffix for the moment in which a new save of the same step takes its place.
+_OLD = ".old"
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, the latest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder.iterdir() if folder.is_dir() else ()))
+    # In this order, `step-N` comes after `step-N.old`, and so replaces it.
+    paths = sorted(folder.iterdir(), reverse=True) if folder.is_dir() else ()
+    matches = (re.fullmatch(rf"step-(\d+)({re.escape(_OLD)})?", path.name) for path in paths)
     found = {int(match[1]): folder / match[0] for match in matches if match}
     return dict(sorted(found.items(), reverse=True))
 
@@ -77,20 +81,62 @@ def partial_name(step: int) -> str:
 
 
 def complete(partial: Path, step: int, files: Record, facts: Record) -> None:
-    """Turns a partial folder into a checkpoint: writes its manifest and renames it. Its files must be on disk."""
+    """Turns a partial folder into a checkpoint: writes its manifest and renames it. Its files must be on disk.
+
+    It replaces an earlier save of that step. At every moment, `list_checkpoints` finds one of the two.
+    """
     write_json(partial / MANIFEST, {"format": FORMAT, "step": step, **facts, "files": files})
     sync(partial)
-    partial.rename(partial.with_name(f"step-{step}"))
+    final = partial.with_name(f"step-{step}")
+    old = final.rename(final.with_suffix(_OLD)) if final.exists() else None
+    partial.rename(final)
     sync(partial.parent)
+    if old:
+        _remove(old)
 
 
-def prune(folder: Path, keep: int, best: int | None) -> None:
+def best_steps(manifest: Record) -> list[int]:
+    """The steps whose checkpoints are the best by the objective, or by one that the run had earlier."""
+    earlier = manifest.get("earlier_best_steps")
+    steps = [manifest.get("best_step"), *(earlier if isinstance(earlier, list) else ())]
+    return [step for step in steps if isinstance(step, int)]
+
+
+def prune(folder: Path, keep: int, best: Collection[int]) -> None:
     for step, checkpoint in list(list_checkpoints(folder).items())[keep:]:
-        if step != best:
-            # Rename it first, or a half-removed checkpoint would look damaged.
-            shutil.rmtree(checkpoint.rename(folder / partial_name(step)), ignore_errors=True)
+        if step not in best:
+            _remove(checkpoint)
 
 
-def remove_partial(folder: Path) -> None:
+def clean_up(folder: Path) -> None:
+    """Removes what interrupted saves have left."""
+    for old in folder.glob(f"step-*{_OLD}"):
+        if old.with_suffix("").exists():
+            _remove(old)
+        else:
+            old.rename(old.with_suffix(""))
     for partial in folder.glob(".partial-*"):
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _remove(checkpoint: Path) -> None:
+    # Rename it first, or a half-removed checkpoint would look damaged.
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(partial_name(0))), ignore_errors=True)
+
+
+def newest_weights(folder: Path, warn: Callable[[str], None]) -> Path:
+    """The file with the newest weights of a run or a checkpoint.
+
+    A run that was extended and then stopped still has the final weights of its earlier end.
+    """
+    saved, final = list_checkpoints(folder / CHECKPOINTS), folder / MODEL
+    if not saved:
+        return final
+    if final.exists():
+        is_completed = read_json(folder / SUMMARY).get("status") == "completed"
+        if is_completed or read_json(folder / MODEL_STEP).get("step", -1) >= max(saved):
+            return final
+    latest = latest_intact(folder / CHECKPOINTS, warn)
+    assert latest is not None
+    warn(f"{folder} has not reached its end, so these are the weights of its latest checkpoint, {latest.name}.")
+    return latest / MODEL

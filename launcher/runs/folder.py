@@ -20,6 +20,7 @@ CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
 OWNER, SOURCES = ".owner", "sources.json"
+MODEL_STEP = ".model.json"
 
 Record = dict[str, Any]
 
@@ -168,12 +169,14 @@ def add_event(folder: Path, kind: str, **fields: Any) -> None:
         journal.close()
 
 
-def cut_records(folder: Path, step: int, validated: bool) -> None:
+def cut_records(folder: Path, step: int, validated: bool) -> int:
     """Removes the records after the checkpoint at `step`, since the resumed run writes them again.
 
     The validation record of that step is kept only if the checkpoint was saved after it (`validated`).
     Each file is replaced by a copy, so a worker of an earlier round that still has it open cannot add to it.
+    Returns the last step that metrics.jsonl has.
     """
+    last = 0
     for path in (folder / METRICS, folder / TIMING):
         if not path.exists():
             continue
@@ -184,4 +187,7 @@ def cut_records(folder: Path, step: int, validated: bool) -> None:
                     break
                 if match and int(match[2] or match[3]) + (match[1] == b"validation" and not validated) > step:
                     break
+                if match and match[1] == b"train":
+                    last = int(match[2])
                 kept.write(line)
+    return last

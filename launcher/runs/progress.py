@@ -23,6 +23,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def printable(name: str) -> str:
+    """`name` with escapes such as \\x1b in place of the characters that a terminal would take as commands."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+
+
 def describe_job(config: Config) -> str:
     """The banner: the first line that a run prints."""
     dtype = dtype_of(config.amp)
@@ -40,7 +45,7 @@ def describe_job(config: Config) -> str:
 
 def describe_metrics(record: Record) -> str:
     values = ((name, value) for name, value in record.items() if name not in ("kind", "step", "count"))
-    return ", ".join(f"{name} {_number(value)}" for name, value in values)
+    return ", ".join(f"{printable(name)} {_number(value)}" for name, value in values)
 
 
 def _number(value: Any) -> str:

@@ -33,7 +33,7 @@ class LockedFolder:
     def release(self) -> None:
         self.token.end_round()
         if path := self.token.find():
-            checkpoints.remove_partial(path / CHECKPOINTS)
+            checkpoints.clean_up(path / CHECKPOINTS)
         os.close(self.lock)
 
     def abandon(self) -> None:
@@ -93,8 +93,8 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
         os.close(folder.lock_folder(target))
     checked = check_folder(config, warn)
     if source is not None and not (config.script or _checkpoints_of(source)):
-        if folder.read_json(source / SUMMARY).get("status") == "completed":
-            why = "It is complete, and its checkpoints are gone: starting it again would overwrite its results."
+        if (source / MODEL).exists() or folder.read_json(source / SUMMARY).get("status") == "completed":
+            why = "It has final weights, but no checkpoint: starting it again would overwrite its results."
             raise refusal(f"{source} cannot be resumed", why, f"Start from its weights with init_from={source}.")
         warn(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
@@ -197,10 +197,10 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
     if start is None:
         return
     manifest = folder.read_json(start / checkpoints.MANIFEST)
-    best = start.with_name(f"step-{manifest.get('best_step')}")
+    best = {step: start.with_name(f"step-{step}") for step in checkpoints.best_steps(manifest)}
     with folder.writing(target):
-        for step, checkpoint in {manifest.get("best_step"): best, manifest["step"]: start}.items():
-            if step is not None and checkpoint.is_dir():
+        for step, checkpoint in (best | {manifest["step"]: start}).items():
+            if checkpoint.is_dir():
                 partial = shutil.copytree(checkpoint, target / CHECKPOINTS / checkpoints.partial_name(step))
                 partial.rename(partial.with_name(f"step-{step}"))
         for name in (METRICS, TIMING) if start.parent.name == CHECKPOINTS else ():

@@ -26,7 +26,8 @@ class Loop:
         on_end
 
     A callback only asks for a validation or a save. The loop does them after all hooks, so that the order of the
-    callbacks cannot lose state. `validation`, `checkpointing` and `timing` are also among the `callbacks`.
+    callbacks cannot lose state. The run's first and last validation also have a save before them.
+    `validation`, `checkpointing` and `timing` are also among the `callbacks`.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class Loop:
             step = data.next_step()
 
     def _validate(self, scheduled: bool) -> None:
-        metrics = self._validation.run(scheduled)
+        metrics = self._validation.run(scheduled, is_last=not scheduled or self._data.train.is_done)
         if metrics is not None:
             for hook in self._hooks.after_validation:
                 hook(self._engine.model, metrics)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.checkpoint.manager import Checkpoints, LoadedCheckpoint
-from launcher.checkpoint.weights import write_weights
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed.context import Context
@@ -44,7 +43,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
             context.sum([0.0])
             if context.rank == 0:
-                _record_start(config, config_text, engine, data, progress)
+                _record_start(config, engine, data, progress)
 
         stack.enter_context(explaining_out_of_memory(config, engine, data))
         timing = Timing(context, stack)
@@ -93,10 +92,13 @@ def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: Loo
     return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size, scheduler=scheduler)
 
 
-def _record_start(config: Config, config_text: str, engine: Engine, data: RecipeData, progress: Progress) -> None:
+def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> None:
     run_dir = progress.run_dir
-    files.cut_records(run_dir, progress.step, progress.is_validated)
-    files.write_text(run_dir / files.CONFIG, config_text)
+    if (last := files.cut_records(run_dir, progress.step, progress.is_validated)) < progress.step:
+        print(
+            f"{files.METRICS} has no records of steps {last + 1} to {progress.step}, which the checkpoint has trained. "
+            "The training is not affected, but the records and the report have a gap."
+        )
     (run_dir / files.SUMMARY).unlink(missing_ok=True)
     files.add_event(
         run_dir,
@@ -115,19 +117,10 @@ def _finish(recipe: Recipe, engine: Engine, progress: Progress, checkpointing: C
     if progress.stop_signal:
         checkpointing.save_and_wait()
         return {"status": "stopped", "signal": progress.stop_signal}
-    # The weights are written first, so that they exist even if the checkpoint cannot be written.
-    checksum = _write_final_weights(engine, progress)
-    checkpointing.save_and_wait()
+    checksum = checkpointing.save_final()
     with engine.context.heartbeat.long_timeout():
         engine.context.run_on_rank_0(lambda: _export(recipe, engine, progress.run_dir))
     return {"status": "completed", "checksum": checksum}
-
-
-def _write_final_weights(engine: Engine, progress: Progress) -> str:
-    with engine.context.heartbeat.long_timeout():
-        weights, _ = engine.model_state(ema=True)
-        engine.check_replicas(weights, progress.step)
-        return engine.context.run_on_rank_0(lambda: write_weights(progress.run_dir / files.MODEL, weights))
 
 
 def _export(recipe: Recipe, engine: Engine, run_dir: Path) -> None:

@@ -66,8 +66,8 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
         Loop(engine, data, new_progress(tmp_path), [*built_in, Recorder()], *built_in).run()
     assert calls == [
         *("start", "before 1", "after 1: w=-1"),
-        *("before 2", "after 2: w=-2", "validated: -20", "save"),
-        *("before 3", "after 3: w=-3", "validated: -30", "end"),
+        *("before 2", "after 2: w=-2", "save", "validated: -20", "save"),
+        *("before 3", "after 3: w=-3", "save", "validated: -30", "end"),
     ]
 
 

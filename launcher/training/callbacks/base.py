@@ -1,7 +1,7 @@
 """The hooks of a callback, and the progress that all callbacks share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class LoopState:
     best: float | None = None
     best_step: int | None = None
     validations_since_best: int = 0
+    # For each objective that the run had before: its `objective`, `best` and `best_step`.
+    earlier_bests: list[Record] = field(default_factory=list)
 
 
 class Progress:

@@ -1,12 +1,13 @@
-"""`checkpoint.every`."""
+"""`checkpoint.every`, and all else that a run saves: its final weights and its config."""
 
 from dataclasses import asdict
 
 import torch
 
 from launcher.checkpoint.manager import Checkpoints, RankState
+from launcher.checkpoint.weights import write_weights
 from launcher.data.step_loader import StepLoader
-from launcher.runs.folder import METRICS
+from launcher.runs.folder import CONFIG, METRICS, MODEL, MODEL_STEP, write_json, write_text
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.interval import Interval
 from launcher.training.engine import Engine
@@ -31,13 +32,24 @@ class Checkpointing(Callback):
     ) -> None:
         self._checkpoints, self._engine, self._loader, self._recipe = checkpoints, engine, loader, recipe
         self._config_text = config_text
+        self._saved: tuple[object, ...] | None = None  # the `_version` that the latest checkpoint has
+        self._checksum: str | None = None
+        self._config_is_written = False
         self.interval = Interval(every)
         is_large = sum(parameter.nbytes for parameter in engine.model.parameters()) > _RESERVE_ABOVE_BYTES
         self._should_reserve = every is not None and is_large
 
+    def on_start(self, model: torch.nn.Module) -> None:
+        if self._checkpoints.latest_step is None:
+            self._write_config()
+        else:
+            self._saved = self._version()
+
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         progress = self.progress
         self._checkpoints.raise_if_failed()
+        if not self._config_is_written:
+            self._write_config()
         # The size of the state is known once the optimizers have made their first update.
         if self._should_reserve and not any(each.skipped for each in progress.results.values()):
             self._checkpoints.reserve(self._engine.checkpoint_state({}))
@@ -45,20 +57,57 @@ class Checkpointing(Callback):
         if self.interval.is_due(progress.previous_position, progress.position, progress.flags.checkpoint_due):
             progress.save_requested = True
 
+    def on_end(self, model: torch.nn.Module) -> None:
+        if not self._config_is_written:
+            self._write_config()
+
     def save(self) -> None:
-        """Starts a save, which goes on in the background."""
-        progress = self.progress
-        self._checkpoints.save(progress.step, self._state, progress.state.best_step, self._config_text, [METRICS])
+        """Starts a save, which goes on in the background. It does nothing if the latest checkpoint has this state."""
+        state = self.progress.state
+        if self._version() != self._saved:
+            earlier = [each["best_step"] for each in state.earlier_bests]
+            best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
+            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, [METRICS])
+            self._saved = self._version()
         self.interval.restart()
 
     def save_and_wait(self) -> None:
         self.save()
         self._checkpoints.wait()
 
+    def save_final(self) -> str:
+        """After the last step: writes the final weights and a checkpoint. Returns the checksum of the weights."""
+        # The weights are written first, so that they exist even if the checkpoint cannot be written.
+        self._checksum = self._checksum or self._write_final_weights()
+        self.save_and_wait()
+        return self._checksum
+
+    def _write_final_weights(self) -> str:
+        engine, progress = self._engine, self.progress
+
+        def write() -> str:
+            checksum = write_weights(progress.run_dir / MODEL, weights)
+            write_json(progress.run_dir / MODEL_STEP, {"step": progress.step})
+            return checksum
+
+        with engine.context.heartbeat.long_timeout():
+            weights, _ = engine.model_state(ema=True)
+            engine.check_replicas(weights, progress.step)
+            return engine.context.run_on_rank_0(write)
+
+    def _write_config(self) -> None:
+        """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
+        if self.progress.rank == 0:
+            write_text(self.progress.run_dir / CONFIG, self._config_text)
+        self._config_is_written = True
+
+    def _version(self) -> tuple[object, ...]:
+        """What can differ between two saves. A step is saved again after its validation."""
+        return self.progress.step, self.progress.is_validated
+
     def _state(self) -> RankState:
-        extra = {
-            "loader": self._loader.state_dict(),
-            "loop": asdict(self.progress.state),
-            "recipe": self._recipe.state_dict(),
-        }
+        loop = asdict(self.progress.state)
+        if not loop["earlier_bests"]:
+            del loop["earlier_bests"]  # An earlier release does not know this field.
+        extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
         return self._engine.checkpoint_state(extra, self.progress.step)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from launcher.config.schema import Objective
+from launcher.errors import nearest
+from launcher.runs.progress import printable
 from launcher.training.callbacks.base import Callback
 
 
@@ -19,15 +21,38 @@ class EarlyStopping(Callback):
     def on_start(self, model: torch.nn.Module) -> None:
         state = self.progress.state
         if state.objective != asdict(self._objective):
-            # The best value of another objective says nothing about this one.
-            state.objective = asdict(self._objective)
-            state.best, state.best_step, state.validations_since_best = None, None, 0
+            self._change_objective()
         self.progress.out_of_patience = state.validations_since_best >= self._patience
 
+    def _change_objective(self) -> None:
+        """The other objective's best step is remembered: its checkpoint stays, and a resume can go back to it."""
+        progress, state, objective = self.progress, self.progress.state, asdict(self._objective)
+        known = next((each for each in state.earlier_bests if each["objective"] == objective), {})
+        state.earlier_bests = [each for each in state.earlier_bests if each is not known]
+        if state.best_step is not None:
+            state.earlier_bests.append({"objective": state.objective, "best": state.best, "best_step": state.best_step})
+        state.objective, state.validations_since_best = objective, 0
+        state.best, state.best_step = known.get("best"), known.get("best_step")
+        metric, last = self._objective.metric, state.validation
+        if last and progress.is_validated:
+            self._take_if_best(last)
+        if last and metric not in last and progress.rank == 0:
+            guess = nearest(metric, last)
+            print(
+                f"objective.metric={printable(metric)}, but the run's last validation had no such metric."
+                + (f" Did you mean {printable(guess)}?" if guess else "")
+            )
+
+    def _take_if_best(self, metrics: dict[str, Any]) -> bool:
+        state, value = self.progress.state, metrics.get(self._objective.metric)
+        is_best = isinstance(value, int | float) and math.isfinite(value) and self._objective.prefers(value, state.best)
+        if is_best:
+            state.best, state.best_step, state.validations_since_best = value, self.progress.step, 0
+        return is_best
+
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
-        progress, state, value = self.progress, self.progress.state, metrics.get(self._objective.metric)
-        if value is not None and math.isfinite(value) and self._objective.prefers(value, state.best):
-            state.best, state.best_step, state.validations_since_best = value, progress.step, 0
+        progress, state = self.progress, self.progress.state
+        if self._take_if_best(metrics):
             progress.save_requested = True
         elif progress.validation_is_scheduled:
             state.validations_since_best += 1
@@ -35,4 +60,6 @@ class EarlyStopping(Callback):
 
     def on_end(self, model: torch.nn.Module) -> None:
         if self.progress.out_of_patience and self.progress.rank == 0:
-            print(f"Stopping early: {self._objective.metric} was best at step {self.progress.state.best_step}.")
+            print(
+                f"Stopping early: {printable(self._objective.metric)} was best at step {self.progress.state.best_step}."
+            )

@@ -7,6 +7,7 @@ import torch
 from launcher.config.schema import Config
 from launcher.data.step_loader import StepLoader
 from launcher.errors import TrainingError, nearest
+from launcher.runs.progress import printable
 from launcher.training.agreement import ControlFlags
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.checkpoint import Checkpointing
@@ -40,11 +41,16 @@ class Validation(Callback):
         if due and self._loader is not None:
             progress.state.validation_owed = True
 
-    def run(self, scheduled: bool) -> dict[str, Any] | None:
+    def run(self, scheduled: bool, is_last: bool) -> dict[str, Any] | None:
         """The metrics. None if there is no validation set, or if a stop signal interrupted the validation."""
         progress, context = self.progress, self._engine.context
         if self._loader is None:
             return None
+        # A mistake in the validation's code must not cost the training. The first validation is where one shows.
+        if is_last:
+            self._checkpointing.save_final()
+        elif progress.state.validation is None:
+            self._checkpointing.save_and_wait()
         metrics = validate(self._engine, self._loader, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
@@ -54,8 +60,8 @@ class Validation(Callback):
             self._checkpointing.save_and_wait()
             guess = nearest(self._objective, metrics)
             raise TrainingError(
-                f"objective.metric={self._objective}, but validation gives only {', '.join(metrics)}.\n"
-                f"  Step {progress.step} is saved. Resume with objective.metric={guess or 'loss'}."
+                f"objective.metric={self._objective}, but validation gives only {printable(', '.join(metrics))}.\n"
+                f"  Step {progress.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
             )
         progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}
         progress.state.validation_owed, progress.validation_is_scheduled = False, scheduled
