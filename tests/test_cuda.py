@@ -8,7 +8,7 @@ import torch
 import launcher
 from launcher import Refusal
 from launcher.compare import ModelComparer
-from tests.toys import INF, Net, Toy, column, distance, same_weights, target, weight
+from tests.toys import HUGE, Net, Toy, column, distance, same_weights, target, weight
 
 on_one_and_two = pytest.mark.parametrize("slots", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
 FP16 = ("amp.level=O1", "amp.init_scale=1024", "device=cuda")
@@ -19,7 +19,10 @@ FP16 = ("amp.level=O1", "amp.init_scale=1024", "device=cuda")
     "switch", ["amp.level=O1", "amp.level=O2", "shard_optimizer=true", "gradient_compression=bf16"]
 )
 def test_an_overflow_on_one_rank_makes_all_skip(toy, slots, switch):
-    run = toy(Toy([1, 1, 1, INF, 2, 2, 2, 2]), *FP16, switch, slots=slots, global_batch_size=2, aggregation_frequency=2)
+    huge = 60_000 if "O2" in switch else HUGE  # At O2, the input itself must fit into fp16.
+    run = toy(
+        Toy([1, 1, 1, huge, 2, 2, 2, 2]), *FP16, switch, slots=slots, global_batch_size=2, aggregation_frequency=2
+    )
     assert column(run, "skipped") == [True, False] and column(run, "loss_scale") == [1024, 512] and weight(run) == -2
 
 

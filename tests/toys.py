@@ -16,6 +16,7 @@ from torch import nn
 from launcher import Recipe
 
 INF = math.inf
+HUGE = 1e38  # As an example of a `Toy`, it gives a finite loss, and a gradient that overflows once it is scaled.
 
 
 def target(name):

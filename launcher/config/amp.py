@@ -45,10 +45,10 @@ class AMPConfig:
     """
 
     enabled: bool | None = None
-    level: str | None = setting(None, LEVELS)
-    dtype: str | None = setting(None, DTYPES)
-    dynamic_loss_scaling: bool | None = None
-    init_scale: float | None = setting(None, _SCALE, example=65536)
+    level: str | None = setting(None, LEVELS, "reported")
+    dtype: str | None = setting(None, DTYPES, "reported")
+    dynamic_loss_scaling: bool | None = setting(None, on_resume="reported")
+    init_scale: float | None = setting(None, _SCALE, "reported", example=65536)
     growth_factor: float = setting(2.0, Allowed("a finite number above 1", lambda value: 1 < value < math.inf))
     backoff_factor: float = setting(0.5, Allowed("a number between 0 and 1", lambda value: 0 < value < 1))
     growth_interval: int = setting(2000, COUNT)
@@ -56,7 +56,7 @@ class AMPConfig:
     max_scale: float = setting(2.0**24, _SCALE, "reported")
     hysteresis: int = setting(1, COUNT)
     max_skips: int = setting(50, COUNT, "free")
-    precision_mode: str | None = setting(None, tuple(MODES))
+    precision_mode: str | None = setting(None, tuple(MODES), "reported")
     ops: OpMoves = field(default_factory=OpMoves)
     keep_fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
 

@@ -253,7 +253,7 @@ class Engine:
             for name, phase in self.phases.items():
                 pieces = [piece for rank in checkpoint.ranks for piece in rank["optimizers"].get(name, ())]
                 phase.optimizer.load_state(shared[name], pieces)
-                phase.scale = LossScale(phase.scale.amp, **shared[name]["scale"])
+                phase.scale = LossScale.restored(phase.scale.amp, shared[name]["scale"])
         except ValueError as error:
             fix = "Build the optimizers as they were, or start a new run with init_from=."
             raise refusal(f"the optimizers in {checkpoint.path} do not fit", f"{error}.", fix) from None

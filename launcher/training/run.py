@@ -50,7 +50,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
-        callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine)]
+        callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), checkpointing]
         counter = None

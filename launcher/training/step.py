@@ -90,7 +90,7 @@ def take_step(
     local, agreed, norm = compute_gradients(flags)
     if not math.isfinite(norm + agreed.loss):
         buffers.restore()
-        phase.scale = phase.scale.update(overflowed=True)
+        phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
         overflow = locate_overflow(context, optimizer, local)
         return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
     if any(agreed.used):

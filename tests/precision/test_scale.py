@@ -48,3 +48,18 @@ def test_a_static_scale_stays_but_counts_skips():
     scale = LossScale.initial(AMPConfig(True, dynamic_loss_scaling=False, init_scale=8, max_skips=2))
     assert not scale.update(True).update(False).update(True).exhausted
     assert scale.update(True).update(True).exhausted and scale.update(True).value == 8
+
+
+def test_a_loss_that_is_not_finite_is_counted_and_leaves_the_scale():
+    scale = LossScale.initial(AMPConfig(True, max_skips=2)).update(True, loss_is_finite=False)
+    assert scale.value == 65536 and scale.update(True, loss_is_finite=False).exhausted
+
+
+def test_a_saved_scale_counts_only_at_the_precision_that_gave_it():
+    amp = AMPConfig(True)
+    saved = LossScale(amp, 4.0, skips_in_a_row=9).state_dict()
+    assert LossScale.restored(AMPConfig(True, max_skips=99), saved).value == 4
+    for other in (AMPConfig(True, keep_fp32=["wo"]), AMPConfig(level="O2"), AMPConfig.bf16(), AMPConfig()):
+        assert LossScale.restored(other, saved) == LossScale.initial(other)
+    del saved["settings"]  # as in older checkpoints
+    assert LossScale.restored(amp, saved).value == 4 and LossScale.restored(AMPConfig.bf16(), saved).value == 1

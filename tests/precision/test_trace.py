@@ -1,5 +1,6 @@
 import copy
 import math
+import shlex
 from collections import OrderedDict
 
 import pytest
@@ -11,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.cli.ops_table import print_lists, print_trace
 from launcher.config.amp import AMPConfig, OpMoves
+from launcher.config.rules import check_rules
+from launcher.config.schema import Config
+from launcher.precision.diagnose.replay import Pass, StepReplay
 from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
 
 
@@ -37,7 +41,7 @@ def settings_of(text):
     """The settings that each suggestion in a diagnosis stands for."""
     for line in text.splitlines():
         if line.startswith(("Try ", "or ")):
-            pairs = (override.removeprefix("amp.").split("=") for override in line.split()[1:])
+            pairs = (override.removeprefix("amp.").split("=") for override in shlex.split(line)[1:])
             values = {key: yaml.safe_load(value) for key, value in pairs}
             moves = {key[4:]: list(values.pop(key)) for key in list(values) if key.startswith("ops.")}
             if "min_scale" in values:
@@ -53,11 +57,12 @@ def diagnosed(precise):
         x, original = torch.tensor([[x]]), copy.deepcopy(model)
         precision = precise(model, **settings)
         before = copy.deepcopy(model.state_dict())
-        text = diagnose(model, precision, lambda: model(x).sum(), 1.0)
+        text = diagnose(StepReplay(model, precision, [Pass(lambda: model(x).sum())]), 1.0)
         assert all(parameter.grad is None for parameter in model.parameters())
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
         for cure in settings_of(text):
             cured = copy.deepcopy(original)
+            assert not check_rules(Config(amp=AMPConfig(**settings | cure)))
             with precise(cured, **settings | cure).forward():
                 loss = cured(x).sum()
             (loss * cure.get("min_scale", 1.0)).backward()
@@ -112,10 +117,10 @@ def test_the_cure_takes_an_op_out_of_the_list_it_was_moved_to(diagnosed):
     assert "Try amp.ops.low=[] amp.ops.fp32=[tanh,exp]" in text
 
 
-@pytest.mark.parametrize("settings", [{"level": "O2"}, {"level": "O3"}])
-def test_a_low_model_is_fixed_by_module(diagnosed, settings):
-    text = diagnosed(chain(fc=linear(1.0), grow=Apply(lambda x: x.exp().log())), 12.0, **settings)
-    assert "exp in module grow" in text and "Try amp.keep_fp32=[grow]" in text
+@pytest.mark.parametrize("level, fix", [("O2", "amp.keep_fp32=[grow]"), ("O3", "amp.level=O1")])
+def test_a_low_model_is_fixed_by_module_or_level(diagnosed, level, fix):
+    text = diagnosed(chain(fc=linear(1.0), grow=Apply(lambda x: x.exp().log())), 12.0, level=level)
+    assert "exp in module grow" in text and f"Try {fix}\n" in text
 
 
 def test_an_in_place_op_is_fixed_by_module(diagnosed):
@@ -141,13 +146,14 @@ def test_a_mask_is_not_blamed(diagnosed):
 def test_an_overflow_in_the_backward_pass_asks_for_a_lower_scale(diagnosed):
     text = diagnosed(chain(a=linear(0.001), b=linear(1000.0), c=linear(1000.0)), 1.0, level="O1")
     assert "MmBackward0 in module b, in the backward pass at loss scale 1" in text
-    assert "Try amp.min_scale=0.0625" in text
+    assert "Try amp.init_scale=0.0625 amp.min_scale=0.0625" in text
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_model_is_diagnosed(precise, reentrant):
     model, x = chain(a=linear(0.001), b=linear(1000.0), c=linear(1000.0)), torch.ones(1, 1, requires_grad=True)
-    text = diagnose(model, precise(model, level="O1"), lambda: checkpoint(model, x, use_reentrant=reentrant).sum(), 1)
+    passes = [Pass(lambda: checkpoint(model, x, use_reentrant=reentrant).sum())]
+    text = diagnose(StepReplay(model, precise(model, level="O1"), passes), 1)
     assert "in module b, in the backward pass" in text
 
 
@@ -173,3 +179,42 @@ def test_the_printed_lists_show_moves(capsys):
     low, fp32, follow, widest = (part.split() for part in capsys.readouterr().out.split("\n\n")[:4])
     assert {"mm", "softmax*"} <= set(low) and "exp" in fp32 and "relu" in follow and "add" in widest
     assert "softmax" not in fp32
+
+
+def test_the_cause_that_no_scale_cures_is_blamed_in_whichever_micro_batch_it_is(precise):
+    model = chain(a=linear(300.0), b=linear(0.001))
+    passes = [Pass(lambda x=x: model(torch.tensor([[x]])).sum()) for x in (1.0, 1.0, 300.0)]
+    precision = precise(model, level="O1")
+    assert "backward pass at loss scale 65536" in diagnose(StepReplay(model, precision, passes[:2]), 65536)
+    text = diagnose(StepReplay(model, precision, passes), 65536)
+    assert "linear in module a.\n" in text and "init_scale" not in text
+
+
+def block(gain):
+    """Turns 1 into 1. On the way, `wo` gives 100 times `gain`."""
+    return chain(wi=linear(100.0), wo=linear(gain), out=Apply(lambda x: x / 100 / gain))
+
+
+@pytest.mark.parametrize(
+    "gains, kept",
+    [
+        ((1000.0, 1.0, 1000.0), "[blocks.0.wo,blocks.2.wo]"),
+        ((1000.0, 1.0, 300.0), "[blocks.0.wo,blocks.2.wo]"),  # 30,000 is close to the limit
+        ((1000.0,) * 20, "[blocks.*.wo]"),
+    ],
+)
+def test_the_fix_covers_every_block_that_overflows_or_nearly_does(precise, gains, kept):
+    model = chain(blocks=nn.Sequential(*map(block, gains)))
+    passes = [Pass(lambda: model(torch.ones(1, 1)).sum())]
+    first = diagnose(StepReplay(model, precise(model, level="O2"), passes), 1.0).splitlines()[2]
+    assert shlex.split(first) == ["Try", f"amp.keep_fp32={kept}"]
+
+
+def test_a_replay_that_raises_is_reported_and_does_not_end_the_run(precise):
+    def out_of_memory():
+        raise torch.OutOfMemoryError("no room")
+
+    model = chain(fc=linear(1.0))
+    text = diagnose(StepReplay(model, precise(model, level="O1"), [Pass(out_of_memory)]), 1.0)
+    assert text == "The step could not be run again to find out more: OutOfMemoryError: no room"
+    assert model.fc.weight.requires_grad

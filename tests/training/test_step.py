@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from launcher import Phase, Recipe
-from tests.toys import INF, Net, Points, Toy, Weight, column, distance, rank, weight
+from tests.toys import HUGE, INF, Net, Points, Toy, Weight, column, distance, rank, weight
 
 FP16 = ("amp.level=O1", "amp.init_scale=1024")
 exchanges = pytest.mark.parametrize("exchange", ["auto", "ddp"])
@@ -59,10 +59,10 @@ def test_batchnorm_on_one_example_suggests_drop_last(run, train):
 
 @exchanges
 def test_one_rank_overflowing_in_one_batch_makes_all_skip(toy, exchange):
-    data = [1, 1, 1, INF, 1, 1, 1, 1] + [2] * 8
+    data = [1, 1, 1, HUGE, 1, 1, 1, 1] + [2] * 8
     run = toy(Toy(data), *FP16, global_batch_size=2, aggregation_frequency=4, exchange=exchange)
     assert column(run, "skipped") == [True, False] and column(run, "loss_scale") == [1024, 512]
-    assert run.metrics()[0]["overflow"] == {"ranks": [1], "parameters": ["w"], "loss_nonfinite": True}
+    assert run.metrics()[0]["overflow"] == {"ranks": [1], "parameters": ["w"], "loss_nonfinite": False}
     assert weight(run) == -2.0
 
 
@@ -116,9 +116,7 @@ def test_a_loss_that_is_always_nan_fails_the_run(run):
     result = run(
         Toy([1, math.nan] * 8), "amp=default", "amp.init_scale=8", "amp.max_skips=5", shuffle=False, global_batch_size=2
     )
-    assert (
-        result.exit_code == 1 and column(result, "loss_scale") == [8, 4, 2, 1, 1] and column(result, "loss")[0] is None
-    )
+    assert result.exit_code == 1 and column(result, "loss_scale") == [8] * 5 and column(result, "loss")[0] is None
     assert "step 5" in result.error and "on rank 1" in result.error and "loss itself was NaN" in result.error
     assert result.summary["skipped"] == 5 and "Traceback" not in result.error
 

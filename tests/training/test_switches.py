@@ -5,16 +5,16 @@ import json
 import pytest
 
 from launcher import Refusal
-from tests.toys import INF, Net, column, distance, same_weights
+from tests.toys import Net, column, distance, same_weights
 
 
 class Overflowing(Net):
-    """Example 29 is infinite: with batches of 12 on 2 slots, it is rank 0's in the second step."""
+    """Example 29 makes the gradient overflow: with batches of 12 on 2 slots, it is rank 0's in the second step."""
 
     def dataset(self, split):
         points = super().dataset(split)
         if split == "train":
-            points.x[29] = INF
+            return [(x, y + 1e6 * (index == 29)) for index, (x, y) in enumerate(points)]
         return points
 
 

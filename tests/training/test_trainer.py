@@ -7,7 +7,7 @@ import torch
 
 import launcher
 from launcher import AMPConfig, Loader, Refusal, Trainer, TrainingError
-from tests.toys import INF, Net, Weight
+from tests.toys import HUGE, INF, Net, Weight
 
 
 def mean(model, batch):
@@ -42,7 +42,7 @@ def loader(team, data, **options):
 
 def test_plain_python_is_one_slot_and_the_objects_stay_the_callers(team, trainer):
     own, model = trainer(amp=AMPConfig(dtype="fp16", init_scale=8))
-    results = [own.step(step, mean) for step in loader(team, [2.0, INF, 2.0])]
+    results = [own.step(step, mean) for step in loader(team, [2.0, HUGE, 2.0])]
     assert [(each.skipped, each.loss_scale, each.lr) for each in results] == [
         (False, 8, 1),
         (True, 8, 0.5),

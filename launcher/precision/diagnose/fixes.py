@@ -1,66 +1,78 @@
-"""Finding an override that prevents an overflow. Each is tried on the micro-batch before it is offered."""
+"""Finding overrides that prevent an overflow. Each is tried on the whole step before it is offered."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-
-import torch
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from launcher.config import op_lists
 from launcher.config.amp import MODES, OP_LISTS, AMPConfig, OpMoves
-from launcher.errors import Refusal
-from launcher.precision.diagnose.replay import Overflow, Run, replay, replay_under
-from launcher.precision.levels import Precision
+from launcher.precision.diagnose.replay import Overflow, ReplayFailed, StepReplay
+from launcher.precision.module_names import keep_fp32_override, shorten, siblings
 
-# Each try costs a forward and a backward pass.
-_MAX_TRIES = 6
+# Each try costs a forward and a backward pass, and the last one costs a whole step.
+_MAX_OPS, _MAX_MODULES = 6, 12
+# The same layer in another block is kept in fp32 too, if its values reach this fraction of the dtype's range. Later
+# batches would probably overflow there.
+_NEAR_LIMIT = 1 / 8
+# After this many blocks have overflowed in the same layer, that layer is kept in all blocks.
+_MAX_SIBLINGS = 3
+# Below this loss scale, the gradients that do not overflow would mostly underflow.
+_LOWEST_SCALE = 2.0**-12
 
-_Trial = Callable[[AMPConfig], Overflow | None]
+
+@dataclass(frozen=True)
+class _Fix:
+    """Overrides, with the number of op calls that they move to fp32."""
+
+    overrides: str
+    size: int
 
 
-def suggest_fixes(
-    model: torch.nn.Module, precision: Precision, run: Run, scale: float, overflow: Overflow
-) -> list[str]:
-    """Overrides under which the loss and the gradients are finite, the smallest change first."""
-    amp = precision.amp
+def lower_scales(scale: float) -> list[float]:
+    """The loss scales that are tried against an overflow in the backward pass, the highest first."""
+    scales = [scale / 16]
+    while scales[-1] / 16 >= _LOWEST_SCALE:
+        scales.append(scales[-1] / 16)
+    return scales
 
-    def trial(other: AMPConfig) -> Overflow | None:
-        try:
-            return replay_under(model, other, precision.device, run, scale)
-        except Refusal:
-            return overflow
 
+def scale_fixes(step: StepReplay, scale: float) -> list[str]:
+    """For an overflow that the last of `lower_scales` cures."""
+    amp, (*others, lowest) = step.precision.amp, lower_scales(scale)
+    lower = next((each for each in others if step.overflow(each) is None), lowest)
+    keys = ["init_scale", "min_scale"] if amp.dynamic_loss_scaling and lower < amp.min_scale else ["init_scale"]
+    return [" ".join(f"amp.{key}={_number(lower)}" for key in keys), *_use_bf16(step)]
+
+
+def precision_fixes(step: StepReplay, scale: float, overflow: Overflow) -> list[str]:
+    """For an overflow that no loss scale cures, and that does not happen in fp32. The smallest change is first."""
+    amp = step.precision.amp
+    # Try at the lowest scale that the run can reach: lowering the scale handles any backward overflow that remains.
+    scale = min(scale, amp.min_scale) if amp.dynamic_loss_scaling else scale
+    prefix = ""
+    if amp.level == "O3":
+        # O3 keeps nothing in fp32. O1 can, and goes with every other setting.
+        amp, prefix = replace(amp, level="O1"), "amp.level=O1 "
+        if (at_o1 := step.overflow(scale, amp)) is None:
+            return [prefix.strip(), *_use_bf16(step)]
+        overflow = at_o1
     found = []
-    if overflow.origin.backward:
-        found.append(_lower_scale(amp, scale, lambda lower: replay(model, precision, run, lower)))
-    else:
-        # Try at the lowest scale that the run can reach: lowering the scale handles any backward overflow that remains.
-        scale = min(scale, amp.min_scale) if amp.dynamic_loss_scaling else scale
-    if not any(found):
-        if amp.level == "O1":
-            found.append(_move_ops(amp, overflow, trial))
-        found.append(_keep_modules(amp, overflow, trial))
-    if amp.dtype == "fp16":
-        found.append(_use_bf16(amp, trial))
-    return [fix for fix in found if fix]
+    for search in (_move_ops, _keep_modules) if amp.level == "O1" else (_keep_modules,):
+        with suppress(ReplayFailed):
+            found.append(search(step, amp, scale, overflow))
+    fixes = [prefix + fix.overrides for fix in sorted(filter(None, found), key=lambda fix: fix.size)]
+    return [*fixes, *_use_bf16(step)] or ["amp.level=O0"]
 
 
-def _listed(key: str, values: Iterable[str]) -> str:
-    return f"{key}=[{','.join(values)}]"
+def _number(value: float) -> str:
+    return str(int(value)) if value == int(value) else repr(value)
 
 
-def _lower_scale(amp: AMPConfig, scale: float, trial: Callable[[float], Overflow | None]) -> str | None:
-    for _ in range(_MAX_TRIES):
-        scale /= 16
-        if trial(scale) is None:
-            return f"amp.{'min_scale' if amp.dynamic_loss_scaling else 'init_scale'}={scale!r}"
-    return None
-
-
-def _move_ops(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
+def _move_ops(step: StepReplay, amp: AMPConfig, scale: float, first: Overflow) -> _Fix | None:
     """Moves the op that overflowed to fp32, and repeats that while another op overflows."""
+    overflow, added = first, set()
     moves = {name: [op_lists.plain_name(op) for op in getattr(amp.ops, name)] for name in OP_LISTS}
     changed = {"fp32"}
-    for _ in range(_MAX_TRIES):
+    for _ in range(_MAX_OPS):
         record = overflow.origin.record
         if record is None or overflow.origin.backward or record.op in moves["fp32"]:
             return None
@@ -69,32 +81,59 @@ def _move_ops(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
                 ops.remove(record.op)
                 changed.add(name)
         moves["fp32"].append(record.op)
-        left = trial(replace(amp, ops=OpMoves(**moves)))
+        added.add(record.op)
+        left = step.overflow(scale, replace(amp, ops=OpMoves(**moves)))
         if left is None:
-            return " ".join(_listed(f"amp.ops.{name}", moves[name]) for name in OP_LISTS if name in changed)
+            overrides = " ".join(f"amp.ops.{name}=[{','.join(moves[name])}]" for name in OP_LISTS if name in changed)
+            return _Fix(overrides, sum(count for (_, op), count in first.calls.items() if op in added))
         overflow = left
     return None
 
 
-def _keep_modules(amp: AMPConfig, overflow: Overflow, trial: _Trial) -> str | None:
+def _keep_modules(step: StepReplay, amp: AMPConfig, scale: float, first: Overflow) -> _Fix | None:
     """Keeps the module that overflowed in fp32, and repeats that while another module overflows."""
-    added: list[str] = []
-    for _ in range(_MAX_TRIES):
+    names = [name for name, _ in step.model.named_modules()]
+    overflow: Overflow | None = first
+    added: set[str] = set()
+    ops: set[str] = set()
+
+    def keeping(modules: set[str]) -> AMPConfig:
+        return replace(amp, keep_fp32=[*amp.keep_fp32, *shorten(modules, names)])
+
+    for _ in range(_MAX_MODULES):
+        if overflow is None:
+            break
         record = overflow.origin.record
-        if record is None or not record.module or record.module in added:
+        if record is None or not record.module or _is_inside(record.module, added):
             return None
-        added = [name for name in added if not name.startswith(f"{record.module}.")] + [record.module]
-        patterns = [*amp.keep_fp32, *added]
-        left = trial(replace(amp, keep_fp32=patterns))
-        if left is None:
-            return _listed("amp.keep_fp32", patterns)
-        overflow = left
-    return None
+        same_layer = siblings(record.module, names)
+        added |= same_layer if len(added & same_layer) >= _MAX_SIBLINGS else {record.module}
+        ops.add(record.op)
+        overflow = step.overflow(scale, keeping(added))
+    if overflow is not None:
+        return None
+    if others := set().union(*(siblings(name, names) for name in added)) - added:
+        peaks = step.peaks(keeping(added))
+        near = {name for name in others if any(peaks.get((name, op), 0.0) >= _NEAR_LIMIT for op in ops)}
+        if near and step.overflow(scale, keeping(added | near)) is None:
+            added |= near
+    size = sum(count for (module, _), count in first.calls.items() if module and _is_inside(module, added))
+    return _Fix(keep_fp32_override(keeping(added).keep_fp32), size)
 
 
-def _use_bf16(amp: AMPConfig, trial: _Trial) -> str | None:
-    mode, override = amp.precision_mode, "amp.dtype=bf16"
+def _is_inside(name: str, modules: set[str]) -> bool:
+    return any(name == other or name.startswith(f"{other}.") for other in modules)
+
+
+def _use_bf16(step: StepReplay) -> list[str]:
+    amp = step.precision.amp
+    if amp.dtype != "fp16":
+        return []
+    mode, overrides = amp.precision_mode, "amp.dtype=bf16"
     if mode and MODES[mode]:
         mode = "allow_fp32_to_bf16" if mode == "allow_fp32_to_fp16" else "allow_mix_precision_bf16"
-        override += f" amp.precision_mode={mode}"
-    return override if trial(replace(amp, dtype="bf16", precision_mode=mode)) is None else None
+        overrides += f" amp.precision_mode={mode}"
+    try:
+        return [] if step.overflow(1.0, replace(amp, dtype="bf16", precision_mode=mode)) else [overrides]
+    except ReplayFailed:  # This GPU may have no bf16.
+        return []

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from launcher.data.batches import StepData
 from launcher.errors import TrainingError
-from launcher.precision.scale import LossScale
 from launcher.training.overflow.replays import find_cause
 from launcher.training.step import StepResult
 
@@ -15,36 +14,54 @@ if TYPE_CHECKING:
 
 
 class OverflowWatch:
-    """Looks at the result of each step of one engine. All ranks must make the same calls."""
+    """Looks at the result of each step of one engine. All ranks must make the same calls.
+
+    A dynamic loss scale is meant to overflow now and then, so such a step is not explained. `notes` has the
+    explanations so far, by phase and by whether the loss itself was not finite.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.notes: dict[tuple[str, bool], str] = {}
 
-    def check(self, step: StepData, results: dict[str, StepResult]) -> None:
-        """Raises on all ranks once a phase reaches `amp.max_skips`. The first rank that overflowed finds the cause."""
-        engine, context = self._engine, self._engine.context
+    def check(self, step: StepData, results: dict[str, StepResult], recipe: Any = None) -> list[str]:
+        """Explains the first skipped step that lowering the scale does not handle, and raises at `amp.max_skips`.
+
+        Returns the notes that it printed. The state of `recipe` is restored after the step has been run again.
+        """
+        printed = []
         for name, result in results.items():
-            phase = engine.phases[name]
-            if result.overflow and phase.scale.exhausted:
-                replays = result.overflow["ranks"][:1] == [context.rank] and not engine.strategy.every_rank_must_run
-                with context.heartbeat.long_timeout():
-                    cause = "".join(context.gather(find_cause(engine, phase, step, result) if replays else ""))
-                shown_name = name if len(engine.phases) > 1 else None
-                raise TrainingError(describe_skips(shown_name, phase.scale, step, result, cause))
+            if not result.overflow:
+                continue
+            scale, in_loss = self._engine.loss_scale(name), result.overflow["loss_nonfinite"]
+            if scale.exhausted:
+                headline = (
+                    f"{scale.skips_in_a_row} steps{self._whose(name)} in a row were skipped, up to step {step.number}, "
+                    f"which is amp.max_skips={scale.amp.max_skips}."
+                )
+                raise TrainingError(self.explain(headline, name, step, result, recipe))
+            scale_can_drop = scale.amp.enabled and scale.amp.dynamic_loss_scaling
+            scale_can_drop = scale_can_drop and result.loss_scale > scale.amp.min_scale
+            if (in_loss or not scale_can_drop) and (name, in_loss) not in self.notes:
+                headline = f"Step {step.number}{self._whose(name)} was skipped. Later steps like it are only counted."
+                note = self.notes[name, in_loss] = self.explain(headline, name, step, result, recipe)
+                printed.append(note)
+                if self._engine.context.rank == 0:
+                    print(note, flush=True)
+        return printed
 
+    def explain(self, headline: str, name: str, step: StepData, result: StepResult, recipe: Any = None) -> str:
+        """The headline, then where the phase's skipped step overflowed, why, and what to try."""
+        assert result.overflow is not None
+        ranks, parameters, in_loss = (result.overflow[key] for key in ("ranks", "parameters", "loss_nonfinite"))
+        where = f"on rank {', rank '.join(map(str, ranks[:8]))}" if ranks else "only in the sum over the ranks"
+        if in_loss:
+            facts = f"The loss itself was NaN or infinite {where}."
+        else:
+            first = f" The first parameters affected: {', '.join(parameters)}." if parameters else ""
+            facts = f"At loss scale {result.loss_scale:g}, the gradient was not finite {where}.{first}"
+        cause = find_cause(self._engine, self._engine.phases[name], step, result, recipe)
+        return "\n  ".join([headline, facts, *cause.splitlines()])
 
-def describe_skips(phase_name: str | None, scale: LossScale, step: StepData, result: StepResult, cause: str) -> str:
-    """The error message for `amp.max_skips` skipped steps in a row. `cause` is what the diagnosis found."""
-    assert result.overflow is not None
-    ranks, parameters = result.overflow["ranks"], result.overflow["parameters"]
-    where = f"on rank {', rank '.join(map(str, ranks[:8]))}" if ranks else "only in the sum over the ranks"
-    what = "the loss itself was NaN or infinite" if result.overflow["loss_nonfinite"] else "the gradient was not finite"
-    first = f" The first parameters affected: {', '.join(parameters)}." if parameters else ""
-    whose = f" of {phase_name}" if phase_name else ""
-    lines = [
-        f"{scale.skips_in_a_row} steps{whose} in a row were skipped, up to step {step.number}, "
-        f"which is amp.max_skips={scale.amp.max_skips}.",
-        f"At loss scale {result.loss_scale:g}, {what} {where}.{first}",
-        *cause.splitlines(),
-    ]
-    return "\n  ".join(lines)
+    def _whose(self, name: str) -> str:
+        return f" of {name}" if len(self._engine.phases) > 1 else ""
