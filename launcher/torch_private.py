@@ -68,6 +68,22 @@ def running_node() -> tuple[str, int] | None:
     return None if node is None else (node.name(), node._sequence_nr())
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Unlike `named_buffers`, it also has those that are None."""
+    return dict(module._buffers.items())
+
+
+def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
+    """The module's own buffers with `persistent=False`."""
+    return module._non_persistent_buffers_set
+
+
+def collectives_so_far() -> int:
+    """How many collectives this rank has started in the default process group."""
+    group: Any = torch.distributed.group.WORLD
+    return group._get_sequence_number_for_group()
+
+
 def on_compiling(started: Callable[[], None], ended: Callable[[], None]) -> None:
     """Has torch.compile call these around each compilation, the lazy one of a backward pass too."""
     from torch._dynamo import callback

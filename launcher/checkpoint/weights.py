@@ -1,6 +1,7 @@
 """Files that hold only a model's weights."""
 
 import pickle
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from launcher.checkpoint.serialization import Tensors, write_tensors
 from launcher.errors import refusal
 from launcher.runs.checkpoints import describe_file, newest_weights
 from launcher.runs.folder import replacing
+from launcher.torch_private import own_buffers
 
 
 def plain_name(name: str) -> str:
@@ -20,7 +22,7 @@ def plain_name(name: str) -> str:
 
 
 def with_plain_names(state: dict[str, Any]) -> dict[str, Any]:
-    return {plain_name(name): value for name, value in state.items()}
+    return {plain_name(str(name)): value for name, value in state.items()}
 
 
 def write_weights(path: Path, tensors: Tensors) -> str:
@@ -31,11 +33,15 @@ def write_weights(path: Path, tensors: Tensors) -> str:
     return describe_file(path)["sha256"]
 
 
-def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> dict[str, Any]:
+def load_into(
+    model: torch.nn.Module, state: dict[str, Any], source: Path, resizable: Collection[str] = ()
+) -> dict[str, Any]:
     """`load_state_dict`, whichever modules are or were compiled. Returns `state` with the model's own names.
 
-    Raises a refusal that names `source` if the weights do not fit.
+    A buffer takes its saved shape if it is None, empty, or named in `resizable`. Raises a refusal that names `source`
+    if the weights do not fit.
     """
+    _resize_buffers(model, with_plain_names(state), resizable)
     own_names = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
     state = {own_names.get(plain_name(str(name)), name): value for name, value in state.items()}
     try:
@@ -45,6 +51,19 @@ def load_into(model: torch.nn.Module, state: dict[str, Any], source: Path) -> di
         fix = "Build the model as it was when they were saved."
         raise refusal(f"the weights in {source} do not fit the model", why, fix) from None
     return state
+
+
+def _resize_buffers(model: torch.nn.Module, state: dict[str, Any], resizable: Collection[str]) -> None:
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for prefix, module in model.named_modules():
+        for name, buffer in own_buffers(module).items():
+            key = plain_name(f"{prefix}.{name}".lstrip("."))
+            if not isinstance(saved := state.get(key), torch.Tensor):
+                continue
+            if buffer is None:
+                setattr(module, name, torch.empty_like(saved, device=device))
+            elif buffer.shape != saved.shape and (buffer.numel() == 0 or key in resizable):
+                setattr(module, name, buffer.new_empty(saved.shape))
 
 
 def read_weights(path: Path) -> dict[str, Any]:

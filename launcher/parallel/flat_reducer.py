@@ -79,12 +79,12 @@ class FlatReducer:
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         if loss is not None:
             loss.backward()
-            for index, parameter in enumerate(self._parameters):
-                gradient, parameter.grad = parameter.grad, None
-                if gradient is not None:
-                    gradient = gradient.to_dense() if gradient.is_sparse else gradient
-                    (self._local[index].add_ if self._filled[index] else self._local[index].copy_)(gradient)
-                    self._used[index] = self._filled[index] = True
+        for index, parameter in enumerate(self._parameters):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None:
+                gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                (self._local[index].add_ if self._filled[index] else self._local[index].copy_)(gradient)
+                self._used[index] = self._filled[index] = True
         if self._ordered or last:
             self._sum_over_ranks(last)
 

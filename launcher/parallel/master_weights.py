@@ -33,6 +33,12 @@ class MasterWeights:
             kept, now = kept.to(parameter.device), parameter.detach()
             self.masters[id(parameter)] = torch.where(kept.to(now.dtype) == now, kept, now.float())
 
+    def follow_change(self, parameter: torch.Tensor) -> None:
+        """Adds to the master weight what other code has changed in the rounded parameter."""
+        if (master := self.masters.get(id(parameter))) is not None:
+            now, before = parameter.detach(), master.to(parameter.dtype)
+            master.copy_(torch.where(now == before, master, now + (master - before)))
+
     @contextmanager
     def replaced(self, values: dict[int, torch.Tensor]) -> Iterator[None]:
         """For a while, the model has other values for some parameters, given by their `id`."""

@@ -25,7 +25,10 @@ class GradientReducer(Protocol):
         """Clears the gradients."""
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
-        """Adds a micro-batch's gradient. An idle rank passes None, so that all ranks run the same collectives."""
+        """Adds a micro-batch's gradient. An idle rank passes None, so that all ranks run the same collectives.
+
+        So does a rank that has already run the backward pass itself.
+        """
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
         """The sum, which is valid at least in this rank's shard, and which parameters this rank gave a gradient."""

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
-from launcher.parallel.buffer_sync import BufferSync
 from launcher.parallel.ddp_reducer import DdpReducer
 from launcher.parallel.flat_reducer import FlatReducer
+from launcher.parallel.forward_collectives import ForwardCollectives
+from launcher.parallel.forward_state import ForwardState
 from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces
 from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
@@ -59,11 +60,9 @@ class ReplicatedStrategy:
                 parameter.data = parameter.data.contiguous()
         broadcast_model(model, context)
         self.weights = MasterWeights(model, precision, trained)
-        self.buffers = BufferSync(model, context, settings.ordered)
-        modules = list(model.modules())
-        # True if the forward pass has collectives, so that an idle rank would make the others hang.
-        self.every_rank_must_run = context.size > 1 and any(isinstance(m, torch.nn.SyncBatchNorm) for m in modules)
-        self._has_sparse_gradients = any(getattr(module, "sparse", None) is True for module in modules)
+        self.collectives = ForwardCollectives(model, context)
+        self.state = ForwardState(model, self.weights, self.collectives, context, settings.ordered)
+        self._has_sparse_gradients = any(getattr(module, "sparse", None) is True for module in model.modules())
 
     def distribute(self, optimizer: Optimizer) -> "ParallelOptimizer":
         masters = self.weights.masters

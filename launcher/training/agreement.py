@@ -45,6 +45,7 @@ class Accumulated:
 
     sums: MetricSums
     out_of_memory: bool
+    found_state: bool = False  # see `ForwardState.has_news`
 
 
 @dataclass(slots=True)
@@ -52,6 +53,7 @@ class Agreement:
     """The result of the all-reduce, which is the same on all ranks."""
 
     out_of_memory: bool
+    found_state: bool
     loss: float
     metrics: dict[str, float]
     scaled_norm: float  # of the gradient before it is unscaled; not finite if any rank overflowed
@@ -73,8 +75,8 @@ def agree(
     while True:
         sums = [value for name in metric_names for value in totals.get(name, (0.0, 0))]
         has_new_names = not totals.keys() <= set(metric_names)
-        message = [square, local.out_of_memory, has_new_names, *sums, *used, *flags().to_numbers()]
-        total_square, out_of_memory, any_new_names, *rest = context.sum(message)
+        message = [square, local.out_of_memory, local.found_state, has_new_names, *sums, *used, *flags().to_numbers()]
+        total_square, out_of_memory, found_state, any_new_names, *rest = context.sum(message)
         if out_of_memory or not any_new_names:
             break
         # An idle rank has not seen the metrics, so the ranks exchange the names and then sum again.
@@ -85,6 +87,7 @@ def agree(
     means = {name: total / items for name, total, items in pairs if items}
     return Agreement(
         out_of_memory=out_of_memory > 0,
+        found_state=found_state > 0,
         loss=means.pop("loss", math.nan),
         metrics=means,
         scaled_norm=math.sqrt(total_square),

@@ -1,7 +1,7 @@
 """The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -200,9 +200,12 @@ class Engine:
                 stack.enter_context(phase.optimizer.evaluating())
             stack.enter_context(self.strategy.weights.replaced(self._ema_weights()))
             stack.enter_context(eval_mode(self.model))
-            self.strategy.buffers.begin()
-            stack.callback(self.strategy.buffers.restore)
+            stack.enter_context(self.strategy.state.preserved())
             yield
+
+    def for_validation(self, micro_batches: Iterable[MicroBatch]) -> closing[Generator[MicroBatch, None, None]]:
+        """The micro-batches up to a stop signal. A collective that an idle rank would miss raises an error."""
+        return closing(self.strategy.collectives.for_validation(micro_batches))
 
     @torch.no_grad()
     def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
@@ -225,8 +228,8 @@ class Engine:
         """
         return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {})
 
-    def load_model_state(self, state: dict[str, Any], source: Path) -> None:
-        self.strategy.weights.load(load_into(self.model, state, source))
+    def load_model_state(self, state: dict[str, Any], source: Path, resizable: Collection[str] = ()) -> None:
+        self.strategy.weights.load(load_into(self.model, state, source, resizable))
 
     def check_replicas(self, weights: Tensors, step: int) -> None:
         """Raises on all ranks if their weights differ."""
@@ -242,10 +245,13 @@ class Engine:
         if self.context.rank == 0:
             shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
             nested |= {"learners": shared, "model": others}  # "learners" is the stored name of the phases.
+            nested["forward_state"] = self.strategy.state.state_dict()
         return RankState(weights, nested)
 
     def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
-        self.load_model_state(checkpoint.model, checkpoint.path)
+        if forward_state := checkpoint.ranks[0].get("forward_state"):
+            self.strategy.state.load_state_dict(forward_state)
+        self.load_model_state(checkpoint.model, checkpoint.path, resizable=self.strategy.state.found_keys)
         shared = checkpoint.ranks[0]["learners"]
         try:
             if list(shared) != list(self.phases):

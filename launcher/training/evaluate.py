@@ -27,12 +27,8 @@ def validate(
     context, sums = engine.context, MetricSums()
     predicts = recipe is not None and type(recipe).predict is not Recipe.predict
     predictions: Predictions = []
-    interrupted = False
-    with engine.evaluating(), preserving_state(loader.dataset):
-        for number, micro in enumerate(loader.one_epoch(), 1):
-            if context.heartbeat.stop_signal:
-                interrupted = True
-                break
+    with engine.evaluating(), preserving_state(loader.dataset), engine.for_validation(loader.one_epoch()) as micros:
+        for number, micro in enumerate(micros, 1):
             sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
             if recipe is not None and predicts:
                 predictions.append((micro.offset, _predict(engine, recipe, micro)))
@@ -40,7 +36,7 @@ def validate(
                 sums.fetch()
             context.heartbeat.beat()
         sums.fetch()
-    reports = context.gather(None if interrupted else sums.totals)
+    reports = context.gather(None if context.heartbeat.stop_signal else sums.totals)
     if None in reports:
         return None
     of_all_ranks = MetricSums()

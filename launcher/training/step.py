@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from launcher.data.batches import StepData
+from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import TrainingError
 from launcher.precision.scale import LossScale
@@ -60,7 +60,7 @@ def take_step(
     engine: Engine, phase: TrainingPhase, step: StepData, flags: FlagSource
 ) -> tuple[StepResult, ControlFlags]:
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
-    settings, context, buffers = engine.settings, engine.context, engine.strategy.buffers
+    settings, context, state = engine.settings, engine.context, engine.strategy.state
     optimizer, parallel = phase.optimizer, phase.optimizer.parallel
     count, lr, loss_scale = step.count, optimizer.lr, phase.scale.value
     if count == 0:
@@ -69,13 +69,18 @@ def take_step(
 
     def compute_gradients(flags: FlagSource) -> tuple[Accumulated, Agreement, float]:
         local = phase.accumulate(engine, phase, step, scale)
+        local.found_state = state.has_news()
         gradients, used = parallel.reducer.reduce()
         agreed = agree(context, engine.metric_names, local, parallel.local_norms(gradients), used, flags)
         if agreed.out_of_memory:
-            buffers.restore()
+            state.restore()
             raise OutOfMemory
+        if agreed.found_state and state.share_news():
+            state.restore()
+            return compute_gradients(flags)
         norm = agreed.scaled_norm / scale
         if math.isfinite(norm + agreed.loss):
+            state.merge_weights()
             clip = settings.clip_norm / norm if norm > settings.clip_norm else 1.0
             parallel.set_gradients(clip / scale, agreed.used)  # One multiplication unscales and clips.
         return local, agreed, norm
@@ -83,13 +88,13 @@ def take_step(
     def closure() -> float:
         # An optimizer such as L-BFGS calls this to get the loss and the gradients at its trial weights.
         parallel.copy_masters_to_model()
-        buffers.restore()
+        state.restore(weights=False)
         return compute_gradients(ControlFlags)[1].loss
 
-    buffers.begin()
+    state.begin(phase.name)
     local, agreed, norm = compute_gradients(flags)
     if not math.isfinite(norm + agreed.loss):
-        buffers.restore()
+        state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
         overflow = locate_overflow(context, optimizer, local)
         return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
@@ -98,7 +103,7 @@ def take_step(
         seed_generators(derive_seed(settings.seed, "update", step.number), context.device)
         optimizer.update(closure)
         phase.scale = phase.scale.update(overflowed=False)
-    buffers.commit()
+    state.commit()
     return StepResult(agreed.loss, count, lr, norm, loss_scale, False, agreed.metrics), agreed.flags
 
 
@@ -113,36 +118,43 @@ def accumulation_scale(settings: Settings, step: StepData) -> int:
 
 def accumulate_gradients(engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
     """Runs the forward and backward pass of this rank's micro-batches, each weighted by its share of the items."""
-    reducer, strategy, settings = phase.optimizer.parallel.reducer, engine.strategy, engine.settings
+    reducer, settings = phase.optimizer.parallel.reducer, engine.settings
+    state, collectives = engine.strategy.state, engine.strategy.collectives
     step_count, local = step.count, Accumulated(MetricSums(), out_of_memory=False)
     micro_steps = [
         (micro, step_count if settings.average_aggregated_gradients else batch.count)
         for batch in step.batches
         for micro in batch.micro_batches
     ]
+
+    def weighted_loss(micro: MicroBatch | None, total_count: float) -> torch.Tensor | None:
+        if micro is None or local.out_of_memory:
+            return None
+        loss, metrics = engine.forward(phase.compiled_loss, micro)
+        local.sums.add(loss, metrics, micro.count)
+        weight = scale * micro.count / total_count
+        return _if_differentiable(engine, loss if weight == 1.0 else loss * weight)
+
     reducer.begin()
     for micro_step, (micro, total_count) in enumerate(micro_steps, 1):
         last = micro_step == len(micro_steps)
-        if micro is None and strategy.every_rank_must_run:
-            raise TrainingError(
-                f"Step {step.number} leaves a slot idle, and synchronised BatchNorm needs all slots. Use "
-                "drop_last=true, and a batch size that gives every slot the same number of micro-batches with items."
-            )
         try:
-            weighted = None
-            if micro is not None and not local.out_of_memory:
-                loss, metrics = engine.forward(phase.compiled_loss, micro)
-                local.sums.add(loss, metrics, micro.count)
-                weight = scale * micro.count / total_count
-                weighted = _if_differentiable(engine, loss if weight == 1.0 else loss * weight)
-            reducer.backward(weighted, last)
+            if state.takes_turns:
+                with state.turn():
+                    if (loss := weighted_loss(micro, total_count)) is not None:
+                        loss.backward()
+                loss = None
+            else:
+                with collectives.micro_step(phase.name, step.number, is_idle=micro is None):
+                    loss = weighted_loss(micro, total_count)
+            reducer.backward(loss, last)
         except (RuntimeError, MemoryError) as error:
-            if not (settings.shrink_on_out_of_memory and _is_out_of_memory(error)):
+            if collectives.seen or not (settings.shrink_on_out_of_memory and _is_out_of_memory(error)):
                 raise
             # This rank stays idle for the rest of the step, so that the other ranks do not wait for it.
             local.out_of_memory = True
             reducer.backward(None, last)
-        strategy.buffers.after_micro_step(ran=micro is not None)
+        state.after_micro_step(ran=micro is not None)
         engine.context.heartbeat.beat()
     return local
 

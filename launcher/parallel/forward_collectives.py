@@ -1,0 +1,105 @@
+"""A forward pass that calls collectives itself needs every rank. An idle rank must be an error, and not a hang."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError
+from launcher.torch_private import collectives_so_far, dispatcher_ops, unregister
+
+T = TypeVar("T")
+
+
+class ForwardCollectives:
+    """Notices the collectives in a model's forward pass. `seen` says whether there has been one in training.
+
+    Once there has, an idle rank knows that the others will wait for it. Before that it cannot know. So the ranks tell
+    each other who is idle in the first micro-step, and if any is, a collective raises an error.
+    """
+
+    def __init__(self, model: torch.nn.Module, context: Context) -> None:
+        self._context = context
+        self._syncs_batchnorm = any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
+        self.seen = context.size > 1 and self._syncs_batchnorm
+        self._checked_phases: set[str] = set()
+
+    @contextmanager
+    def micro_step(self, phase: str, step: int, is_idle: bool) -> Iterator[None]:
+        """Goes around the forward pass of a training micro-step, on all ranks."""
+        context = self._context
+        if is_idle and self.seen:
+            raise TrainingError(self._describe_step(step, context.rank))
+        if context.size == 1 or self.seen:
+            yield
+            return
+        idle = []
+        if phase not in self._checked_phases:
+            idle = [rank for rank, flag in enumerate(context.gather(is_idle)) if flag]
+            if len(idle) < context.size:
+                self._checked_phases.add(phase)
+        before = collectives_so_far()
+        with self.forbidden(self._describe_step(step, idle[0])) if idle else nullcontext():
+            yield
+        self.seen = collectives_so_far() != before
+
+    def _describe_step(self, step: int, rank: int) -> str:
+        who = "synchronised BatchNorm" if self._syncs_batchnorm else "the forward pass calls a collective, which"
+        return (
+            f"Step {step} leaves slot {rank} idle, and {who} needs all slots.\n  Use drop_last=true, and a batch size "
+            "that gives every slot the same number of micro-batches with items."
+        )
+
+    def for_validation(self, micro_batches: Iterable[T]) -> Generator[T, None, None]:
+        """Yields this rank's micro-batches until a stop signal. The caller must close the iterator.
+
+        As long as each one has collectives, the ranks tell each other whether they have another.
+        """
+        context, remaining = self._context, iter(micro_batches)
+        while context.size > 1:
+            micro = next(remaining, None)
+            ranks = context.gather((micro is None, context.heartbeat.stop_signal))
+            if micro is None or any(stop_signal for _, stop_signal in ranks):
+                return
+            idle, before = [rank for rank, (is_idle, _) in enumerate(ranks) if is_idle], collectives_so_far()
+            with self.forbidden(_describe_validation(idle[0])) if idle else nullcontext():
+                yield micro
+            if collectives_so_far() == before:
+                break
+        for micro in remaining:
+            if context.heartbeat.stop_signal:
+                return
+            yield micro
+
+    @staticmethod
+    @contextmanager
+    def forbidden(message: str) -> Iterator[None]:
+        """Inside, a collective raises a `TrainingError`. Other ops run exactly as they do outside."""
+
+        def refuse(*_: Any, **__: Any) -> None:
+            raise TrainingError(message)
+
+        library = torch.library.Library("c10d", "IMPL")
+        try:
+            for name in _collective_ops():
+                library.impl(name, refuse, "BackendSelect")
+            yield
+        finally:
+            unregister(library)
+
+
+@cache
+def _collective_ops() -> list[str]:
+    names = [name.removeprefix("c10d::") for name in dispatcher_ops() if name.startswith("c10d::")]
+    return [name for name in names if name != "check_for_nan"]
+
+
+def _describe_validation(rank: int) -> str:
+    return (
+        f"The validation leaves slot {rank} idle, and the forward pass calls a collective, which needs all slots.\n"
+        "  Call it only if model.training. Or use a validation set that gives every slot the same number of "
+        "micro-batches."
+    )
