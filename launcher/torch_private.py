@@ -1,6 +1,8 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
 from collections.abc import Callable
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -97,3 +99,10 @@ def compile_with_torch_random() -> None:
     from torch._inductor import config
 
     config.fallback_random = True
+
+
+def set_rendezvous_clock(seconds: Callable[[], float]) -> None:
+    """Has the c10d rendezvous of this process read the time from `seconds`, and not from the system's clock."""
+    from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
+    vars(dynamic_rendezvous)["datetime"] = SimpleNamespace(now=lambda zone: datetime.fromtimestamp(seconds(), zone))

@@ -16,6 +16,7 @@ class RankStatus(ctypes.Structure):
     long_timeout: int  # above 0 during work that `startup_timeout` limits, and `timeout` does not
     compiling: int
     training: int  # there is trained state that a stop should save
+    stepped: int  # this process has finished a step
     stop_signal: int
 
     _fields_: ClassVar[Any] = [(name, ctypes.c_int64) for name in __annotations__ if name != "_fields_"]

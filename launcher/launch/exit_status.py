@@ -27,6 +27,7 @@ class ExitStatus:
 
     After a failure, `cause` says whether a restart can help. It can after an `error` in a rank, a `hang` or a lost
     `node`. A `fatal` failure would happen again. A `peer` failure only follows from the failure of another rank.
+    A `joiner` failure came before the first step with a node that has just joined, so the others go on without it.
     """
 
     status: str  # completed, stopped, failed or refused
@@ -36,6 +37,7 @@ class ExitStatus:
     error: str = ""
     problems: tuple[Problem, ...] = ()
     time: float = field(default_factory=time.time)
+    others_go_on: bool = False  # only this node has stopped
 
     @classmethod
     def failure(cls, cause: str, error: str) -> "ExitStatus":

@@ -186,7 +186,8 @@ class RunMonitor:
             words = ["python", "-m", "launcher", quote_paths(f"resume={self.folder}")]
             if self.config.nodes != 1:
                 words += [f"nodes={self.config.nodes}", f"rendezvous={self.config.rendezvous}"]
-            line(f"To resume: {shlex.join(words)}")
+            rejoin = "The other nodes go on. To rejoin them, run the same command again."
+            line(rejoin if exit_status.others_go_on else f"To resume: {shlex.join(words)}")
         line(f"Run folder: {self.folder}")
 
 

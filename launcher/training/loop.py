@@ -71,6 +71,7 @@ class Loop:
             for hook in hooks.before_step:
                 hook(engine.model)
             step, results, flags = engine.train_step(step, data.halve_micro_batches, self._local_flags)
+            self._heartbeat.status.stepped = 1
             progress.end_step(step, data.train.position, results, flags)
             last_result = next(reversed(results.values()))
             for hook in hooks.after_step:

@@ -22,6 +22,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
 from launcher.config.schema import Config
+from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WorkersStarting
 from launcher.launch.elastic.nodes import Nodes
@@ -45,6 +46,7 @@ class LauncherConnection:
         self._channel, self._lock = channel, threading.RLock()
         self.signal = 0
         self.has_workers = False
+        self.is_guest = False
         self._answered = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -76,7 +78,7 @@ class LauncherConnection:
                     self._answered.set()
             except (EOFError, OSError):
                 os._exit(1)
-        self.finish(ExitStatus("stopped", signal=self.signal))
+        self.finish(ExitStatus("stopped", signal=self.signal, others_go_on=self.is_guest))
 
 
 def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config, check_only: bool) -> None:
@@ -91,8 +93,9 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
         config = place(plan.config)
         if config.node_range[1] > 1 and not check_only:
             nodes, listener = Nodes(config, listener, launcher.note), None
-            nodes.start_pinging(lambda: launcher.finish(_lost_rendezvous(plan.config)))
-            config = nodes.agree(place(asked), config)
+            nodes.start_pinging(lambda: launcher.finish(_lost_rendezvous(plan.config, nodes)))
+            config, launcher.is_guest = nodes.agree(place(asked), config), not nodes.is_host
+            nodes.watch_for_room(lambda error: launcher.finish(ExitStatus.of(error, "")))
         launcher.send(ConfigDecided(config))
         plan = replace(plan, config=config)
         exit_status = ExitStatus("completed") if config.script else _preflight(requests, plan, fds[1], not check_only)
@@ -102,10 +105,10 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
             gave_up = nodes and nodes.wait_until_ready()
             exit_status = gave_up or Agent(launcher, requests, plan, nodes, listener).run_to_end()
     except RendezvousTimeoutError:
-        error = f"Too few nodes came back to {plan.config.rendezvous} in time, or it had no room for this one."
+        error = f"Too few nodes came back to {plan.config.rendezvous} in time."
         exit_status = ExitStatus.failure("fatal", error)
     except (dist.DistError, RendezvousError) as error:
-        exit_status = _lost_rendezvous(plan.config) if nodes else ExitStatus.of(error, "The agent")
+        exit_status = _lost_rendezvous(plan.config, nodes) if nodes else ExitStatus.of(error, "The agent")
     except Exception as error:
         exit_status = ExitStatus.of(error, "The agent")
     if nodes and nodes.is_host and (folder := FolderToken(Path(str(plan.config.run_dir)), plan.folder_token).find()):
@@ -113,9 +116,20 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
     launcher.finish(exit_status)
 
 
-def _lost_rendezvous(config: Config) -> ExitStatus:
+def _lost_rendezvous(config: Config, nodes: Nodes | None) -> ExitStatus:
     error = f"Lost the connection to the rendezvous at {config.rendezvous}: its node has gone, or the network is down."
+    if nodes and nodes.is_spare:
+        error = (
+            f"The job at {config.rendezvous} has ended, or cannot be reached. It was full, so this node did not train."
+        )
     return ExitStatus.failure("fatal", error)
+
+
+def _turned_away(exit_status: ExitStatus) -> ExitStatus:
+    heading = "This node is turned away, and the others go on."
+    if exit_status.status == "refused":
+        return ExitStatus.of(Refusal(*exit_status.problems, heading), "")
+    return replace(exit_status, error=f"{heading}\n{exit_status.error}")
 
 
 def _preflight(requests: socket.socket, plan: Plan, output: int, prepare: bool) -> ExitStatus:
@@ -152,7 +166,7 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
-        self._rounds, self._script_digest = 0, digest_of(plan.config.script or "")
+        self._script_digest = digest_of(plan.config.script or "")
         spec = WorkerSpec(
             "default",
             int(plan.config.slots or 1),
@@ -180,7 +194,6 @@ class Agent(SimpleElasticAgent):
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         token = self._renew_folder_token(group.store)
-        self._rounds += 1
         if (digest := digest_of(self._config.script or "")) != self._script_digest:
             self._launcher.note(f"{self._config.script} has changed. The workers restart with the new version.")
             self._script_digest = digest
@@ -233,22 +246,32 @@ class Agent(SimpleElasticAgent):
             exit_status = replace(
                 exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{supervisor.stack}"
             )
-        regroups = (
-            supervisor.is_regrouping if exit_status.status == "stopped" else exit_status.cause == "node" and can_shrink
-        )
-        restarts = exit_status.cause in ("error", "hang", "node") and self._remaining_restarts > 0
+        if exit_status.cause == "joiner" and self._handler.is_joiner:
+            return self._end(_turned_away(exit_status), group)
+        if exit_status.status == "stopped":
+            regroups = supervisor.is_regrouping
+            exit_status = replace(exit_status, others_go_on=regroups and not self._is_host)
+        else:
+            regroups = exit_status.cause == "joiner" or (exit_status.cause == "node" and can_shrink)
+        restarts = exit_status.cause in ("error", "hang", "node") and self._handler.restarts < config.max_restarts
         # A worker that fails while the job is being stopped must not start it again.
         if (regroups or restarts) and not (self._launcher.signal or self._handler.count("stop")):
             reason = exit_status.headline or "A node is joining or leaving."
+            if exit_status.cause == "joiner":
+                cause = " ".join(exit_status.error.split()) if exit_status.problems else reason
+                reason = f"The joining node {', '.join(self._handler.joiners)} is turned away. {cause}"
             self._handler.restarts += not regroups
             self._launcher.send(Restarting(reason, self._handler.restarts, is_counted=not regroups))
             if self._is_host:
                 add_event(self._token.locate(), "restart", reason=reason)
             self._handler.wants_new_round = regroups
             return RunResult(WorkerState.HEALTHY if regroups else WorkerState.FAILED)
-        if exit_status.status == "refused" and self._rounds > 1:
+        if exit_status.status == "refused" and self._handler.rounds > 1:
             # A refusal would remove the new run folder, with what the earlier rounds have trained.
             exit_status = ExitStatus.failure("fatal", f"The workers cannot restart.\n{exit_status.error}")
+        return self._end(exit_status, group)
+
+    def _end(self, exit_status: ExitStatus, group: WorkerGroup) -> RunResult:
         self._exit_status, self._remaining_restarts = exit_status, 0
         if exit_status.status != "completed":
             return RunResult(WorkerState.FAILED)

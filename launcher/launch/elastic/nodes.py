@@ -57,6 +57,19 @@ class Nodes:
         self.join_timeout = max(config.timeout, 30.0)
         self._last_answer = time.monotonic()
         self.store = serve_store(listener, self.join_timeout) if listener else self._wait_for_host()
+        self.is_spare = False  # The job was full when this node came, and still is.
+        self._clock_offset = 0.0
+        self._sync_clock(self.store)
+
+    def clock(self) -> float:
+        """The host's monotonic clock, to within a ping."""
+        return time.monotonic() + self._clock_offset
+
+    def _sync_clock(self, store: dist.Store) -> None:
+        if self.is_host:
+            store.set("clock", str(time.monotonic()))
+        else:
+            self._clock_offset = float(store.get("clock")) - time.monotonic()
 
     def _connect(self) -> dist.TCPStore:
         return dist.TCPStore(self._ip, self._port, timeout=timedelta(seconds=self.join_timeout))
@@ -82,6 +95,7 @@ class Nodes:
                 store = self._connect()
                 while True:
                     store.add(f"alive/{self.name}", 1)
+                    self._sync_clock(store)
                     self._last_answer = time.monotonic()
                     time.sleep(_PING_SECONDS)
 
@@ -119,6 +133,31 @@ class Nodes:
             raise
         self.store.set("host_address", self._ip)
         return replace(theirs, rendezvous=config.rendezvous)
+
+    def announce_members(self, names: list[str]) -> None:
+        if self.is_host:
+            self.store.set("members", json.dumps(names))
+
+    def watch_for_room(self, refuse: Callable[[Refusal], None]) -> None:
+        """If the job is full, this node waits as a spare. It calls `refuse` if no place can ever become free."""
+        config, (minimum, maximum) = self._config, self._config.node_range
+        full = f"The job at {config.rendezvous} is full: it has its {maximum} nodes."
+
+        def watch() -> None:
+            with suppress(dist.DistError):
+                store, names = self._connect(), list[str]()
+                while self.name not in names:
+                    if len(names) == maximum and not self.is_spare and not self.silent(names):
+                        if minimum == maximum and not config.max_restarts:
+                            fix = f"To let more nodes join, start the job with nodes={minimum}..{maximum + 1}."
+                            refuse(refusal(f"nodes={config.nodes}", full, fix))
+                        self._note(f"{full} This node waits, and joins if one of them leaves.")
+                        self.is_spare = True
+                    time.sleep(_PING_SECONDS)
+                    names = json.loads(store.get("members")) if store.check(["members"]) else []
+                self.is_spare = False
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def give_up(self, exit_status: ExitStatus) -> None:
         """Tells the nodes that are still waiting that the job cannot start, and why."""

@@ -46,6 +46,8 @@ class Supervisor:
         """The round's exit status, the same on all nodes, or None while it goes on."""
         workers, rendezvous = self._workers, self._rendezvous
         workers.listen(_LISTEN_SECONDS)
+        if workers.has_stepped:
+            rendezvous.joiners.clear()
         # A node that has reported a fault then waits for the next round, like a newcomer. So read reports second.
         newcomers = rendezvous.newcomers()
         if reported := rendezvous.reported():
@@ -130,10 +132,9 @@ class Supervisor:
             error = f"No progress for {limit}, with every rank waiting for another. The network may be at fault."
         # Report first: reading the stack kills the other workers, and other nodes would report that as the cause.
         exit_status = ExitStatus.failure("hang", error)
-        if (reported := self._rendezvous.report(exit_status)) != exit_status:
-            return reported
-        self.stack = workers.stack(behind[0] if behind else min(workers.children))
-        return exit_status
+        if (reported := self._rendezvous.report(exit_status)).time == exit_status.time:
+            self.stack = workers.stack(behind[0] if behind else min(workers.children))
+        return reported
 
     def _find_cause(self) -> ExitStatus | None:
         """The cause of errors that only follow from another: a worker's error, a node's report, or a lost node."""

@@ -92,6 +92,11 @@ class NodeWorkers:
         return self._is_script or any(status.training for status in self._status.values())
 
     @property
+    def has_stepped(self) -> bool:
+        """Whether the ranks of all nodes have finished a step together. A script's steps cannot be seen."""
+        return self._is_script or any(status.stepped for status in self._status.values())
+
+    @property
     def stop_signal(self) -> int:
         return max(status.stop_signal for status in self._status.values())
 
