@@ -29,22 +29,23 @@ spec:
       containers:
         - name: train
           image: your-image
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Without this, torchrun publishes the workers' address only once, and a new pod never learns it.
+            - {name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE, value: "1"}
           command:
-            - torchrun
-            - --nnodes=2
-            - --nproc-per-node=4
-            - --max-restarts=3
-            - --rdzv-backend=c10d
-            - --rdzv-endpoint=train-0.train:29400
-            - --rdzv-id=train
-            - -m
-            - launcher
-            - recipe=gpt
-            - amp=bf16
-            - run_dir=/runs/gpt
-            - resume=auto
-            # torchrun kills its workers 30 seconds after a SIGTERM, so the save must end before that.
-            - grace_seconds=25
+            - sh
+            - -c
+            - |
+              # Pod 0 hosts the rendezvous. It uses its address, because its DNS name may not exist yet.
+              if [ "$JOB_COMPLETION_INDEX" = 0 ]; then host=$POD_IP is_host=1; else host=train-0.train is_host=0; fi
+              # torchrun kills its workers 30 seconds after a SIGTERM, so the save must end before that.
+              exec torchrun --nnodes=2 --nproc-per-node=4 --max-restarts=3 --local-addr="$POD_IP" \
+                --rdzv-backend=c10d --rdzv-id=train --rdzv-endpoint="$host:29400" --rdzv-conf="is_host=$is_host" \
+                -m launcher resume=auto grace_seconds=25 "$@"
+            - train  # sh takes this word as $0, and `args` as "$@".
+          args: [recipe=gpt, amp=bf16, run_dir=/runs/gpt]
           resources:
             limits:
               nvidia.com/gpu: 4

@@ -1,11 +1,16 @@
 """What torchrun or SLURM has decided about this process, read from the environment."""
 
+import os
 import re
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from launcher.config.schema import Config
 from launcher.errors import Problem
+
+_PTY_NOTE = "This is a shell from `srun --pty`, so the job runs on this node only, and not as one of srun's tasks."
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Cluster:
     node_rank: int | None = None
     job_id: str | None = None
     requeued: bool = False
+    note: str = ""  # for the user, if this layout is a guess
 
 
 def read_cluster(env: Mapping[str, str]) -> Cluster:
@@ -46,9 +52,11 @@ def _read_slurm(env: Mapping[str, str], job_id: str) -> Cluster:
         return next((int(match[0]) for match in found if match), 1)
 
     # A batch script or an interactive shell has the job's variables too, but is one process on one node.
-    if not 0 <= int(env.get("SLURM_STEP_ID", -1)) < 2**32 - 16:
+    is_step = 0 <= int(env.get("SLURM_STEP_ID", -1)) < 2**32 - 16
+    if not is_step or _is_in_pty_shell(env):
         asked = number("SLURM_NTASKS_PER_NODE")
-        return Cluster("SLURM", asked if asked > 1 else None, job_id=job_id)
+        note = _PTY_NOTE if is_step and number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") > 1 else ""
+        return Cluster("SLURM", asked if asked > 1 else None, job_id=job_id, note=note)
     nodes = number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
     tasks = number("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
     hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
@@ -60,6 +68,20 @@ def _read_slurm(env: Mapping[str, str], job_id: str) -> Cluster:
     world_size = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or tasks * nodes)
     rank, local_rank = int(env.get("SLURM_PROCID", 0)), int(env.get("SLURM_LOCALID", 0))
     return Cluster("SLURM", tasks, nodes, address, rank, local_rank, world_size, None, job_id)
+
+
+def _is_in_pty_shell(env: Mapping[str, str]) -> bool:
+    """Whether the shell of `srun --pty bash` has started this process, and srun itself has not."""
+    is_task = env.get("SLURM_TASK_PID") == str(os.getpid()) or env.get("SLURM_PROCID", "0") != "0"
+    if is_task or not env.get("SLURM_PTY_PORT"):
+        return False
+    # An srun in that shell passes the variable on. But its tasks have no terminal, and read their input from a pipe.
+    with suppress(OSError):
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+        return True
+    with suppress(OSError):
+        return stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK)
+    return True
 
 
 def first_host(hosts: str) -> str:

@@ -108,9 +108,9 @@ class Context:
             self.shared_memory = None
 
 
-def connect_store(timeout: float = 3600.0) -> dist.Store | None:
-    """The store of the ranks that the environment describes, as torchrun sets it. None if this process is alone."""
-    if dist.is_initialized() or "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
+def connect_store(timeout: float) -> dist.Store | None:
+    """The store that the launcher's own agent has made for this round. None if the user has started a process group."""
+    if dist.is_initialized():
         return None
     return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
 
@@ -118,12 +118,10 @@ def connect_store(timeout: float = 3600.0) -> dist.Store | None:
 def open_context(
     kind: str, store: dist.Store | None, heartbeat: Heartbeat | None = None, timeout: float = 3600.0
 ) -> Context:
-    """Takes this rank's device and, given a store, starts the process group."""
+    """Takes this rank's device and, given an empty store, starts the process group."""
     device = accelerator.take_device(kind)
     heartbeat = heartbeat or Heartbeat()
     if store is not None:
-        # torchrun keeps one store across restarts, with the addresses of the dead workers in it.
-        store = dist.PrefixStore(f"launcher/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         uses_nccl = accelerator.is_gpu(device) and size > 1
         with heartbeat.waiting:

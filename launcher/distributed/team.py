@@ -7,7 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from launcher.distributed.accelerator import choose_device
-from launcher.distributed.context import Context, connect_store, open_context
+from launcher.distributed.context import Context, open_context
+from launcher.distributed.store import StoreConnection
 
 
 class Team:
@@ -38,7 +39,7 @@ def join(device: str = "auto") -> Iterator[Team]:
     It starts the process group unless there is one already, and ends only one that it started.
     """
     borrowed = dist.is_initialized()
-    context = open_context(choose_device(device, 1)[0], connect_store())
+    context = open_context(choose_device(device, 1)[0], StoreConnection().connect())
     # After an error the connections stay open: closing them would raise errors on the other ranks that hide it.
     yield Team(context)
     context.sum([0.0])

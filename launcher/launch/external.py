@@ -1,5 +1,6 @@
 """Running as a worker that torchrun started, or srun with one task per slot. There is no agent then."""
 
+import itertools
 import os
 import sys
 import time
@@ -14,8 +15,10 @@ import torch.distributed as dist
 
 from launcher.config.cluster import Cluster
 from launcher.config.schema import Config
-from launcher.distributed.context import Context, connect_store, open_context
+from launcher.distributed import accelerator
+from launcher.distributed.context import Context, open_context
 from launcher.distributed.heartbeat import Heartbeat
+from launcher.distributed.store import StoreConnection
 from launcher.errors import Problem, Refusal, refusal
 from launcher.launch import network
 from launcher.launch.cores import threads_per_slot
@@ -25,18 +28,23 @@ from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import check_marker, remove_marker, write_marker
-from launcher.launch.watchdog import announce_end, watching
+from launcher.launch.watchdog import announce_end, stopping_in_time, watching
 from launcher.launch.worker import check_recipe, exit_status_of, log_failure, watch_compiler
-from launcher.lifetime import catching_stops
-from launcher.runs.folder import log_path
+from launcher.runs.folder import SUMMARY, holds_run, log_path, read_json
 from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import LockedFolder, take_folder
 from launcher.training.build import build_recipe
+from launcher.training.consistency.code import RESTARTED_VARIABLE
 from launcher.training.run import run_recipe
 
-_FOLDER_KEY = "launcher/run_dir"
+# A script may call `launcher.train` several times. After a restart, each call resumes the run that it made before.
+_CALL_NUMBERS = itertools.count()
+_UNKNOWN_FOLDER = (
+    "torchrun has restarted the workers, but has kept no record of their run folder, so they start a new run. "
+    "Give a run_dir to resume after a restart."
+)
 
 
 def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
@@ -49,15 +57,21 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
     started, heartbeat = time.monotonic(), Heartbeat()
     config = place(plan.config, is_one_of_the_workers=True)
     with ExitStack() as stack:
-        stack.enter_context(catching_stops(heartbeat.status.request_stop))
-        store = _connect(config, cluster, stack)
+        stack.enter_context(stopping_in_time(heartbeat.status, config.grace_seconds))
+        _set_up_ranks(config, cluster, stack)
+        # If the GPU cannot be used, the other ranks have not counted on this one yet, and say that it is missing.
+        accelerator.take_device(config.device)
+        connection = StoreConnection(config.startup_timeout, heartbeat.status)
+        store = connection.connect()
         context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
-        config, locked = _share_folder(config, context, cluster, store)
+        # Each node's torchrun counts only the failures that it has seen itself.
+        restarts = max(context.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+        config, locked = _share_folder(config, context, connection.job_store, restarts)
         out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
         display = Display(out, err) if context.rank == 0 else Silent()
         token = FolderToken.of_worker(Path(str(config.run_dir)))
         monitor = RunMonitor(config, display, context.rank == 0, started, token)
-        monitor.restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        monitor.restarts = restarts
         monitor.announce(config)
         monitor.watch([context.rank], context.size)
         watch_compiler(heartbeat)
@@ -70,7 +84,7 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         if exit_status.status in ("failed", "refused"):
             exit_status = _first_fault(exit_status, store, monitor)
             if monitor.is_owner:
-                stack.callback(announce_end, store, monitor.restarts, exit_status)
+                stack.callback(announce_end, store, exit_status)
         if locked and exit_status.status == "refused":
             locked.abandon()
         elif locked:
@@ -88,7 +102,8 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         return result
 
 
-def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store | None:
+def _set_up_ranks(config: Config, cluster: Cluster, stack: ExitStack) -> None:
+    """Sets the variables that torchrun would set. Under SLURM, rank 0 also starts the store."""
     host, port = network.split_address(str(cluster.address))
     if cluster.name == "SLURM":
         variables = {"RANK": cluster.rank, "LOCAL_RANK": cluster.local_rank, "WORLD_SIZE": cluster.world_size}
@@ -105,23 +120,16 @@ def _connect(config: Config, cluster: Cluster, stack: ExitStack) -> dist.Store |
         stack.callback(claim.close)
         # Keep this store alive. torch's own store for the port then shares its server, and so its listening address.
         stack.callback(id, serve_store(claim.listener, config.startup_timeout))
-    return connect_store(config.startup_timeout)
 
 
 def _share_folder(
-    config: Config, context: Context, cluster: Cluster, store: dist.Store | None
+    config: Config, context: Context, job_store: dist.Store | None, restarts: int
 ) -> tuple[Config, LockedFolder | None]:
-    locked = None
+    locked, key = None, f"launcher/run_dir/{next(_CALL_NUMBERS)}"
 
     def take() -> tuple[Config, str, str]:
-        nonlocal locked, config
-        # torchrun's store outlives a restart, and tells the new workers where the old ones were.
-        if store and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-            known = store.get(_FOLDER_KEY).decode() if store.check([_FOLDER_KEY]) else config.run_dir
-            config = replace(config, run_dir=known, resume="auto") if known else config
-        locked = take_folder(config, lambda text: print(text, file=sys.stderr))
-        if store:
-            store.set(_FOLDER_KEY, str(locked.path))
+        nonlocal locked
+        locked = _take_folder(config, job_store, key, restarts)
         return locked.config, write_marker(locked.path), locked.token.value
 
     config, marker, os.environ[TOKEN_VARIABLE] = context.run_on_rank_0(take)
@@ -140,6 +148,31 @@ def _share_folder(
     return config, locked
 
 
+def _take_folder(config: Config, job_store: dist.Store | None, key: str, restarts: int) -> LockedFolder:
+    """After a restart, takes the earlier workers' folder. If torchrun has kept its store, `key` names that folder."""
+    earlier = job_store.get(key).decode() if job_store and job_store.check([key]) else None
+    if earlier is None and restarts:
+        earlier = config.run_dir
+    # A restart for a change of nodes is not counted. But a run that has ended may be that of an earlier command.
+    if earlier and not restarts and read_json(Path(earlier, SUMMARY)).get("status", "stopped") != "stopped":
+        earlier = None
+    is_restart = bool(earlier) and holds_run(Path(str(earlier)))
+    os.environ[RESTARTED_VARIABLE] = str(int(is_restart))
+    try:
+        config = replace(config, run_dir=earlier, resume="auto") if is_restart else config
+        locked = take_folder(config, lambda text: print(text, file=sys.stderr))
+    except Refusal:
+        # A restart must be refused too, and not resume a run that someone else has made in that folder.
+        if job_store and not is_restart:
+            job_store.set(key, "")
+        raise
+    if job_store:
+        job_store.set(key, str(locked.path))
+    if restarts and earlier is None and locked.is_new:
+        print(_UNKNOWN_FOLDER, file=sys.stderr)
+    return locked
+
+
 def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
     with context.heartbeat.long_timeout():
         if cluster.local_rank == 0:
@@ -154,10 +187,9 @@ def _first_fault(exit_status: ExitStatus, store: dist.Store | None, monitor: Run
     first = exit_status
     with suppress(dist.DistError):
         if store is not None:
-            key = f"launcher/{monitor.restarts}/fault"
             if exit_status.cause == "peer":
                 time.sleep(1)
-            first = ExitStatus.from_json(store.compare_set(key, "", exit_status.to_json()))
+            first = ExitStatus.from_json(store.compare_set("fault", "", exit_status.to_json()))
     monitor.is_owner = first == exit_status
     if first == exit_status:
         return exit_status

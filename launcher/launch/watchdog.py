@@ -2,6 +2,8 @@
 
 import faulthandler
 import os
+import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from launcher.distributed.heartbeat import RankStatus
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import RunMonitor
+from launcher.lifetime import STOP_SIGNALS, catching_stops
 
 _POLL_SECONDS = 0.25
 # A rank asks the store whether the job has ended only once it has made no progress for this long.
@@ -21,24 +24,55 @@ _STALLED_SECONDS = 1.0
 _PRINT_SECONDS = 3.0
 # A waiting rank outlasts the rank that it waits for by this much, so that the one at fault is named first.
 _WAITING_SECONDS = 5.0
+_END_KEY = "ended"
+
+# A forked process, such as one of a `multiprocessing.Pool`, must not report its own signals as this rank's.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
-def _end_key(restarts: int) -> str:
-    return f"launcher/{restarts}/ended"
+@contextmanager
+def stopping_in_time(status: RankStatus, grace_seconds: float) -> Iterator[None]:
+    """Passes stop signals to `status`, and ends this process if it still runs `grace_seconds` after one.
+
+    Python calls no signal handler while the main thread waits in a collective. So a thread reads the wakeup fd.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    done, (reader, writer) = threading.Event(), socket.socketpair()
+
+    def watch(handlers: dict[int, object]) -> None:
+        with reader:
+            while received := reader.recv(1):
+                # The user's code may have taken a signal for its own use.
+                if received[0] in handlers and signal.getsignal(received[0]) is handlers[received[0]]:
+                    status.request_stop(received[0])
+                    if not done.wait(grace_seconds):
+                        os._exit(128 + status.stop_signal)
+
+    with writer, catching_stops(status.request_stop):
+        writer.setblocking(False)
+        earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        threading.Thread(target=watch, args=[{n: signal.getsignal(n) for n in STOP_SIGNALS}], daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            signal.set_wakeup_fd(earlier)
 
 
-def announce_end(store: dist.Store | None, restarts: int, status: ExitStatus) -> None:
+def announce_end(store: dist.Store | None, status: ExitStatus) -> None:
     """Tells the other ranks' watchdogs that this rank has failed and has written the summary."""
     if store is not None:
         with suppress(dist.DistError):
-            store.set(_end_key(restarts), "2" if status.status == "refused" else "1")
+            store.set(_END_KEY, "2" if status.status == "refused" else "1")
 
 
 @contextmanager
 def watching(
     monitor: RunMonitor, status: RankStatus, rank: int, store: dist.Store | None, errors: TextIO
 ) -> Iterator[None]:
-    """Shows progress on rank 0. Ends this process if it hangs, does not stop in time, or waits for a failed rank."""
+    """Shows progress on rank 0. Ends this process if it hangs, or waits for a failed rank."""
     done, config = threading.Event(), monitor.config
     # The main thread may block in a call to the store, so this thread has a connection of its own.
     own_store = store and store.clone()  # type: ignore[attr-defined]
@@ -47,9 +81,9 @@ def watching(
         """NCCL does not notice that another rank has left, and srun does not end the other tasks."""
         assert own_store is not None
         try:
-            if not own_store.check([_end_key(monitor.restarts)]):
+            if not own_store.check([_END_KEY]):
                 return
-            code, message = int(own_store.get(_end_key(monitor.restarts))), "another rank has failed"
+            code, message = int(own_store.get(_END_KEY)), "another rank has failed"
         except dist.DistError:
             code, message = 1, "the process that held the job's store is gone"
         if not done.wait(_PRINT_SECONDS):
@@ -67,15 +101,12 @@ def watching(
 
     def watch() -> None:
         # Count the polls instead of reading the clock, so that a suspended job does not look hung.
-        beats, quiet, stopping = 0, 0.0, 0.0
+        beats, quiet = 0, 0.0
         while not done.wait(_POLL_SECONDS):
             if rank == 0:
                 sys.stdout.flush()
                 monitor.update()
             beats, quiet = status.beats, quiet + _POLL_SECONDS if beats == status.beats else 0.0
-            stopping += _POLL_SECONDS if status.stop_signal else 0.0
-            if stopping > config.grace_seconds:
-                os._exit(128 + status.stop_signal)
             if own_store is not None and quiet >= _STALLED_SECONDS:
                 exit_if_job_has_ended()
             exit_if_hung(quiet)

@@ -83,6 +83,7 @@ def compose(request: Request, check: bool = True) -> Composed:
     problems += conflicts + check_rules(config) + check_arguments(config) if check else []
     if problems:
         raise Refusal(*problems)
+    notes += [request.cluster.note] if request.cluster.note else []
     return Composed(config, notes + _ignored_keys(config), multirun)
 
 
