@@ -16,6 +16,7 @@ def main(arguments: list[str]) -> int:
         from launcher.sweep.sweep import run_sweep
 
         return run_sweep(request, check_only=True)
+    composed.callbacks()
     config = check_folder(composed.config, print)
     with shared_servers() as servers:
         config = check_on_machine(Plan(config), servers).config

@@ -68,7 +68,7 @@ def main(arguments: list[str]) -> int:
             from launcher.launch.plan import Plan
             from launcher.launch.start import run_once
 
-            result = run_once(Plan(composed.config), request.cluster)
+            result = run_once(Plan(composed.config), request.cluster, composed.callbacks())
             if result.error:
                 print(f"\n{result.error}", file=sys.stderr)
             return result.exit_code

@@ -126,6 +126,8 @@ class Config:
     recipe: dict[str, Any] = field(default_factory=dict)
     script: str | None = setting(None, on_resume="reported")
     script_args: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    env_set: dict[str, str] = field(default_factory=dict, metadata={"on_resume": "reported"})
+    chdir: bool = setting(False, on_resume="reported")
 
     global_batch_size: int = setting(64, whole_number(1, 2**26))
     aggregation_frequency: int = setting(1, whole_number(1, 2**16))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.config.cluster import Cluster
+from launcher.config.compose.hydra_job import JobCallbacks
 from launcher.config.schema import Config
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, open_context
@@ -47,7 +48,7 @@ _UNKNOWN_FOLDER = (
 )
 
 
-def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
+def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None = None) -> Result:
     """Trains with the other ranks, on rank 0's config. Of the ranks that fail, only one keeps its error."""
     if plan.config.script:
         why = f"{cluster.name} has started the workers already."
@@ -67,6 +68,9 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         # Each node's torchrun counts only the failures that it has seen itself.
         restarts = max(context.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
         config, locked = _share_folder(config, context, connection.job_store, restarts)
+        if callbacks and locked:
+            callbacks.start(config)
+            stack.callback(callbacks.end)
         out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
         display = Display(out, err) if context.rank == 0 else Silent()
         token = FolderToken.of_worker(Path(str(config.run_dir)))
@@ -92,6 +96,8 @@ def run_as_worker(plan: Plan, cluster: Cluster) -> Result:
         if exit_status.status == "refused":
             raise Refusal(*exit_status.problems)
         result = monitor.finish(exit_status)
+        if callbacks:
+            callbacks.end(result.summary)
         if exit_status.status == "failed":
             return result
         # A barrier: torchrun kills all ranks as soon as one exits with a status other than 0, as a stopped rank does.
@@ -174,6 +180,7 @@ def _take_folder(config: Config, job_store: dist.Store | None, key: str, restart
 
 
 def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
+    plan.enter_working_folder()
     with context.heartbeat.long_timeout():
         if cluster.local_rank == 0:
             check_recipe(plan).prepare()

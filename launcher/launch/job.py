@@ -10,6 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
+from launcher.config.compose.hydra_job import JobCallbacks
 from launcher.errors import Refusal, TrainingError
 from launcher.launch import network
 from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WatchingLogs, WorkersStarting
@@ -36,7 +37,8 @@ class Job:
     The constructor binds the rendezvous port and locks the run folder, or raises `Refusal`.
     """
 
-    def __init__(self, plan: Plan, display: Silent) -> None:
+    def __init__(self, plan: Plan, display: Silent, callbacks: JobCallbacks | None = None) -> None:
+        self._callbacks = callbacks
         self._plan, self._requested_config, self._display = plan, plan.config, display
         self._started = time.monotonic()
         self.caught_signals: list[int] = []  # the stop signals that this process got during `run`
@@ -58,7 +60,10 @@ class Job:
             self._resources = stack.pop_all()
 
     def start(self, servers: ForkServers, environment: Mapping[str, str] | None = None) -> None:
-        server = servers.for_device(self._plan.config.device)
+        if self._callbacks and self._folder:
+            self._callbacks.start(self._plan.config)
+        server = servers.for_device(self._plan.config.device, self._plan.config.env_set)
+        environment = {**self._plan.config.env_set, **(environment or {})}
         fds = [server.requests.fileno(), self._prepare_output.fileno()]
         fds += [self._claim.listener.fileno()] if self._claim else []
         arguments = self._plan, self._requested_config, False
@@ -99,7 +104,10 @@ class Job:
             raise TrainingError(exit_status.error.removeprefix("Training failed: "))
         if self._monitor is None:
             raise SystemExit(128 + exit_status.signal)
-        return self._monitor.finish(exit_status)
+        result = self._monitor.finish(exit_status)
+        if self._callbacks:
+            self._callbacks.end(result.summary)
+        return result
 
     def _read_agent_messages(self) -> ExitStatus | None:
         """Handles what the agent has sent. Returns the exit status once the job has ended."""
@@ -154,11 +162,14 @@ class Job:
             self._folder.release()
         self._agent = self._folder = None
         self._resources.close()
+        if self._callbacks:
+            self._callbacks.end()
 
 
 def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str, str] | None = None) -> Plan:
     """Runs only the checks that need the recipe's class or the devices. Returns the plan with its device chosen."""
-    server = servers.for_device(plan.config.device)
+    server = servers.for_device(plan.config.device, plan.config.env_set)
+    environment = {**plan.config.env_set, **(environment or {})}
     with tempfile.TemporaryFile() as output:
         fds = [server.requests.fileno(), output.fileno()]
         agent = Child(server.requests, _AGENT, (plan, plan.config, True), 2, fds, environment)

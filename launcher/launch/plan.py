@@ -1,5 +1,6 @@
 """What a launcher passes to its agent and workers."""
 
+import os
 import pickle
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,14 @@ class Plan:
     # A recipe or its class from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
+
+    def enter_working_folder(self) -> None:
+        """With `chdir=true`, moves this process into the run folder. A job that is only checked has none."""
+        if self.config.chdir and os.path.isdir(self.config.run_dir or ""):
+            # Imported here, so that other jobs' workers do not wait for Hydra.
+            from launcher.config.compose.hydra_job import enter_run_folder
+
+            enter_run_folder(str(self.config.run_dir))
 
     def given_recipe(self) -> Any:
         return None if self.packed_recipe is None else pickle.loads(self.packed_recipe)

@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.config.cluster import Cluster, read_cluster
 from launcher.config.compose.composer import Request, compose
+from launcher.config.compose.hydra_job import JobCallbacks, job_environment
 from launcher.config.compose.layers import Tree
 from launcher.errors import TrainingError, refusal
 from launcher.launch.cores import threads_per_slot
@@ -22,24 +23,27 @@ from launcher.launch.simulation import install_simulator
 from launcher.runs.progress import Display, Silent
 
 
-def run_once(plan: Plan, cluster: Cluster) -> Result:
+def run_once(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None = None) -> Result:
     """Runs the job on a new fork server. If torchrun or srun started this process, it runs as one worker instead."""
     if cluster.rank is not None:
-        install_simulator(plan.config.device)
-        from launcher.launch.external import run_as_worker
+        with job_environment(plan.config):
+            install_simulator(plan.config.device)
+            from launcher.launch.external import run_as_worker
 
-        return run_as_worker(plan, cluster)
+            return run_as_worker(plan, cluster, callbacks)
     slots = plan.config.slots
     threads = {"OMP_NUM_THREADS": str(threads_per_slot(slots) if isinstance(slots, int) else 1)}
-    with closing(Job(plan, Display())) as job, ForkServers(threads) as servers:
+    with job_environment(plan.config), closing(Job(plan, Display(), callbacks)) as job, ForkServers(threads) as servers:
         return job.run(servers)
 
 
-def run_warm(plan: Plan, display: Silent, cluster: Cluster | None = None) -> Result:
+def run_warm(
+    plan: Plan, display: Silent, cluster: Cluster | None = None, callbacks: JobCallbacks | None = None
+) -> Result:
     """Runs the job on this process's shared fork server. A stop signal is raised again after the run has saved."""
     if cluster and cluster.rank is not None:
-        return run_once(plan, cluster)
-    with closing(Job(plan, display)) as job:
+        return run_once(plan, cluster, callbacks)
+    with job_environment(plan.config), closing(Job(plan, display, callbacks)) as job:
         result = job.run(warm_servers())
     if job.caught_signals:
         signal.raise_signal(job.caught_signals[0])
@@ -59,7 +63,7 @@ def train(recipe: Any = None, /, *overrides: str, **settings: Any) -> Result:
     composed = compose(request)
     for note in composed.notes:
         display.warn(note)
-    result = run_warm(Plan(composed.config, packed_recipe=packed), display, cluster)
+    result = run_warm(Plan(composed.config, packed_recipe=packed), display, cluster, composed.callbacks())
     if result.status == "failed":
         raise TrainingError(result.error or "Another rank failed.")
     return result

@@ -55,6 +55,7 @@ def check_recipe(plan: Plan) -> Recipe:
 
 def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    plan.enter_working_folder()
     try:
         recipe = check_recipe(plan)
         if prepare:
@@ -81,6 +82,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
     for number in STOP_SIGNALS:
         signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
     _set_up_process(rank, threads)
+    plan.enter_working_folder()
     watch_compiler(heartbeat)
     try:
         # The agent detects hangs, so the process group's own timeout must be longer.
@@ -109,6 +111,7 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)
+    plan.enter_working_folder()
     # Every child has the server's random state, where a new interpreter would have its own.
     torch.default_generator.seed()
     np.random.seed()

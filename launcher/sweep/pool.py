@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
-from launcher.errors import Refusal, TrainingError
+from launcher.config.compose.hydra_job import JobCallbacks
+from launcher.errors import Refusal, TrainingError, refusal
 from launcher.launch.cores import own_threads, threads_per_slot, usable_cores
 from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
@@ -26,6 +27,8 @@ class RunnableJob:
 
     record: JobRecord
     plan: Plan
+    callbacks: JobCallbacks | None = None
+    number: int = 0  # its `hydra.job.num`
     gpus: list[str] = field(default_factory=list)
     display: Silent = field(default_factory=Silent)
 
@@ -39,6 +42,18 @@ class RunnableJob:
             return 0
         threads = self.slots * (1 if self.plan.config.reproducible else threads_per_slot(self.slots))
         return threads if own_threads() else max(self.slots, math.ceil(threads / _THREADS_PER_CORE))
+
+
+def shared_variables(runnables: list[RunnableJob]) -> dict[str, str]:
+    """The part of `env_set` that all jobs have. The sweep's own process gets it too, for the pool and the loggers."""
+    sets = [runnable.plan.config.env_set for runnable in runnables]
+    on_gpus = any(runnable.plan.config.device == "cuda" for runnable in runnables)
+    if on_gpus and len({each.get("CUDA_VISIBLE_DEVICES") for each in sets}) > 1:
+        why = "It differs between the jobs, but the slot pool chooses each job's GPUs."
+        raise refusal(
+            "env_set.CUDA_VISIBLE_DEVICES", why, "Give all jobs one value, with the GPUs that the pool may use."
+        )
+    return {name: value for name, value in sets[0].items() if all(each.get(name) == value for each in sets)}
 
 
 class Pool:
@@ -81,7 +96,7 @@ class Pool:
 
     def _start(self, runnable: RunnableJob, on_end: Callable[[RunnableJob], None]) -> None:
         try:
-            job = Job(runnable.plan, runnable.display)
+            job = Job(runnable.plan, runnable.display, runnable.callbacks)
         except (Refusal, TrainingError) as error:
             self._end(runnable, {"status": "failed", "error": str(error)}, on_end)
             return

@@ -12,10 +12,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn, JobStatus, env_override
 
 from launcher.config.cluster import read_cluster
 from launcher.config.compose.composer import Request, compose
+from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
 from launcher.config.schema import Config, Objective, flatten
 from launcher.config.yaml_file import read_yaml
@@ -31,7 +32,7 @@ from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.pool import Pool, RunnableJob
+from launcher.sweep.pool import Pool, RunnableJob, shared_variables
 from launcher.sweep.results import JobRecord, label, table_text, write_results
 
 
@@ -44,13 +45,16 @@ class _RemoteJob:
     """The function that another Hydra launcher, such as submitit, calls for each job on the job's own node."""
 
     request: Request
+    callbacks: SweepCallbacks
+    numbers: dict[str, int]  # each job's `hydra.job.num`, by its folder
 
     def __call__(self, _: Any) -> None:
         *overrides, folder = overrides_of_job()
         cluster = read_cluster(os.environ)
-        request = replace(self.request, overrides=overrides, cluster=cluster)
-        config = compose(replace(request, layers=[_folder_layer(folder.partition("=")[2])])).config
-        run_once(Plan(config), cluster)
+        folder = folder.partition("=")[2]
+        request = replace(self.request, overrides=overrides, cluster=cluster, job_number=self.numbers[folder])
+        composed = compose(replace(request, layers=[_folder_layer(folder)]))
+        run_once(Plan(composed.config), cluster, composed.callbacks(self.callbacks))
 
 
 def _folder_layer(folder: str | Path) -> dict[str, str]:
@@ -69,14 +73,16 @@ class Sweep:
     """One `-m` command. Hydra's sweeper chooses the overrides, and passes them to `launch` in batches."""
 
     def __init__(self, request: Request, check_only: bool, stack: ExitStack) -> None:
-        self._request, self._check_only = request, check_only
         self._hydra, self._display = HydraSweep(request), Display()
+        self._request, self._check_only = replace(request, hydra_overrides=self._hydra.own_overrides), check_only
         self._servers = stack.enter_context(shared_servers())
         self._jobs: list[JobRecord] = []
         self._problems: list[Problem] = []
         self._signals: list[int] = []
         self._warned: set[str] = set()
         self._ended, self._wants_report, self._late_refusals = 0, True, 0
+        for note in self._hydra.notes:
+            self._warn_once(note)
         self._objective = self._first_objective()
         asked = self._hydra.folder or (stack.enter_context(TemporaryDirectory()) if check_only else None)
         self._folders = stack.enter_context(closing(SweepFolder(asked)))
@@ -85,7 +91,8 @@ class Sweep:
     def _first_objective(self) -> Objective:
         with suppress(Refusal):
             return compose(
-                replace(self._request, overrides=self._hydra.fixed_overrides()), check=False
+                replace(self._request, overrides=self._hydra.fixed_overrides(), job_number=0),
+                check=False,
             ).config.objective
         return Objective()
 
@@ -144,7 +151,8 @@ class Sweep:
         self._folders.save()
         self._write_results()
         if runnables and self._hydra.uses_pool:
-            self._run_in_pool(runnables, max_jobs, fail_fast)
+            with env_override(shared_variables(runnables)):
+                self._run_in_pool(runnables, max_jobs, fail_fast)
         elif runnables:
             self._run_with_other_launcher(runnables)
         return [self._to_job_return(job) for job in jobs]
@@ -154,8 +162,8 @@ class Sweep:
         name = self._folders.choose_name(job.overrides, lambda: self._hydra.subfolder(number, job.overrides))
         try:
             layers = [_folder_layer(self._folder / name)]
-            composed = compose(replace(self._request, overrides=job.overrides, layers=layers))
-            plan = Plan(composed.config)
+            composed = compose(replace(self._request, overrides=job.overrides, layers=layers, job_number=number))
+            plan, callbacks = Plan(composed.config), composed.callbacks(self._hydra.callbacks)
             if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in job.overrides):
                 raise refusal(
                     "resume= in a sweep",
@@ -182,8 +190,8 @@ class Sweep:
         if self._hydra.uses_pool:
             # Start the fork server, so that it imports torch meanwhile. `_check_on_machine` reports a refusal.
             with suppress(Refusal):
-                self._servers.for_device(plan.config.device)
-        return RunnableJob(job, plan)
+                self._servers.for_device(plan.config.device, plan.config.env_set)
+        return RunnableJob(job, plan, callbacks, number)
 
     def _check_on_machine(self, runnable: RunnableJob) -> bool:
         """Whether the job passes the checks that need its recipe's class or the devices."""
@@ -217,7 +225,8 @@ class Sweep:
             raise _EndSweep
 
     def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
-        launcher = self._hydra.other_launcher(_RemoteJob(self._request))
+        numbers = {str(runnable.plan.config.run_dir): runnable.number for runnable in runnables}
+        launcher = self._hydra.other_launcher(_RemoteJob(self._request, self._hydra.callbacks, numbers))
         self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
         overrides = [[*runnable.record.overrides, f"run_dir={runnable.plan.config.run_dir}"] for runnable in runnables]
         errors: list[Any]

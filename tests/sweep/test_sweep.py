@@ -84,7 +84,7 @@ def test_a_refused_job_a_failing_job_an_interruption_and_the_rerun(cli, train):
     os.killpg(launcher.pid, signal.SIGINT)
     code, output = cli.finish(launcher)
     assert code == 130 and jobs("status") == ["failed", "completed", "stopped", "pending", *["refused"] * 4], output
-    assert "O3 keeps gradients" in output and "planted" in jobs("error")[0] and not cli.leftovers()
+    assert "O3 divides each batch" in output and "planted" in jobs("error")[0] and not cli.leftovers()
 
     finished = Path("sweep/1/summary.json").stat().st_mtime_ns
     assert cli(*words[:-1], "recipe.pause=0.03")[0] == 0 and jobs("status")[:4] == ["completed"] * 4
@@ -107,7 +107,7 @@ def test_a_failed_job_stops_the_others_only_if_asked(run_sweep, fail_fast, secon
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        ("amp.level=O3 aggregation_frequency=2,4", "O3 keeps gradients"),
+        ("amp.level=O3 aggregation_frequency=2,4", "O3 divides each batch"),
         ("slot=1,2", "Did you mean slots?"),
         ("seed=range(0,1000000000)", "10,000 jobs"),
         ("optimizer.lr=interval(0,1)", "hydra/sweeper=optuna"),
@@ -141,7 +141,7 @@ def test_jobs_never_share_a_gpu(monkeypatch):
     class FakeJob:
         wait_handles = ()
 
-        def __init__(self, plan, display):
+        def __init__(self, plan, display, callbacks):
             self.ends = time.monotonic() + 0.15 * plan.config.slots
 
         def start(self, server, environment):

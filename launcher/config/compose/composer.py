@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, open_dict, read_write
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.amp import AMPConfig
@@ -27,8 +26,15 @@ from launcher.config.compose.groups import (
     file_layers,
     without_other_recipes,
 )
-from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles, default_hydra_node
-from launcher.config.compose.hydra_settings import check_hydra_settings, override_dirname
+from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
+from launcher.config.compose.hydra_job import JobCallbacks, SweepCallbacks
+from launcher.config.compose.hydra_settings import (
+    as_layer,
+    concerns_one_job,
+    load_hydra_settings,
+    notes_on_unused_settings,
+    with_output_dir,
+)
 from launcher.config.compose.interpolation import interpolate
 from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
@@ -43,7 +49,7 @@ from launcher.redaction import hide_override, remember_secrets_in
 _PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
 _SCRIPT_KEYS = (
     *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
-    *("max_restarts", "grace_seconds", "objective"),
+    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir"),
 )
 
 
@@ -57,7 +63,10 @@ class Request:
     script_args: Sequence[str] = ()
     layers: Sequence[Tree] = ()
     cluster: Cluster = field(default_factory=Cluster)
-    in_sweep: bool = False  # a sweep checks Hydra's settings once, for all of its jobs
+    in_sweep: bool = False
+    # In a sweep: the overrides of Hydra's own settings, which are not among a job's overrides, and `hydra.job.num`.
+    hydra_overrides: Sequence[str] = ()
+    job_number: int | None = None
 
 
 @dataclass(frozen=True)
@@ -66,15 +75,26 @@ class Composed:
 
     config: Config
     notes: list[str]
-    multirun: bool = False  # the files or overrides set Hydra's own `hydra.mode=MULTIRUN`
+    hydra: DictConfig | None = None  # Hydra's own settings, if any are given or used
+
+    @property
+    def multirun(self) -> bool:
+        """Whether the files or overrides set Hydra's own `hydra.mode=MULTIRUN`."""
+        return self.hydra is not None and self.hydra.hydra.mode == RunMode.MULTIRUN
+
+    def callbacks(self, sweep: SweepCallbacks | None = None) -> JobCallbacks | None:
+        """Builds the job's `hydra.callbacks`, if it has any. Raises `Refusal`."""
+        if self.hydra is None or not self.hydra.hydra.callbacks:
+            return None
+        with hydra_errors():
+            return JobCallbacks(self.hydra, self.config, sweep)
 
 
 def compose(request: Request, check: bool = True) -> Composed:
     """Precedence: schema, the recipe's YAML, the user's files, the command line. Raises `Refusal`."""
     with hydra_errors():
         notes: list[str] = []
-        tree = _stack_layers(request, notes)
-        multirun = tree.pop("hydra")
+        tree, own = _stack_layers(request, notes)
         config, problems = build_config(tree)
     problems += missing_secrets(tree) if check else []
     config, conflicts = adopt_cluster(unquote_numbers(_complete(config)), request.cluster)
@@ -84,7 +104,7 @@ def compose(request: Request, check: bool = True) -> Composed:
     if problems:
         raise Refusal(*problems)
     notes += [request.cluster.note] if request.cluster.note else []
-    return Composed(config, notes + _ignored_keys(config), multirun)
+    return Composed(config, notes + _ignored_keys(config), own)
 
 
 @contextmanager
@@ -101,9 +121,6 @@ def hydra_errors() -> Iterator[None]:
         raise refusal(what, "There is no such config.", fix or "Check its name, and --config-dir.") from None
     except (HydraException, OmegaConfBaseException) as error:
         key = getattr(error, "full_key", None)
-        if "runtime.output_dir" in str(error):
-            why = "${hydra:runtime.output_dir} is not known yet, since the run folder is made after the checks."
-            raise refusal(key or "the config", why, "Give run_dir=FOLDER, and use ${run_dir}.") from None
         raise refusal(
             key or "the config cannot be composed", reason_of(error), "Correct that value or override."
         ) from None
@@ -175,7 +192,8 @@ def is_hydra_choice(files: ConfigFiles, override: Override) -> bool:
     return key.startswith(("hydra.", "hydra/")) or (key not in GROUPS and bool(files.options(key)))
 
 
-def _stack_layers(request: Request, notes: list[str]) -> Tree:
+def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None]:
+    """The config's values, and Hydra's own settings if they were needed."""
     overrides = parse_overrides(request.overrides)
     for override in overrides:
         if override.is_sweep_override():
@@ -213,16 +231,22 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
         if item.is_delete():
             delete(tree, item.key_or_group)
 
-    is_set = tree.pop("hydra", None) is not None or any(text.lstrip("+~").startswith("hydra") for text in for_hydra)
-    multirun = False
-    if "${hydra:" in str(tree) or (is_set and not request.in_sweep):
-        own = _hydra_settings(files, for_hydra, [item for item in overrides if item.input_line not in for_hydra])
-        multirun = own.hydra.mode == RunMode.MULTIRUN
-        if is_set and not (multirun or request.in_sweep):
-            default = default_hydra_node()
-            check_hydra_settings(own, default, is_sweep=False)
-            if _run_dir_of(own) != _run_dir_of(default) and not tree.get("run_dir"):
-                tree["run_dir"] = _run_dir_of(own).replace("${hydra.", "${hydra:")
+    own = None
+    layer = tree.pop("hydra", None) or {}
+    if not isinstance(layer, dict):
+        raise refusal(f"hydra={show(layer)}", "hydra is a section.", "Set its keys, such as hydra.job.name.")
+    others = [item for item in overrides if item.input_line not in for_hydra]
+    for_hydra = [*request.hydra_overrides, *for_hydra]
+    is_set = layer or any(text.lstrip("+~").startswith("hydra") for text in for_hydra)
+    # Asking Hydra takes a tenth of a second, which a sweep would spend on each job.
+    if "${hydra:" in str(tree) or (concerns_one_job(layer, for_hydra) if request.in_sweep else is_set):
+        own = load_hydra_settings(files, layer, for_hydra, others, request.job_number)
+        # With `hydra.mode=MULTIRUN`, the sweep composes each of its jobs anew.
+        if is_set and (request.in_sweep or own.hydra.mode != RunMode.MULTIRUN):
+            notes += notes_on_unused_settings(own)
+            typed_keys = {key: value for key, value in stack(from_command).items() if key in ("env_set", "chdir")}
+            tree = merge(merge(tree, as_layer(own, request.in_sweep or bool(tree.get("run_dir")))), typed_keys)
+        tree = with_output_dir(own, tree, request.in_sweep or own.hydra.mode == RunMode.MULTIRUN)
     tree = restore_typed_secrets(tree, _saved_run_folders(given, plain))
     resolved = interpolate(tree)
     if request.script_args:
@@ -231,23 +255,7 @@ def _stack_layers(request: Request, notes: list[str]) -> Tree:
     tree = mark_secrets(tree, resolved)
     notes += notes_on_typed_secrets(tree)
     _refuse_urls(tree)
-    return tree | {"hydra": multirun}
-
-
-def _hydra_settings(files: ConfigFiles, for_hydra: list[str], others: list[Override]) -> DictConfig:
-    """Hydra's own settings, which `${hydra:...}` reads from now on. Hydra itself sees only `for_hydra`."""
-    own = files.hydra_node(for_hydra, RunMode.RUN)
-    words = [str(item.input_line) for item in others]
-    words += [text for text in for_hydra if not text.lstrip("+~").startswith("hydra")]
-    with read_write(own.hydra), open_dict(own.hydra):
-        own.hydra.job.override_dirname = override_dirname(own, words)
-        own.hydra.runtime.choices.update({o.key_or_group: show(o.value()) for o in others if o.key_or_group in GROUPS})
-    HydraConfig.instance().set_config(own)
-    return own
-
-
-def _run_dir_of(own: DictConfig) -> str:
-    return str(next(value for _, value in own.hydra.run.items_ex(resolve=False, keys=["dir"])))
+    return tree, own
 
 
 def _as_words(request: Request) -> list[str]:
@@ -317,6 +325,7 @@ def _complete(config: Config) -> Config:
     return replace(
         config,
         **paths,
+        env_set=config.env_set or {},
         recipe=recipe,
         logger=config.logger if config.logger.get("_target_") else {},
         max_length=Length(epochs=1) if unset else config.max_length,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.callbacks import Callbacks
+from hydra._internal.callbacks import Callbacks as HydraCallbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
@@ -19,6 +19,7 @@ from hydra.core.utils import JobRuntime, setup_globals
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.text import read_config_text
 from launcher.config.yaml_file import read_yaml
@@ -96,7 +97,7 @@ class ConfigFiles(ConfigLoaderImpl):
         files = [(str(item.config_path), item.package) for item in defaults]
         found = [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]
         # An option for Hydra itself is read by `hydra_node`. Its empty layer shows that there is one.
-        return found + [(path, {"hydra": {}}) for path, _ in files if re.match(_HYDRA_OPTION, path)]
+        return found + [(path, {"hydra": {"job": {}}}) for path, _ in files if re.match(_HYDRA_OPTION, path)]
 
     def option(self, group: str, name: str) -> list[dict[str, Any]]:
         """The layers of one option of a built-in group."""
@@ -109,18 +110,25 @@ class ConfigFiles(ConfigLoaderImpl):
         package = loaded.header["package"] or group
         return [self._load(f"{group}/{name}", "" if package == "_global_" else package)]
 
-    def hydra_node(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
-        """Hydra's own settings, after the files and the overrides are applied."""
+    def hydra_node(self, overrides: Sequence[str], mode: RunMode, more: dict[str, Any] | None = None) -> DictConfig:
+        """Hydra's own settings, after the files, `more` settings and the overrides are applied."""
         JobRuntime().set("name", "launcher")
-        composed = self.load_configuration(self._root(), list(overrides), mode, from_shell=False)
+        try:
+            composed = self.load_configuration(self._root(more), list(overrides), mode, from_shell=False)
+        except KeyError as error:
+            if isinstance(error, OmegaConfBaseException):
+                raise
+            why = f"It names the environment variable {error.args[0]}, which is not set."
+            raise refusal("hydra.job.env_copy", why, f"Run: export {error.args[0]}=VALUE") from None
         return OmegaConf.masked_copy(composed, "hydra")
 
     def hydra_context(self, config: DictConfig) -> HydraContext:
         """What Hydra's sweepers and launchers need: this loader, and the callbacks that `config` names."""
-        return HydraContext(self, Callbacks(config))
+        return HydraContext(self, HydraCallbacks(config))
 
-    def _root(self) -> str:
-        ConfigStore.instance().store(_ROOT, {"defaults": ["_self_", "config", *self.names]})
+    def _root(self, hydra: dict[str, Any] | None = None) -> str:
+        root = {"defaults": ["config", *self.names, "_self_"]} | ({"hydra": hydra} if hydra else {})
+        ConfigStore.instance().store(_ROOT, root)
         return _ROOT
 
     def _load(self, path: str, package: str | None) -> dict[str, Any]:

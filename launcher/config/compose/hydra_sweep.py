@@ -11,7 +11,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
-from hydra.types import RunMode
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from hydra_plugins.amp_launcher_slots import SlotLauncher
@@ -24,8 +24,9 @@ from launcher.config.compose.composer import (
     reason_of,
     require_local,
 )
-from launcher.config.compose.hydra_files import ConfigFiles, default_hydra_node
-from launcher.config.compose.hydra_settings import check_hydra_settings, override_dirname
+from launcher.config.compose.hydra_files import ConfigFiles, HydraCallbacks
+from launcher.config.compose.hydra_job import SweepCallbacks
+from launcher.config.compose.hydra_settings import notes_on_unused_settings, override_dirname
 from launcher.config.secrets import shown_values
 from launcher.errors import Refusal, TrainingError, refusal
 
@@ -46,7 +47,9 @@ class _SweepJobLoader(ConfigFiles):
         with open_dict(config.hydra):
             config.hydra.overrides.task = [text.replace("${", "\\${") for text in sweep_overrides]
             config.hydra.output_subdir, config.hydra.job_logging = None, _NO_LOGGING
+            # The job applies `chdir` and `env_set` itself. Only the values of `env_copy` must come from here.
             config.hydra.job.chdir, config.hydra.sweep.subdir = False, "."
+            config.hydra.job.env_set = {name: config.hydra.job.env_set[name] for name in config.hydra.job.env_copy}
         return config
 
 
@@ -58,7 +61,8 @@ def overrides_of_job() -> list[str]:
 class HydraSweep:
     """Hydra's part of one sweep: its settings, its sweeper and its launcher.
 
-    `shared` has the overrides that every job gets besides its own. `folder` is the sweep's folder, if one was given.
+    `shared` has the overrides that every job gets besides its own, and `own_overrides` those of Hydra's own settings.
+    `folder` is the sweep's folder, if one was given.
     """
 
     def __init__(self, request: Request) -> None:
@@ -71,6 +75,7 @@ class HydraSweep:
         self._arguments = [item for item in overrides if item not in for_hydra and item not in named]
         self._typed = [str(item.input_line) for item in for_hydra]
         self.shared = [text for text in self._typed if not text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        self.own_overrides = [text for text in self._typed if text not in self.shared]
         try:
             with hydra_errors():
                 self._config = self._loader.hydra_node(self._typed, RunMode.MULTIRUN)
@@ -81,7 +86,7 @@ class HydraSweep:
                 self._other: Any = (
                     None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
                 )
-                check_hydra_settings(self._config, default_hydra_node(), True, hydra_runs_jobs=not self.uses_pool)
+                self.notes = list(notes_on_unused_settings(self._config))
         except Refusal as error:
             missing = next((extra for extra in _EXTRAS if f"={extra}" in error.problems[0].what), None)
             if missing is None or "no such config" not in error.problems[0].why:
@@ -132,6 +137,7 @@ class HydraSweep:
         plugins.register(SlotLauncher)
         with self._sweeper_errors(), hydra_errors():
             self._context = self._loader.hydra_context(self._config)
+            self.callbacks = SweepCallbacks(self._context.callbacks, OmegaConf.to_container(hydra.callbacks), folder)
             sweeper = plugins.instantiate_sweeper(
                 hydra_context=self._context, task_function=launch, config=self._config
             )
@@ -167,7 +173,9 @@ class HydraSweep:
 
     def other_launcher(self, task: Any) -> Launcher:
         with hydra_errors():
-            return Plugins.instance().instantiate_launcher(self._context, task, self._own_config)
+            # The job calls the callbacks itself, since only it knows its config and its folder.
+            context = HydraContext(self._loader, HydraCallbacks())
+            return Plugins.instance().instantiate_launcher(context, task, self._own_config)
 
     def fixed_overrides(self) -> list[str]:
         return [*self.shared, *(str(item.input_line) for item in self._arguments if not item.is_sweep_override())]

@@ -5,11 +5,13 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from hydra.core.utils import env_override
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.compose.layers import Tree, merge
-from launcher.config.schema import Config
+from launcher.config.schema import Config, show
+from launcher.config.secrets import escape
 from launcher.errors import refusal
 
 MAX_LOOKUPS, MAX_CHARACTERS = 5_000, 1 << 20
@@ -36,15 +38,47 @@ _work: ContextVar[_Work] = ContextVar("work")
 
 def interpolate(tree: Tree) -> Tree:
     """The tree with its interpolations resolved. They can also refer to keys that are left at their defaults."""
-    if "${" not in str(tree) and "???" not in str(tree):
-        return tree
+    if not tree.get("env_set"):
+        return _resolve(tree, list(tree))
+    # `${oc.env:...}` sees these variables, as it would in a job that Hydra runs.
+    variables = _as_variables(interpolate_key(tree, "env_set"))
+    with env_override(variables):
+        escaped = {name: escape(text) for name, text in variables.items()}
+        return _resolve(tree | {"env_set": escaped}, list(tree))
+
+
+def interpolate_key(tree: Tree, key: str) -> Any:
+    """The resolved value of one top-level key."""
+    return _resolve(tree, [key])[key]
+
+
+def _as_variables(values: Any) -> dict[str, str]:
+    if not isinstance(values, dict):
+        raise refusal("env_set", "It holds environment variables by their names.", "Write env_set.NAME=VALUE.")
+    for name, value in values.items():
+        if isinstance(value, dict | list | None) or not re.fullmatch("[^=\0]+", str(name)) or "\0" in str(value):
+            why = "An environment variable has a name without `=` or `.`, and a text or a number as its value."
+            raise refusal(f"env_set.{name}", why, f"Correct it, or remove it with ~env_set.{name}.")
+    return {str(name): show(value) for name, value in values.items()}
+
+
+def _resolve(tree: Tree, keys: list[str]) -> Tree:
+    asked = {key: tree[key] for key in keys}
+    if "${" not in str(asked) and "???" not in str(asked):
+        return asked
     whole = merge(asdict(Config()), tree)
     # This checks the syntax, so that an error quotes the user's own text.
     OmegaConf.create(whole)
     OmegaConf.register_new_resolver(_COUNTER, _count, replace=True)
     _work.set(work := _Work())
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(_counted(whole)), resolve=True, throw_on_missing=True)
+        counted = OmegaConf.create(_counted(whole))
+        resolved = {
+            key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(node)
+            else node
+            for key, node in ((key, counted[key]) for key in keys)
+        }
     except OmegaConfBaseException as error:
         if work.is_too_much:
             why = f"The interpolations need more than {MAX_LOOKUPS:,} lookups, or give more than 1 MiB of text."
@@ -57,7 +91,7 @@ def interpolate(tree: Tree) -> Tree:
     def pick(given: Tree, values: Tree) -> Tree:
         return {k: pick(v, values[k]) if isinstance(v, dict) else values[k] for k, v in given.items()}
 
-    return pick(tree, resolved)
+    return pick(asked, resolved)
 
 
 def _counted(value: Any) -> Any:

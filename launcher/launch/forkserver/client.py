@@ -115,10 +115,10 @@ class Child:
 class ForkServer:
     """A fork server's process. Children can be requested at once, while it is still importing torch.
 
-    `defaults` are environment variables that it gets unless this process has them set.
+    `defaults` are environment variables that it gets unless this process has them set. It always gets `fixed`.
     """
 
-    def __init__(self, defaults: Mapping[str, str], simulated: bool) -> None:
+    def __init__(self, defaults: Mapping[str, str], simulated: bool, fixed: Mapping[str, str] | None = None) -> None:
         self.requests, theirs = socket.socketpair()
         in_side_thread = threading.current_thread() is not threading.main_thread()
         settings = json.dumps([[str(entry) for entry in sys.path], theirs.fileno(), in_side_thread, simulated])
@@ -126,7 +126,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, settings],
                 pass_fds=[theirs.fileno()],
-                env={**defaults, **os.environ},
+                env={**defaults, **os.environ, **(fixed or {})},
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
@@ -158,21 +158,24 @@ class ForkServer:
 class ForkServers:
     """The servers that jobs start from, each started when it is first needed.
 
-    Simulated GPUs are set up before torch is imported, so jobs that use them have a server of their own.
+    Simulated GPUs are set up before torch is imported, so jobs that use them have a server of their own. So do jobs
+    whose `env_set` has a variable that is read during that import.
     """
 
     def __init__(self, defaults: Mapping[str, str]) -> None:
         self._defaults = defaults
-        self._started: dict[bool, ForkServer] = {}
+        self._started: dict[Any, ForkServer] = {}
         self._lock = threading.Lock()
 
-    def for_device(self, device: str) -> ForkServer:
+    def for_device(self, device: str, env_set: Mapping[str, str] | None = None) -> ForkServer:
         simulated = needs_simulator(device)
+        fixed = {name: value for name, value in (env_set or {}).items() if name.startswith(_READ_AT_IMPORT)}
+        key = (simulated, *sorted(fixed.items()))
         with self._lock:
-            if simulated not in self._started or not self._started[simulated].is_alive:
+            if key not in self._started or not self._started[key].is_alive:
                 build_simulator(device)
-                self._started[simulated] = ForkServer(self._defaults, simulated)
-            return self._started[simulated]
+                self._started[key] = ForkServer(self._defaults, simulated, fixed)
+            return self._started[key]
 
     def close(self) -> None:
         while self._started:
