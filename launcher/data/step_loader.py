@@ -13,7 +13,9 @@ from launcher.data.micro_batches import MicroBatcher
 from launcher.data.order import BatchIndices, batch_indices
 from launcher.data.position import Position
 from launcher.data.prefetch import iterate_ahead, map_ahead
-from launcher.data.streams import is_shared_stream, is_stream, preserving_state, read_stream
+from launcher.data.streams import is_stream
+from launcher.data.streams.reading import preserving_state, read_stream
+from launcher.data.streams.sharing import is_shared_stream
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal

@@ -7,7 +7,7 @@ import torch
 
 from launcher.data.batches import MicroBatch
 from launcher.data.step_loader import StepLoader
-from launcher.data.streams import preserving_state
+from launcher.data.streams.reading import preserving_state
 from launcher.errors import TrainingError
 from launcher.training.engine import Engine
 from launcher.training.loss import LossAndMetrics, LossFunction
