@@ -1,14 +1,23 @@
 """Reading ahead with torch's DataLoader. Its processes ignore stop signals, and end when their rank ends."""
 
 import os
+import pickle
+import re
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from launcher.errors import TrainingError
 from launcher.lifetime import die_with_parent, holding_stops
+
+_SHARED_MEMORY = "/dev/shm"
+# Torch either fails to allocate the memory, or gets a bus error when it first writes to it.
+_SHARED_MEMORY_IS_FULL = re.compile(r"</torch_.*No space left on device|killed by signal: Bus error")
 
 
 class _FunctionDataset(Dataset):
@@ -51,14 +60,42 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
         batch_size=None,
         sampler=sampler,
         num_workers=workers,
-        collate_fn=lambda item: item,
+        collate_fn=_Pickled,
         pin_memory=pin,
         worker_init_fn=_start_loader_process,
         # The default is the start method of the rank's process, which is slow and cannot pickle a lambda.
         multiprocessing_context="fork",
     )
     with holding_stops():
-        return iter(loader)
+        return _explaining_shared_memory(iter(loader))
+
+
+class _Pickled:
+    """An item that is pickled at once in the loader process, and arrives as the item itself.
+
+    The DataLoader would pickle it in a background thread. If that fails, the item is lost, and the rank waits forever.
+    """
+
+    def __init__(self, item: Any) -> None:
+        self._data = bytes(ForkingPickler.dumps(item))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+def _explaining_shared_memory(items: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from items
+    except RuntimeError as error:
+        if not _SHARED_MEMORY_IS_FULL.search(str(error)):
+            raise
+        size = shutil.disk_usage(_SHARED_MEMORY).total / 2**20
+        raise TrainingError(
+            f"The loader workers ran out of shared memory. They pass batches through {_SHARED_MEMORY}, which has "
+            f"{size:.0f} MB here, and each worker reads two batches ahead.\n"
+            "  Give it more, with `docker run --shm-size=8g`, or in Kubernetes with an emptyDir of medium: Memory at "
+            f"{_SHARED_MEMORY}. Or use fewer loader.workers; loader.workers=0 needs none."
+        ) from None
 
 
 def _start_loader_process(_: int) -> None:
