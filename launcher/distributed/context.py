@@ -1,6 +1,7 @@
 """The process group of a job, and collectives for small values."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from launcher.distributed.device_wait import DeviceWait
 from launcher.distributed.heartbeat import Heartbeat, HostWait
 from launcher.distributed.shared_memory import SharedMemoryGroup
 from launcher.errors import Refusal, TrainingError, refusal
+from launcher.torch_private import collectives_so_far
 
 # A longer sum goes through gloo instead of shared memory.
 _MAX_SHARED_VALUES = 4096
@@ -30,6 +32,8 @@ class Context:
         self.is_one_node = one_node or self.size == 1
         self.heartbeat = heartbeat or Heartbeat()
         self.on_close = ExitStack()  # for what holds the process group, and would keep its threads alive
+        self._notes: set[str] = set()
+        self._own_group: Any = None
         # `with context.collective:` goes around each collective on tensors of `device`.
         self.collective: HostWait | DeviceWait = self.heartbeat.waiting
         if accelerator.is_gpu(device) and self.size > 1:
@@ -90,6 +94,40 @@ class Context:
         if isinstance(box[0], Refusal | TrainingError):
             raise box[0]
         return box[0]
+
+    def run_alone(self, name: str, function: Callable[[], Any]) -> Any:
+        """`run_on_rank_0` for the user's code, which is called `name`.
+
+        During the call, torch's default process group has only rank 0. So a collective returns at once, as on one slot.
+        """
+        if self.size == 1:
+            return function()
+        if self._own_group is None:
+            # Every rank makes a group of itself, so that later groups get the same names on all ranks.
+            self._own_group = dist.new_group([self.rank], backend="gloo", use_local_synchronization=True)
+
+        def call() -> Any:
+            world, dist.group.WORLD = dist.group.WORLD, self._own_group
+            try:
+                before = collectives_so_far()
+                result = function()
+                ran_collective = collectives_so_far() != before
+            finally:
+                dist.group.WORLD = world
+            if ran_collective:
+                self.note(
+                    f"{name} ran a collective. It runs on rank 0 alone, so the collective had only that rank. That is "
+                    "right for values made from its arguments. Sums that each rank keeps itself lack the other ranks."
+                )
+            return result
+
+        return self.run_on_rank_0(call)
+
+    def note(self, text: str) -> None:
+        """Tells the user once, on rank 0."""
+        if self.rank == 0 and text not in self._notes:
+            self._notes.add(text)
+            print(text, file=sys.stderr)
 
     def shared_memory_barrier(self) -> None:
         assert self.shared_memory is not None

@@ -119,7 +119,7 @@ def _finish(recipe: Recipe, engine: Engine, progress: Progress, checkpointing: C
         return {"status": "stopped", "signal": progress.stop_signal}
     checksum = checkpointing.save_final()
     with engine.context.heartbeat.long_timeout():
-        engine.context.run_on_rank_0(lambda: _export(recipe, engine, progress.run_dir))
+        engine.context.run_alone("export()", lambda: _export(recipe, engine, progress.run_dir))
     return {"status": "completed", "checksum": checksum}
 
 
