@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -19,6 +20,40 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
     caller, such as a cache, still works.
     """
     return _walk(fn, value)[0]
+
+
+def copy_batch(batch: Any, device: torch.device | None = None) -> Any:
+    """A copy that shares no container, tensor or array with `batch`. With a `device`, its tensors are moved there."""
+    copied = _copy(batch, device)
+    if copied is not batch or batch is None or isinstance(batch, (int, float, str, bytes)):
+        return copied
+    # Some batch classes, such as graphs, hide their tensors and have a `to` method instead, which may work in place.
+    if not hasattr(batch, "to"):
+        return batch
+    return copy.copy(batch) if device is None or device.type == "cpu" else copy.copy(batch).to(device)
+
+
+def _copy(value: Any, device: torch.device | None) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensor = value if device is None or device.type == "cpu" else value.to(device, non_blocking=True)
+        tensor = value.clone() if tensor is value else tensor
+        if type(value) is torch.Tensor:
+            vars(tensor).update(vars(value))  # such as the marks for torch.compile
+        return tensor
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    if isinstance(value, (tuple, list)):
+        changes = {index: new for index, old in enumerate(value) if (new := _copy(old, device)) is not old}
+        if changes:
+            return _new_sequence(value, changes)
+        return copy.copy(value) if isinstance(value, list) else value
+    if isinstance(value, Mapping):
+        changes = {key: new for key, old in value.items() if (new := _copy(old, device)) is not old}
+        return _new_mapping(value, changes) if changes or isinstance(value, MutableMapping) else value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return _new_dataclass(value, {name: _copy(getattr(value, name), device) for name in names})
+    return value
 
 
 def _walk(fn: Callable[[torch.Tensor], Any], value: Any) -> tuple[Any, bool]:

@@ -55,6 +55,11 @@ def cpu_has(dtype_name: str) -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
 
 
+def hide_worker_info() -> None:
+    """In a DataLoader's worker, makes `get_worker_info()` return None from now on."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -1,12 +1,13 @@
 """What a loader yields. A step has one or more batches, and a batch has one or more micro-batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from launcher.structure import map_tensors
+from launcher.data.position import Bookmark
+from launcher.structure import copy_batch, map_tensors
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class MicroBatch:
     """The input of one forward pass."""
 
     batch: Any  # as `collate` made it
-    count: int  # the items that the loss averages over
+    count: float  # the items that the loss averages over, or the sum of their weights
     offset: int  # of its first example, within the epoch
     seed: int  # for the forward pass
 
@@ -22,11 +23,8 @@ class MicroBatch:
         return replace(self, batch=map_tensors(_pin, self.batch))
 
     def on(self, device: torch.device) -> Any:
-        if device.type == "cpu":
-            return self.batch
-        moved = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self.batch)
-        # Some batch classes, such as graphs, hide their tensors and have a `to` method instead.
-        return moved.to(device) if moved is self.batch and hasattr(moved, "to") else moved
+        """A new copy of the batch on `device`. The recipe may change it, and the next call is not affected."""
+        return copy_batch(self.batch, device)
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,11 +40,8 @@ class LocalBatch:
 
     micro_batches: list[MicroBatch | None]
     examples: int
-    stream_state: Any = None
-
-    @property
-    def count(self) -> int:
-        return sum(micro.count for micro in self.micro_batches if micro)
+    bookmark: Bookmark = field(default_factory=Bookmark)  # of a stream, after this batch
+    other_order: bool = False  # a stream was read again up to its position, and gave other examples
 
     def pin_memory(self) -> "LocalBatch":
         return replace(self, micro_batches=[micro and micro.pin_memory() for micro in self.micro_batches])
@@ -57,7 +52,7 @@ class Batch:
     """This rank's micro-batches of one batch, with the totals of all ranks."""
 
     micro_batches: list[MicroBatch | None]  # one per micro-step; None where this rank is idle
-    count: int
+    count: float
     examples: int
     epoch: int
 
@@ -72,7 +67,7 @@ class StepData:
     micro_batches_per_batch: int  # of a full batch, on all ranks together
 
     @property
-    def count(self) -> int:
+    def count(self) -> float:
         return sum(batch.count for batch in self.batches)
 
     @property

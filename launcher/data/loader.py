@@ -47,7 +47,7 @@ class Loader:
         workers: int = 0,
         streams: str = "auto",
         collate: Callable[[Any], Any] = collate,
-        count: Callable[[Any], int] | None = None,
+        count: Callable[[Any], float] | None = None,
         split: str = "train",
     ) -> None:
         length = Length(batches, steps, epochs, records)
@@ -72,9 +72,18 @@ class Loader:
             shuffle=shuffle,
             drop_last=drop_last,
             micro_batch_size_is_default=micro_batch_size is None,
+            # A loop that makes one loader per epoch calls set_epoch itself, and this loader knows only epoch 0.
+            set_epoch=length != Length(),
         )
+        self._context, self._was_iterated = context_of(team), False
 
     def __iter__(self) -> Iterator[Step]:
+        if self._was_iterated and self._internal.is_done:
+            self._context.note(
+                "This Loader has reached its length, so iterating it again gives no steps. To train for 3 epochs, "
+                "make it with epochs=3 and iterate it once. step.epoch has each step's epoch."
+            )
+        self._was_iterated = True
         steps = iter(self._internal)
         while True:
             with preserving_generators(torch.device("cpu")):  # Reading an example seeds them.

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import operator
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from launcher.data.batches import LocalBatch, MicroBatch
+from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.order import BatchIndices
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import TrainingError
-from launcher.structure import map_tensors
+from launcher.structure import copy_batch, map_tensors
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class MicroBatcher:
     seed: int
     split: str
     collate: Callable[[Any], Any]
-    count: Callable[[Any], int] | None  # None counts the examples
+    count: Callable[[Any], float] | None  # None counts the examples
+
+    @property
+    def dataset_name(self) -> str:
+        return f'dataset("{self.split}")'
 
     def local_ranges(self, size: int) -> list[range]:
         """This rank's examples in a batch of `size`, as one range per micro-step.
@@ -42,12 +46,34 @@ class MicroBatcher:
     def reading_seed(self, epoch: int, offset: int) -> int:
         return derive_seed(self.seed, self.split, "read", epoch, offset)
 
-    def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch | None:
-        """Returns None for a micro-batch without items. Its mean is undefined, so it is never run."""
+    def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch:
         batch = self.collate(examples)
-        count = size if self.count is None else _as_count(self.count(batch))
+        count = size if self.count is None else _as_count(self.count(copy_batch(batch)))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
-        return MicroBatch(batch, count, offset, seed) if count else None
+        return MicroBatch(batch, count, offset, seed)
+
+    def counts_to_sum(self, local: LocalBatch) -> list[float]:
+        """This rank's part of a sum over the ranks, whose result `whole_batch` takes.
+
+        Each micro-batch has its own entry, so that the total of fractional counts does not depend on the slots.
+        """
+        counts = [micro.count if micro else 0 for micro in local.micro_batches]
+        if self.count is None:
+            return [sum(counts)]
+        table = [0.0] * (self._micro_steps * self.ranks)
+        table[self.rank : len(counts) * self.ranks : self.ranks] = counts
+        return table
+
+    def whole_batch(self, local: LocalBatch, counts: Sequence[float], examples: int, epoch: int, pad: bool) -> Batch:
+        """With `pad`, the batch gets the micro-steps of a full one, since the ranks may have read different amounts."""
+        # The mean over no items is undefined, so such a micro-batch is not run.
+        micro_batches = [micro if micro and micro.count else None for micro in local.micro_batches]
+        idle: list[MicroBatch | None] = [None] * (self._micro_steps - len(micro_batches) if pad else 0)
+        return Batch(micro_batches + idle, whole_if_possible(math.fsum(counts)), examples, epoch)
+
+    @property
+    def _micro_steps(self) -> int:
+        return math.ceil(self.global_batch_size / (self.micro_batch_size * self.ranks))
 
     def read_indexed(self, dataset: Any, batch: BatchIndices) -> LocalBatch:
         """Reads this rank's examples of `batch` from an indexed dataset."""
@@ -66,16 +92,21 @@ class MicroBatcher:
         return LocalBatch(micro_batches, taken)
 
 
-def _as_count(value: Any) -> int:
+def whole_if_possible(count: float) -> float:
+    return int(count) if float(count).is_integer() else count
+
+
+def _as_count(value: Any) -> float:
     try:
-        count = operator.index(value) if not float(value).is_integer() else int(value)
+        count = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError):
-        count = -1
-    if count < 0:
+        count = math.nan
+    if not 0 <= count < math.inf:
         raise TrainingError(
-            f"count() returned {value!r}. It must return the number of items: a whole number, 0 or more."
+            f"count() returned {value!r}. It must return one finite number, 0 or more: the number of items, or the "
+            "sum of their weights."
         )
-    return count
+    return whole_if_possible(count)
 
 
 def collate(examples: Sequence[Any]) -> Any:

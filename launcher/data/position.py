@@ -1,6 +1,7 @@
 """How much of the data a run has used."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from launcher.config.schema import Length
 
@@ -34,3 +35,15 @@ class Position:
     def has_reached(self, length: Length) -> bool:
         limits = ((length.batches, self.batches), (length.steps, self.steps), (length.epochs, self.epoch))
         return any(limit is not None and used >= limit for limit, used in limits) or self.records_left(length) == 0
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """What one rank needs, besides the `Position`, to go on in a stream."""
+
+    state: Any = None  # the stream's `state_dict()` after the last batch, which may be that of the epoch before
+    checksum: int | None = None  # of this epoch's examples so far, to check a stream that is read again
+
+
+def has_state(dataset: Any) -> bool:
+    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")

@@ -1,6 +1,7 @@
 """The two loaders of a recipe, which always have the same micro-batch size."""
 
 from launcher.data.batches import StepData
+from launcher.data.position import Position
 from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
@@ -20,6 +21,12 @@ class RecipeData:
 
     def next_step(self) -> StepData | None:
         return next(self._steps, None)
+
+    def position(self, exact_epoch: bool) -> Position:
+        """The position after the last step. With `exact_epoch`, a stream is read on to see whether its epoch ended."""
+        if exact_epoch:
+            self.train.find_epoch_end()
+        return self.train.position
 
     def set_micro_batch_size(self, size: int) -> None:
         for loader in filter(None, (self.train, self.validation)):

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from launcher.config.schema import Length, Loading
-from launcher.data.batches import Batch, LocalBatch, MicroBatch, StepData
+from launcher.data.batches import Batch, MicroBatch, StepData
+from launcher.data.indexed import IndexedSource
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.order import BatchIndices, batch_indices
-from launcher.data.position import Position
-from launcher.data.prefetch import iterate_ahead, map_ahead
+from launcher.data.position import Bookmark, Position
+from launcher.data.prefetch import map_ahead
 from launcher.data.streams import is_stream
-from launcher.data.streams.reading import preserving_state, read_stream
-from launcher.data.streams.sharing import is_shared_stream
+from launcher.data.streams.source import StreamSource
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
@@ -38,31 +41,43 @@ class StepLoader:
         shuffle: bool = False,
         drop_last: bool = False,
         micro_batch_size_is_default: bool = False,
+        set_epoch: bool = True,
     ) -> None:
+        self.name = batcher.dataset_name
+        if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
+            why = "The launcher makes the batches itself, so it would take each of these batches for one example."
+            fix = "Return its dataset. Use global_batch_size, shuffle, loader.workers and collate for its arguments."
+            raise refusal(f"{self.name} is a DataLoader", why, fix)
         self.dataset, self.position = dataset, Position()
         # A default size depends on the number of slots, so a resumed run replaces it with the saved size.
         self.micro_batch_size_is_default = micro_batch_size_is_default
         self._batcher, self._context, self._workers = batcher, context, loading.workers
         self._length = length if length != Length() else _ONE_EPOCH
-        self._batches_per_step, self._shuffle, self._drop_last = aggregation_frequency, shuffle, drop_last
+        self._batches_per_step, self._shuffle = aggregation_frequency, shuffle
         self._pin = accelerator.is_gpu(context.device)
-        self._name = f'dataset("{batcher.split}")'
-        self._stream_state: Any = None
-        self._before_last_step = (self.position, self._stream_state)
-        # The two sizes are None for a stream.
-        self._examples = None if is_stream(dataset) else len(dataset)
-        self._epoch_size = None if self._examples is None else self._examples_per_epoch(self._examples)
+        self._before_last_step = (self.position, Bookmark())
+        # One of the two is None.
+        self._indexed: IndexedSource | None = None
+        self._stream: StreamSource | None = None
+        if is_stream(dataset):
+            self._stream = StreamSource(dataset, batcher, context, loading, drop_last)
+            needs_size = batcher.split == "train" and (self._length.epochs or self._length.records)
+            self._epoch_size = self._stream.stated_epoch_size() if needs_size else None
+        else:
+            self._indexed = IndexedSource(dataset, batcher, context, drop_last, set_epoch)
+            self._epoch_size = self._indexed.epoch_size
         # False if each rank has a stream of its own.
-        self.is_shared = self._examples is not None or is_shared_stream(dataset, batcher, context, loading.streams)
+        self.is_shared = self._stream is None or self._stream.is_shared
 
     def __iter__(self) -> Iterator[StepData]:
-        source = self._indexed_batches() if self._examples is not None else self._streamed_batches()
+        source = self._indexed_batches() if self._stream is None else self._streamed_batches(self._stream)
         while True:
-            self._before_last_step = (self.position, self._stream_state)
+            self._before_last_step = (self.position, self._bookmark)
             batches: list[Batch] = []
             while len(batches) < self._batches_per_step and not self.is_done and (batch := next(source, None)):
                 batches.append(batch)
             if not batches:
+                self._seek(self._bookmark)  # This ends a stream's loader process.
                 return
             self.position = self.position.after_step()
             per_batch = math.ceil(self._batcher.global_batch_size / self._batcher.micro_batch_size)
@@ -91,15 +106,27 @@ class StepLoader:
     def set_micro_batch_size(self, size: int) -> None:
         """Takes effect with the next `iter()`."""
         self._batcher = replace(self._batcher, micro_batch_size=size)
+        self._seek(self._bookmark)
 
     def rewind_step(self) -> None:
         """Goes back to the start of the step that was yielded last. Takes effect with the next `iter()`."""
-        self.position, self._stream_state = self._before_last_step
+        self.position, bookmark = self._before_last_step
+        self._seek(bookmark)
+
+    def find_epoch_end(self) -> None:
+        """Moves `position` to the next epoch if this one has no more batches. All ranks must call it.
+
+        A stream shows its end only when it is read further, so this reads the next batch, and keeps it.
+        """
+        if self._stream is not None and self.position.offset and not self.is_done:
+            self._epoch_goes_on(self._stream)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "position": asdict(self.position),
-            "stream_state": self._stream_state,
+            "stream_state": self._bookmark.state,
+            "stream_checksum": self._bookmark.checksum,
+            "dataset_state": self._indexed and self._indexed.state(),
             "examples": self._examples,
             "micro_batch_size": self.micro_batch_size,
             "own_streams": 0 if self.is_shared else self._context.size,
@@ -112,27 +139,53 @@ class StepLoader:
         if state["own_streams"] != (0 if self.is_shared else self._context.size):
             why = "When each slot has its own stream, the saved position is valid only for the same number of slots."
             raise refusal(f"resuming on {self._context.size} slots", why, "Resume on as many slots as the run had.")
-        self.position, self._stream_state = Position(**state["position"]), state["stream_state"]
+        self.position = Position(**state["position"])
+        self._seek(Bookmark(state["stream_state"], state.get("stream_checksum")))
+        if self._indexed:
+            self._indexed.load_state(self._batcher, self.position, state.get("dataset_state"))
 
-    def one_epoch(self) -> Iterator[MicroBatch]:
-        """This rank's micro-batches of one unshuffled epoch. It runs no collective, and leaves `position` alone."""
-        return self._unshuffled(self._batcher, self.is_shared, self._workers)
+    def one_epoch(self) -> Generator[MicroBatch, None, None]:
+        """This rank's micro-batches of one unshuffled epoch, or of the loader's length if that is shorter.
+
+        Those with a count of 0 are included. It runs no collective, and leaves `position` alone.
+        """
+        length = self._length
+        batches = length.steps * self._batches_per_step if length.steps else length.batches
+        records = batches * self._batcher.global_batch_size if batches else length.records
+        return self._unshuffled(self._batcher, ahead=True, records=records)
 
     def first_micro_batch(self) -> MicroBatch:
-        """The first micro-batch of the unshuffled data, whichever rank calls it."""
-        with preserving_state(self.dataset):
-            micro = next(self._unshuffled(replace(self._batcher, rank=0, ranks=1), shared=True, workers=0), None)
-        if micro is None:
-            raise TrainingError(f"{self._name} has no items to train on.")
-        return micro
+        """The first micro-batch with items in the unshuffled data, whichever rank calls it."""
+        with closing(self._unshuffled(replace(self._batcher, rank=0, ranks=1), ahead=False)) as micro_batches:
+            first = next((micro for micro in micro_batches if micro.count), None)
+        if first is None:
+            raise TrainingError(f"{self.name} has no items to train on.")
+        return first
 
-    def _unshuffled(self, batcher: MicroBatcher, shared: bool, workers: int) -> Iterator[MicroBatch]:
-        if self._examples is None:
-            batches = iterate_ahead(read_stream(self.dataset, batcher, shared, Position()), workers, self._pin)
+    @property
+    def _examples(self) -> int | None:
+        return self._indexed.examples if self._indexed else None
+
+    @property
+    def _bookmark(self) -> Bookmark:
+        return self._stream.bookmark if self._stream else Bookmark()
+
+    def _seek(self, bookmark: Bookmark) -> None:
+        if self._stream:
+            self._stream.seek(bookmark)
+
+    def _unshuffled(
+        self, batcher: MicroBatcher, ahead: bool, records: int | None = None
+    ) -> Generator[MicroBatch, None, None]:
+        if self._stream:
+            batches = self._stream.from_the_start(batcher, ahead, records)
         else:
-            order = self._order(Position(), self._examples, shuffle=False, records=self._examples)
-            batches = map_ahead(partial(batcher.read_indexed, self.dataset), order, workers, self._pin)
-        return (micro for batch in batches for micro in batch.micro_batches if micro)
+            assert self._examples is not None
+            order = self._order(Position(), self._examples, False, min(self._examples, records or self._examples))
+            read = partial(batcher.read_indexed, self.dataset)
+            batches = map_ahead(read, order, self._workers if ahead else 0, self._pin)
+        for batch in batches:
+            yield from filter(None, batch.micro_batches)
 
     def _order(self, start: Position, epoch_size: int, shuffle: bool, records: int | None) -> Iterator[BatchIndices]:
         assert self._examples is not None
@@ -147,50 +200,34 @@ class StepLoader:
         )
 
     def _indexed_batches(self) -> Iterator[Batch]:
-        assert self._epoch_size is not None
+        source, batcher = self._indexed, self._batcher
+        assert source is not None
         records = self.position.records_left(self._length)
-        to_read, order = itertools.tee(self._order(self.position, self._epoch_size, self._shuffle, records))
-        read = map_ahead(partial(self._batcher.read_indexed, self.dataset), to_read, self._workers, self._pin)
+        order = self._order(self.position, source.epoch_size, self._shuffle, records)
+        # Loader processes read ahead, and must not begin an epoch that is never trained.
+        epochs = self._length.epochs or math.inf
+        to_read, order = itertools.tee(itertools.takewhile(lambda batch: batch.epoch < epochs, order))
+        source.set_epoch(batcher, self.position.epoch)
+        read = map_ahead(partial(source.read, batcher), to_read, self._workers, self._pin)
         for batch, local in zip(order, read, strict=True):
+            source.set_epoch(batcher, batch.epoch)  # The recipe may look at this process's dataset too.
             size = len(batch.indices)
-            count = size if self._batcher.count is None else int(self._context.sum([local.count])[0])
+            counts = [size] if batcher.count is None else self._context.sum(batcher.counts_to_sum(local))
             self.position = self.position.after_batch(size, size)
-            if self.position.offset >= self._epoch_size:
+            if self.position.offset >= source.epoch_size:
                 self.position = self.position.after_epoch()
-            yield Batch(local.micro_batches, count, size, batch.epoch)
+            yield batcher.whole_batch(local, counts, size, batch.epoch, pad=False)
 
-    def _streamed_batches(self) -> Iterator[Batch]:
-        batcher, batch_size = self._batcher, self._batcher.global_batch_size
-        micro_steps = len(batcher.local_ranges(batch_size))
+    def _streamed_batches(self, stream: StreamSource) -> Iterator[Batch]:
+        batch_size = self._batcher.global_batch_size
         while not self.is_done:
-            start, records = self.position, self.position.records_left(self._length)
-            stream = read_stream(self.dataset, batcher, self.is_shared, start, self._stream_state, records)
-            read = iterate_ahead(stream, self._workers, self._pin)
-            while True:
-                size = min(batch_size, self.position.records_left(self._length) or batch_size)
-                # A rank whose stream has ended takes idle steps until the streams of all ranks have ended.
-                local = next(read, None) or LocalBatch([], 0, self._stream_state)
-                count, examples = map(int, self._context.sum([local.count, local.examples]))
-                if examples == 0 or (self._drop_last and examples < size):
-                    break
-                self._stream_state = local.stream_state
-                self.position = self.position.after_batch(examples if self.is_shared else size, examples)
-                idle: list[MicroBatch | None] = [None] * (micro_steps - len(local.micro_batches))
-                yield Batch(local.micro_batches + idle, count, examples, start.epoch)
-            if self.position.offset == 0:
-                raise TrainingError(
-                    f"{self._name} gave no {'whole batch' if self._drop_last else 'examples'} in epoch {start.epoch}. "
-                    "A stream must start from the beginning each time it is iterated."
-                )
-            self.position, self._stream_state = self.position.after_epoch(), None
+            if self._epoch_goes_on(stream):
+                batch, size = stream.take(), min(batch_size, self.position.records_left(self._length) or batch_size)
+                self.position = self.position.after_batch(batch.examples if self.is_shared else size, batch.examples)
+                yield batch
 
-    def _examples_per_epoch(self, examples: int) -> int:
-        size = self._batcher.global_batch_size
-        if examples == 0:
-            fix = "Return a dataset with examples" + (", or None to skip it." if "validation" in self._name else ".")
-            raise refusal(f"{self._name} is empty", "Its length is 0.", fix)
-        if self._drop_last and examples < size:
-            why = f"{self._name} has {examples} examples, which is less than one batch."
-            fix = "Use drop_last=false, or a smaller batch."
-            raise refusal(f"drop_last=true with global_batch_size={size}", why, fix)
-        return examples - examples % size if self._drop_last else examples
+    def _epoch_goes_on(self, stream: StreamSource) -> bool:
+        goes_on = stream.has_next(self._batcher, self.position, self.position.records_left(self._length))
+        if not goes_on:
+            self.position = self.position.after_epoch()
+        return goes_on

@@ -1,14 +1,21 @@
 """Validation: exact means over all items, each of which is seen once."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from launcher.data.batches import MicroBatch
+from launcher.data.inspection import held_objects
+from launcher.data.micro_batches import whole_if_possible
+from launcher.data.seeding import derive_seed, seed_generators
 from launcher.data.step_loader import StepLoader
-from launcher.data.streams.reading import preserving_state
+from launcher.distributed.context import Context
 from launcher.errors import TrainingError
+from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.training.engine import Engine
 from launcher.training.loss import LossAndMetrics, LossFunction
 from launcher.training.metrics import MetricSums, check_metric
@@ -16,6 +23,10 @@ from launcher.training.recipe import Recipe
 
 # Metrics stay on the device for this many micro-batches. That limits both their memory and the host syncs.
 _FETCH_EVERY = 256
+_COLLECTIVE_WITHOUT_ITEMS = (
+    "predict() calls a collective on a micro-batch with a count of 0, and the other ranks would not join it.\n"
+    "  Call it only if model.training, or leave such examples out of the validation set."
+)
 
 Predictions = list[tuple[int, dict[str, torch.Tensor]]]  # each with the offset of its micro-batch
 
@@ -27,30 +38,54 @@ def validate(
     context, sums = engine.context, MetricSums()
     predicts = recipe is not None and type(recipe).predict is not Recipe.predict
     predictions: Predictions = []
-    with engine.evaluating(), preserving_state(loader.dataset), engine.for_validation(loader.one_epoch()) as micros:
+    has_examples = False
+
+    def keep_predictions(micro: MicroBatch) -> None:
+        if recipe is not None and predicts:
+            predictions.append((micro.offset, _predict(engine, recipe, micro)))
+
+    def with_items(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        """The loss of a micro-batch without items is undefined, but it still has examples to predict."""
+        nonlocal has_examples
+        for micro in micro_batches:
+            has_examples = True
+            if micro.count:
+                yield micro
+            elif predicts:
+                seed_generators(micro.seed, context.device)
+                with ForwardCollectives.forbidden(_COLLECTIVE_WITHOUT_ITEMS) if context.size > 1 else nullcontext():
+                    keep_predictions(micro)
+
+    with engine.evaluating(), closing(loader.one_epoch()) as epoch, engine.for_validation(with_items(epoch)) as micros:
         for number, micro in enumerate(micros, 1):
             sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
-            if recipe is not None and predicts:
-                predictions.append((micro.offset, _predict(engine, recipe, micro)))
+            keep_predictions(micro)
             if number % _FETCH_EVERY == 0:
                 sums.fetch()
             context.heartbeat.beat()
         sums.fetch()
-    reports = context.gather(None if context.heartbeat.stop_signal else sums.totals)
+    reports = context.gather(None if context.heartbeat.stop_signal else (sums.totals, has_examples))
     if None in reports:
         return None
+    if not any(had_examples for _, had_examples in reports):
+        raise TrainingError(
+            "The validation stream gave no examples.\n"
+            "  A stream must start from the beginning each time it is iterated, so its __iter__ must not use an "
+            "iterator that was made earlier."
+        )
     of_all_ranks = MetricSums()
-    for report in reports:
+    for report, _ in reports:
         of_all_ranks.merge(report)
     totals = of_all_ranks.totals
     if not totals:
         return {"loss": None, "count": 0}
     means = {name: total / items for name, (total, items) in totals.items()}
-    if recipe is not None:
+    if recipe is not None and getattr(recipe.summarize, "__func__", None) is not Recipe.summarize:
         gathered = [each for own in context.gather_on_rank_0(predictions) for each in own] if predicts else []
-        with context.heartbeat.long_timeout():
-            means |= context.run_on_rank_0(lambda: _summarize(recipe, means, gathered))
-    return {"loss": means.pop("loss"), "count": int(totals["loss"][1]), **means}
+        seed_generators(derive_seed(engine.settings.seed, "summarize"), context.device)
+        with context.heartbeat.long_timeout(), _guarding_metric_objects(recipe, engine):
+            means |= context.run_alone("summarize()", lambda: _summarize(recipe, means, gathered, context))
+    return {"loss": means.pop("loss"), "count": whole_if_possible(totals["loss"][1]), **means}
 
 
 def forward_without_gradients(engine: Engine, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
@@ -72,9 +107,65 @@ def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, tor
     return {name: torch.atleast_1d(value.detach()).to("cpu", copy=True) for name, value in values.items()}
 
 
-def _summarize(recipe: Recipe, means: dict[str, float], predictions: Predictions) -> dict[str, float]:
-    ordered = [values for _, values in sorted(predictions, key=lambda each: each[0])]
-    joined = {name: torch.cat([values[name] for values in ordered]) for name in (ordered[0] if ordered else ())}
+def _join(name: str, parts: list[torch.Tensor], context: Context) -> torch.Tensor:
+    """Concatenates one key's predictions. Those of different widths are padded with zeros at the end."""
+    shapes = {part.shape[1:] for part in parts}
+    if len(dimensions := sorted({len(shape) + 1 for shape in shapes})) > 1:
+        raise TrainingError(
+            f"predict() returned {name!r} with {dimensions[0]} and with {dimensions[1]} dimensions, so the "
+            "micro-batches cannot be joined.\n  Look for a squeeze() that drops the dimension of a single example."
+        )
+    if len(shapes) > 1:
+        context.note(
+            f"predict() returns {name!r} in different sizes, so summarize() gets it padded with zeros. If 0 is a "
+            "real value there, also return a mask, or return only the real items, as in values[mask]."
+        )
+        widest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        padded = [part.new_zeros((len(part), *widest)) for part in parts]
+        for target, part in zip(padded, parts, strict=True):
+            target[tuple(map(slice, part.shape))] = part
+        parts = padded
+    joined = torch.cat(parts)
+    # As without AMP. NumPy has no bf16, and sums in 16 bits are inexact.
+    return joined.float() if joined.is_floating_point() and joined.element_size() < 4 else joined
+
+
+@contextmanager
+def _guarding_metric_objects(recipe: Recipe, engine: Engine) -> Iterator[None]:
+    """Stops `summarize` from computing a torchmetrics object that holds only rank 0's share of the examples."""
+    torchmetrics, context = sys.modules.get("torchmetrics"), engine.context
+    if context.size == 1:
+        yield
+        return
+    held = [*held_objects(recipe), *engine.model.named_modules()] if torchmetrics else []
+    metrics = {path: each for path, each in held if torchmetrics and issubclass(type(each), torchmetrics.Metric)}
+    updated = context.gather([path for path, metric in metrics.items() if metric.update_called])
+    partial_metrics = [metrics[path] for path in metrics if any(path in paths for paths in updated[1:])]
+
+    def fail(metric: Any, *_: Any, **__: Any) -> None:
+        raise TrainingError(
+            f"summarize() computes a {type(metric).__name__} that loss() or predict() updates on every rank. "
+            "summarize() runs on rank 0 alone, so the result would lack the other ranks' examples.\n"
+            "  Return the metric's inputs from predict(). In summarize(), make a new metric and update it with them."
+        )
+
+    # The metric calls `dist_sync_fn` to collect the other ranks' state.
+    before = [(metric, metric.dist_sync_fn) for metric in partial_metrics]
+    for metric in partial_metrics:
+        metric.dist_sync_fn = partial(fail, metric)
+    try:
+        yield
+    finally:
+        for metric, function in before:
+            metric.dist_sync_fn = function
+
+
+def _summarize(recipe: Recipe, means: dict[str, float], predictions: Predictions, context: Context) -> dict[str, float]:
+    parts: dict[str, list[torch.Tensor]] = {}
+    for _, values in sorted(predictions, key=lambda each: each[0]):
+        for name, value in values.items():
+            parts.setdefault(name, []).append(value)
+    joined = {name: _join(name, each, context) for name, each in parts.items()}
     metrics = recipe.summarize(dict(means), joined)
     if not isinstance(metrics, Mapping):
         raise TrainingError(f"summarize() returned {type(metrics).__name__}. Return a dict of numbers.")

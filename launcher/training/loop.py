@@ -63,8 +63,10 @@ class Loop:
 
     def _train(self) -> None:
         engine, data, progress, hooks = self._engine, self._data, self._progress, self._hooks
+        exact_epoch = self._validation.interval.counts_epochs or self._checkpointing.interval.counts_epochs
         # After a resume, a stream may need much longer than a step to get back to its position.
         with self._heartbeat.long_timeout() if progress.step else nullcontext():
+            progress.position = data.position(exact_epoch)
             step = data.next_step()
         while step is not None:
             progress.begin_step(step)
@@ -72,7 +74,7 @@ class Loop:
                 hook(engine.model)
             step, results, flags = engine.train_step(step, data.halve_micro_batches, self._local_flags)
             self._heartbeat.status.stepped = 1
-            progress.end_step(step, data.train.position, results, flags)
+            progress.end_step(step, data.position(exact_epoch), results, flags)
             last_result = next(reversed(results.values()))
             for hook in hooks.after_step:
                 hook(engine.model, last_result)

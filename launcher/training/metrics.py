@@ -47,9 +47,9 @@ class MetricSums:
 
     def __init__(self) -> None:
         self.totals: dict[str, list[float]] = {}  # by name: the sum over the items, and their number
-        self._pending: list[tuple[str, Any, int]] = []
+        self._pending: list[tuple[str, Any, float]] = []
 
-    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: int) -> None:
+    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: float) -> None:
         self._pending.append(("loss", loss.detach(), count))
         for name, value in metrics.items():
             check_metric(name, value, "loss()")

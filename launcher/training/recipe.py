@@ -42,8 +42,11 @@ class Recipe:
         """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false."""
         raise NotImplementedError
 
-    def count(self, batch: Any) -> int:
-        """The number of items that `loss` averages over. The batch is on the CPU. The default counts its examples."""
+    def count(self, batch: Any) -> float:
+        """What `loss` divides by: its items, or the sum of their weights. The default counts the examples.
+
+        The batch is on the CPU.
+        """
         from launcher.data.micro_batches import count_examples
 
         return count_examples(batch)

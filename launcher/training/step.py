@@ -29,7 +29,7 @@ class StepResult:
     """What a step did. It is the same on all ranks. `loss` and `grad_norm` are None for a step without items."""
 
     loss: float | None
-    count: int
+    count: float  # an int, unless `count()` gives fractions
     lr: float | None
     grad_norm: float | None
     loss_scale: float

@@ -82,7 +82,10 @@ class Trainer:
             return self._engine.train_phase(optimizer, data, loss)
 
     def validate(self, loader: Loader, loss: LossFunction) -> dict[str, float]:
-        """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`."""
+        """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`.
+
+        The pass ends early at the loader's length, if that is given in steps, batches or records.
+        """
         with preserving_generators(self._context.device):
             return validate(self._engine, internal_of(loader), loss) or {}
 

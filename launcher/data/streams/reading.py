@@ -1,32 +1,47 @@
-"""Reading one epoch of a stream on one rank."""
+"""Reading one epoch of a stream on one rank, from its beginning or from a saved position."""
 
 import copy
 import itertools
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from launcher.data.batches import LocalBatch, MicroBatch
+from launcher.data.inspection import fingerprint
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.position import Position
+from launcher.data.position import Bookmark, Position, has_state
 from launcher.data.seeding import seed_generators
+from launcher.data.streams import hugging_face
+
+# This many examples of each batch go into the bookmark's checksum.
+_CHECKED_EXAMPLES = 2
 
 
 def read_stream(
-    stream: Any, batcher: MicroBatcher, shared: bool, start: Position, state: Any = None, records: int | None = None
+    stream: Any,
+    batcher: MicroBatcher,
+    shared: bool,
+    start: Position,
+    bookmark: Bookmark,
+    records: int | None = None,
 ) -> Iterator[LocalBatch]:
     """The rest of one epoch from `start` on, or at most `records` examples of it.
 
-    `state` is the stream's `state_dict()` at `start`. Without it, the examples before `start` are read and dropped.
+    If `bookmark` has no state that can be loaded, the examples before `start` are read again and dropped.
     """
-    epoch, stateful = start.epoch, _is_stateful(stream)
-    offset = start.offset if stateful and state is not None else 0
-    seed_generators(batcher.reading_seed(epoch, -1))
-    if hasattr(stream, "set_epoch"):
-        stream.set_epoch(epoch)
+    epoch, stateful = start.epoch, has_state(stream) and not hugging_face.has_shuffle_buffer(stream)
+    loads = stateful and bookmark.state is not None
+    if loads and start.offset == 0 and not hugging_face.is_hugging_face(stream):
+        _finish_epoch(stream, batcher, epoch - 1, bookmark.state)
+    offset = start.offset if loads else 0
+    # An epoch that was saved without a checksum was begun in the order of a loader process, and must keep it.
+    if hugging_face.is_hugging_face(stream) and (start.offset == 0 or bookmark.checksum is not None):
+        hugging_face.keep_order_in_loader_process()
+    stream = _begin_epoch(stream, batcher, epoch)
     if offset:
-        stream.load_state_dict(state)
+        stream.load_state_dict(bookmark.state)
     items, batch_size = iter(stream), batcher.global_batch_size
+    checksum, other_order = (bookmark.checksum or 0) if offset else 0, False
     while records != 0:
         skipping = offset < start.offset
         size = min(batch_size, start.offset - offset if skipping else records or batch_size)
@@ -39,25 +54,37 @@ def read_stream(
             local = [list(itertools.islice(items, len(part))) for part in ranges]
             read = list(itertools.chain(*local))
         if not read and (shared or any(ranges)):
-            return
-        if not skipping:
+            break
+        checksum = fingerprint(read[:_CHECKED_EXAMPLES], checksum)
+        if skipping:
+            other_order = bookmark.checksum not in (None, checksum)
+        else:
             made: list[MicroBatch | None] = []
             for part, examples in zip(ranges, local, strict=True):
                 seed_generators(batcher.reading_seed(epoch, offset + part.start) + 1)
                 made.append(batcher.make(examples, len(examples), epoch, offset + part.start) if examples else None)
-            yield LocalBatch(made, sum(map(len, local)), copy.deepcopy(stream.state_dict()) if stateful else None)
+            after = Bookmark(copy.deepcopy(stream.state_dict()) if stateful else None, checksum)
+            yield LocalBatch(made, sum(map(len, local)), after, other_order)
             records = records and records - size
         offset += size
+    if loads and start.offset:
+        hugging_face.forget_loaded_state(stream)
 
 
-@contextmanager
-def preserving_state(stream: Any) -> Iterator[None]:
-    """If the stream has a `state_dict`, that state is loaded again afterwards."""
-    before = copy.deepcopy(stream.state_dict()) if _is_stateful(stream) else None
-    yield
-    if before is not None:
-        stream.load_state_dict(before)
+def _begin_epoch(stream: Any, batcher: MicroBatcher, epoch: int) -> Any:
+    """Returns the object to iterate."""
+    seed_generators(batcher.reading_seed(epoch, -1))
+    if hasattr(stream, "set_epoch"):
+        stream.set_epoch(epoch)
+    return hugging_face.independent_copy(stream) if hugging_face.is_hugging_face(stream) else stream
 
 
-def _is_stateful(stream: Any) -> bool:
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+def _finish_epoch(stream: Any, batcher: MicroBatcher, epoch: int, state: Any) -> None:
+    """Lets the stream end the epoch before the saved position, since the next epoch may depend on its state.
+
+    `state` is from that epoch's last batch. A state from after the end would be ambiguous: some streams take it for
+    the end of an epoch, and others for the beginning of the next.
+    """
+    _begin_epoch(stream, batcher, epoch).load_state_dict(state)
+    deque(stream, maxlen=0)
+    hugging_face.forget_loaded_state(stream)

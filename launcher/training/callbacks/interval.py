@@ -13,6 +13,10 @@ class Interval:
         self._period = None if every is None else parse_period(every)
         self.restart()
 
+    @property
+    def counts_epochs(self) -> bool:
+        return self._period is not None and self._period.unit == "epochs"
+
     def restart(self) -> None:
         self._since = time.monotonic()
 

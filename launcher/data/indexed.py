@@ -1,0 +1,106 @@
+"""An indexed dataset, with the calls that a plain loop makes on it: `set_epoch` and `state_dict`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from launcher.data.batches import LocalBatch
+from launcher.data.inspection import find_generator
+from launcher.data.micro_batches import MicroBatcher
+from launcher.data.order import BatchIndices
+from launcher.data.position import Position, has_state
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError, refusal
+
+
+class IndexedSource:
+    """Reads a dataset that has `__len__` and `__getitem__`. Each loader process has its own copy of this object."""
+
+    def __init__(self, dataset: Any, batcher: MicroBatcher, context: Context, drop_last: bool, set_epoch: bool) -> None:
+        self._dataset, self._context, self._name = dataset, context, batcher.dataset_name
+        self.examples = len(dataset)
+        self.epoch_size = self._examples_per_epoch(batcher.global_batch_size, drop_last)
+        self._with_epoch = _having_set_epoch(dataset) if set_epoch else []
+        self._epoch: int | None = None
+        # A module's state_dict has its constant data.
+        self._has_state = has_state(dataset) and not isinstance(dataset, torch.nn.Module)
+        if (path := find_generator(dataset)) is not None:
+            context.note(
+                f"{self._name} holds its own random number generator, at {path.lstrip('.')}. If it draws from that "
+                "while it reads examples, all slots and loader workers draw the same numbers, and a resumed run "
+                "repeats them. Seed it in __getitem__ from torch's generator, as in "
+                "np.random.default_rng(torch.randint(2**31, ()).item())."
+            )
+
+    def read(self, batcher: MicroBatcher, batch: BatchIndices) -> LocalBatch:
+        self.set_epoch(batcher, batch.epoch)
+        return batcher.read_indexed(self._dataset, batch)
+
+    def set_epoch(self, batcher: MicroBatcher, epoch: int) -> None:
+        """Tells the dataset, unless this process has done so already."""
+        if not self._with_epoch or epoch == self._epoch:
+            return
+        self._epoch = epoch
+        seed_generators(batcher.reading_seed(epoch, -1))
+        for each in self._with_epoch:
+            each.set_epoch(epoch)
+        if len(self._dataset) != self.examples:
+            raise TrainingError(
+                f"set_epoch({epoch}) changed the length of {self._name} from {self.examples} to {len(self._dataset)}.\n"
+                "  Keep the length the same in all epochs, or make the dataset a stream."
+            )
+
+    def state(self) -> Any:
+        """The dataset's own state, or None."""
+        state = self._dataset.state_dict() if self._has_state else None
+        if _is_plain(state):
+            return state
+        self._context.note(
+            f"The state_dict() of {self._name} is not saved, so a resumed run does not have it. "
+            "Make it return only tensors, arrays, numbers, strings, and lists and dicts of them."
+        )
+        return None
+
+    def load_state(self, batcher: MicroBatcher, position: Position, state: Any) -> None:
+        if state is None or not self._has_state:
+            return
+        self._epoch = None
+        if position.offset:
+            # The state is from after this call, which may reset it.
+            self.set_epoch(batcher, position.epoch)
+        self._dataset.load_state_dict(state)
+
+    def _examples_per_epoch(self, batch_size: int, drop_last: bool) -> int:
+        if self.examples == 0:
+            fix = "Return a dataset with examples" + (", or None to skip it." if "validation" in self._name else ".")
+            raise refusal(f"{self._name} is empty", "Its length is 0.", fix)
+        if drop_last and self.examples < batch_size:
+            why = f"{self._name} has {self.examples} examples, which is less than one batch."
+            fix = "Use drop_last=false, or a smaller batch."
+            raise refusal(f"drop_last=true with global_batch_size={batch_size}", why, fix)
+        return self.examples - self.examples % batch_size if drop_last else self.examples
+
+
+def _having_set_epoch(dataset: Any) -> list[Any]:
+    """The dataset if it has that method. Torch's wrappers do not pass the call on, so their datasets are looked at."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        return [dataset]
+    if isinstance(dataset, Subset):
+        return _having_set_epoch(dataset.dataset)
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
+    return list({id(each): each for part in parts for each in _having_set_epoch(part)}.values())
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return isinstance(value, dict) and _is_plain(list(value.items()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(_is_plain, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufcSUM"
+    return value is None or isinstance(value, int | float | str | bytes | Path | torch.Tensor)

@@ -1,0 +1,167 @@
+"""Indexed datasets get the calls of a plain loop, and their mistakes get clear messages."""
+
+import functools
+import itertools
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from launcher import Refusal, TrainingError
+from launcher.data.inspection import find_generator
+from tests.data_loading.test_loader import Stream, Witness
+
+
+class ByEpoch:
+    epoch = None
+
+    def __len__(self):
+        return 8
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: ConcatDataset([Subset(data, range(8))])])
+def test_set_epoch_is_called_before_each_epoch_also_after_a_resume(loader, read, workers, wrap):
+    dataset = ByEpoch()
+    first, resumed = loader(wrap(ByEpoch()), steps=3, workers=workers), loader(wrap(dataset), epochs=3, workers=workers)
+    seen = read(first)
+    resumed.load_state_dict(first.state_dict())
+    assert seen + read(resumed) == [0] * 8 + [1] * 8 + [2] * 8 and dataset.epoch == 2
+
+
+def test_a_loop_with_one_loader_per_epoch_keeps_its_own_set_epoch(loader, read):
+    dataset = ByEpoch()
+    dataset.set_epoch(5)
+    assert read(loader(dataset)) == [5] * 8
+
+
+def test_set_epoch_must_keep_the_length(loader):
+    class Growing(list):
+        def set_epoch(self, epoch):
+            self.extend([0] * epoch)
+
+    with pytest.raises(TrainingError, match=r"set_epoch\(1\) changed the length .* from 4 to 5"):
+        list(loader(Growing([0] * 4), epochs=2))
+
+
+class Counting(ByEpoch):
+    """Counts its reads within the epoch."""
+
+    def set_epoch(self, epoch):
+        self.reads = 100 * epoch
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.reads
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_the_state_of_a_dataset_is_saved(loader, read, steps):
+    first, resumed = loader(Counting(), steps=steps), loader(Counting(), epochs=2)
+    seen = read(first)
+    resumed.load_state_dict(first.state_dict())
+    assert seen + read(resumed) == [*range(1, 9), *range(101, 109)]
+
+
+def test_state_that_a_checkpoint_cannot_hold_gets_a_note(loader, capsys):
+    dataset = Counting()
+    dataset.reads = object()
+    assert loader(dataset).state_dict()["dataset_state"] is None and "is not saved" in capsys.readouterr().err
+
+
+def test_a_data_loader_is_refused_if_it_batches(loader, read):
+    with pytest.raises(Refusal, match=r"(?s)is a DataLoader.*Return its dataset"):
+        loader(DataLoader(range(8), batch_size=2))
+    assert read(loader(DataLoader(range(8), batch_size=None))) == list(range(8))
+
+
+@pytest.mark.parametrize("data", [list(range(16)), Stream(range(16))])
+def test_a_loader_that_has_ended_says_how_to_ask_for_more_epochs(loader, capsys, data):
+    steps = loader(data)
+    assert len(list(itertools.islice(steps, 1))) + len(list(steps)) == 4 and capsys.readouterr().err == ""
+    assert [len(list(steps)) for _ in range(2)] == [0, 0] and capsys.readouterr().err.count("epochs=3") == 1
+
+
+class Holder(ByEpoch):
+    def __init__(self, transform):
+        self.transform = transform
+
+
+def closing_over(generator):
+    return lambda x: x + generator.random()
+
+
+@pytest.mark.parametrize(
+    ("held", "path"),
+    [
+        (np.random.default_rng(), ".transform"),
+        ([abs, Holder(np.random.RandomState())], ".transform[1].transform"),
+        ({"noise": torch.Generator()}, ".transform['noise']"),
+        (closing_over(random.Random()), ".transform.generator"),
+        (functools.partial(torch.rand, generator=torch.Generator()), ".transform.keywords['generator']"),
+        ([random, np.random, torch.default_generator, random.uniform, np.random.rand, closing_over(random)], None),
+    ],
+)
+def test_a_generator_is_found_in_a_dataset_or_its_transform(loader, capsys, held, path):
+    assert find_generator(Holder(held)) == path
+    loader(Holder(held))
+    assert ("holds its own random number generator" in capsys.readouterr().err) == (path is not None)
+
+
+def test_a_generator_that_is_seeded_from_torchs_gives_the_same_draws_on_any_slots(train):
+    class Noisy:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return np.random.default_rng(torch.randint(2**31, ()).item()).random()
+
+    one, two = Witness(Noisy(), "one"), Witness(Noisy(), "two")
+    train(one, slots=1, global_batch_size=4, micro_batch_size=2)
+    train(two, "loader.workers=2", global_batch_size=4, micro_batch_size=2)
+    assert len(set(one.seen())) == 16 and sorted(one.seen()) == sorted(two.seen())
+
+
+def test_a_batch_that_cannot_leave_its_loader_worker_is_an_error_and_no_hang(loader):
+    with pytest.raises(Exception, match="pickle"):
+        list(loader(range(4), workers=1, collate=lambda examples: lambda: examples))
+
+
+LARGE_BATCHES = """
+import torch, launcher
+
+with launcher.join("cpu") as team:
+    # Torch's collate allocates shared memory itself. Other tensors are moved there when they are sent.
+    for options in ({}, {"collate": torch.stack}):
+        try:
+            list(launcher.Loader([torch.zeros(2**20)] * 20, team, global_batch_size=20, workers=1, **options))
+        except launcher.TrainingError as error:
+            print(error)
+"""
+
+
+@pytest.mark.long
+def test_too_little_shared_memory_is_named_with_the_fix():
+    # A mount namespace gives this one command the /dev/shm that Docker gives by default.
+    command = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
+    if sys.platform != "linux" or subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    done = subprocess.run([*command, sys.executable, "-c", LARGE_BATCHES], capture_output=True, text=True)
+    assert done.stdout.count("which has 64 MB here") == done.stdout.count("--shm-size") == 2, done.stderr
+    assert "Traceback" not in done.stderr
