@@ -1,4 +1,4 @@
-"""Stop signals, and ending a process when its parent ends."""
+"""Stop signals, Ctrl-Z, and ending a process when its parent ends."""
 
 import ctypes
 import math
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 # A wrapper such as `timeout` forwards a signal that its whole process group also gets, so the signal arrives twice.
 # Within this time it counts once, and not as a second Ctrl-C.
@@ -33,6 +33,11 @@ def signal_main_thread(pid: int, number: int) -> None:
         send(pid, pid, int(number)) if send else os.kill(pid, number)
 
 
+def active_stop_signals() -> list[signal.Signals]:
+    """The stop signals that this process should handle. Under `nohup`, SIGHUP stays ignored."""
+    return [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+
+
 @contextmanager
 def holding_stops() -> Iterator[None]:
     """Blocks the stop signals. A process started inside inherits that, so they cannot kill it before it is ready."""
@@ -46,7 +51,7 @@ def holding_stops() -> Iterator[None]:
 @contextmanager
 def catching_stops(receive: Callable[[int], None]) -> Iterator[None]:
     """Calls `receive` for each stop signal. Outside the main thread it does nothing, since Python cannot catch them."""
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = active_stop_signals() if threading.current_thread() is threading.main_thread() else ()
     last: dict[int, float] = {}
 
     def handle(number: int, _: object) -> None:
@@ -60,3 +65,25 @@ def catching_stops(receive: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def passing_on_ctrl_z(set_paused: Callable[[bool], None]) -> Iterator[None]:
+    """Calls `set_paused(True)` before Ctrl-Z suspends this process, and `set_paused(False)` when it goes on."""
+
+    def suspend(*_: object) -> None:
+        set_paused(True)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        # This returns after `fg` or `bg`. If no shell could continue this process, the kernel does not suspend it.
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, suspend)
+        set_paused(False)
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTSTP) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTSTP, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)

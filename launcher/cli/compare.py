@@ -16,7 +16,7 @@ from launcher.config.compose.layers import without_derived_values
 from launcher.errors import refusal
 from launcher.launch.forkserver.client import ForkServers, shared_servers
 from launcher.launch.plan import Plan
-from launcher.lifetime import catching_stops
+from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.redaction import hide_override
 from launcher.runs.folder import make_folder, new_folder
 from launcher.runs.progress import count, describe_job
@@ -54,7 +54,11 @@ def main(arguments: list[str]) -> int:
             fix,
         )
     plans = _plans(flags.variant or [""], request)
-    with shared_servers() as servers, catching_stops(lambda number: sys.exit(128 + number)):
+    with (
+        shared_servers() as servers,
+        catching_stops(lambda number: sys.exit(128 + number)),
+        passing_on_ctrl_z(servers.set_paused),
+    ):
         return _compare(flags, request, plans, servers)
 
 

@@ -7,32 +7,35 @@ import sys
 from contextlib import suppress
 
 from launcher.errors import Refusal, TrainingError, nearest, refusal
+from launcher.standard_streams import SafeStream, open_closed_streams
 
 TOOLS = ("check", "compare", "ops", "report", "doctor", "new")
 
 
 def main(arguments: list[str]) -> int:
+    open_closed_streams()
     try:
         return _dispatch(arguments)
     except Refusal as error:
         # A refusal without problems comes from a rank that leaves the printing to another rank.
         if error.problems:
-            print(error, file=sys.stderr)
+            print(error, file=SafeStream(sys.stderr))
         return 2
     except TrainingError as error:
-        print(error, file=sys.stderr)
+        print(error, file=SafeStream(sys.stderr))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     finally:
-        try:
-            sys.stdout.flush()
-        except OSError:
-            # Otherwise Python would flush again at exit, fail, and change the exit status.
-            with suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                # Otherwise Python would flush again at exit, fail, and change the exit status.
+                with suppress(OSError):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(arguments: list[str]) -> int:

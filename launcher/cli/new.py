@@ -1,12 +1,12 @@
 """`python -m launcher new NAME`: a recipe and its config to start from."""
 
 import re
-import shlex
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.cli.options import Parser
+from launcher.config.compose.quoting import shell_override
 from launcher.errors import refusal
 
 _RECIPE = '''\
@@ -84,5 +84,5 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         raise refusal(f"{error.filename} cannot be written", f"{error.strerror}.", "Choose another folder.") from None
     print(f"Wrote {recipe} and {config}. Train it with:")
-    print(f"  python -m launcher {shlex.quote(f'recipe={recipe}:{name}')} slots=2")
+    print(f"  python -m launcher {shell_override('recipe', f'{recipe}:{name}')} slots=2")
     return 0

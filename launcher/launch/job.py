@@ -19,7 +19,7 @@ from launcher.launch.forkserver.client import Child, ForkServers
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.launch.simulation import build_simulator
-from launcher.lifetime import catching_stops
+from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.runs.follow import LogReader, Tail
 from launcher.runs.progress import Silent
 from launcher.runs.resume import LockedFolder, take_folder
@@ -96,6 +96,11 @@ class Job:
         assert self._agent is not None
         self._agent.close()
         if exit_status.status == "refused":
+            if self._monitor:
+                self._monitor.update(final=True)
+            if self._folder and self._folder.holds_training and self._monitor and self._monitor.has_started:
+                # The recipe refused late, for example in its export. The run's folder stays, so it needs a summary.
+                self._monitor.finish(ExitStatus.failure("fatal", exit_status.error))
             if self._folder:
                 self._folder.abandon()
                 self._folder = None
@@ -140,7 +145,7 @@ class Job:
     def run(self, servers: ForkServers) -> Result:
         """Starts the job and waits for its result. Stop signals are forwarded to the agent."""
         forwarded = 0
-        with catching_stops(self.caught_signals.append):
+        with catching_stops(self.caught_signals.append), passing_on_ctrl_z(servers.set_paused):
             self.start(servers)
             if self._plan.config.report:
                 # This process is idle while the fork server imports torch, so import the report now.

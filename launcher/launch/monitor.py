@@ -12,7 +12,7 @@ from typing import Any
 
 import launcher
 from launcher.config.amp import dtype_of
-from launcher.config.compose.composer import quote_paths
+from launcher.config.compose.quoting import path_override
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
@@ -73,6 +73,11 @@ class RunMonitor:
         self._loggers: LoggerThread | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self.restarts = 0
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the workers have begun to train, as far as `update` has seen."""
+        return bool(self._follower.start)
 
     def announce(self, config: Config) -> None:
         """Prints the banner. `config` has the device and the slots that were chosen on this machine."""
@@ -183,7 +188,7 @@ class RunMonitor:
             saved = next(iter(list_checkpoints(self.folder / files.CHECKPOINTS)), None)
             state = "" if script else f" Step {saved} is saved." if saved else " Nothing is saved yet."
             line(" ".join(filter(None, [f"Stopped by {signal_name(exit_status.signal)}.{state}", exit_status.error])))
-            words = ["python", "-m", "launcher", quote_paths(f"resume={self.folder}")]
+            words = ["python", "-m", "launcher", path_override("resume", self.folder)]
             if self.config.nodes != 1:
                 words += [f"nodes={self.config.nodes}", f"rendezvous={self.config.rendezvous}"]
             rejoin = "The other nodes go on. To rejoin them, run the same command again."

@@ -23,8 +23,13 @@ from launcher.launch.simulation import install_simulator
 from launcher.runs.progress import Display, Silent
 
 
-def run_once(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None = None) -> Result:
-    """Runs the job on a new fork server. If torchrun or srun started this process, it runs as one worker instead."""
+def run_once(
+    plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None = None, caught_signals: list[int] | None = None
+) -> Result:
+    """Runs the job on a new fork server. If torchrun or srun started this process, it runs as one worker instead.
+
+    The stop signals that the launcher gets are added to `caught_signals`.
+    """
     if cluster.rank is not None:
         with job_environment(plan.config):
             install_simulator(plan.config.device)
@@ -34,7 +39,22 @@ def run_once(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None = None
     slots = plan.config.slots
     threads = {"OMP_NUM_THREADS": str(threads_per_slot(slots) if isinstance(slots, int) else 1)}
     with job_environment(plan.config), closing(Job(plan, Display(), callbacks)) as job, ForkServers(threads) as servers:
+        if caught_signals is not None:
+            job.caught_signals = caught_signals
         return job.run(servers)
+
+
+def run_scheduled(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None) -> None:
+    """Runs a job for a scheduler such as submitit, whose own signal handlers are called once the run has saved.
+
+    On SIGUSR2, submitit's handler then puts the job back in the queue.
+    """
+    caught: list[int] = []
+    result = run_once(plan, cluster, callbacks, caught)
+    if result.status == "stopped":
+        for number in dict.fromkeys([*caught, result.exit_code - 128]):
+            if callable(handler := signal.getsignal(number)) and handler is not signal.default_int_handler:
+                signal.raise_signal(number)
 
 
 def run_warm(
@@ -45,8 +65,8 @@ def run_warm(
         return run_once(plan, cluster, callbacks)
     with job_environment(plan.config), closing(Job(plan, display, callbacks)) as job:
         result = job.run(warm_servers())
-    if job.caught_signals:
-        signal.raise_signal(job.caught_signals[0])
+    for number in dict.fromkeys(job.caught_signals):
+        signal.raise_signal(number)
     return result
 
 

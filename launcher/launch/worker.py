@@ -25,13 +25,14 @@ from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import Refusal, refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.plan import Plan
-from launcher.lifetime import STOP_SIGNALS
+from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run as run  # loaded here, so that the fork server has it
 from launcher.training.build import build_recipe, optimizer_class
 from launcher.training.consistency.code import require_code_of_running_job
+from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.recipe import Recipe
 
 # A process ignores this signal unless it has asked for it.
@@ -47,8 +48,8 @@ def check_recipe(plan: Plan) -> Recipe:
     device = accelerator.device_of(config.device)
     if accelerator.is_gpu(device):
         accelerator.start_driver()
-    recipe = build_recipe(config, plan.given_recipe)
-    optimizer_class(config)
+    recipe = build_recipe(config, plan.given_recipe, check_resume=True)
+    check_against_defaults(config, "optimizer", optimizer_class(config))
     resolve_amp(config.amp, device)
     return recipe
 
@@ -79,7 +80,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
     rank, local_rank, config = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), plan.config
     heartbeat = Heartbeat(RankStatus.from_buffer(mmap.mmap(fds[0], 0), local_rank * ctypes.sizeof(RankStatus)))
     faulthandler.register(STACK_SIGNAL, fds[1])
-    for number in STOP_SIGNALS:
+    for number in active_stop_signals():
         signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
     _set_up_process(rank, threads)
     plan.enter_working_folder()
@@ -108,7 +109,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
 
 def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) -> None:
     rank, path = int(os.environ["RANK"]), str(plan.config.script)
-    for number in STOP_SIGNALS:
+    for number in active_stop_signals():
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)
     plan.enter_working_folder()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from launcher.errors import refusal
+from launcher.os_errors import refusing_os_errors
 from launcher.runs.folder import CHECKPOINTS, FORMAT, MODEL, MODEL_STEP, SUMMARY, Record, read_json, sync, write_json
 
 MANIFEST = "manifest.json"
@@ -38,8 +39,9 @@ def describe_file(path: Path) -> Record:
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 
+@refusing_os_errors()
 def find_damage(checkpoint: Path) -> str | None:
-    """What is wrong with the checkpoint, or None. A newer format is refused."""
+    """What is wrong with the checkpoint, or None. A newer format is refused, and so is an unreadable file."""
     manifest = read_json(checkpoint / MANIFEST)
     files = manifest.get("files")
     if not (files and isinstance(files, dict) and isinstance(manifest.get("step"), int)):

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import TrainingError, refusal
+from launcher.errors import Refusal, TrainingError, refusal
+from launcher.os_errors import advice_for, open_files_advice, refusing_os_errors
 
 FORMAT = 1
 CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
@@ -42,9 +43,13 @@ def new_folder(parent: str = "outputs") -> Path:
     make_folder(base.parent)
     for number in itertools.count(1):
         folder = base if number == 1 else base.with_name(f"{base.name}-{number}")
-        with suppress(FileExistsError):
+        try:
             folder.mkdir()
             return folder
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise _cannot_make(folder, error) from None
     raise AssertionError
 
 
@@ -52,16 +57,23 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        why = "A file has that name." if error.errno == errno.EEXIST else f"{error.strerror}."
-        raise refusal(f"the folder {folder} cannot be made", why, "Choose another with run_dir=.") from None
+        raise _cannot_make(folder, error) from None
+
+
+def _cannot_make(folder: Path, error: OSError) -> Refusal:
+    why = "A file has that name." if error.errno == errno.EEXIST else f"{error.strerror}."
+    return refusal(f"the folder {folder} cannot be made", why, "Choose another with run_dir=.")
 
 
 def lock_folder(folder: Path) -> int:
     """A file descriptor that locks the folder until it is closed or its process dies."""
     try:
-        fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        if (folder / LOCK).is_symlink():
+            (folder / LOCK).unlink()
+        fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except OSError as error:
-        raise refusal(f"{folder} cannot be written", f"{error.strerror}.", "Choose another folder.") from None
+        fix = open_files_advice() if error.errno == errno.EMFILE else "Choose another folder with run_dir=."
+        raise refusal(f"{folder} cannot be written", f"{error.strerror}.", fix) from None
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -82,7 +94,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        advice = "Free some space or repair the disk; the last complete checkpoint is intact."
+        advice = advice_for(error, "Free some space or repair the disk; the last complete checkpoint is intact.")
         raise TrainingError(f"Cannot write {path}: {error.strerror or error}.\n  {advice}") from None
 
 
@@ -100,11 +112,13 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
+            partial.unlink(missing_ok=True)  # It could be a link.
             yield partial
             sync(partial)
             partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -125,6 +139,7 @@ def write_json(path: Path, value: Record) -> None:
     write_text(path, json.dumps(finite_or_none(value), indent=2) + "\n")
 
 
+@refusing_os_errors()
 def read_json(path: Path) -> Record:
     """Empty if the file is absent or damaged. A newer format is refused."""
     try:

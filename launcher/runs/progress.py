@@ -3,10 +3,9 @@
 import os
 import sys
 import time
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from launcher.config.amp import dtype_of
 from launcher.config.schema import Config
@@ -14,6 +13,7 @@ from launcher.config.targets import split_target
 from launcher.redaction import redact
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
+from launcher.standard_streams import SafeStream, open_closed_streams
 
 _LINE_SECONDS, _BAR_SECONDS = 5.0, 0.25
 
@@ -76,7 +76,8 @@ class Display(Silent):
 
     def __init__(self, out: TextIO | None = None, err: TextIO | None = None) -> None:
         super().__init__()
-        self._out, self._err = out or sys.stdout, err or sys.stderr
+        open_closed_streams()
+        self._out, self._err = SafeStream(out or sys.stdout), SafeStream(err or sys.stderr)
         self._on_terminal = self._out.isatty() and os.environ.get("TERM") != "dumb"
         self._bar: Any = None
         self._shown_at, self._shown_step = 0.0, 0
@@ -87,15 +88,12 @@ class Display(Silent):
     def warn(self, text: str) -> None:
         self._print(text, self._err)
 
-    def _print(self, text: str, stream: TextIO) -> None:
+    def _print(self, text: str, stream: SafeStream) -> None:
         text = redact(text)
         if self._bar and stream.isatty():
             self._bar.console.out(text, highlight=False)
-            return
-        # A closed pipe, such as after `| head`, must not stop training.
-        with suppress(OSError):
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        else:
+            print(text, file=stream, flush=True)
 
     def show(self, follower: Follower) -> None:
         step, total = follower.step.get("step", 0), follower.start.get("total_steps")
@@ -122,10 +120,11 @@ class Display(Silent):
         from rich.progress import BarColumn, Progress
 
         columns = "{task.description}", BarColumn(None), "{task.fields[facts]}"
-        console = Console(file=self._out)
+        console = Console(file=cast(TextIO, self._out))
         bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         bar.add_task("", facts="")
         bar.start()
+        console.show_cursor()  # After Ctrl-Z or a kill, the shell would have no cursor.
         return bar
 
     def close(self) -> None:

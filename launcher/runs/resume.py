@@ -6,15 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from launcher.config.arguments import BUILT_IN_PATHS
+from launcher.config.compose.quoting import shell_override
 from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
+from launcher.os_errors import refusing_os_errors
 from launcher.runs import checkpoints, folder
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
+from launcher.runs.links import leads_out, remove_links
 from launcher.runs.ownership import FolderToken
 from launcher.runs.secrets_file import save_typed_secrets
 
@@ -30,6 +34,12 @@ class LockedFolder:
     is_new: bool
     existed: bool
 
+    @property
+    def holds_training(self) -> bool:
+        """Whether workers have started in the folder, and it has weights."""
+        path = self.token.find()
+        return bool(path and (path / EVENTS).exists() and (_checkpoints_of(path) or (path / MODEL).exists()))
+
     def release(self) -> None:
         self.token.end_round()
         if path := self.token.find():
@@ -37,13 +47,16 @@ class LockedFolder:
         os.close(self.lock)
 
     def abandon(self) -> None:
-        """After a refusal: removes what this launch created, so that the corrected command can use the folder."""
+        """After a refusal: removes what this launch created, so that the corrected command can use the folder.
+
+        A folder that holds training stays as it is.
+        """
         self.token.end_round()
-        if self.is_new and (path := self.token.find()):
+        if self.is_new and not self.holds_training and (path := self.token.find()):
             for name in (CONFIG, SECRETS_FILE, METRICS, TIMING, EVENTS, folder.SOURCES, OWNER, LOCK):
                 (path / name).unlink(missing_ok=True)
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
-            for log in (path / LOGS).glob("rank-*.log"):
+            for log in () if (path / LOGS).is_symlink() else (path / LOGS).glob("rank-*.log"):
                 log.unlink()
             with suppress(OSError):
                 (path / LOGS).rmdir()
@@ -58,6 +71,7 @@ def saved_form(config: Config) -> str:
     return to_yaml(replace(config, resume=None, determined=None))
 
 
+@refusing_os_errors()
 def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     """Refuses a folder that cannot be used. Returns the config, with the values that a resume keeps. Writes nothing."""
     source, target = _source_and_target(config)
@@ -77,13 +91,39 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
         raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
-    earlier, problems = build_config(read_stored_values(read_yaml(source / CONFIG)))
-    if problems:
-        raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
+    earlier = _with_arguments_of(config, _read_config(source))
     config = replace(config, init_from=config.init_from or earlier.init_from)
     return carry_over(earlier, config, warn) if saved or (source / MODEL).exists() else config
 
 
+@refusing_os_errors()
+def earlier_config(config: Config) -> Config | None:
+    """The saved config of the run that `config` resumes. None if there is none, or if it has trained nothing yet."""
+    source, _ = _source_and_target(config)
+    if source and (source / CONFIG).is_file() and (_checkpoints_of(source) or (source / MODEL).exists()):
+        return _read_config(source)
+    return None
+
+
+def _read_config(source: Path) -> Config:
+    config, problems = build_config(read_stored_values(read_yaml(source / CONFIG)))
+    if problems:
+        raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
+    return config
+
+
+def _with_arguments_of(config: Config, earlier: Config) -> Config:
+    """Hides the arguments that only one config gives. `training/consistency/defaults.py` checks those."""
+
+    def aligned(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        return {name: old.get(name, value) for name, value in new.items()} if old and new else old
+
+    return replace(
+        earlier, recipe=aligned(earlier.recipe, config.recipe), optimizer=aligned(earlier.optimizer, config.optimizer)
+    )
+
+
+@refusing_os_errors()
 def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
     """Checks, creates and locks the run folder."""
     source, target = _source_and_target(config)
@@ -95,7 +135,8 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
     if source is not None and not (config.script or _checkpoints_of(source)):
         if (source / MODEL).exists() or folder.read_json(source / SUMMARY).get("status") == "completed":
             why = "It has final weights, but no checkpoint: starting it again would overwrite its results."
-            raise refusal(f"{source} cannot be resumed", why, f"Start from its weights with init_from={source}.")
+            fix = f"Start from its weights with {shell_override('init_from', source)}"
+            raise refusal(f"{source} cannot be resumed", why, fix)
         warn(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
     folder.make_folder(path)
@@ -110,6 +151,7 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
         held.is_new = not folder.holds_run(path)
         if not held.is_new and source is None:
             raise refusal(f"run_dir={path}", "Another run has just been made there.", "Choose another run_dir.")
+        remove_links(path, warn)
         if held.is_new and source is not None:
             _copy_history(source, path, warn)
         save_typed_secrets(path, held.config)
@@ -203,6 +245,7 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
             if checkpoint.is_dir():
                 partial = shutil.copytree(checkpoint, target / CHECKPOINTS / checkpoints.partial_name(step))
                 partial.rename(partial.with_name(f"step-{step}"))
+        run = start.parent.parent
         for name in (METRICS, TIMING) if start.parent.name == CHECKPOINTS else ():
-            if (start.parent.parent / name).is_file():
-                shutil.copyfile(start.parent.parent / name, target / name)
+            if (run / name).is_file() and not leads_out(run / name, run):
+                shutil.copyfile(run / name, target / name)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import refusal
+from launcher.os_errors import refusing_os_errors
 from launcher.redaction import hide_override
 from launcher.runs import folder as files
 from launcher.sweep.results import SWEEP
@@ -23,6 +24,7 @@ def _identity(overrides: list[str]) -> list[str]:
 class SweepFolder:
     """A sweep's folder, locked until it is closed. A job with the same overrides always gets the same subfolder."""
 
+    @refusing_os_errors()
     def __init__(self, asked: str | None) -> None:
         self.path = Path(asked).expanduser().absolute() if asked else files.new_folder("multirun")
         self._is_new = not asked or not self.path.exists()

@@ -15,9 +15,10 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobStatus, env_override
 
 from launcher.config.cluster import read_cluster
-from launcher.config.compose.composer import Request, compose
+from launcher.config.compose.composer import Request, compose, parse_overrides
 from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
+from launcher.config.compose.quoting import path_override, shell_override
 from launcher.config.schema import Config, Objective, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
@@ -25,8 +26,8 @@ from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
-from launcher.launch.start import run_once
-from launcher.lifetime import catching_stops
+from launcher.launch.start import run_scheduled
+from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.redaction import redact
 from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
@@ -46,15 +47,16 @@ class _RemoteJob:
 
     request: Request
     callbacks: SweepCallbacks
-    numbers: dict[str, int]  # each job's `hydra.job.num`, by its folder
+    numbers: dict[str, int]  # of the jobs, by their `run_dir=` overrides
 
     def __call__(self, _: Any) -> None:
         *overrides, folder = overrides_of_job()
         cluster = read_cluster(os.environ)
-        folder = folder.partition("=")[2]
         request = replace(self.request, overrides=overrides, cluster=cluster, job_number=self.numbers[folder])
-        composed = compose(replace(request, layers=[_folder_layer(folder)]))
-        run_once(Plan(composed.config), cluster, composed.callbacks(self.callbacks))
+        composed = compose(
+            replace(request, layers=[{"run_dir": parse_overrides([folder])[0].value(), "resume": "auto"}])
+        )
+        run_scheduled(Plan(composed.config), cluster, composed.callbacks(self.callbacks))
 
 
 def _folder_layer(folder: str | Path) -> dict[str, str]:
@@ -111,7 +113,8 @@ class Sweep:
         statuses = {job.status for job in self._jobs}
         if self._signals or "stopped" in statuses:
             how = f" by {signal_name(self._signals[0])}" if self._signals else ""
-            self._display.line(f"Stopped{how}. To continue, run the same command with hydra.sweep.dir={self._folder}")
+            place = shell_override("hydra.sweep.dir", self._folder)
+            self._display.line(f"Stopped{how}. To continue, run the same command with {place}")
         if self._signals:
             return 128 + self._signals[0]
         if "failed" in statuses or self._late_refusals:
@@ -175,7 +178,7 @@ class Sweep:
                 why = "The slot pool runs its jobs on this node."
                 raise refusal(f"nodes={plan.config.nodes} in a sweep", why, "Use hydra/launcher=submitit_slurm.")
             summary = files.read_json(self._folder / name / files.SUMMARY)
-            is_finished = summary.get("status") == "completed" and _has_same_length(checked)
+            is_finished = summary.get("status") == "completed" and _is_saved_config(checked)
         except (Refusal, TrainingError) as error:
             self._reject(job, error)
             return None
@@ -216,19 +219,21 @@ class Sweep:
 
         def on_signal(number: int) -> None:
             if not self._signals:
-                os.write(2, f"{STOPPING}\n".encode())
+                with suppress(OSError):  # After SIGHUP, the terminal is gone.
+                    os.write(2, f"{STOPPING}\n".encode())
             self._signals.append(number)
 
-        with catching_stops(on_signal):
+        with catching_stops(on_signal), passing_on_ctrl_z(self._servers.set_paused):
             pool.run(runnables, self._signals, self._on_end)
         if pool.is_stopping or self._signals:
             raise _EndSweep
 
     def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
-        numbers = {str(runnable.plan.config.run_dir): runnable.number for runnable in runnables}
+        folders = [path_override("run_dir", str(runnable.plan.config.run_dir)) for runnable in runnables]
+        numbers = {folder: runnable.number for folder, runnable in zip(folders, runnables, strict=True)}
         launcher = self._hydra.other_launcher(_RemoteJob(self._request, self._hydra.callbacks, numbers))
         self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
-        overrides = [[*runnable.record.overrides, f"run_dir={runnable.plan.config.run_dir}"] for runnable in runnables]
+        overrides = [[*each.record.overrides, folder] for each, folder in zip(runnables, folders, strict=True)]
         errors: list[Any]
         try:
             returns = launcher.launch(overrides, self._ended)
@@ -277,6 +282,8 @@ def _error_of(returned: JobReturn) -> Exception | None:
     return None
 
 
-def _has_same_length(config: Config) -> bool:
+def _is_saved_config(config: Config) -> bool:
+    """Compares what `check_folder` leaves open: the length, and which arguments are given."""
     saved = read_yaml(Path(str(config.run_dir)) / files.CONFIG)
-    return flatten(saved.get("max_length") or {}) == vars(config.max_length)
+    same_names = all(set(saved.get(group) or ()) == set(getattr(config, group)) for group in ("recipe", "optimizer"))
+    return same_names and flatten(saved.get("max_length") or {}) == vars(config.max_length)

@@ -19,6 +19,7 @@ from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
+from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code, require_same_data
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.loss import LossFunction, call_loss, eval_mode
@@ -29,7 +30,7 @@ from launcher.training.settings import Settings, resolve_settings
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
-def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None) -> Recipe:
+def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None, check_resume: bool = False) -> Recipe:
     """`load_given` may return a recipe or its class from Python, which is used in place of `recipe._target_`."""
     if config.device != "cpu":
         accelerator.turn_default_tf32_off()
@@ -39,6 +40,8 @@ def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None) -
     recipe = found
     if not isinstance(found, Recipe):
         check_call("recipe", found, arguments_of(config.recipe))
+        if check_resume:
+            check_against_defaults(config, "recipe", found)
         recipe = found(**arguments_of(config.recipe))
     name = type(recipe).__name__
     if not isinstance(recipe, Recipe):

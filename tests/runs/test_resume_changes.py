@@ -9,6 +9,7 @@ import pytest
 from launcher import AMPConfig, Refusal
 from launcher.config.schema import ENTRIES, Config, on_resume
 from launcher.runs.resume import carry_over
+from tests.toys import Toy, weight
 
 
 def reported(earlier, config):
@@ -47,3 +48,24 @@ def test_amp_keys_count_only_if_amp_is_on():
     assert reported(Config(), Config(amp=AMPConfig(hysteresis=2))) == []
     with pytest.raises(Refusal, match=r"amp\.hysteresis=2"):
         reported(Config(amp=AMPConfig(True)), Config(amp=AMPConfig(True, hysteresis=2)))
+
+
+class Scaled(Toy):
+    def __init__(self, factor=2, **others):
+        super().__init__(**others)
+        self.factor = factor + 0
+
+    def loss(self, model, batch):
+        return model(batch).mean() * self.factor
+
+
+def test_an_arguments_own_default_is_no_change(toy):
+    folder = toy(Scaled, "max_length.steps=1", slots=1).run_dir
+    config = (folder / "config.yaml").read_text()
+    for override, advice in [("recipe.factor=null", "recipe.factor=2"), ("optimizer.dampening=0.5", "dampening=0")]:
+        with pytest.raises(Refusal, match=f"Use .*{advice},"):
+            toy(Scaled, override, slots=1, resume=folder)
+    assert (folder / "config.yaml").read_text() == config
+    defaults = ("recipe.factor=2", "recipe.start=0.0", "recipe.train=[1,1,1,1,1,1,1,1]", "optimizer.dampening=0")
+    assert weight(toy(Scaled, *defaults, "max_length.steps=2", slots=1, resume=folder)) == -4
+    assert weight(toy(Scaled, "max_length.steps=3", slots=1, resume="auto", run_dir=folder)) == -6

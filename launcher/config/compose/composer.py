@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -43,6 +43,7 @@ from launcher.config.secrets import mark_secrets, missing_secrets, notes_on_type
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
+from launcher.os_errors import refusing_os_errors
 from launcher.redaction import hide_override, remember_secrets_in
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
@@ -143,9 +144,11 @@ def quote_paths(override: str) -> str:
     key, equals, value = override.partition("=")
     is_path = key.lstrip("+") in _PATH_KEYS or key.lstrip("+") in [f"recipe.{name}" for name in BUILT_IN_PATHS]
     unparsable = re.search(r"[^\x21-\x7e]|[()\[\]{}=&;#!~]", value) and not re.match(r"['\"{]|choice\(|glob\(", value)
+    # An apostrophe inside a name, as in o'q. After a comma, it starts a quoted value of a sweep.
+    unparsable = unparsable or re.fullmatch(r"[^'\",]+['\"][^,]*", value)
     plain_words = not re.search(r"[,'\"\[{(]", value) and re.search(r"[^\x20-\x7e]", value)
     if equals and ((is_path and unparsable and "${" not in value) or plain_words):
-        return f"{key}='" + value.replace("'", "\\'") + "'"
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return override
 
 
@@ -298,6 +301,7 @@ def _saved_run_folders(given: Tree, files: list[Path]) -> list[Path]:
     return [folder.parents[1] if folder.parent.name == "checkpoints" else folder for folder in folders]
 
 
+@refusing_os_errors()
 def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
     """With `resume=PATH`, the run's own config, so that only what is to change needs to be typed."""
     if given.get("resume") in (None, "auto"):

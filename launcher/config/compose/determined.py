@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from launcher.config.arguments import recipe_arguments
 from launcher.config.compose.layers import Tree, merge, nest
+from launcher.config.compose.quoting import path_override
 from launcher.config.schema import flatten, show
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import refusal
@@ -126,7 +127,7 @@ def _sweep_command(path: Path, searched: dict[str, Tree], unread: dict[str, Any]
     grid = unread.get("searcher.name") == "grid"
     words = ["python", "-m", "launcher", "-m", *typed]
     if not any(word.lstrip("+").startswith("determined=") for word in typed):
-        words.append(f"determined={path}")
+        words.append(path_override("determined", path))
     if not grid and not any(word.startswith("hydra/sweeper=") for word in typed):
         words += ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={unread.get('searcher.max_trials', 16)}"]
     for key, space in searched.items():

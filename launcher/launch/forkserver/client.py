@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from launcher.errors import TrainingError
-from launcher.launch.forkserver.server import NUMBER
+from launcher.launch.forkserver.server import CONTINUE, FORK, NUMBER, PAUSE
 from launcher.launch.simulation import build_simulator, needs_simulator
 from launcher.lifetime import holding_stops
 
@@ -50,7 +50,7 @@ class Child:
         # If the server is gone, that shows as the end of the control socket.
         with suppress(BrokenPipeError, ConnectionResetError):
             with theirs, their_channel:
-                socket.send_fds(requests, [b"."], [theirs.fileno(), their_channel.fileno(), output, *fds])
+                socket.send_fds(requests, [FORK], [theirs.fileno(), their_channel.fileno(), output, *fds])
             self.channel.send(({**os.environ, **(environment or {})}, os.getcwd(), sys.path))
             self.channel.send((entry, tuple(arguments)))
 
@@ -176,6 +176,12 @@ class ForkServers:
                 build_simulator(device)
                 self._started[key] = ForkServer(self._defaults, simulated, fixed)
             return self._started[key]
+
+    def set_paused(self, paused: bool) -> None:
+        """Pauses or continues all children. A server itself goes on, so it still kills them if this process dies."""
+        for server in list(self._started.values()):
+            with suppress(OSError):
+                server.requests.send(PAUSE if paused else CONTINUE)
 
     def close(self) -> None:
         while self._started:

@@ -21,6 +21,8 @@ from typing import NoReturn
 from launcher.lifetime import die_with_parent
 
 NUMBER = struct.Struct("i")
+# The requests, of one byte each. FORK comes with the child's descriptors. The other two are for all children.
+FORK, PAUSE, CONTINUE = b".", b"p", b"c"
 _MAX_FDS = 16
 # The first optimizer imports torch's compiler, which would cost every worker a second. None of these touches CUDA.
 _PRELOADED = ("torch", "torch._dynamo", "launcher.launch.elastic.agent", "launcher.launch.worker")
@@ -54,6 +56,7 @@ def _fork_on_request(requests: socket.socket) -> list[int]:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
     controls: dict[int, socket.socket] = {}
+    is_paused = False
     with selectors.PollSelector() as selector, requests, wakeup_reader, wakeup_writer:
         selector.register(requests, selectors.EVENT_READ)
         selector.register(wakeup_reader, selectors.EVENT_READ)
@@ -64,7 +67,12 @@ def _fork_on_request(requests: socket.socket) -> list[int]:
                 elif key.fileobj is not requests:
                     if not _forward_signal(controls[key.data], key.data):
                         selector.unregister(key.fileobj)
-                elif not (fds := socket.recv_fds(requests, 1, _MAX_FDS)[1]):
+                elif (request := socket.recv_fds(requests, 1, _MAX_FDS))[0] in (PAUSE, CONTINUE):
+                    is_paused = request[0] == PAUSE
+                    # The agent is older than its workers. It is paused first and continued last, so it sees no hang.
+                    for pid in controls if is_paused else reversed(controls):
+                        _signal_group(pid, signal.SIGSTOP if is_paused else signal.SIGCONT)
+                elif not (fds := request[1]):
                     selector.unregister(requests)
                 else:
                     control = socket.socket(fileno=fds.pop(0))
@@ -79,6 +87,8 @@ def _fork_on_request(requests: socket.socket) -> list[int]:
                     controls[pid] = control
                     selector.register(control, selectors.EVENT_READ, pid)
                     _send_number(control, pid)
+                    if is_paused:
+                        _signal_group(pid, signal.SIGSTOP)
             while controls and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 with suppress(OSError):
                     os.killpg(ended[0], signal.SIGKILL)
@@ -97,6 +107,13 @@ def _forward_signal(control: socket.socket, pid: int) -> bool:
         asked = b""
     os.kill(pid, asked[0] if asked else signal.SIGKILL)
     return bool(asked)
+
+
+def _signal_group(pid: int, number: int) -> None:
+    os.kill(pid, number)
+    # A new child may not have its own group yet.
+    with suppress(OSError):
+        os.killpg(pid, number)
 
 
 def _send_number(control: socket.socket, number: int) -> None:

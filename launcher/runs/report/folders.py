@@ -13,6 +13,7 @@ from launcher.config.text import encoding_of
 from launcher.errors import refusal
 from launcher.redaction import redact
 from launcher.runs.folder import CONFIG, EVENTS, METRICS, SUMMARY, Record, read_json
+from launcher.runs.links import leads_out
 from launcher.runs.report.records import is_number
 from launcher.runs.report.settings import flat_settings, override_settings
 
@@ -84,7 +85,8 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    config, summary = _read_config(folder / CONFIG), read_json(folder / SUMMARY)
+    config = {} if leads_out(folder / CONFIG, folder) else _read_config(folder / CONFIG)
+    summary = {} if leads_out(folder / SUMMARY, folder) else read_json(folder / SUMMARY)
     return Run(
         name,
         folder,

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher.errors import refusal
 from launcher.redaction import redact
+from launcher.runs.links import leads_out, links_out_of
 from launcher.runs.report.charts import COLORS, GREY
 from launcher.runs.report.figures import MAX_METRICS, History, overlay_figures, rank_figure, read_history, run_figures
 from launcher.runs.report.folders import UNFINISHED, Run, mapping, ranked, read_folders
@@ -68,6 +69,8 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
         yield tag("p", f"This run used simulated GPUs. {_CPU_TIMES}", kind="notice")
     if run.status == UNFINISHED:
         yield tag("p", "There is no summary.json: the run is still going, or its launcher was killed.")
+    if links := links_out_of(folder):
+        yield tag("p", f"These links lead out of the run folder, and were not read: {', '.join(links)}.", kind="notice")
     yield tiles(_totals(run, facts, history, events))
     if run.error:
         yield tag("pre", run.error)
@@ -145,7 +148,7 @@ def _events(events: list[Record]) -> Html:
 
 
 def _log_ends(folder: Path) -> Iterator[Html]:
-    logs = [path for path in folder.glob("logs/rank-*.log") if path.stat().st_size]
+    logs = [path for path in folder.glob("logs/rank-*.log") if not leads_out(path, folder) and path.stat().st_size]
     for path in sorted(logs, key=lambda path: (len(path.name), path.name))[:MAX_LOGS]:
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - 8192, 0))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from launcher.runs.folder import Record
+from launcher.runs.links import leads_out
 
 _CHUNK_BYTES = 1 << 18
 _UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases"}
@@ -142,7 +143,7 @@ def _floats(values: list[Any]) -> np.ndarray:
 
 
 def _chunks(path: Path) -> Iterator[list[Record]]:
-    if not path.is_file():
+    if not path.is_file() or leads_out(path, path.parent):
         return
     with path.open("rb") as file:
         while lines := file.readlines(_CHUNK_BYTES):
