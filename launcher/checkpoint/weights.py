@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from launcher.checkpoint.serialization import Tensors, write_tensors
+from launcher.checkpoint.serialization import Tensors, read_state, write_tensors
 from launcher.errors import refusal
-from launcher.runs.checkpoints import describe_file, newest_weights
-from launcher.runs.folder import replacing
+from launcher.runs.checkpoints import describe_file, find_damage, is_checkpoint, list_checkpoints, newest_weights
+from launcher.runs.folder import CHECKPOINTS, MODEL, replacing
 from launcher.torch_private import own_buffers
 
 
@@ -64,6 +64,19 @@ def _resize_buffers(model: torch.nn.Module, state: dict[str, Any], resizable: Co
                 setattr(module, name, torch.empty_like(saved, device=device))
             elif buffer.shape != saved.shape and (buffer.numel() == 0 or key in resizable):
                 setattr(module, name, buffer.new_empty(saved.shape))
+
+
+def load_initial_weights(model: torch.nn.Module, path: Path) -> None:
+    """Loads what `init_from` names."""
+    state = read_weights(path)
+    missing = with_plain_names(model.state_dict(keep_vars=True)).keys() - with_plain_names(state).keys()
+    if missing and (path.is_dir() or path.name == MODEL):
+        # What safetensors cannot hold, such as a module's extra state, is only in the checkpoint.
+        folder = path if path.is_dir() else path.parent
+        saved = list_checkpoints(folder / CHECKPOINTS)
+        if is_checkpoint(checkpoint := saved[max(saved)] if saved else folder) and not find_damage(checkpoint):
+            state |= read_state(checkpoint / "state-0.safetensors")["model"]
+    load_into(model, state, path)
 
 
 def read_weights(path: Path) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class ReplicatedStrategy:
         settings: ParallelSettings,
         context: Context,
     ) -> None:
-        self._settings, self._context = settings, context
+        self._model, self._settings, self._context = model, settings, context
         for parameter in model.parameters():
             # Flat tensors and shards need each parameter's memory to have no gaps.
             if not parameter.is_sparse and torch.empty_like(parameter, device="meta").stride() != parameter.stride():
@@ -75,6 +75,10 @@ class ReplicatedStrategy:
         for parameter in added:
             self.weights.start_training(parameter)
         earlier.release()
+        # The parameters may belong to new modules, which have state of their own.
+        findings = self.state.state_dict() | {"values": {}}
+        self.state = ForwardState(self._model, self.weights, self.collectives, self._context, self._settings.ordered)
+        self.state.load_state_dict(findings)
         return self.distribute(optimizer)
 
     def check_replicas(self, tensors: Tensors, step: int) -> None:

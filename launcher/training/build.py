@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from launcher.checkpoint.weights import load_into, read_weights
+from launcher.checkpoint.weights import load_initial_weights
 from launcher.config.arguments import unknown_arguments
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of, import_source, load_target, split_target
@@ -22,7 +22,7 @@ from launcher.errors import Problem, Refusal, nearest, refusal
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code, require_same_data
 from launcher.training.engine import Engine, PhaseSpec
-from launcher.training.loss import LossFunction, call_loss, eval_mode
+from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
 from launcher.training.recipe import Phase, Recipe
 from launcher.training.schedule import build_scheduler, schedule_length
 from launcher.training.settings import Settings, resolve_settings
@@ -229,10 +229,9 @@ def _build_model(
         batch = data.train.first_micro_batch().on(device)
         seed_generators(config.seed, device)
         _initialize_lazy_layers(recipe, model, batch)
-    if not model.training:
-        model.train()
+    start_training(model)
     if init_from:
-        load_into(model, read_weights(Path(init_from)), Path(init_from))
+        load_initial_weights(model, Path(init_from))
     return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
 
 

@@ -241,7 +241,7 @@ class Engine:
         if step is not None:
             self.check_replicas(weights, step)
         phases = self.phases.items()
-        nested = {"optimizers": {name: phase.optimizer.parallel.state_pieces() for name, phase in phases}, **extra}
+        nested = {"optimizers": {name: phase.optimizer.state_pieces() for name, phase in phases}, **extra}
         if self.context.rank == 0:
             shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
             nested |= {"learners": shared, "model": others}  # "learners" is the stored name of the phases.

@@ -56,12 +56,23 @@ def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        # A module's own train() may do more than set the flag. Parents come first, so a child's mode stands.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
-        for module, training in modes:
-            module.training = training
+        _set_modes(modes)
+
+
+def start_training(model: torch.nn.Module) -> None:
+    """Calls `model.train()`, as a plain loop does. Parts that were in eval mode stay so, unless the whole model was."""
+    kept = {module for module in model.modules() if model.training and not module.training}
+    model.train()
+    _set_modes([(module, module.training and module not in kept) for module in model.modules()])
+
+
+def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
+    # A module's own train() may do more than set the flag. Parents come first, so a child's mode stands.
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+    for module, training in modes:
+        module.training = training
 
 
 def describe_eval_modules(model: torch.nn.Module, trained: Collection[int]) -> str | None:

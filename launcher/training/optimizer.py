@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from launcher.checkpoint.serialization import encode
 from launcher.checkpoint.weights import plain_name
+from launcher.errors import TrainingError
 from launcher.parallel.local_optimizer import Piece
 from launcher.parallel.replicated import ParallelOptimizer
 from launcher.torch_private import foreach_copy_, foreach_lerp_
@@ -38,6 +40,7 @@ class ManagedOptimizer:
         self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.
         self._has_modes = all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
+        self._cannot_save_own_state = False
 
     @property
     def lr(self) -> float | None:
@@ -94,6 +97,26 @@ class ManagedOptimizer:
         with self.evaluating():
             return {id(p): w.clone() for p, w in zip(self.parallel.parameters, self.parallel.weights, strict=True)}
 
+    def state_pieces(self) -> list[Piece]:
+        """The part of the optimizer's state that this rank saves, beside the `shared_state`."""
+        pieces = self.parallel.state_pieces()
+        return [] if pieces and self._own_state() is not None else pieces
+
+    def _own_state(self) -> dict[str, Any] | None:
+        """The `state_dict` of an optimizer that has more than a state per parameter, such as a wrapper of another."""
+        optimizer = self.optimizer
+        has_own_method = getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict
+        if self._cannot_save_own_state or not (has_own_method or not all(map(torch.is_tensor, optimizer.state))):
+            return None
+        state = optimizer.state_dict()
+        try:
+            encode({"optimizer": state})
+        except TrainingError as error:
+            self._cannot_save_own_state = True
+            print(f"{error}\n  Until then, only the optimizer's groups and its state per parameter are saved.")
+            return None
+        return state
+
     def shared_state(self) -> dict[str, Any]:
         """The state that is the same on all ranks. The keys are stored in checkpoints."""
         groups = [{key: value for key, value in g.items() if key != "params"} for g in self.optimizer.param_groups]
@@ -104,6 +127,7 @@ class ManagedOptimizer:
             "groups": groups,
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "ema": self._ema or None,
+            "own_state": self._own_state(),
             "loose_weights": {index: self.parallel.weights[index] for index in loose},
         }
 
@@ -120,7 +144,10 @@ class ManagedOptimizer:
         if self._ema:
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
                 ema.copy_(saved)
-        self.parallel.load_state_pieces(pieces, shared["groups"])
+        if shared.get("own_state") is not None:
+            self.optimizer.load_state_dict(shared["own_state"])
+        else:
+            self.parallel.load_state_pieces(pieces, shared["groups"])
         if self.scheduler is not None and shared["scheduler"] is not None:
             self.scheduler.load_state_dict(shared["scheduler"])
         self.parallel.copy_masters_to_model()

@@ -128,3 +128,14 @@ def test_the_recipes_choice_of_tf32_stands_unless_the_key_is_given(toy, code, gi
     assert (*column(run, "matmul"), *column(run, "conv")) == expected
     notes = sum(log.read_text().count("Add tf32=true") for log in (run.run_dir / "logs").iterdir())
     assert notes == (not code and given == "null" and torch.cuda.get_device_capability() >= (8, 0))
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_the_note_on_tf32_comes_once_per_run_and_only_in_fp32(toy):
+    def notes(*overrides, **settings):
+        run = toy(Toy(), *overrides, device="cuda", **settings)
+        return sum(log.read_text().count("Add tf32=true") for log in (run.run_dir / "logs").iterdir())
+
+    assert [notes(f"max_length.steps={steps}", run_dir="run", resume="auto") for steps in (1, 2)] == [1, 1]
+    assert notes("amp=bf16", slots=1) == 0

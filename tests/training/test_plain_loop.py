@@ -11,6 +11,7 @@ from torch import nn
 
 import launcher
 from launcher import Loader, Phase, Refusal, Trainer
+from launcher.training.loss import eval_mode, start_training
 from tests.toys import Net, Toy, Weight, column, same_weights, weight
 
 
@@ -68,6 +69,71 @@ def test_eval_mode_does_not_round_the_weights_that_are_trained(toy):
     assert column(run, "loss") == [0, -(2.0**-40), -(2.0**-39)]  # 1024 - 2**-20 is 1024 in fp32.
 
 
+def test_schedule_free_adamw_validates_the_weights_of_a_plain_loop(train):
+    pytest.importorskip("schedulefree")
+
+    class Linear(launcher.Recipe):
+        def build_model(self):
+            return nn.Linear(4, 1)
+
+        def dataset(self, split):
+            return torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
+
+        def loss(self, model, batch):
+            return nn.functional.mse_loss(model(batch), batch.sum(1, keepdim=True))
+
+    job = (Linear(), "optimizer=schedulefree.AdamWScheduleFree", "optimizer.lr=0.3", "global_batch_size=8")
+    train(*job, "max_length.steps=3", shuffle=False, run_dir="run", slots=1, micro_batch_size=4)
+    run = train(*job, "max_length.steps=8", shuffle=False, run_dir="run", resume="auto")
+    assert run.validation["loss"] == pytest.approx(0.5171, abs=1e-4)  # 0.3991 at the weights of its train mode
+
+
+class Counting(torch.optim.Optimizer):
+    """Like MADGRAD, it keeps its step count under a key that is no parameter. Update k moves the weight by -k."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 1.0})
+
+    def step(self, closure=None):
+        self.state["k"] = self.state.get("k", 0) + 1
+        self.param_groups[0]["params"][0].data.sub_(self.state["k"])
+
+
+class Wrapping(torch.optim.Optimizer):
+    """Like Lookahead, it leaves its state to the optimizer that it wraps. With gradient 1, update k is -k too."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 1.0})
+        self.inner = torch.optim.SGD(self.param_groups, momentum=1.0)
+
+    def step(self, closure=None):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+class Unsavable(Counting):
+    def state_dict(self):
+        return super().state_dict() | {"function": print}
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Counting, -6), (Wrapping, -6), (Unsavable, -4)])
+def test_all_of_an_optimizers_state_is_saved_or_a_note_says_so(toy, kind, expected):
+    class Optimized(Toy):
+        def phases(self, model):
+            return [Phase("main", model, self.loss, optimizer=kind)]
+
+    job = (Optimized(), "global_batch_size=2", "amp.level=O2", "amp.init_scale=8", "run_dir=run")
+    notes = printed(toy(*job, "max_length.steps=2")).count("cannot hold optimizer.function")
+    assert weight(toy(*job, "max_length.steps=3", resume="auto", slots=1)) == expected
+    assert notes == (kind is Unsavable)
+
+
 def mean(model, batch):
     return model(batch).mean()
 
@@ -103,6 +169,49 @@ def test_parts_in_eval_mode_stay_there_and_a_note_names_the_trained_ones(train):
     run = train(Parts(size=16), "validate.every=1", global_batch_size=8)
     assert column(run, "parts_training") == [1, 1]
     assert printed(run).count("trained in eval mode") == 1 and "statistics stay: 1.\n" in printed(run)
+
+
+def test_a_models_own_train_method_is_called_and_stands():
+    class FixedNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    model = FixedNorm(nn.BatchNorm1d(1), nn.Dropout(), nn.Dropout().eval())
+    start_training(model)
+    assert [part.training for part in model] == [False, True, False]
+    with eval_mode(model):
+        assert not any(part.training for part in model)
+    assert [part.training for part in model] == [False, True, False]
+
+
+class WithExtraState(Weight):
+    def __init__(self):
+        super().__init__()
+        self.labels = {}
+        self.register_buffer("graph", torch.eye(2).to_sparse())
+
+    def get_extra_state(self):
+        return self.labels
+
+    def set_extra_state(self, state):
+        self.labels = state
+
+
+def test_init_from_takes_the_state_that_safetensors_cannot_hold(toy):
+    class Labelling(Toy):
+        def build_model(self):
+            return WithExtraState()
+
+        def loss(self, model, batch):
+            model.labels[len(model.labels)] = "label"
+            return model(batch).mean(), {"labels": len(model.labels)}
+
+    first = toy(Labelling()).run_dir
+    for source in (first, first / "checkpoints/step-1"):
+        run = toy(Labelling(), init_from=source, slots=1)
+        assert column(run, "labels") == [2] and weight(run) == -2
 
 
 class Compiled(Net):
@@ -204,6 +313,16 @@ def test_trainer_takes_a_parameter_group_that_is_added_later(train, exchange):
     Path("loop.py").write_text(apart + ADDS_A_GROUP)
     train(None, script="loop.py")
     assert Path("O2/step-2").is_dir()
+
+
+def test_a_module_that_is_added_later_is_restored_on_a_skip():
+    with launcher.join("cpu") as team:
+        model = nn.Sequential(nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        trainer = Trainer(model, optimizer, team)
+        optimizer.add_param_group({"params": model.append(nn.BatchNorm1d(1))[1].parameters()})
+        (step,) = Loader(torch.full((2, 1), torch.inf), team, global_batch_size=2)
+        assert trainer.step(step, mean).skipped and model[1].num_batches_tracked == 0
 
 
 def test_a_recipe_that_adds_a_parameter_group_is_told_the_way(run):
