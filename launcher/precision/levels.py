@@ -13,6 +13,7 @@ from launcher.config.amp import DTYPES, AMPConfig, casts, dtype_of
 from launcher.distributed import accelerator
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision import casting, cpu_kernels, modules, registry
+from launcher.precision.dtype_errors import explain_dtype_error
 from launcher.precision.policy import policy_for
 from launcher.torch_private import cpu_has
 
@@ -94,11 +95,13 @@ class Precision:
         self.policy = policy_for(self.amp)
         owner = f"{self.policy.tag}-{next(_serial)}"
         self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
+        self._model: torch.nn.Module | None = None
 
     def apply(self, model: torch.nn.Module) -> None:
         """Prepares the model, once it is on its device. At O2 and O3 this rounds its weights, in place."""
         if self.amp.level == "O0":
             return
+        self._model = model
         kept = modules.kept_modules(model, self.amp.keep_fp32)
         if casts(self.amp):
             modules.prepare(model, self._scope, str(self.amp.level), kept)
@@ -119,6 +122,10 @@ class Precision:
         try:
             with torch.autocast(scope.device_type, self.dtype, cache_enabled=_CACHE_CASTS):
                 yield
+        except (RuntimeError, ValueError) as error:
+            if self._model is not None and (explained := explain_dtype_error(error, self._model, self.amp)):
+                raise explained from error
+            raise
         finally:
             scope.in_forward = nested
             if observer:

@@ -1,6 +1,7 @@
 """Precision by module: low-precision weights, modules kept in fp32, and casts of the model's inputs and outputs."""
 
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -66,7 +67,8 @@ class CastForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         scope = self.scope
         # Activation checkpointing turns autocast on again when it recomputes, so the casts apply there too.
-        if installed.owner != scope.owner or not torch.is_autocast_enabled(scope.device_type):
+        is_cast = installed.owner == scope.owner and torch.is_autocast_enabled(scope.device_type)
+        if not is_cast:
             return self.inner(*args, **kwargs)
         if scope.in_model or not self._is_boundary():
             return self._run(args, kwargs) if self.role else self.inner(*args, **kwargs)
@@ -93,6 +95,16 @@ class CastForward:
                 result = self.inner(*args, **kwargs)
             return result if self.role == "kept" else map_tensors(self.scope.lower, result)
         return self.inner(*args, **kwargs)
+
+
+def running_modules(error: BaseException) -> list[tuple[nn.Module, bool]]:
+    """The modules that were running when `error` was raised, outermost first, and whether autocast was on for each.
+
+    They are read from the traceback, so that a forward pass pays nothing for it.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    calls = (frame.f_locals for frame in frames if frame.f_code is CastForward.__call__.__code__)
+    return [(call["self"].module, call["is_cast"]) for call in calls]
 
 
 def kept_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
