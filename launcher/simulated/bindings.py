@@ -137,6 +137,8 @@ def add_cuda_functions() -> None:
     cudart = SimpleNamespace(cudaMemGetInfo=lambda index: _C._accelerator_getMemoryInfo(index))
     vars(_C).update(_CudaStreamBase=_Stream, _CudaEventBase=_Event, _cudart=cudart)
     vars(_C).update(_CUDAGraph=_Graph, _graph_pool_handle=lambda: (0, 0))
+    # `torch.compiler.reset()` imports these two.
+    vars(_C).update(_cuda_CUDAAllocator_AllocatorState=object, _set_cached_tensors_enabled=lambda enabled: None)
 
 
 def complete_torch() -> None:
