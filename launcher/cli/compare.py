@@ -114,7 +114,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
     )
     comparison = Comparison(plans, options, servers, against)
     for name, config in comparison.configs.items():
-        print(f"{name}: {describe_job(config)[:-1]}, micro-batch {config.micro_batch_size}.", flush=True)
+        print(f"{name}: {describe_job(config)}", flush=True)
     if comparison.chose_micro_batch_size:
         size = comparison.configs[comparison.baseline].micro_batch_size
         print(

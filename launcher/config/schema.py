@@ -184,6 +184,11 @@ class Config:
     def effective_batch(self) -> int:
         return self.global_batch_size * self.aggregation_frequency
 
+    def fixed_micro_batch_size(self, world_size: int = 1) -> int:
+        """`micro_batch_size`, or its default. If nodes may join later, that leaves a micro-batch for each slot."""
+        most_slots = max(world_size, int(self.slots or 1) * self.node_range[1])
+        return int(self.micro_batch_size or -(-self.global_batch_size // most_slots))
+
 
 def _entries(section: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
     for item in fields(section):

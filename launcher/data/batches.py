@@ -65,6 +65,7 @@ class StepData:
     epoch: int
     batches: list[Batch]
     micro_batches_per_batch: int  # of a full batch, on all ranks together
+    default_micro_batch_size: int | None = None  # the size, if a hand-written loop did not give one
 
     @property
     def count(self) -> float:

@@ -81,7 +81,8 @@ class StepLoader:
                 return
             self.position = self.position.after_step()
             per_batch = math.ceil(self._batcher.global_batch_size / self._batcher.micro_batch_size)
-            yield StepData(self.position.steps, batches[-1].epoch, batches, per_batch)
+            default_size = self.micro_batch_size if self.micro_batch_size_is_default else None
+            yield StepData(self.position.steps, batches[-1].epoch, batches, per_batch, default_size)
 
     @property
     def is_done(self) -> bool:

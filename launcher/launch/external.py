@@ -76,7 +76,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
         token = FolderToken.of_worker(Path(str(config.run_dir)))
         monitor = RunMonitor(config, display, context.rank == 0, started, token)
         monitor.restarts = restarts
-        monitor.announce(config)
+        monitor.announce(config, context.size)
         monitor.watch([context.rank], context.size)
         watch_compiler(heartbeat)
         try:

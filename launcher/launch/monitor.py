@@ -21,7 +21,7 @@ from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import LoggerThread
 from launcher.runs.ownership import FolderToken
-from launcher.runs.progress import Silent, count, describe_job, describe_metrics
+from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,12 @@ class RunMonitor:
         """Whether the workers have begun to train, as far as `update` has seen."""
         return bool(self._follower.start)
 
-    def announce(self, config: Config) -> None:
+    def announce(self, config: Config, world_size: int = 1) -> None:
         """Prints the banner. `config` has the device and the slots that were chosen on this machine."""
         self.config = config
-        self._display.line(describe_job(config))
+        self._display.line(describe_job(config, world_size))
+        if config.reproducible and config.micro_batch_size is None and not config.script:
+            self._display.warn(describe_missing_size(config.fixed_micro_batch_size(world_size)))
 
     def watch(self, ranks: list[int], world_size: int) -> None:
         """From now on, shows the new lines in the log of rank 0. For a script, it shows those of all ranks."""

@@ -28,7 +28,7 @@ def printable(name: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 
 
-def describe_job(config: Config) -> str:
+def describe_job(config: Config, world_size: int = 1) -> str:
     """The banner: the first line that a run prints."""
     dtype = dtype_of(config.amp)
     slots = count(int(config.slots or 1), "slot") + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
@@ -40,7 +40,17 @@ def describe_job(config: Config) -> str:
     batch = f"effective batch {config.effective_batch}"
     if config.aggregation_frequency > 1:
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
+    size = "auto" if config.micro_batch_size == "auto" else config.fixed_micro_batch_size(world_size)
+    batch += f", micro-batch {size}"
     return f"Training {split_target(config.recipe['_target_'])[1]} on {slots}, {device}, {precision}, {batch}."
+
+
+def describe_missing_size(size: int) -> str:
+    """The note for `reproducible=true` without a `micro_batch_size`. `size` is the default that the run has."""
+    return (
+        "reproducible=true gives the same bits on another slot count only with the same micro-batch size, and the "
+        f"default size follows the slot count.\n  Add micro_batch_size={size} to get this run on any slots."
+    )
 
 
 def describe_metrics(record: Record) -> str:

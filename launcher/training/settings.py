@@ -32,9 +32,7 @@ def resolve_settings(config: Config, context: Context) -> Settings:
     if config.micro_batch_size == "auto":
         micro_batch_size = math.ceil(config.global_batch_size / context.size)
     else:
-        # If nodes may join later, the default leaves a micro-batch for each of their slots.
-        most_slots = max(context.size, int(config.slots or 1) * config.node_range[1])
-        micro_batch_size = int(config.micro_batch_size or math.ceil(config.global_batch_size / most_slots))
+        micro_batch_size = config.fixed_micro_batch_size(context.size)
 
     ddp_setting = "exchange=ddp" if config.exchange == "ddp" else ""
     if config.gradient_compression and not ddp_setting:

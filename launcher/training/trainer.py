@@ -16,6 +16,7 @@ from launcher.data.loader import Loader, Step, internal_of
 from launcher.data.seeding import preserving_generators
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
+from launcher.runs.progress import describe_missing_size
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.evaluate import validate
 from launcher.training.loss import LossFunction
@@ -65,6 +66,7 @@ class Trainer:
         self._context = context_of(team)
         specs = [PhaseSpec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
         self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context)
+        self._warn_of_default_size = reproducible and team.rank == 0
         self._checkpoints: dict[Path, Checkpoints] = {}
 
     def step(self, step: Step, loss: LossFunction, optimizer: str = _MAIN) -> StepResult:
@@ -77,6 +79,9 @@ class Trainer:
         data, amp = internal_of(step), self._engine.settings.amp
         if len(data.batches) > 1 and amp.level == "O3":
             raise Refusal(*check_rules(Config(amp=amp, aggregation_frequency=len(data.batches))))
+        if self._warn_of_default_size and data.default_micro_batch_size:
+            self._warn_of_default_size = False
+            print(describe_missing_size(data.default_micro_batch_size), file=sys.stderr)
         self._engine.adopt_new_parameters()
         with preserving_generators(self._context.device):
             return self._engine.train_phase(optimizer, data, loss)

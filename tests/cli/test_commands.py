@@ -65,7 +65,8 @@ def test_new_writes_a_recipe_that_runs_at_once_and_fills_the_run_folder(cli, com
     code, output = command("new my-net")
     assert code == 0 and command("new my-net")[0] == 2
     code, output = cli(*shlex.split(output.splitlines()[-1])[3:], "amp.level=O1", "aggregation_frequency=2")
-    assert output.splitlines()[0] == "Training MyNet on 2 slots, cpu, fp16 at O1, effective batch 128 (2 x 64)."
+    banner = "Training MyNet on 2 slots, cpu, fp16 at O1, effective batch 128 (2 x 64), micro-batch 32."
+    assert output.splitlines()[0] == banner
     assert code == 0 and "step 128/128  loss" in output and "\x1b" not in output
     (folder,) = Path("outputs").glob("*/*")
     assert summary(folder)["validation"]["accuracy"] > 0.9
