@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -118,6 +119,7 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     np.random.seed()
     sys.argv = [path, *plan.config.script_args]
     sys.path.insert(0, str(Path(path).resolve().parent))
+    hidden = _hide_shadowed_modules(sys.path[0])
     # runpy would drop the script's globals as it returns, where DDP's destructor can deadlock with gloo's threads.
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = path
@@ -126,12 +128,25 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     except SystemExit:
         raise
     except BaseException as error:
+        sys.modules.update(hidden)  # The exit status is pickled by the name of its module.
         exit_status = ExitStatus.of(error, f"Rank {rank}")
         log_failure(exit_status)
         channel.send(exit_status)
         sys.exit(1)
     # Exit through the interpreter, so that the script's files are flushed and its exit handlers run.
     sys.exit(0)
+
+
+def _hide_shadowed_modules(folder: str) -> dict[str, ModuleType]:
+    """Removes the fork server's modules for which a new interpreter would import a file in `folder`. Returns them."""
+    shadowed = set()
+    for name in [name for name in sys.modules if "." not in name and name != "__main__"]:
+        # A folder without `__init__.py` has no location, and shadows nothing. Nothing shadows a built-in module.
+        if (own := PathFinder.find_spec(name, [folder])) and own.has_location:
+            loaded = getattr(sys.modules[name], "__spec__", None)
+            if loaded and loaded.has_location and os.path.realpath(loaded.origin) != os.path.realpath(str(own.origin)):
+                shadowed.add(name)
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in shadowed}
 
 
 def exit_status_of(fields: dict[str, Any]) -> ExitStatus:

@@ -1,6 +1,7 @@
 """`script=`: an unchanged torchrun script."""
 
 import json
+import math
 import signal
 from pathlib import Path
 
@@ -81,3 +82,13 @@ def test_a_script_gets_the_launchers_signal(cli):
     launcher.send_signal(signal.SIGUSR1)
     code, output = cli.finish(launcher)
     assert code == 128 + signal.SIGUSR1 and "saving" in output
+
+
+def test_a_script_imports_its_own_launcher_and_still_reports_its_error(run):
+    Path("code/numpy").mkdir(parents=True)  # It has no `__init__.py`, so it is no package.
+    for name in ("launcher", "omegaconf", "sys"):
+        Path(f"code/{name}.py").write_text(f"NAME = 'own {name}'")
+    imports = "import launcher, omegaconf, numpy, sys\n"
+    Path("code/train.py").write_text(f"{imports}raise KeyError(launcher.NAME, omegaconf.NAME, numpy.e, sys.argv[1:])")
+    error = run("script=code/train.py", slots=1).error
+    assert error.startswith("Rank 0 failed:") and f"('own launcher', 'own omegaconf', {math.e}, [])" in error
