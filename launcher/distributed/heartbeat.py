@@ -17,6 +17,7 @@ class RankStatus(ctypes.Structure):
     compiling: int
     training: int  # there is trained state that a stop should save
     stepped: int  # this process has finished a step
+    debugging: int  # above 0 while the rank is at a breakpoint
     stop_signal: int
 
     _fields_: ClassVar[Any] = [(name, ctypes.c_int64) for name in __annotations__ if name != "_fields_"]

@@ -18,6 +18,7 @@ from launcher.config.compose.hydra_job import JobCallbacks
 from launcher.config.schema import Config
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, open_context
+from launcher.distributed.debugger import send_pdb_to
 from launcher.distributed.heartbeat import Heartbeat
 from launcher.distributed.store import StoreConnection
 from launcher.errors import Problem, Refusal, refusal
@@ -78,6 +79,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
         monitor.restarts = restarts
         monitor.announce(config, context.size)
         monitor.watch([context.rank], context.size)
+        stack.callback(send_pdb_to(err, heartbeat.status, config.run_dir))
         watch_compiler(heartbeat)
         try:
             with watching(monitor, heartbeat.status, context.rank, store, err):

@@ -90,6 +90,12 @@ def watching(
             print(f"Rank {rank} ends, because {message}.", file=errors, flush=True)
             os._exit(code)
 
+    def count_debugging() -> int:
+        """A number that grows while any rank is at a breakpoint."""
+        with suppress(dist.DistError):
+            return own_store.add("debugging", status.debugging) if own_store else 0
+        return 0
+
     def exit_if_hung(quiet: float) -> None:
         limit = config.startup_timeout if status.has_long_timeout else config.timeout
         if quiet > limit + _WAITING_SECONDS * status.is_waiting:
@@ -101,7 +107,7 @@ def watching(
 
     def watch() -> None:
         # Count the polls instead of reading the clock, so that a suspended job does not look hung.
-        beats, quiet = 0, 0.0
+        beats, quiet, debugging = 0, 0.0, 0
         while not done.wait(_POLL_SECONDS):
             if rank == 0:
                 sys.stdout.flush()
@@ -109,6 +115,9 @@ def watching(
             beats, quiet = status.beats, quiet + _POLL_SECONDS if beats == status.beats else 0.0
             if own_store is not None and quiet >= _STALLED_SECONDS:
                 exit_if_job_has_ended()
+            if quiet >= min(_STALLED_SECONDS, config.timeout):
+                debugging, before = count_debugging(), debugging
+                quiet = 0.0 if status.debugging or debugging != before else quiet
             exit_if_hung(quiet)
 
     thread = threading.Thread(target=watch, daemon=True)

@@ -22,9 +22,11 @@ import torch
 from launcher.config.targets import load_target
 from launcher.distributed import accelerator
 from launcher.distributed.context import connect_store, open_context
+from launcher.distributed.debugger import send_pdb_to
 from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import Refusal, refusal
 from launcher.launch.exit_status import ExitStatus
+from launcher.launch.forkserver.server import launcher_stderr
 from launcher.launch.plan import Plan
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
@@ -58,6 +60,7 @@ def check_recipe(plan: Plan) -> Recipe:
 def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     plan.enter_working_folder()
+    send_pdb_to(launcher_stderr(), RankStatus(), plan.config.run_dir)
     try:
         recipe = check_recipe(plan)
         if prepare:
@@ -85,6 +88,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
         signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
     _set_up_process(rank, threads)
     plan.enter_working_folder()
+    send_pdb_to(launcher_stderr(), heartbeat.status, config.run_dir)
     watch_compiler(heartbeat)
     try:
         # The agent detects hangs, so the process group's own timeout must be longer.
@@ -114,6 +118,7 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)
     plan.enter_working_folder()
+    send_pdb_to(launcher_stderr(), RankStatus(), plan.config.run_dir)
     # Every child has the server's random state, where a new interpreter would have its own.
     torch.default_generator.seed()
     np.random.seed()

@@ -111,9 +111,10 @@ class Supervisor:
         busy = workers.beats != self._progress[0] or (
             workers.has_long_timeout and bool(workers.behind()) and not workers.frozen()
         )
+        busy = busy or workers.is_debugging
         self._own_busy_count += busy
         progress = workers.beats, self._rendezvous.count("busy", busy) - self._own_busy_count
-        if progress != self._progress:
+        if progress != self._progress or workers.is_debugging:
             self._progress, self._seconds_without_progress = progress, 0.0
         if config.script or self._done or self._seconds_without_progress < min(config.timeout, config.startup_timeout):
             return None

@@ -92,6 +92,10 @@ class NodeWorkers:
         return self._is_script or any(status.training for status in self._status.values())
 
     @property
+    def is_debugging(self) -> bool:
+        return any(status.debugging for status in self._status.values())
+
+    @property
     def has_stepped(self) -> bool:
         """Whether the ranks of all nodes have finished a step together. A script's steps cannot be seen."""
         return self._is_script or any(status.stepped for status in self._status.values())

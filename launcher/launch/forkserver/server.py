@@ -16,7 +16,7 @@ import sys
 import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from launcher.lifetime import die_with_parent
 
@@ -27,8 +27,17 @@ _MAX_FDS = 16
 # The first optimizer imports torch's compiler, which would cost every worker a second. None of these touches CUDA.
 _PRELOADED = ("torch", "torch._dynamo", "launcher.launch.elastic.agent", "launcher.launch.worker")
 
+_launcher_stderr = 2
+
+
+def launcher_stderr() -> TextIO:
+    """In a child, whose own output goes to a file: the stderr of the launcher that started the server."""
+    return open(_launcher_stderr, "w", 1, errors="backslashreplace", closefd=False)
+
 
 def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoReturn:
+    global _launcher_stderr
+    _launcher_stderr = os.dup(2)
     # During the imports nothing would notice that the socket has closed.
     die_with_parent(not parent_outlives_its_thread)
     # An import may ask whether there is a GPU. Answer that without starting CUDA, which does not survive a fork.
