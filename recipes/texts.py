@@ -70,8 +70,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             with io.TextIOWrapper(raw, encoding, errors=_BAD_BYTES_TO_NUL) as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                     if "\0" in line:
-                        why = "It is not text in UTF-8 or UTF-16."
-                        raise refusal(f"{path}, line {number}", why, "Save the file as UTF-8, uncompressed.")
+                        why = "It has a NUL character, or is not text in UTF-8 or UTF-16."
+                        fix = "Save the file as UTF-8, uncompressed and without NUL characters."
+                        raise refusal(f"{path}, line {number}", why, fix)
                     if len(line) > MAX_LINE:
                         why = f"A line may hold {MAX_LINE:,} characters."
                         raise refusal(f"{path}, line {number}", why, "Break it into shorter lines.")
@@ -85,6 +86,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def _text_of(line: str, text_field: str, where: str) -> str:
     fix = f'Write one object per line, such as {{"{text_field}": "..."}}.'
+    if line.lstrip().startswith("["):
+        fix += " If the file is one JSON array, convert it with: jq -c '.[]' FILE"
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:

@@ -141,5 +141,23 @@ def test_a_habit_from_elsewhere_is_refused_with_the_fix(override, words):
     assert words in str(refused(override))
 
 
+@pytest.mark.parametrize("name", ["mine.YAML", "mine.yml", "mine.json"])
+def test_a_file_with_a_defaults_list_may_have_another_extension(name):
+    write(name, '{"defaults": [{"optimizer": "sgd"}], "seed": 3}')
+    assert config(f"config={name}") == config("optimizer=sgd", "seed=3")
+
+
+def test_a_no_break_space_in_a_defaults_list_is_named():
+    Path("mine.yaml").write_bytes("defaults:\n  - optimizer:\xa0sgd".encode())
+    assert "no-break space" in str(refused("config=mine.yaml"))
+
+
+@pytest.mark.long
+def test_a_config_is_printed_in_an_ascii_locale(cli):
+    Path("mine.yaml").write_bytes("objective: {metric: précision}".encode())
+    status, output = cli("--cfg", "job", "config=mine.yaml", env={"PYTHONIOENCODING": "ascii"})
+    assert status == 0 and "metric: pr\\xe9cision" in output
+
+
 def test_amp_fp16_is_the_default_preset():
     assert config("amp=fp16").amp == AMPConfig.default()

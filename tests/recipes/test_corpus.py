@@ -51,6 +51,8 @@ def test_a_folder_is_read_by_name_without_hidden_or_other_files(tmp_path):
     ("line", "message"),
     [
         (b'{"text": "cut', "not JSON"),
+        (b"[", "\n.*one JSON array"),
+        (b'{"text": "a\0"}', "a NUL character"),
         (b'["text"]', "not a JSON object"),
         (b'{"body": "x"}', "no field 'text'; its fields are .'body'."),
         (b'{"text": 5}', "not a string"),

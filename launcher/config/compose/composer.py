@@ -118,6 +118,8 @@ def hydra_errors() -> Iterator[None]:
         options = list(error.options or [])
         guess = nearest(name, options)
         fix = f"Did you mean {group}={guess}?" if guess else f"Choose from {', '.join(options)}." if options else ""
+        if "\xa0" in name:
+            fix = "The name has a no-break space (U+00A0), as text from a web page may. Use an ordinary space."
         what = f"{group}={name}" if group else f"the config {name}"
         raise refusal(what, "There is no such config.", fix or "Check its name, and --config-dir.") from None
     except (HydraException, OmegaConfBaseException) as error:

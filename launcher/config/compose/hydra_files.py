@@ -27,6 +27,7 @@ from launcher.errors import refusal
 
 BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
 GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
+_SUFFIXES = (".yaml", ".yml", ".json")
 _ROOT = "_amp_launcher_root_"
 _HYDRA_OPTION = r"hydra/(?!launcher/|sweeper/)\w+/(?!default$)"
 
@@ -50,7 +51,7 @@ class TextSource(FileConfigSource):
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
 
     def _file(self, config_path: str) -> Path:
-        return Path(self.path, config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml")
+        return Path(self.path, config_path if config_path.lower().endswith(_SUFFIXES) else f"{config_path}.yaml")
 
 
 def _as_overrides(defaults: list[Any], group: str) -> list[Any]:
