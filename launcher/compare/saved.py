@@ -7,10 +7,11 @@ from safetensors import SafetensorError
 
 from launcher.compare.snapshot import Snapshot
 from launcher.config.schema import Config
-from launcher.config.secrets import stored_values
+from launcher.config.secrets import restore_typed_secrets, stored_values
 from launcher.config.typed import build_config
 from launcher.errors import refusal
 from launcher.runs.folder import FORMAT, make_folder, read_json, replacing, write_json
+from launcher.runs.secrets_file import save_typed_secrets
 
 _INDEX = "comparison.json"
 
@@ -37,6 +38,7 @@ class BaselineWriter:
             "config": stored_values(asdict(config)),
             "same_draws": True,
         }
+        save_typed_secrets(self._folder, config)
         write_json(self._folder / _INDEX, index)
 
 
@@ -49,7 +51,7 @@ class SavedBaseline:
             why = f"It has no readable {_INDEX}."
             raise refusal(f"--against {folder}", why, "Give a folder that `compare --save` has finished writing.")
         self.name, self.steps = f"{index.get('name')} (saved)", index["steps"]
-        self.config = build_config(index["config"])[0]
+        self.config = build_config(restore_typed_secrets(index["config"], [folder]))[0]
         # A baseline without this field drew its random numbers with torch's own kernels.
         self.same_draws = bool(index.get("same_draws"))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Refusal, redaction
+from launcher.cli import compare
 from launcher.cli.main import main
 from launcher.config.secrets import SECRETS_FILE, shown_values, with_own_secrets
 from launcher.config.targets import arguments_of
@@ -19,6 +20,7 @@ from launcher.redaction import hide_override
 from launcher.runs.resume import carry_over, take_folder
 from launcher.sweep import sweep
 from tests.config.test_compose import config, refused
+from tests.launch.test_nodes import on_nodes
 from tests.toys import Toy
 
 FIRST, SECOND = "first-0123456789abcdef", "second-0123456789abcdef"
@@ -199,6 +201,22 @@ def test_each_node_brings_its_own_secret(use_secret):
     use_secret(SECOND)
     ours = with_own_secrets(json.loads(sent), asdict(config(RECIPE, "recipe.a=${oc.env:SECRET}")))
     assert FIRST not in sent and (arguments_of(ours["recipe"]), ours["seed"]) == ({"a": SECOND}, 1)
+
+
+@pytest.mark.long
+def test_two_nodes_train_with_a_secret_that_they_do_not_exchange(run):
+    results = on_nodes(run, *[(None, RECIPE, "recipe.hf_token=${oc.env:SECRET}", "recipe.password=12345678")] * 2)
+    assert [result.status for result in results] == ["completed"] * 2 and files_with_a_secret() == []
+
+
+@pytest.mark.long
+def test_a_saved_comparison_shows_no_secret_and_can_be_repeated(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "shared_servers", lambda: nullcontext(warm_servers()))
+    job = [RECIPE, "recipe.hf_token=${oc.env:SECRET}", "device=cpu", "--variant", f"recipe.api_key={SECOND}"]
+    assert main(["compare", *job, "--save", "saved"]) == main(["compare", "--against", "saved"]) == 0
+    output = "".join(capsys.readouterr())
+    assert "[recipe.api_key=***]" in output and "0123456789abcdef" not in output
+    assert files_with_a_secret() == [f"saved/{SECRETS_FILE}"]
 
 
 def test_a_sweep_shows_no_secret_and_keeps_its_jobs_when_one_changes(monkeypatch, use_secret, capsys):
