@@ -20,7 +20,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
 from launcher.training.consistency.defaults import check_against_defaults
-from launcher.training.consistency.nodes import require_same_code, require_same_data
+from launcher.training.consistency.nodes import require_same_code, require_same_data, require_same_stream_length
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
 from launcher.training.recipe import Phase, Recipe
@@ -208,6 +208,7 @@ def _build_data(recipe: Recipe, config: Config, settings: Settings, context: Con
         shuffle=config.shuffle,
         drop_last=config.drop_last,
     )
+    require_same_stream_length(train_set, train.is_shared, context)
     if config.reproducible and not train.is_shared:
         why = "Each slot has a stream of its own, so the data depend on the slots."
         raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")

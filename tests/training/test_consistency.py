@@ -107,6 +107,17 @@ def test_rounding_and_random_transforms_are_no_difference():
     assert summarize_dataset(Points(9, 1.0)) == summarize_dataset(Points(9, 1.0), workers=1)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, size):
+        self.examples = [Points(96, 0.0)[index] for index in range(size)]
+
+    def __iter__(self):
+        return iter(self.examples)
+
+    def __len__(self):
+        return len(self.examples)
+
+
 class Stale(Net):
     """Rank 1 has an old copy of something."""
 
@@ -115,6 +126,8 @@ class Stale(Net):
         self.what = what
 
     def dataset(self, split):
+        if self.what == "stream":
+            return Stream(60 if rank() else 96)
         points = Points(60 if (self.what, rank()) == ("length", 1) else 96, 0.0)
         points.x *= 2 if (self.what, rank()) == (split, 1) else 1
         return points
@@ -122,6 +135,7 @@ class Stale(Net):
     def build_model(self):
         sys.path.insert(0, f"node-{rank()}")
         __import__("layers")
+        torch.__version__ = f"2.{rank()}"
         return super().build_model()
 
 
@@ -132,18 +146,21 @@ class Stale(Net):
         ("length", r'dataset\("train"\) gives 96 examples on the node .* \(rank 0\), and 60 examples on .* \(rank 1\)'),
         ("validation", r'Example 0 of dataset\("validation"\) differs between .* \(rank 0\) and .* \(rank 1\)'),
         ("code", r"These files differ between .* \(rank 0\) and .* \(rank 1\): .*node-1/layers.py"),
+        ("stream", r'dataset\("train"\) has the length 96 on .* \(rank 0\), and 60 on .* \(rank 1\)'),
     ],
-    ids=["length", "validation", "code"],
+    ids=["length", "validation", "code", "stream"],
 )
-def test_a_node_with_a_stale_copy_is_refused_by_name(run, what, words):
+def test_a_node_with_a_stale_copy_is_refused_by_name(run, capsys, what, words):
     for node in (0, 1):
         Path(f"node-{node}").mkdir()
         Path(f"node-{node}/layers.py").write_text(f"WIDTH = {node}")
     place = {"nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}", "run_dir": "run", "slots": 1}
+    place["global_batch_size"] = 8
     with ThreadPoolExecutor(2) as pool:
         host = pool.submit(run, Stale(what), **place)
         until(Path("run/config.yaml").exists)
         for node in (host, pool.submit(run, Stale(what), **place)):
             with pytest.raises(Refusal, match=words):
                 node.result()
+    assert ("torch is 2.0 on the node" in capsys.readouterr().out) == (what == "code")
     assert not Path("run").exists()

@@ -193,6 +193,7 @@ class Agent(SimpleElasticAgent):
         return token
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
+        assert group.store is not None
         token = self._renew_folder_token(group.store)
         if (digest := digest_of(self._config.script or "")) != self._script_digest:
             self._launcher.note(f"{self._config.script} has changed. The workers restart with the new version.")
@@ -267,7 +268,7 @@ class Agent(SimpleElasticAgent):
             self._handler.wants_new_round = regroups
             return RunResult(WorkerState.HEALTHY if regroups else WorkerState.FAILED)
         if exit_status.status == "refused" and self._handler.rounds > 1:
-            # A refusal would remove the new run folder, with what the earlier rounds have trained.
+            # The job has started before, so this is no mistake in its command.
             exit_status = ExitStatus.failure("fatal", f"The workers cannot restart.\n{exit_status.error}")
         return self._end(exit_status, group)
 

@@ -16,7 +16,7 @@ from launcher.data.prefetch import map_ahead
 from launcher.data.seeding import seed_generators
 from launcher.data.streams import is_stream
 from launcher.distributed.context import Context
-from launcher.errors import refusal
+from launcher.errors import Refusal, refusal
 from launcher.runs.sources import changed_files, loaded_sources
 
 _SAMPLED_EXAMPLES = 8
@@ -44,8 +44,11 @@ def require_same_code(recipe: object, context: Context) -> None:
     """Compares the user's files that all ranks have imported so far."""
     if context.is_one_node:
         return
-    (first_node, first), *others = context.gather((_node_name(context), loaded_sources(type(recipe).__module__)))
-    for node, sources in others:
+    own = _node_name(context), str(torch.__version__), loaded_sources(type(recipe).__module__)
+    (first_node, first_version, first), *others = context.gather(own)
+    if other := next((f"{version} on {node}" for node, version, _ in others if version != first_version), None):
+        context.note(f"torch is {first_version} on {first_node}, and {other}. Their results may differ by rounding.")
+    for node, _, sources in others:
         if changed := changed_files(first, sources):
             why = f"These files differ between {first_node} and {node}: {', '.join(changed)}."
             raise refusal("the nodes have different code", why, "Copy the same files to all nodes.")
@@ -60,13 +63,27 @@ def require_same_data(split: str, dataset: Any, workers: int, context: Context) 
     # If ranks of one node differ too, the cause is a random generator, and not a stale copy.
     is_random = any(summary.first_difference(gathered[first][2]) is not None for _, first, summary in gathered)
     (first_node, _, first), *others = gathered
-    what, name, fix = "the nodes have different data", f'dataset("{split}")', "Copy the same data to all nodes."
+    name = f'dataset("{split}")'
     for node, _, summary in others:
         if summary.size != first.size:
-            raise refusal(what, f"{name} gives {first.size} on {first_node}, and {summary.size} on {node}.", fix)
+            raise _other_data(f"{name} gives {first.size} on {first_node}, and {summary.size} on {node}.")
         if not is_random and (index := summary.first_difference(first)) is not None:
             why = f"Example {index} of {name} differs between {first_node} and {node}."
-            raise refusal(what, why, f"{fix} If the data are random, give their generator a seed.")
+            raise _other_data(why, " If the data are random, give their generator a seed.")
+
+
+def require_same_stream_length(dataset: Any, is_shared: bool, context: Context) -> None:
+    """For the training data. A slot's own stream may have any length, but a shared one sets the number of steps."""
+    if context.is_one_node or not is_shared or not is_stream(dataset):
+        return
+    try:
+        length = len(dataset)
+    except (TypeError, NotImplementedError):
+        length = None
+    (first_node, first), *others = context.gather((_node_name(context), length))
+    for node, other in others:
+        if other != first:
+            raise _other_data(f'dataset("train") has the length {first} on {first_node}, and {other} on {node}.')
 
 
 def summarize_dataset(dataset: Any, workers: int = 0) -> DatasetSummary:
@@ -79,6 +96,10 @@ def summarize_dataset(dataset: Any, workers: int = 0) -> DatasetSummary:
     first, second = read[: len(indices)], read[len(indices) :]
     examples = dict(zip(indices, first, strict=True)) if all(map(_is_close, first, second)) else {}
     return DatasetSummary(f"{size} examples", examples)
+
+
+def _other_data(why: str, more_advice: str = "") -> Refusal:
+    return refusal("the nodes have different data", why, f"Copy the same data to all nodes.{more_advice}")
 
 
 def _node_name(context: Context) -> str:
