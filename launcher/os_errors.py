@@ -3,12 +3,13 @@
 import errno
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from launcher.errors import refusal
 
-TOO_MANY_FILES = os.strerror(errno.EMFILE)
+# The second is what torch raises when a DataLoader worker's batch arrives, and no descriptor is free for it.
+_TOO_MANY_FILES = (os.strerror(errno.EMFILE), "received 0 items of ancdata")
 
 
 def open_files_advice() -> str:
@@ -17,6 +18,22 @@ def open_files_advice() -> str:
         f"A process may have only {limit} files and sockets open here. "
         f"Raise that limit, for example with `ulimit -n {max(4096, 4 * limit)}`."
     )
+
+
+def with_open_files_advice(text: str) -> str:
+    """`text`, which describes an error, with the advice added if too many open files caused it."""
+    is_cause = any(words in text for words in _TOO_MANY_FILES) and "ulimit -n" not in text
+    return f"{text}\n{open_files_advice()}" if is_cause else text
+
+
+def check_open_files(slots: int, warn: Callable[[str], None]) -> None:
+    """Checks the limit before the start, because torch's store waits, and does not fail, when it runs out."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    # The agent alone holds 19 descriptors and 4 per slot. Rank 0 held 61 with 4 slots of 2 DataLoader workers each.
+    if 0 <= limit < 19 + 4 * slots:
+        raise refusal(f"slots={slots}", "The job needs more open files than it is allowed.", open_files_advice())
+    if 0 <= limit < 48 + 8 * slots:
+        warn(f"The job may run out of open files. {open_files_advice()}")
 
 
 def advice_for(error: OSError, otherwise: str) -> str:

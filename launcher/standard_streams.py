@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 
@@ -14,6 +15,17 @@ def open_closed_streams() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+
+
+@contextmanager
+def duplicate_stream(fd: int) -> Iterator[TextIO]:
+    """A stream to where `fd` leads now. Closing it does not raise, even if its reader has gone."""
+    stream = open(os.dup(fd), "w")  # noqa: SIM115
+    try:
+        yield stream
+    finally:
+        with suppress(OSError):
+            stream.close()
 
 
 class SafeStream:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Checkpoints:
         self._path, self._context, self.keep, self._token = folder, context, keep, token
         self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
+        self._partial = ""  # the temporary folder of the last save
         self._error: BaseException | None = None
         self._follow_up_error: BaseException | None = None  # one that another rank's error may have caused
         self.latest_step: int | None = None
@@ -119,7 +121,7 @@ class Checkpoints:
         files = self._files(state)
         copies = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
         partial = context.run_on_rank_0(lambda: self._begin(step))
-        self.latest_step = step
+        self.latest_step, self._partial = step, partial
 
         def write() -> None:
             try:
@@ -128,15 +130,12 @@ class Checkpoints:
                     if context.rank == 0:
                         self._complete(partial, step, best or {"best_step": None}, config, records)
             except BaseException as error:
-                if self._token and not self._token.find():
-                    self._error = error
-                    return
+                is_first = True
                 # The first rank that fails removes the folder. The others then fail too.
-                if (self._folder / partial).exists():
-                    self._error = error
+                with suppress(OSError, TrainingError):
+                    is_first = (self._folder / partial).exists()
                     shutil.rmtree(self._folder / partial, ignore_errors=True)
-                else:
-                    self._follow_up_error = error
+                self._error, self._follow_up_error = (error, None) if is_first else (None, error)
 
         self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
         self._thread.start()
@@ -159,6 +158,16 @@ class Checkpoints:
         for error in (*(first for first, _ in errors), *(follow_up for _, follow_up in errors)):
             if error is not None:
                 raise error
+
+    def let_finish(self, seconds: float) -> None:
+        """After an error: waits that long at most for a save that is being written. It runs no collective.
+
+        All workers are killed as soon as one reports its error, so this also waits for the other ranks' files.
+        """
+        deadline = time.monotonic() + seconds
+        with self._context.heartbeat.long_timeout(), suppress(OSError, TrainingError):
+            while self._thread and (self._folder / self._partial).exists() and time.monotonic() < deadline:
+                time.sleep(10 * _POLL_SECONDS)
 
     def _begin(self, step: int) -> str:
         """Makes the temporary folder of a checkpoint, and returns its name."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, Refusal, TrainingError
+from launcher.os_errors import with_open_files_advice
 from launcher.redaction import redact
 
 # What a rank sees when another has gone. It is the consequence of a fault, and is reported only if no cause turns up.
@@ -41,7 +42,7 @@ class ExitStatus:
 
     @classmethod
     def failure(cls, cause: str, error: str) -> "ExitStatus":
-        return cls("failed", cause=cause, error=redact(error))
+        return cls("failed", cause=cause, error=with_open_files_advice(redact(error)))
 
     @classmethod
     def of(cls, error: BaseException, who: str) -> "ExitStatus":

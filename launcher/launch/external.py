@@ -37,6 +37,7 @@ from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import LockedFolder, take_folder
+from launcher.standard_streams import duplicate_stream
 from launcher.training.build import build_recipe
 from launcher.training.consistency.code import RESTARTED_VARIABLE
 from launcher.training.run import run_recipe
@@ -210,7 +211,7 @@ def _first_fault(exit_status: ExitStatus, store: dist.Store | None, monitor: Run
 @contextmanager
 def _output_to(log: Path) -> Iterator[tuple[TextIO, TextIO]]:
     """Sends all of this process's output to its log. Yields the streams that it had before."""
-    with open(os.dup(1), "w") as out, open(os.dup(2), "w") as err, log.open("ab", buffering=0) as file:
+    with duplicate_stream(1) as out, duplicate_stream(2) as err, log.open("ab", buffering=0) as file:
         if file.tell():
             file.write(f"\n{START_MARK}\n".encode())
         try:

@@ -20,6 +20,7 @@ from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.launch.simulation import build_simulator
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
+from launcher.os_errors import check_open_files
 from launcher.runs.follow import LogReader, Tail
 from launcher.runs.progress import Silent
 from launcher.runs.resume import LockedFolder, take_folder
@@ -46,6 +47,7 @@ class Job:
         self._folder: LockedFolder | None = None
         self._agent: Child | None = None
         self._stop_signal, self._kill_at = 0, 0.0  # after `stop`: the signal, and when the agent is killed
+        check_open_files(plan.config.slots if isinstance(plan.config.slots, int) else 1, display.warn)
         build_simulator(plan.config.device)
         with ExitStack() as stack:
             self._claim = network.claim_rendezvous(plan.config) if plan.config.rendezvous else None

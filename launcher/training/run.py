@@ -36,6 +36,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         with context.heartbeat.long_timeout():
             sources = SourceRecorder(recipe, config, context, token)
             checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
+            stack.callback(checkpoints.let_finish, config.grace_seconds)
             engine, data, state = _build(recipe, config, context, checkpoints.read_latest(print), stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from launcher import Loader, Refusal, Trainer
 from launcher.checkpoint.weights import read_weights
 from launcher.runs import checkpoints
 from tests.checkpoint.test_resume import steps_saved
-from tests.toys import Toy, Weight, column, weight
+from tests.toys import Net, Toy, Weight, column, rank, until, weight
 
 PLAIN = ("optimizer=sgd", "optimizer.lr=1", "shuffle=false", "global_batch_size=1", "slots=1")
 
@@ -60,6 +61,17 @@ def test_the_trained_state_is_on_disk_before_the_last_validation_and_the_export(
 def test_a_first_validation_that_raises_costs_no_training(run):
     failed = run(Fails("validation", -3), *PLAIN, "validate.every=3")
     assert "planted" in failed.error and steps_saved(failed.run_dir) == ["step-3"]
+
+
+def test_a_save_that_is_being_written_survives_an_error_in_the_next_step(run):
+    class SlowDisk(Net):
+        def state_dict(self):
+            if rank() == 0:
+                os.fsync = lambda fd: (until(Path("once").exists), time.sleep(0.1))
+            return {}
+
+    failed = run(SlowDisk(width=5000, fault="raise", once="once"), "checkpoint.every=2", global_batch_size=8)
+    assert "planted" in failed.error and steps_saved(failed.run_dir) == ["step-2"]
 
 
 # The weight, and so the validation loss, is -1, -2, -1, 0, 1, 2, 3 and 4 after each step.

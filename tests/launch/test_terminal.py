@@ -3,6 +3,7 @@
 import io
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
@@ -176,3 +177,20 @@ def test_a_late_refusal_does_not_delete_the_training(run):
         run(Refusing(), run_dir="run", slots=1)
     assert steps_saved("run") == ["step-1"] and Path("run/config.yaml").exists()
     assert (summary("run")["status"], summary("run")["steps"]) == ("failed", 1)
+
+
+@pytest.mark.parametrize("limit", [8, 32])
+def test_a_limit_of_open_files_that_is_too_low_is_refused(cli, limit):
+    code, output = cli(*ENDLESS, "slots=4", prefix=["sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh"])
+    assert code == 2 and f"only {limit} files" in output and "`ulimit -n 4096`" in output and not Path("run").exists()
+
+
+@pytest.mark.parametrize("opens", ["the recipe", "the checkpoint"])
+def test_a_worker_that_runs_out_of_open_files_names_the_limit(run, opens):
+    class Limited(Toy):
+        def state_dict(self):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            return {"text": Path(__file__).read_text()} if opens == "the recipe" else {}
+
+    error = run(Limited(), slots=1).error
+    assert "ulimit -n" in error and "disk" not in error
