@@ -10,6 +10,7 @@ from launcher.errors import refusal
 from launcher.os_errors import refusing_os_errors
 from launcher.redaction import hide_override
 from launcher.runs import folder as files
+from launcher.runs.ownership import FolderToken
 from launcher.sweep.results import SWEEP
 
 # sweep.json lists only the latest command's jobs. This file has the subfolders of all commands that used the folder.
@@ -26,16 +27,22 @@ class SweepFolder:
 
     @refusing_os_errors()
     def __init__(self, asked: str | None) -> None:
-        self.path = Path(asked).expanduser().absolute() if asked else files.new_folder("multirun")
-        self._is_new = not asked or not self.path.exists()
-        if files.holds_run(self.path) and not (self.path / SWEEP).exists():
-            raise refusal(f"hydra.sweep.dir={self.path}", "That folder holds a run.", "Choose another folder.")
-        files.make_folder(self.path)
-        files.read_json(self.path / SWEEP)
-        self._lock = files.lock_folder(self.path)
-        stored = files.read_json(self.path / _FOLDER_OWNERS).get("folders", {})
+        path = Path(asked).expanduser().absolute() if asked else files.new_folder("multirun")
+        self._is_new = not asked or not path.exists()
+        if files.holds_run(path) and not (path / SWEEP).exists():
+            raise refusal(f"hydra.sweep.dir={path}", "That folder holds a run.", "Choose another folder.")
+        files.make_folder(path)
+        files.read_json(path / SWEEP)
+        self._lock = files.lock_folder(path)
+        self._token = FolderToken.create(path)
+        stored = files.read_json(path / _FOLDER_OWNERS).get("folders", {})
         self._owners = {name: _identity(overrides) for name, overrides in stored.items()}
         self._taken: set[str] = set()
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, also after it was renamed. Raises `TrainingError` if it is gone."""
+        return self._token.locate()
 
     def choose_name(self, overrides: list[str], default: Callable[[], str]) -> str:
         """The subfolder that the job had before, or else a free one that is named after `default()`."""
@@ -55,10 +62,10 @@ class SweepFolder:
 
     def close(self) -> None:
         """Unlocks the folder. If the sweep never started, also removes what was created for it."""
-        if not (self.path / SWEEP).exists():
-            for name in (files.LOCK, "multirun.yaml"):
-                (self.path / name).unlink(missing_ok=True)
+        if (path := self._token.find()) and not (path / SWEEP).exists():
+            for name in (files.LOCK, files.OWNER, "multirun.yaml"):
+                (path / name).unlink(missing_ok=True)
             if self._is_new:
                 with suppress(OSError):
-                    self.path.rmdir()
+                    path.rmdir()
         os.close(self._lock)

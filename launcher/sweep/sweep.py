@@ -88,7 +88,10 @@ class Sweep:
         self._objective = self._first_objective()
         asked = self._hydra.folder or (stack.enter_context(TemporaryDirectory()) if check_only else None)
         self._folders = stack.enter_context(closing(SweepFolder(asked)))
-        self._folder = self._folders.path
+
+    @property
+    def _folder(self) -> Path:
+        return self._folders.path
 
     def _first_objective(self) -> Objective:
         with suppress(Refusal):
@@ -223,8 +226,16 @@ class Sweep:
                     os.write(2, f"{STOPPING}\n".encode())
             self._signals.append(number)
 
+        def on_end(ended: RunnableJob) -> None:
+            self._on_end(ended)
+            # The pool starts more jobs now, and the sweep's folder may have been renamed.
+            folder = self._folder
+            for each in runnables:
+                if each.record.folder and each.plan.config.run_dir != (run_dir := str(folder / each.record.folder)):
+                    each.plan = replace(each.plan, config=replace(each.plan.config, run_dir=run_dir))
+
         with catching_stops(on_signal), passing_on_ctrl_z(self._servers.set_paused):
-            pool.run(runnables, self._signals, self._on_end)
+            pool.run(runnables, self._signals, on_end)
         if pool.is_stopping or self._signals:
             raise _EndSweep
 

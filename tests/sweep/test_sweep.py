@@ -193,3 +193,18 @@ def test_submitit_runs_the_jobs_that_pass_the_checks(cli):
     assert jobs("objective")[1] == summary("sweep/1")["objective"]
     code, output = cli("+example=submitit", "--cfg", "hydra", "-p", "hydra.launcher")
     assert code == 0 and "SlurmLauncher" in output and "gpus_per_node: 4" in output
+
+
+class RenamesTheSweep(Net):
+    def export(self, model, folder):
+        if not os.path.exists("moved"):
+            os.rename("sweep", "moved")
+            os.mkdir("sweep")
+
+
+def test_a_sweep_whose_folder_is_renamed_leaves_the_old_name_alone(run_sweep):
+    words = (f"recipe={__file__}:RenamesTheSweep", *NET[1:], "slots=1", "seed=1,2", "hydra.launcher.max_jobs=1")
+    code, output = run_sweep(*words)
+    assert code == 0 and os.listdir("sweep") == [], output
+    assert [job["status"] for job in json.loads(Path("moved/sweep.json").read_text())["jobs"]] == ["completed"] * 2
+    assert summary("moved/1")["status"] == "completed"
