@@ -25,11 +25,9 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
 def copy_batch(batch: Any, device: torch.device | None = None) -> Any:
     """A copy that shares no container, tensor or array with `batch`. With a `device`, its tensors are moved there."""
     copied = _copy(batch, device)
-    if copied is not batch or batch is None or isinstance(batch, (int, float, str, bytes)):
+    if copied is not batch or not hasattr(batch, "to"):
         return copied
     # Some batch classes, such as graphs, hide their tensors and have a `to` method instead, which may work in place.
-    if not hasattr(batch, "to"):
-        return batch
     return copy.copy(batch) if device is None or device.type == "cpu" else copy.copy(batch).to(device)
 
 
@@ -40,13 +38,17 @@ def _copy(value: Any, device: torch.device | None) -> Any:
         if type(value) is torch.Tensor:
             vars(tensor).update(vars(value))  # such as the marks for torch.compile
         return tensor
+    if value is None or isinstance(value, (int, float, str)):
+        return value
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, list):
+        items = copy.copy(value)  # A subclass may have another constructor, and attributes.
+        items[:] = [_copy(item, device) for item in value]
+        return items
+    if isinstance(value, tuple):
         changes = {index: new for index, old in enumerate(value) if (new := _copy(old, device)) is not old}
-        if changes:
-            return _new_sequence(value, changes)
-        return copy.copy(value) if isinstance(value, list) else value
+        return _new_sequence(value, changes) if changes else value
     if isinstance(value, Mapping):
         changes = {key: new for key, old in value.items() if (new := _copy(old, device)) is not old}
         return _new_mapping(value, changes) if changes or isinstance(value, MutableMapping) else value

@@ -163,8 +163,8 @@ def _guarding_metric_objects(recipe: Recipe, engine: Engine) -> Iterator[None]:
 def _summarize(recipe: Recipe, means: dict[str, float], predictions: Predictions, context: Context) -> dict[str, float]:
     parts: dict[str, list[torch.Tensor]] = {}
     for _, values in sorted(predictions, key=lambda each: each[0]):
-        for name, value in values.items():
-            parts.setdefault(name, []).append(value)
+        for name, tensor in values.items():
+            parts.setdefault(name, []).append(tensor)
     joined = {name: _join(name, each, context) for name, each in parts.items()}
     metrics = recipe.summarize(dict(means), joined)
     if not isinstance(metrics, Mapping):

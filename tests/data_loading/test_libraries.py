@@ -104,6 +104,16 @@ def test_each_pass_over_a_hugging_face_stream_is_whole(loader, name):
     assert sizes == [64, 8, 64, 64]
 
 
+def test_the_order_does_not_depend_on_loader_workers_except_in_an_epoch_from_an_older_checkpoint(loader, read):
+    make = STREAMS["shuffled"]
+    first = loader(make(), steps=3, workers=1)
+    assert read(first) == list(make())[:12]
+    older = {key: value for key, value in first.state_dict().items() if key != "stream_checksum"}
+    resumed = loader(make(), workers=1)
+    resumed.load_state_dict(older)
+    assert read(resumed) == list(torch.utils.data.DataLoader(make(), batch_size=None, num_workers=1))[12:]
+
+
 def test_validation_does_not_disturb_a_training_stream_from_the_same_source(loader, read):
     def split():
         source = numbers(shards=1).map(lambda row: row)

@@ -100,6 +100,18 @@ def test_a_copy_of_a_batch_shares_nothing_that_can_be_changed():
     assert graph.x == 1
 
 
+def test_a_copy_of_a_batch_keeps_the_types_of_its_containers():
+    class Images(list):
+        def __init__(self, images, sizes):
+            super().__init__(images)
+            self.sizes = sizes
+
+    packed = nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+    images, sequences = copy_batch((Images([torch.ones(1)], [5]), packed))
+    assert (type(images), images, images.sizes) == (Images, [1], [5])
+    assert sequences.data is not packed.data and sequences.batch_sizes.tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.long, pytest.mark.gpus(2)])])
 def test_each_method_gets_the_batch_as_it_was_collated(toy, device):
     class Destructive(Toy):
