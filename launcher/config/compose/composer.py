@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -15,9 +14,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.amp import AMPConfig
-from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, is_built_in, unquote_numbers
+from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
+from launcher.config.compose.completion import complete, notes_on_ignored_keys, refuse_urls, require_local
 from launcher.config.compose.determined import import_experiment
 from launcher.config.compose.groups import (
     RECIPE_YAML,
@@ -38,7 +37,7 @@ from launcher.config.compose.hydra_settings import (
 from launcher.config.compose.interpolation import interpolate
 from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.rules import PATHS, check_rules
-from launcher.config.schema import Config, Length, flatten, show
+from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml
@@ -48,10 +47,6 @@ from launcher.redaction import hide_override, remember_secrets_in
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
 _PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
-_SCRIPT_KEYS = (
-    *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
-    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir"),
-)
 
 
 @dataclass(frozen=True)
@@ -98,14 +93,14 @@ def compose(request: Request, check: bool = True) -> Composed:
         tree, own = _stack_layers(request, notes)
         config, problems = build_config(tree)
     problems += missing_secrets(tree) if check else []
-    config, conflicts = adopt_cluster(unquote_numbers(_complete(config)), request.cluster)
+    config, conflicts = adopt_cluster(unquote_numbers(complete(config)), request.cluster)
     if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
         config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
     problems += conflicts + check_rules(config) + check_arguments(config) if check else []
     if problems:
         raise Refusal(*problems)
     notes += [request.cluster.note] if request.cluster.note else []
-    return Composed(config, notes + _ignored_keys(config), own)
+    return Composed(config, notes + notes_on_ignored_keys(config), own)
 
 
 @contextmanager
@@ -259,7 +254,7 @@ def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig 
         tree["script_args"], resolved["script_args"] = [], list(request.script_args)
     tree = mark_secrets(tree, resolved)
     notes += notes_on_typed_secrets(tree)
-    _refuse_urls(tree)
+    refuse_urls(tree)
     return tree, own
 
 
@@ -271,23 +266,6 @@ def _as_words(request: Request) -> list[str]:
         *(["--config-name", request.config_name] if request.config_name else []),
         *map(hide_override, request.overrides),
     ]
-
-
-def _refuse_urls(tree: Tree) -> None:
-    for key in (*PATHS, "run_dir"):
-        require_local(key, tree.get(key))
-    recipe = tree.get("recipe", {})
-    for name in BUILT_IN_PATHS if is_built_in(str(recipe.get("_target_"))) else ():
-        require_local(f"recipe.{name}", recipe.get(name))
-
-
-def require_local(key: str, path: Any) -> None:
-    """Refuses a URL. As a path, `s3://bucket/run` would mean a local folder named `s3:`."""
-    if isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]*://", path):
-        is_written = key in ("run_dir", "hydra.sweep.dir")
-        why = f"That is a URL, and {key} must be a local {'folder' if is_written else 'path'}."
-        then = "and upload it when the run has ended" if is_written else "after downloading it"
-        raise refusal(f"{key}={show(path)}", why, f"Give a path on a local or mounted disk, {then}.")
 
 
 def _own_file(path: Path) -> Tree:
@@ -313,40 +291,3 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
     return [{key: value for key, value in without_derived_values(read_yaml(path)).items() if key not in placement}]
-
-
-def _complete(config: Config) -> Config:
-    """Fills in the length, and makes paths absolute: a saved config must mean the same from any directory."""
-
-    def absolute(path: Any) -> str:
-        return os.path.abspath(os.path.expanduser(str(path)))
-
-    paths: Tree = {key: getattr(config, key) for key in (*PATHS, "run_dir")}
-    paths = {key: absolute(value) for key, value in paths.items() if value and (key, value) != ("resume", "auto")}
-    recipe = dict(config.recipe) if not config.script else {}
-    for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
-        if recipe.get(key) is not None:
-            recipe[key] = absolute(recipe[key])
-    unset = config.max_length == Length() and not config.script
-    return replace(
-        config,
-        **paths,
-        env_set=config.env_set or {},
-        recipe=recipe,
-        logger=config.logger if config.logger.get("_target_") else {},
-        max_length=Length(epochs=1) if unset else config.max_length,
-    )
-
-
-def _ignored_keys(config: Config) -> list[str]:
-    values, defaults = flatten(config), flatten(Config())
-    changed = [key for key, value in values.items() if value != defaults.get(key)]
-    if config.script:
-        ignored = [key for key in changed if key.partition(".")[0] not in _SCRIPT_KEYS]
-        reason = "A script has its own loop, and gets only the arguments after --"
-    else:
-        derived = flatten(Config(amp=AMPConfig(level="O0", dtype=config.amp.dtype)))
-        ignored = [key for key in changed if key.startswith("amp.") and not config.amp.enabled]
-        ignored = [key for key in ignored if key == "amp.dtype" or values[key] != derived[key]]
-        reason = "amp.level=O0 is fp32"
-    return [f"{reason}; ignoring {', '.join(ignored)}."] if ignored else []

@@ -15,6 +15,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from hydra_plugins.amp_launcher_slots import SlotLauncher
+from launcher.config.compose.completion import require_local
 from launcher.config.compose.composer import (
     Request,
     hydra_errors,
@@ -22,7 +23,6 @@ from launcher.config.compose.composer import (
     open_files,
     parse_overrides,
     reason_of,
-    require_local,
 )
 from launcher.config.compose.hydra_files import ConfigFiles, HydraCallbacks
 from launcher.config.compose.hydra_job import SweepCallbacks

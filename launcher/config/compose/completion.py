@@ -1,0 +1,72 @@
+"""The last steps of a config: local and absolute paths, the default length, and notes on keys without an effect."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from launcher.config.amp import AMPConfig
+from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
+from launcher.config.compose.layers import Tree
+from launcher.config.rules import PATHS
+from launcher.config.schema import Config, Length, flatten, show
+from launcher.errors import refusal
+
+_SCRIPT_KEYS = (
+    *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
+    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir"),
+)
+
+
+def refuse_urls(tree: Tree) -> None:
+    for key in (*PATHS, "run_dir"):
+        require_local(key, tree.get(key))
+    recipe = tree.get("recipe", {})
+    for name in BUILT_IN_PATHS if is_built_in(str(recipe.get("_target_"))) else ():
+        require_local(f"recipe.{name}", recipe.get(name))
+
+
+def require_local(key: str, path: Any) -> None:
+    """Refuses a URL. As a path, `s3://bucket/run` would mean a local folder named `s3:`."""
+    if isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]*://", path):
+        is_written = key in ("run_dir", "hydra.sweep.dir")
+        why = f"That is a URL, and {key} must be a local {'folder' if is_written else 'path'}."
+        then = "and upload it when the run has ended" if is_written else "after downloading it"
+        raise refusal(f"{key}={show(path)}", why, f"Give a path on a local or mounted disk, {then}.")
+
+
+def complete(config: Config) -> Config:
+    """Fills in the length, and makes paths absolute: a saved config must mean the same from any directory."""
+
+    def absolute(path: Any) -> str:
+        return os.path.abspath(os.path.expanduser(str(path)))
+
+    paths: Tree = {key: getattr(config, key) for key in (*PATHS, "run_dir")}
+    paths = {key: absolute(value) for key, value in paths.items() if value and (key, value) != ("resume", "auto")}
+    recipe = dict(config.recipe) if not config.script else {}
+    for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
+        if recipe.get(key) is not None:
+            recipe[key] = absolute(recipe[key])
+    unset = config.max_length == Length() and not config.script
+    return replace(
+        config,
+        **paths,
+        env_set=config.env_set or {},
+        recipe=recipe,
+        logger=config.logger if config.logger.get("_target_") else {},
+        max_length=Length(epochs=1) if unset else config.max_length,
+    )
+
+
+def notes_on_ignored_keys(config: Config) -> list[str]:
+    values, defaults = flatten(config), flatten(Config())
+    changed = [key for key, value in values.items() if value != defaults.get(key)]
+    if config.script:
+        ignored = [key for key in changed if key.partition(".")[0] not in _SCRIPT_KEYS]
+        reason = "A script has its own loop, and gets only the arguments after --"
+    else:
+        derived = flatten(Config(amp=AMPConfig(level="O0", dtype=config.amp.dtype)))
+        ignored = [key for key in changed if key.startswith("amp.") and not config.amp.enabled]
+        ignored = [key for key in ignored if key == "amp.dtype" or values[key] != derived[key]]
+        reason = "amp.level=O0 is fp32"
+    return [f"{reason}; ignoring {', '.join(ignored)}."] if ignored else []
