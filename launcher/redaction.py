@@ -18,6 +18,7 @@ _SECRET_KEY = re.compile(
 # `eos_token` is no secret, so any other key that ends in `token` is one only if its value looks random.
 _TOKEN_KEY = re.compile(r"token$", re.I)
 _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w.=+/-]{16,}")
+_SMALL_NUMBER = re.compile(r"-?\d{1,6}")  # such as the id of a token
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _URL_SECRET = re.compile(
     # Outside HTTP, a login without a password is only a name, as in ssh://git@host.
@@ -108,6 +109,8 @@ def _is_secret(key: str, value: str) -> bool:
     """Whether the whole value is a secret that was typed."""
     if not value or REFERENCE.search(value):
         return False
+    if _SMALL_NUMBER.fullmatch(value):
+        return bool(_PASSWORD_KEY.search(key))
     if _TOKEN_KEY.search(key):
         return bool(_RANDOM_TEXT.fullmatch(value)) or (is_secret_key(key) and not _SPECIAL_TOKEN.fullmatch(value))
     return is_secret_key(key)

@@ -193,6 +193,7 @@ def test_secrets_inside_an_override_are_hidden():
     assert hide_override("+recipe.a={user:me,api_key:'x,y'}") == "+recipe.a={user:me,api_key:***}"
     assert hide_override("script_args=[--token,abc,--lr,1]") == "script_args=[--token,***,--lr,1]"
     assert hide_override("recipe.a=[https://h/?token=abc,b]") == "recipe.a=[https://h/?token=***,b]"
+    assert [hide_override(f"{key}=50256") for key in ("token", "password")] == ["token=50256", "password=***"]
     assert hide_override("recipe.token=${oc.env:A}") == "recipe.token=${oc.env:A}"
 
 

@@ -142,9 +142,9 @@ def quote_paths(override: str) -> str:
     is_path = key.lstrip("+") in _PATH_KEYS or key.lstrip("+") in [f"recipe.{name}" for name in BUILT_IN_PATHS]
     unparsable = re.search(r"[^\x21-\x7e]|[()\[\]{}=&;#!~]", value) and not re.match(r"['\"{]|choice\(|glob\(", value)
     # An apostrophe inside a name, as in o'q. After a comma, it starts a quoted value of a sweep.
-    unparsable = unparsable or re.fullmatch(r"[^'\",]+['\"][^,]*", value)
+    has_apostrophe = re.fullmatch(r"[^'\",]+['\"][^,]*", value)
     plain_words = not re.search(r"[,'\"\[{(]", value) and re.search(r"[^\x20-\x7e]", value)
-    if equals and ((is_path and unparsable and "${" not in value) or plain_words):
+    if equals and ((is_path and (unparsable or has_apostrophe) and "${" not in value) or plain_words):
         return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return override
 
