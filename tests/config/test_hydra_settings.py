@@ -174,7 +174,8 @@ def test_a_script_runs_in_the_run_folder(train):
     assert (result.run_dir / "seen").read_text() == "x"
 
 
-@pytest.mark.parametrize("plugin", ["basic", pytest.param("submitit_local", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("plugin", ["basic", "submitit_local"])
 def test_each_job_of_a_sweep_gets_its_own(plugin, monkeypatch):
     if plugin != "basic":
         pytest.importorskip("hydra_plugins.hydra_submitit_launcher")

@@ -220,6 +220,7 @@ def test_a_saved_comparison_shows_no_secret_and_can_be_repeated(monkeypatch, cap
     assert files_with_a_secret() == [f"saved/{SECRETS_FILE}"]
 
 
+@pytest.mark.long
 def test_a_sweep_shows_no_secret_and_keeps_its_jobs_when_one_changes(monkeypatch, use_secret, capsys):
     monkeypatch.setattr(sweep, "shared_servers", lambda: nullcontext(warm_servers()))
 
