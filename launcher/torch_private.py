@@ -80,6 +80,12 @@ def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return dict(module._buffers.items())
 
 
+def module_attribute(module: torch.nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)`, which is slow for a buffer."""
+    buffers = module._buffers
+    return buffers[name] if name in buffers else getattr(module, name, None)
+
+
 def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
     """The module's own buffers with `persistent=False`."""
     return module._non_persistent_buffers_set

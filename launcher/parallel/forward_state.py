@@ -12,7 +12,7 @@ from launcher.distributed.context import Context
 from launcher.parallel import running_stats
 from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.parallel.master_weights import MasterWeights
-from launcher.parallel.places import Place, broadcast, different, fingerprint, is_dense, layout_of
+from launcher.parallel.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
 from launcher.parallel.state_search import ModelPlaces, Search
 
 
@@ -99,7 +99,7 @@ class ForwardState:
         number = findings.updates.get(phase, 0) + 1
         is_power_of_8 = number.bit_count() == 1 and number.bit_length() % 3 == 1
         self._has_searched = is_power_of_8 or findings.search_again.get(phase, False)
-        self._search = Search(self._places, self._start, self._stats) if self._has_searched else None
+        self._search = Search(self._places, self._start, self._stats, self._ordered) if self._has_searched else None
         self._begin_stats()
 
     def _begin_stats(self) -> None:
@@ -146,7 +146,7 @@ class ForwardState:
                     self._start[key] = self._search.old_value(key)
                 else:  # A large weight has no copy, so its first change cannot be undone or merged.
                     if self._context.size > 1:
-                        broadcast([self._place(key)], 0, self._context, same_layout=True)
+                        broadcast_in_place([self._place(key).get()], 0, self._context)
                     self._start[key] = self._place(key).copy()
         findings.can_take_turns[self._phase] = self._needs_turns
         return self._needs_turns and (bool(new) or not took_turns)
@@ -186,8 +186,9 @@ class ForwardState:
         if self._averaged:
             self._averaged.commit()
         if context.size > 1 and not self._ordered and self._buffers:
-            fixed = [place for key, place in self._buffers.items() if key not in findings.changing]
-            broadcast(fixed, 0, context, same_layout=True)
+            fixed = (place.get() for key, place in self._buffers.items() if key not in findings.changing)
+            # A buffer that is expanded from fewer elements cannot be written, and so has not changed.
+            broadcast_in_place([b for b in fixed if b is not None and 0 not in b.stride()], 0, context)
         if context.size > 1 and findings.changing and not self.takes_turns:
             broadcast([*self._changing(parameters=False).values()], 0, context)
         if self._has_searched:

@@ -1,17 +1,19 @@
 """The places where a model keeps state, and how to read, write, compare and broadcast their values."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
-from launcher.torch_private import own_buffers, unsaved_buffer_names
+from launcher.torch_private import foreach_copy_, module_attribute, own_buffers, unsaved_buffer_names
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ROW = 1023
+_PRIME = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Place:
         return self.name not in unsaved_buffer_names(self.module) if is_buffer else self.is_parameter
 
     def get(self) -> Any:
-        return getattr(self.module, self.name, None)
+        return module_attribute(self.module, self.name)
 
     def copy(self) -> Any:
         value = self.get()
@@ -49,7 +51,13 @@ class Place:
     def _can_overwrite(self, now: torch.Tensor, value: torch.Tensor) -> bool:
         # A plain attribute may be a view of the batch, or of another tensor that must not change.
         is_buffer = self.name not in vars(self.module)
-        return is_buffer and layout_of(now) == layout_of(value) and now.is_contiguous() and not now.requires_grad
+        return (
+            is_buffer
+            and now.shape == value.shape
+            and now.dtype is value.dtype
+            and now.is_contiguous()
+            and not now.requires_grad
+        )
 
 
 class Layout(NamedTuple):
@@ -77,8 +85,12 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """One number on the tensor's device, which almost any change of its values changes."""
-    integers = bits(tensor)
-    return integers.sum(dtype=integers.dtype if integers.element_size() > 1 else torch.int32)
+    integers = bits(tensor).reshape(-1)
+    # Sums in the integers' own dtype are fast, but wrap: 512 times the bits of 1.0 is 0. So a row's length is odd.
+    whole = len(integers) - len(integers) % _ROW
+    rows = integers[:whole].view(-1, _ROW).sum(1, dtype=integers.dtype)
+    of_rows, of_rest = ((part.long() % _PRIME).sum() for part in (rows, integers[whole:]))
+    return of_rows * _ROW + of_rest
 
 
 def different(pairs: dict[str, tuple[Any, Any]]) -> set[str]:
@@ -95,28 +107,43 @@ def different(pairs: dict[str, tuple[Any, Any]]) -> set[str]:
     return found
 
 
-def broadcast(places: Sequence[Place], source: int, context: Context, same_layout: bool = False) -> None:
-    """Gives all ranks the values of `source`. Unless `same_layout`, the ranks may hold values of any shape or type."""
+def broadcast(places: Sequence[Place], source: int, context: Context) -> None:
+    """Gives all ranks the values of `source`. The ranks may hold values of any shape or type."""
+    if not places:
+        return
     values = [place.get() for place in places]
-    described = [layout_of(v) if is_dense(v) and v.device == context.device else None for v in values]
-    if places and not same_layout:
-        # What is not a tensor on the device travels in the description itself.
-        own = [layout or place.copy() for layout, place in zip(described, places, strict=True)]
-        described = context.gather(own if context.rank == source else None)[source]
-        for place, value in zip(places, described, strict=True):
-            if context.rank != source and not isinstance(value, Layout):
-                place.put(value)
-    tensors = [each for each in zip(places, values, described, strict=True) if isinstance(each[2], Layout)]
-    sizes = [math.prod(layout.shape) * layout.dtype.itemsize for *_, layout in tensors if layout]
+    on_device = [is_dense(value) and value.device == context.device for value in values]
+    # What is not a tensor on the device travels in the description itself.
+    own = [layout_of(v) if sent else p.copy() for p, v, sent in zip(places, values, on_device, strict=True)]
+    described = context.gather(own if context.rank == source else None)[source]
+    if context.rank == source:
+        broadcast_in_place(list(compress(values, on_device)), source, context)
+        return
+    received = [torch.empty(d.shape, dtype=d.dtype, device=context.device) for d in described if isinstance(d, Layout)]
+    broadcast_in_place(received, source, context)
+    for place, value in zip(places, described, strict=True):
+        place.put(received.pop(0) if isinstance(value, Layout) else value)
+
+
+@torch.no_grad()
+def broadcast_in_place(tensors: Sequence[torch.Tensor], source: int, context: Context) -> None:
+    """One collective for tensors of any dtypes, which have the same shapes on all ranks."""
     if not tensors:
         return
+    # With the widest elements first, each tensor's bytes can be viewed in its own dtype.
+    tensors = sorted(tensors, key=torch.Tensor.element_size, reverse=True)
+    sizes = [tensor.nbytes for tensor in tensors]
+    packed = torch.empty(sum(sizes), dtype=torch.uint8, device=context.device)
+    views = [piece.view(t.dtype).view(t.shape) for piece, t in zip(packed.split(sizes), tensors, strict=True)]
     if context.rank == source:
-        packed = torch.cat([value.detach().contiguous().view(-1).view(torch.uint8) for _, value, _ in tensors])
-    else:
-        packed = torch.empty(sum(sizes), dtype=torch.uint8, device=context.device)
+        _copy_all(views, tensors)
     with context.collective:
         dist.broadcast(packed, source)
     if context.rank != source:
-        for (place, _, layout), piece in zip(tensors, packed.split(sizes), strict=True):
-            assert layout is not None
-            place.put(piece.clone().view(layout.dtype).view(layout.shape))
+        _copy_all(tensors, views)
+
+
+def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One launch per dtype."""
+    for dtype in {target.dtype for target in targets}:
+        foreach_copy_([t for t in targets if t.dtype is dtype], [s for s in sources if s.dtype is dtype])

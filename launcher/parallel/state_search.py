@@ -44,10 +44,13 @@ class ModelPlaces:
 class Search:
     """Remembers a whole model before a step, except the places that are `ignored`, and tells what has changed since.
 
-    `old` has the earlier values, except those of large parameters. `copies` are the ones that the caller already has.
+    `old` has the earlier values, of large parameters only with `copy_weights`. `copies` are the ones that the caller
+    already has.
     """
 
-    def __init__(self, places: ModelPlaces, copies: dict[str, Any], ignored: Collection[str]) -> None:
+    def __init__(
+        self, places: ModelPlaces, copies: dict[str, Any], ignored: Collection[str], copy_weights: bool = False
+    ) -> None:
         self._places, self.old = places, {key: value for key, value in copies.items() if key not in ignored}
         self._fingerprints: dict[str, torch.Tensor] = {}
         self._attributes = {prefix: _attributes(module) for prefix, module in places.modules.items()}
@@ -59,7 +62,7 @@ class Search:
                 self.old[key] = place.copy()
                 continue
             self._fingerprints[key] = fingerprint(value)
-            if not place.is_parameter:
+            if copy_weights or not place.is_parameter:
                 self.old[key] = value.detach().to("cpu", copy=True)
         self._searched = {key: place for key, place in places.all.items() if key not in ignored}
         self._layouts = {key: layout_of(place.get()) for key, place in self._searched.items()}

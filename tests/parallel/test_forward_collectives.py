@@ -44,3 +44,14 @@ def test_an_idle_slot_is_named_with_the_fix(run, device, examples, validation, w
     result = run(Counting([1.0] * examples, validation), global_batch_size=4, device=device, max_restarts=2)
     assert words in result.error and "the same number of micro-batches" in result.error
     assert "Traceback" not in result.error and result.summary["restarts"] == 0
+
+
+@pytest.mark.long
+def test_a_collective_that_begins_while_the_slots_take_turns_is_an_error(run):
+    class Late(Counting):
+        def loss(self, model, batch):
+            model.seen += 1
+            return super().loss(model, batch) if batch[0] == 2 else model(batch).mean()
+
+    result = run(Late([1.0, 1.0, 2.0, 2.0]), global_batch_size=2, shuffle=False, reproducible=True)
+    assert "has begun to call collectives" in result.error and "Use reproducible=false" in result.error

@@ -148,6 +148,8 @@ def test_a_search_finds_state_and_nothing_else():
     large.register_buffer("mask", torch.full((3,), torch.nan), persistent=False)
     large.register_buffer("graph", torch.eye(3).to_sparse())
     assert changes(large, lambda model: model.weight.data[7, 7].add_(1e-7)) == {"weight"}
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        assert changes(Weight([0.0] * 2**17).to(dtype), lambda model: model.w.data.fill_(2)) == {"w"}
     assert changes(nn.Sequential(Cache()), lambda model: model(torch.ones(1))) == {"0.length", "0.table"}
     assert changes(nn.utils.spectral_norm(nn.Linear(4, 4)), run) == {"weight_u", "weight_v"}
     assert changes(nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.LSTM(4, 2)), run) == set()
@@ -218,3 +220,19 @@ def test_an_embedding_with_max_norm_gives_the_same_bits_on_any_slots(toy):
     job = (Limited(), "optimizer.lr=0.1", "amp.level=O2", "amp.init_scale=8", "global_batch_size=6")
     one, three = (toy(*job, micro_batch_size=1, reproducible=True, slots=slots) for slots in (1, 3))
     assert same_weights(one, three)
+
+
+@long
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_large_frozen_weight_that_the_forward_pass_moves_is_restored_on_a_skip(toy, reproducible):
+    class Teaching(Toy):
+        def build_model(self):
+            return nn.ModuleList([Weight(), Weight([0.0] * 70000).requires_grad_(False)])
+
+        def loss(self, model, batch):
+            model[1].w.data = model[1].w.data + batch.sum()
+            return model[0](batch).mean()
+
+    run = toy(Teaching([1.0, 1.0, 2.0, INF, 2.0, 4.0]), global_batch_size=2, reproducible=reproducible)
+    # Without turns, the first step takes the change of rank 0, and the last one the mean change.
+    assert run.state_dict()["1.w"].unique().tolist() == [2 + 6 if reproducible else 1 + 3]
