@@ -76,7 +76,7 @@ class ReplicatedStrategy:
             self.weights.start_training(parameter)
         earlier.release()
         # The parameters may belong to new modules, which have state of their own.
-        findings = self.state.state_dict() | {"values": {}}
+        findings: dict[str, Any] = self.state.state_dict() | {"values": {}}
         self.state = ForwardState(self._model, self.weights, self.collectives, self._context, self._settings.ordered)
         self.state.load_state_dict(findings)
         return self.distribute(optimizer)

@@ -15,6 +15,7 @@ O3 = ("amp.level=O3", "amp.dynamic_loss_scaling=false", "amp.init_scale=1")
         "slots=1",
         "slots=2 shard_optimizer=true",
         "exchange=ddp",
+        pytest.param("slots=4", marks=pytest.mark.long),
         "slots=1 reproducible=true",
         pytest.param("device=cuda exchange=buffers", marks=pytest.mark.gpus(2)),
     ],

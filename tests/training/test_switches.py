@@ -76,7 +76,7 @@ def test_reproducible_gives_the_same_bits_on_any_slots_and_across_a_resume(train
         "clip_norm=0.5",
     )
     runs = [train(recipe, *job, *amp.split(), "max_length.steps=6", slots=slots) for slots in (1, 2, 3, 5)]
-    first = train(recipe, *job, *amp.split(), "max_length.steps=2", slots=3)
+    first = train(recipe, *job, *amp.split(), "max_length.steps=4", slots=3)
     runs.append(train(recipe, "max_length.steps=6", slots=2, resume=first.run_dir))
     assert len({run.summary["checksum"] for run in runs}) == 1 and runs[0].summary["skipped"] < 6
 
