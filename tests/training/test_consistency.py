@@ -52,6 +52,14 @@ def test_a_restart_stops_at_edited_code_and_a_resume_names_it_once(run, train, c
     assert "has changed" not in capsys.readouterr().out
 
 
+@pytest.mark.long
+def test_a_restart_by_torchrun_stops_at_edited_code(cli):
+    write_recipe("edited.py", "SCALE = 2\n")
+    code, output = cli.finish(cli.torchrun(1, "--max-restarts=1", "-m", "launcher", *RESTARTING, "run_dir=run"))
+    assert code != 0 and "the code has changed since the job started" in summary("run")["error"], output
+    assert len(records("run")) == 4
+
+
 def test_a_restart_that_cannot_import_the_recipe_keeps_the_checkpoints(run):
     write_recipe("edited.py", "half a line\n")
     error = run(*RESTARTING, run_dir="run").error

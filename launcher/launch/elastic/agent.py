@@ -152,6 +152,8 @@ class Agent(SimpleElasticAgent):
     This class decides after each round whether another one follows.
     """
 
+    _supervisor: Supervisor  # of the running round
+
     def __init__(
         self,
         launcher: LauncherConnection,
