@@ -1,4 +1,4 @@
-"""Ops that torch's modules call on a GPU, and that have no CPU kernel: those of SyncBatchNorm, LSTM and GRU."""
+"""Ops that models call on a GPU, and that no CPU kernel serves, such as those of SyncBatchNorm, LSTM and GRU."""
 
 from typing import Any
 
@@ -99,13 +99,19 @@ def gru_cell(
     return candidate + update * (state - candidate), candidate.detach()
 
 
+def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """CUDA's kernel also takes integers. Mixtures of experts count their tokens with it."""
+    values = x if x.is_floating_point() else x.double()
+    return torch.histc(values, bins, low, high, out=values.new_empty(bins)).to(x.dtype)
+
+
 def record_stream(tensor: Tensor, stream: Any) -> None:
     """Memory is never in use by work that is still queued, so there is nothing to record."""
 
 
 def register() -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    kernels = (batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt, record_stream)
+    kernels = (batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt, histc, record_stream)
     for kernel in (*kernels, batch_norm_backward_reduce, batch_norm_backward_elemt):
         library.impl(kernel.__name__, kernel, "CUDA")
     # CTC loss asks whether a library should compute it. There is none.

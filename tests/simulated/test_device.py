@@ -189,3 +189,10 @@ def test_a_forked_process_cannot_use_the_gpu():
             os._exit(7 if "forked subprocess" in str(error) else 1)
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_what_a_mixture_of_experts_asks_of_the_device():
+    counts = torch.histc(torch.tensor([0, 2, 2], dtype=torch.int32, device="cuda"), bins=4, min=0, max=3)
+    assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([1, 0, 2, 0], torch.int32, True)
+    properties = torch.cuda.get_device_properties(0)
+    assert properties.memory_clock_rate * properties.memory_bus_width > 0
