@@ -45,6 +45,15 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def one_thread():
+    """For small ops in the test's own process. On a busy machine, several threads make them many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def run(tmp_path):
     """Like `launcher.train` on real workers, but on 2 CPU slots by default, and a failure is a result."""
     numbers = itertools.count(1)

@@ -11,7 +11,7 @@ def device(request):
 
 
 @pytest.fixture
-def precise():
+def precise(one_thread):
     """Makes a Precision from `amp.*` settings, applies it to a model if given one, and closes it after the test."""
     made = []
 
@@ -21,10 +21,7 @@ def precise():
             made[-1].apply(model.to(device))
         return made[-1]
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     yield make
     for precision in reversed(made):
         precision.close()
-    torch.set_num_threads(threads)

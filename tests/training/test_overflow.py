@@ -5,13 +5,19 @@ import random
 import re
 import shlex
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 from torch import nn
 
-from launcher import Phase, Recipe
+import launcher
+from launcher import AMPConfig, Phase, Recipe
+from launcher.config.compose.composer import Request, compose
+from launcher.precision.scale import LossScale
+from launcher.runs.resume import carry_over, saved_form
 from launcher.training.overflow import watch
+from tests.families import T5, Family, translation
 from tests.toys import INF, Net, Toy, column, records, same_weights, weight
 
 
@@ -67,6 +73,28 @@ def test_a_run_without_an_update_fails_and_resumes_with_each_printed_fix(run, tr
         resumed = train(Outliers(every=1), *fix, "max_length.steps=20", resume=folder, slots=1)
         assert column(resumed, "loss_scale")[10] == (1 if "amp.dtype=bf16" in fix else 65536)
         assert None not in column(resumed, "loss")[10:] and not any(column(resumed, "skipped")[15:])
+
+
+@pytest.mark.parametrize(
+    "started, fix, scale",
+    [
+        ("amp=default", "amp.dtype=bf16", 1),
+        ("amp=fp16_static", "amp.dtype=bf16", 1),
+        ("amp=fp16_static", "amp.init_scale=16", 16),
+        ("amp.level=O2", "amp.init_scale=0.0625 amp.min_scale=0.0625", 0.0625),
+        ("amp.level=O2", "'amp.keep_fp32=[blocks.*.wo,\"1.10\"]'", 65536),
+        ("amp.level=O2 amp.init_scale=8", "amp.level=O0", 1),
+        ("amp.level=O3 exchange=ddp", "amp.level=O1 amp.ops.fp32=[mul]", 65536),
+        ("amp.precision_mode=force_fp16", "amp.dtype=bf16 amp.precision_mode=allow_mix_precision_bf16", 1),
+    ],
+)
+def test_a_resume_accepts_every_kind_of_fix(tmp_path, started, fix, scale):
+    earlier = compose(Request(started.split())).config
+    (tmp_path / "config.yaml").write_text(saved_form(earlier))
+    resumed = compose(Request([f"resume={tmp_path}", *shlex.split(fix)])).config
+    collapsed = LossScale(earlier.amp, 4.0, skips_in_a_row=49).state_dict()
+    amp = carry_over(earlier, resumed, lambda message: None).amp
+    assert LossScale.restored(amp, collapsed) == LossScale(amp, scale)
 
 
 def test_a_scale_that_has_collapsed_starts_afresh_with_the_fix(run, train):
@@ -176,3 +204,28 @@ def test_a_diagnosis_leaves_no_trace_in_the_run(train, settings):
 def test_data_that_are_not_finite_get_no_precision_fix(toy):
     (note,) = notes_of(toy(Toy([1, INF, 1, 1]), "amp.level=O1", "amp.init_scale=8", global_batch_size=2))
     assert "The input batch was not finite" in note and not fixes_in(note)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_t5_with_large_outputs_in_two_blocks_gets_the_smallest_fix_first(capsys, one_thread, level):
+    """As in google/flan-t5-small, `wo` overflows in some of the encoder's blocks, and only in fp16."""
+    family = Family(
+        "T5ForConditionalGeneration", T5 | {"num_layers": 4, "feed_forward_proj": "gated-gelu"}, translation
+    )
+    names = [f"encoder.block.{number}.layer.1.DenseReluDense.wo" for number in (1, 3)]
+
+    def skipped_steps(**settings):
+        torch.manual_seed(0)
+        model, data = family.build(), [family.example() for _ in range(56)]
+        for name in names:
+            model.get_submodule(name).weight.data *= 50_000
+        with launcher.join("cpu") as team:
+            amp = AMPConfig(level=level, init_scale=64, **settings)
+            with closing(launcher.Trainer(model, torch.optim.SGD(model.parameters()), team, amp=amp)) as trainer:
+                steps = launcher.Loader(data, team, global_batch_size=4)
+                return sum(trainer.step(step, lambda model, batch: model(**batch).loss).skipped for step in steps)
+
+    assert skipped_steps() > 7
+    assert fixes_in(capsys.readouterr().out)[0] == [f"amp.keep_fp32=[{','.join(names)}]"]
+    assert skipped_steps(keep_fp32=names) == 0
