@@ -8,6 +8,9 @@ import torch.distributed as dist
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 
+# It is odd, because the sums wrap around: 1,024 floats of 1.0 would have the same sum as 1,024 zeros.
+_ROW_LENGTH = 1023
+
 
 @torch.no_grad()
 def broadcast_model(model: torch.nn.Module, context: Context) -> None:
@@ -44,13 +47,18 @@ def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context
 
 
 def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, bytes]:
-    """The device sums each 4 KiB as integers, which is as fast as reading it. Only those sums are hashed."""
+    """The device sums the rows and the columns of a table of integers, which is about as fast as reading it.
+
+    Only those sums are hashed. The columns show values that have changed places within a row.
+    """
     checksums = {}
     for name, tensor in tensors.items():
         raw = tensor.reshape(-1).contiguous().view(torch.uint8)
-        whole = len(raw) - len(raw) % 4096
-        rows = raw[:whole] if raw.storage_offset() % 4 == 0 else raw[:whole].clone()
-        sums = rows.view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else raw[:0]
-        summary = sums.cpu().numpy().tobytes() + raw[whole:].cpu().numpy().tobytes()
-        checksums[name] = hashlib.sha256(summary).digest()[:8]
+        whole = len(raw) - len(raw) % (4 * _ROW_LENGTH)
+        parts = [raw[whole:]]
+        if whole:
+            aligned = raw[:whole] if raw.storage_offset() % 4 == 0 else raw[:whole].clone()
+            table = aligned.view(torch.int32).view(-1, _ROW_LENGTH)
+            parts += [table.sum(dimension, dtype=torch.int32).view(torch.uint8) for dimension in (0, 1)]
+        checksums[name] = hashlib.sha256(torch.cat(parts).cpu().numpy().tobytes()).digest()[:8]
     return checksums
