@@ -23,8 +23,12 @@ def check_against_defaults(config: Config, group: str, function: Any) -> None:
         why = "The run was started without it, and it may make this a different run."
         fix = "Leave it out, or start a new run from its weights with init_from=."
         raise Refusal(*(Problem(f"resuming with {group}.{name}", why, fix) for name in unknown))
-    old, new = ({name: given.get(name, defaults.get(name)) for name in changed} for given in (before, now))
-    carry_over(replace(config, **{group: old}), replace(config, **{group: new}), print)
+
+    def filled(given: dict[str, Any]) -> Config:
+        arguments: Any = {group: {name: given.get(name, defaults.get(name)) for name in changed}}
+        return replace(config, **arguments)
+
+    carry_over(filled(before), filled(now), print)
 
 
 def _defaults_of(function: Any) -> dict[str, Any]:
