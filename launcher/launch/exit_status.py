@@ -88,7 +88,10 @@ def signal_name(number: int) -> str:
 def _traceback(error: BaseException) -> str:
     """The traceback, without the launcher's frames above the user's code."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+    # The loss is called through a module of ours, and so through `nn.Module.__call__`.
+    while frames and (
+        (file := frames.tb_frame.f_code.co_filename).startswith(_OWN_CODE) or file.endswith("/nn/modules/module.py")
+    ):
         frames = frames.tb_next
     is_users = frames is not None and "/torch/" not in frames.tb_frame.f_code.co_filename
     return "".join(traceback.format_exception(type(error), error, frames if is_users else error.__traceback__)).rstrip()
