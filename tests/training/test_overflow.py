@@ -5,6 +5,7 @@ import random
 import re
 import shlex
 import shutil
+from collections import OrderedDict
 from contextlib import closing
 
 import pytest
@@ -62,7 +63,8 @@ def test_the_first_loss_that_is_not_finite_is_explained_and_the_end_counts_the_s
     assert first in output and "module wo" in output.partition(last)[2]
 
 
-@pytest.mark.parametrize("level", ["O1", *(pytest.param(level, marks=pytest.mark.long) for level in ("O2", "O3"))])
+@pytest.mark.long
+@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
 def test_a_run_without_an_update_fails_and_resumes_with_each_printed_fix(run, train, tmp_path, level):
     job = {"global_batch_size": 8, "slots": 1, "checkpoint.every": 5, "optimizer.eps": 1e-4}
     failed = run(Outliers(every=1), f"amp.level={level}", **job)
@@ -97,24 +99,32 @@ def test_a_resume_accepts_every_kind_of_fix(tmp_path, started, fix, scale):
     assert LossScale.restored(amp, collapsed) == LossScale(amp, scale)
 
 
+class Inverse(nn.Module):
+    def forward(self, x):
+        return x.reciprocal()
+
+
+class Steep(Toy):
+    """The loss is finite. In fp16, the slope of 1/x at 0.002 is not, however small the loss scale is."""
+
+    def build_model(self):
+        model = nn.Sequential(OrderedDict(linear=nn.Linear(1, 1, bias=False), inverse=Inverse()))
+        nn.init.ones_(model.linear.weight)
+        return model
+
+    def loss(self, model, batch):
+        return model(batch[:, None]).mean() * 1e-6
+
+
+def test_a_scale_that_keeps_coming_down_is_explained_if_no_scale_would_help(toy):
+    result = toy(Steep([1, 0.002] * 5), "amp.level=O2", global_batch_size=1, slots=1)
+    assert column(result, "skipped") == [False, True] * 5
+    first, last = notes_of(result)
+    assert first.startswith("Step 8 was skipped.") and fixes_in(first)[0] == ["amp.keep_fp32=[inverse]"]
+    assert last.startswith("5 of 10 steps")
+
+
 def test_a_scale_that_has_collapsed_starts_afresh_with_the_fix(run, train):
-    class Steep(Toy):
-        """The loss is finite. In fp16, the slope of 1/x at 0.002 is not, however small the loss scale is."""
-
-        def build_model(self):
-            class Inverse(nn.Module):
-                def forward(self, x):
-                    return torch.ops.aten.reciprocal(x)
-
-            model = nn.Sequential()
-            model.add_module("linear", nn.Linear(1, 1, bias=False))
-            model.add_module("inverse", Inverse())
-            nn.init.ones_(model.linear.weight)
-            return model
-
-        def loss(self, model, batch):
-            return model(batch[:, None]).mean() * 1e-6
-
     job = {"global_batch_size": 2, "slots": 1, "checkpoint.every": 5, "amp.max_skips": 7}
     failed = run(Steep([0.002] * 16), "amp.level=O2", **job)
     assert column(failed, "loss_scale")[-1] == 1024 and "in the backward pass at any loss scale" in failed.error
@@ -123,7 +133,7 @@ def test_a_scale_that_has_collapsed_starts_afresh_with_the_fix(run, train):
     assert column(resumed, "loss_scale")[4:] == [4096] + [65536] * 3 and resumed.summary["skipped"] == 5
 
 
-def test_a_scale_that_is_only_too_high_is_not_explained_unless_nothing_was_trained(run, toy):
+def test_a_scale_that_is_only_too_high_is_not_explained_unless_nothing_was_trained(run, toy, capsys):
     class Linear(Toy):
         def build_model(self):
             return nn.Linear(1, 1, bias=False)
@@ -131,8 +141,12 @@ def test_a_scale_that_is_only_too_high_is_not_explained_unless_nothing_was_train
         def loss(self, model, batch):
             return model(batch[:, None]).mean()
 
-    result = toy(Linear([2.0] * 4), "amp.level=O1", global_batch_size=1, slots=1)
-    assert column(result, "skipped") == [True, True, False, False] and notes_of(result) == []
+    # Each larger example overflows once, at the scale that the one before it has left.
+    data = [1, 0, 2, 0, 4, 0, 8, 0, 16] + [0] * 5
+    result = toy(Linear(data), "amp.level=O1", global_batch_size=1, slots=1)
+    assert column(result, "skipped") == [x > 0 for x in data]
+    assert notes_of(result) == ["5 of 14 steps were skipped, so their data were not trained on."]
+    assert "To start where it ended, use amp.init_scale=2048\n" in capsys.readouterr().out
     failed = run(Linear([2.0] * 2), "amp.level=O1", global_batch_size=1, slots=1)
     assert "All 2 steps were skipped" in failed.error and fixes_in(failed.error)[0] == ["amp.init_scale=2048"]
 

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -62,7 +62,7 @@ def restoring_attributes(owner: Any) -> Iterator[None]:
 
 
 @contextmanager
-def frozen(parameters: list[torch.Tensor]) -> Iterator[None]:
+def frozen(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     paused = [parameter.requires_grad_(False) for parameter in parameters if parameter.requires_grad]
     try:
         yield

@@ -41,7 +41,8 @@ class SkipLimit(Callback):
 
     def _scale_advice(self) -> list[str]:
         scale = min((self._engine.loss_scale(name) for name in self._engine.phases), key=lambda scale: scale.value)
-        if scale.value >= (scale.amp.init_scale or 1.0) or not scale.amp.enabled:
+        has_settled = scale.clean_steps >= _MANY_STEPS
+        if not (has_settled and scale.value < (scale.amp.init_scale or 1.0)):
             return []
         return [f"  The loss scale had to come down. To start where it ended, use amp.init_scale={scale.value:.10g}"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,9 @@ import torch
 
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
+from launcher.precision.diagnose.fixes import lower_scales
 from launcher.precision.diagnose.isolation import frozen, restoring_attributes
-from launcher.precision.diagnose.replay import Pass, StepReplay
+from launcher.precision.diagnose.replay import Pass, ReplayFailed, StepReplay
 from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
 from launcher.training.loss import call_loss
 from launcher.training.step import StepResult, TrainingPhase, accumulation_scale
@@ -28,7 +29,21 @@ def trace_ops(engine: Engine, name: str, micro: MicroBatch) -> list[OpRecord]:
 
 
 def find_cause(engine: Engine, phase: TrainingPhase, step: StepData, result: StepResult, recipe: Any) -> str:
-    """Why the step was skipped, and what to try. All ranks must call it. The run stays as it was."""
+    """Why the step was skipped, and what to try."""
+    with _replaying(engine, phase, step, recipe) as replay:
+        cause = diagnose(replay, result.loss_scale)
+    return cause or "When the micro-batches were run again one by one, none of them overflowed inside the model."
+
+
+def overflows_at_any_scale(engine: Engine, phase: TrainingPhase, step: StepData, scale: float, recipe: Any) -> bool:
+    with _replaying(engine, phase, step, recipe) as replay, suppress(ReplayFailed):
+        return replay.overflow(lower_scales(scale)[-1]) is not None
+    return False
+
+
+@contextmanager
+def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any) -> Iterator[StepReplay]:
+    """All ranks must enter it together. The run stays as it was."""
     settings, context = engine.settings, engine.context
 
     def replayed_loss(micro: MicroBatch) -> torch.Tensor:
@@ -44,13 +59,12 @@ def find_cause(engine: Engine, phase: TrainingPhase, step: StepData, result: Ste
         total = step.count if settings.average_aggregated_gradients else batch.count
         for micro in batch.micro_batches:
             weight = accumulation_scale(settings, step) * micro.count / total if micro else 0.0
-            passes.append(micro and Pass(partial(replayed_loss, micro), weight))
+            passes.append(Pass(partial(replayed_loss, micro), weight) if micro else None)
     passes += [None] * (max(gather(len(passes))) - len(passes))
     inside = {id(parameter) for parameter in engine.model.parameters()}
     outside = [parameter for parameter in phase.optimizer.parallel.parameters if id(parameter) not in inside]
     with context.heartbeat.long_timeout(), frozen([*phase.other_parameters, *outside]), _restoring_state(recipe):
-        cause = diagnose(StepReplay(engine.model, engine.precision, passes, gather), result.loss_scale)
-    return cause or "When the micro-batches were run again one by one, none of them overflowed inside the model."
+        yield StepReplay(engine.model, engine.precision, passes, gather)
 
 
 @contextmanager

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.data.batches import StepData
 from launcher.errors import TrainingError
-from launcher.training.overflow.replays import find_cause
+from launcher.training.overflow.replays import find_cause, overflows_at_any_scale
 from launcher.training.step import StepResult
 
 if TYPE_CHECKING:
     from launcher.training.engine import Engine
+
+# A dynamic scale that has come down on this many separate occasions, without growing, may not be the cause.
+_SUSPICIOUS_BACKOFFS = 4
 
 
 class OverflowWatch:
@@ -23,6 +26,7 @@ class OverflowWatch:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.notes: dict[tuple[str, bool], str] = {}
+        self._backoff_scales: dict[str, list[float]] = {}
 
     def check(self, step: StepData, results: dict[str, StepResult], recipe: Any = None) -> list[str]:
         """Explains the first skipped step that lowering the scale does not handle, and raises at `amp.max_skips`.
@@ -40,15 +44,27 @@ class OverflowWatch:
                     f"which is amp.max_skips={scale.amp.max_skips}."
                 )
                 raise TrainingError(self.explain(headline, name, step, result, recipe))
-            scale_can_drop = scale.amp.enabled and scale.amp.dynamic_loss_scaling
-            scale_can_drop = scale_can_drop and result.loss_scale > scale.amp.min_scale
-            if (in_loss or not scale_can_drop) and (name, in_loss) not in self.notes:
+            if (name, in_loss) not in self.notes and (in_loss or not self._scale_may_help(name, step, result, recipe)):
                 headline = f"Step {step.number}{self._whose(name)} was skipped. Later steps like it are only counted."
                 note = self.notes[name, in_loss] = self.explain(headline, name, step, result, recipe)
                 printed.append(note)
                 if self._engine.context.rank == 0:
                     print(note, flush=True)
         return printed
+
+    def _scale_may_help(self, name: str, step: StepData, result: StepResult, recipe: Any) -> bool:
+        """For a gradient that overflowed. If the scale keeps coming down, this tries a much lower one."""
+        scale, earlier = self._engine.loss_scale(name), self._backoff_scales.setdefault(name, [])
+        if not (scale.amp.enabled and scale.amp.dynamic_loss_scaling and result.loss_scale > scale.amp.min_scale):
+            return False
+        # Overflows in a row are normal while the scale finds its first value, and amp.max_skips limits them.
+        if scale.skips_in_a_row > 1:
+            return True
+        earlier[:] = [*(value for value in earlier if value > result.loss_scale), result.loss_scale]
+        if len(earlier) < _SUSPICIOUS_BACKOFFS:
+            return True
+        earlier.clear()
+        return not overflows_at_any_scale(self._engine, self._engine.phases[name], step, result.loss_scale, recipe)
 
     def explain(self, headline: str, name: str, step: StepData, result: StepResult, recipe: Any = None) -> str:
         """The headline, then where the phase's skipped step overflowed, why, and what to try."""
