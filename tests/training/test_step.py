@@ -191,7 +191,12 @@ def test_each_optimizer_has_its_own_scale(toy, exchange):
         def phases(self, model):
             return [
                 Phase("a", model["a"], lambda model, batch: (model["a"](batch) + model["b"](batch)).mean()),
-                Phase("b", model["b"], lambda model, batch: model["b"](batch / (batch != 2)).mean(), every=2),
+                Phase(
+                    "b",
+                    model["b"],
+                    lambda model, batch: model["b"](batch * torch.where(batch == 2, HUGE / 4, 1)).mean(),
+                    every=2,
+                ),
                 Phase("c", model["c"], lambda model, batch: batch.mean()),
             ]
 
