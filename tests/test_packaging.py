@@ -9,6 +9,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from launcher.distributed.accelerator import is_simulated
 from tests.toys import summary
 
@@ -37,6 +39,7 @@ SHIPPED = {
 }
 
 
+@pytest.mark.long
 def test_the_wheel_is_whole_and_runs_outside_the_checkout(cli, tmp_path):
     for name in SHIPPED:
         shutil.copytree(CHECKOUT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))

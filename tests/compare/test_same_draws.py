@@ -150,6 +150,7 @@ def test_compiled_dropout_draws_the_same():
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("slots, steps", [(2, 2), pytest.param(8, 20, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_the_command_of_the_readme_agrees_on_gpus_and_shows_its_progress(capsys, slots, steps):
     variants = ["--variant", "slots=1", "--variant", f"slots={slots} amp.level=O1"]
     assert main(["compare", *variants, "--steps", str(steps), "device=simulated"]) == 0

@@ -234,6 +234,7 @@ def test_a_sweeps_folder_must_be_local(key, capsys):
         ("hydra.sweeper.storage=nothing", "Could not parse"),
     ],
 )
+@pytest.mark.long
 def test_an_error_inside_a_sweeper_shows_its_reason(setting, reason, capsys):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     assert main(["-m", "hydra/sweeper=optuna", "seed=1,2", setting]) != 0

@@ -66,6 +66,7 @@ def test_a_slow_gpu_counts_as_its_own_ranks_compute(toy, recipe, exchange):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("exchange", ["ddp", "buffers"])
+@pytest.mark.long
 def test_a_hung_gpu_names_its_rank(run, exchange):
     error = run(BusyGpu(10**13), device="simulated", slots=3, global_batch_size=3, timeout=2, exchange=exchange).error
     assert error.startswith("Rank 1 is behind: no progress")

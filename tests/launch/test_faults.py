@@ -55,6 +55,7 @@ def test_a_slow_start_is_no_hang(train):
 
 
 @pytest.mark.parametrize("method", ["prepare", "build_model"])
+@pytest.mark.long
 def test_a_start_that_never_ends_meets_its_own_limit(run, method):
     stuck = type("Stuck", (Net,), {method: lambda self: time.sleep(1000)})
     assert "startup_timeout=2" in run(stuck(), startup_timeout=2).error
@@ -148,4 +149,5 @@ def test_nothing_listens_beyond_loopback_and_nothing_outlives_a_killed_launcher(
     assert sockets and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     next(process for process in cli.processes() if process.name() == "rank-1").suspend()
     launcher.kill()
-    assert not cli.leftovers() and set(os.listdir("/dev/shm")) <= before
+    assert not cli.leftovers()
+    until(lambda: set(os.listdir("/dev/shm")) <= before)  # Another test may hold a file there for a moment.

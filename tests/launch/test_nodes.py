@@ -47,6 +47,7 @@ def test_all_nodes_report_the_rank_at_fault(run):
     assert [result.error.partition("\n")[0] for result in results] == ["Rank 1 failed:"] * 2
 
 
+@pytest.mark.long
 def test_a_hang_on_one_node_restarts_both(run, train):
     job = (Net(fault="sleep", at_call=5, once="once"), "global_batch_size=8", "checkpoint.every=2")
     results = on_nodes(run, *[(*job, "timeout=2", "max_restarts=1")] * 2)
@@ -63,6 +64,7 @@ def test_a_folder_that_a_node_cannot_see_is_refused(tmp_path):
         check_marker(tmp_path / "private", token)
 
 
+@pytest.mark.long
 def test_training_goes_on_as_a_node_joins_leaves_and_is_lost(cli, train):
     place = ("nodes=1..2", f"rendezvous=127.0.0.1:{free_port()}", "slots=1", "checkpoint.every=5")
     words = (target("Net"), *JOB, *place, "recipe.pause=0.02", "max_length.steps=100000")
@@ -125,6 +127,7 @@ def test_two_hosts_match_one(cli, train, two_hosts):
     assert summary("run")["checksum"] == train(target("Net"), *JOB, "max_length.epochs=2").summary["checksum"]
 
 
+@pytest.mark.long
 def test_a_cut_link_ends_in_a_clear_error_on_both_hosts(cli, two_hosts):
     nodes = [cli.start(*ACROSS, "max_length.steps=1000000", "timeout=3", prefix=host) for host in two_hosts]
     until(lambda: len(records("run")) > 2)

@@ -25,6 +25,7 @@ class Threads(Toy):
         return model(batch).mean(), {"threads": torch.get_num_threads()}
 
 
+@pytest.mark.long
 def test_threads_are_shared_out_unless_the_user_has_chosen(train, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert [column(train(Threads(), slots=n), "threads") for n in (1, 2)] == [
@@ -90,6 +91,7 @@ def expected(train, monkeypatch):
     return train(target("Net"), *JOB).summary["checksum"]
 
 
+@pytest.mark.long
 def test_torchrun_gives_the_same_weights_in_one_folder_through_its_own_restart(cli, expected):
     fault = ("recipe.fault=raise", "recipe.at_call=5", "recipe.once=once", "checkpoint.every=2")
     code, output = cli.finish(cli.torchrun(2, "--max-restarts=1", "-m", "launcher", target("Net"), *JOB, *fault))
@@ -103,6 +105,7 @@ def start_tasks(cli, *words):
     return [cli.start(*words, env=job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
 
 
+@pytest.mark.long
 def test_slurms_tasks_stop_together_and_resume_by_the_job_id(cli, expected):
     words = (target("Net"), *JOB, "resume=auto", "recipe.fault=SIGUSR1", "recipe.once=once")
     assert [cli.finish(task)[0] for task in start_tasks(cli, *words)] == [128 + signal.SIGUSR1] * 2
@@ -110,6 +113,7 @@ def test_slurms_tasks_stop_together_and_resume_by_the_job_id(cli, expected):
     assert summary("outputs/slurm-9")["checksum"] == expected
 
 
+@pytest.mark.long
 def test_without_an_agent_a_rank_that_hangs_names_itself(cli):
     tasks = start_tasks(cli, target("Net"), *JOB, "recipe.fault=sleep", "timeout=2", "run_dir=run")
     until(lambda: len(records("run")) == 2)
@@ -128,6 +132,7 @@ def start_gpu_tasks(cli, gpus, *words):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_slurms_tasks_with_one_gpu_each_train_and_all_end_when_one_raises(cli):
     # Rank 0 is left in a collective, which the simulated NCCL would not give up for hours.
     tasks = start_gpu_tasks(cli, "45", "recipe.fault=raise", "recipe.at_call=4")

@@ -5,6 +5,8 @@ import math
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.toys import summary, until
 
 ENVIRONMENT = """
@@ -34,6 +36,7 @@ finally:
 """
 
 
+@pytest.mark.long
 def test_a_script_sees_what_it_would_under_torchrun(cli):
     Path("code").mkdir()
     Path("code/train.py").write_text(ENVIRONMENT)
@@ -74,6 +77,7 @@ def test_a_scripts_exit_status_is_a_failure_with_its_last_words(run):
     assert "exited with status 1" in error and "no such flag" in error
 
 
+@pytest.mark.long
 def test_a_script_gets_the_launchers_signal(cli):
     handler = "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print('saving')))"
     Path("train.py").write_text(f"import signal, sys, time; {handler}; open('ready', 'w'); time.sleep(1000)")

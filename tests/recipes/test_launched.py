@@ -25,6 +25,7 @@ def test_gpt(learn):
     assert learn("recipe=gpt", "global_batch_size=8", steps=60).validation["perplexity"] < 20  # from 256
 
 
+@pytest.mark.long
 def test_gan(learn):
     run = learn(
         "recipe=gan", "global_batch_size=16", "recipe.width=64", "optimizer.lr=0.002", "validate.every=10", steps=150

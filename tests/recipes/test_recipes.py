@@ -108,6 +108,7 @@ def distilgpt2():
     return "distilbert/distilgpt2"
 
 
+@pytest.mark.long
 def test_finetune_learns_and_from_pretrained_loads_the_result(plain_loop, distilgpt2, tmp_path):
     import transformers
 

@@ -68,6 +68,7 @@ def test_each_job_equals_its_single_run(run_sweep, train):
     ]
 
 
+@pytest.mark.long
 def test_a_refused_job_a_failing_job_an_interruption_and_the_rerun(cli, train):
     faults = ("recipe.fault=raise", "recipe.once=once", "recipe.at_rank=0", "recipe.pause=0.03", "max_length.steps=40")
     words = (

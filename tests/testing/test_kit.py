@@ -106,6 +106,7 @@ def test_a_typo_still_fails(launch):
 """
 
 
+@pytest.mark.long
 def test_the_plugin_in_a_users_suite(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile(SUITE)

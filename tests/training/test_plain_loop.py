@@ -225,6 +225,7 @@ class Compiled(Net):
             return super().loss(model, batch)
 
 
+@pytest.mark.long
 def test_a_model_that_the_recipe_compiles_is_saved_under_its_plain_names(train):
     job = ("global_batch_size=8", "slots=1", "amp.level=O2", "amp.init_scale=8")
     train(Compiled(), *job, "max_length.steps=1", run_dir="run")

@@ -110,6 +110,7 @@ print(launcher.train(Mine(), slots=2).status)
 """
 
 
+@pytest.mark.long
 def test_a_recipe_from_a_main_module_needs_no_guard(cli):
     Path("notebook.py").write_text(NOTEBOOK)
     status, output = cli("notebook.py", module=None)
