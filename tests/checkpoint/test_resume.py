@@ -290,3 +290,14 @@ def test_a_version_1_run_with_a_logger_shards_an_ema_and_two_optimizers_resumes(
     assert column(resumed, "step", "validation") == [3, 6] and len(list(Path("old/tensorboard").iterdir())) == 2
     start = load_file(stored / "model.safetensors")
     assert distance(resumed.state_dict(), unbroken.state_dict()) < 0.02 * distance(start, unbroken.state_dict())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(2))])
+def test_a_version_1_run_with_forward_state_a_stream_and_gpu_tensors_resumes(train, device, capsys):
+    """It has the optional parts of format 1, and was made on simulated GPUs. It must never be made again."""
+    shutil.copytree(Path(__file__).parents[1] / "data/run-v1-state", "old")
+    run = train("recipe=old/stored_recipe.py:Stored", "max_length.steps=6", resume="old", device=device)
+    assert column(run, "calls") == [1, 2, 3, 4, 5, 6] and column(run, "moved") == [0, 2, 2, 2, 2, 2]
+    assert column(run, "total") == [1.5, 4.5, 9.5, 16.5, 25.5, 36.5]
+    assert column(run, "loss_scale") == [64, 64, 128, 128, 256, 256] and run.state_dict()["w"] == -39
+    assert "order" not in capsys.readouterr().out
