@@ -36,7 +36,7 @@ def lower_scales(scale: float) -> list[float]:
 
 
 def scale_fixes(step: StepReplay, scale: float) -> list[str]:
-    """For an overflow that the last of `lower_scales` cures."""
+    """For an overflow that the last of `lower_scales` prevents."""
     amp, (*others, lowest) = step.precision.amp, lower_scales(scale)
     lower = next((each for each in others if step.overflow(each) is None), lowest)
     keys = ["init_scale", "min_scale"] if amp.dynamic_loss_scaling and lower < amp.min_scale else ["init_scale"]
@@ -44,7 +44,7 @@ def scale_fixes(step: StepReplay, scale: float) -> list[str]:
 
 
 def precision_fixes(step: StepReplay, scale: float, overflow: Overflow) -> list[str]:
-    """For an overflow that no loss scale cures, and that does not happen in fp32. The smallest change is first."""
+    """For an overflow that no loss scale prevents, and that does not happen in fp32. The smallest change is first."""
     amp = step.precision.amp
     # Try at the lowest scale that the run can reach: lowering the scale handles any backward overflow that remains.
     scale = min(scale, amp.min_scale) if amp.dynamic_loss_scaling else scale

@@ -60,7 +60,7 @@ class StepReplay:
 
     def overflow(self, scale: float, amp: AMPConfig | None = None) -> Overflow | None:
         """An overflow anywhere in the step, at this loss scale. `amp` replaces the run's own settings."""
-        # The forward passes come first, because they cost less, and no loss scale cures an overflow there.
+        # The forward passes come first, because they cost less, and no loss scale prevents an overflow there.
         for backward_scale in (None, scale):
             for place, each in enumerate(self._passes):
                 # Recording is slow, so it is done only where something overflows.

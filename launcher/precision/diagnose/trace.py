@@ -22,7 +22,7 @@ def diagnose(step: StepReplay, scale: float) -> str:
     """A few lines on where the loss or a gradient stops being finite, and what to try. "" if none does.
 
     Of several causes in one step it names the hardest to cure: one that fp32 has too, then one that no loss scale
-    cures, and then one that a lower scale does.
+    prevents, and then one that a lower scale does.
     """
     lines = []
     try:
