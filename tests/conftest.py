@@ -54,6 +54,12 @@ def one_thread():
 
 
 @pytest.fixture
+def toys_on_path(monkeypatch):
+    """Lets a recipe that a test writes import `tests.toys` in a real command."""
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
+
+
+@pytest.fixture
 def run(tmp_path):
     """Like `launcher.train` on real workers, but on 2 CPU slots by default, and a failure is a result."""
     numbers = itertools.count(1)

@@ -36,6 +36,7 @@ def read_until(process, text):
 
 @pytest.mark.long
 @pytest.mark.parametrize("words", [(*JOB, "slots=2"), (*TORCHRUN, *JOB)], ids=["launcher", "torchrun"])
+@pytest.mark.usefixtures("toys_on_path")
 def test_each_rank_gets_a_visible_prompt_in_turn_and_no_timeout(cli, words):
     Path("stops.py").write_text(RECIPE)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -65,6 +65,7 @@ def starts(folder="run"):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("toys_on_path")
 def test_two_torchrun_agents_whose_restart_counts_differ_train_on(cli, unbroken):
     agent = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     agent += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "-m", "launcher", "recipe=mine.py:BlockedAndKilled", *JOB]
@@ -77,6 +78,7 @@ def test_two_torchrun_agents_whose_restart_counts_differ_train_on(cli, unbroken)
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("toys_on_path")
 def test_under_torchrun_a_refusal_with_a_text_is_printed_once(cli):
     code, output = cli.finish(cli.torchrun(2, "-m", "launcher", "recipe=mine.py:Refuses", *JOB, "run_dir=run"))
     assert code != 0 and output.count("The data need two classes.") == 1 and "exitcode  : 2" in output, output
@@ -91,6 +93,7 @@ def test_a_restart_by_torchrun_does_not_resume_a_run_that_was_refused(cli, train
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("toys_on_path")
 def test_the_kubernetes_example_trains_on_as_each_pod_is_replaced(cli, unbroken):
     _, job = yaml.safe_load_all((Path(__file__).parents[2] / "examples/kubernetes.yaml").read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]

@@ -53,6 +53,7 @@ def test_a_restart_stops_at_edited_code_and_a_resume_names_it_once(run, train, c
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("toys_on_path")
 def test_a_restart_by_torchrun_stops_at_edited_code(cli):
     write_recipe("edited.py", "SCALE = 2\n")
     code, output = cli.finish(cli.torchrun(1, "--max-restarts=1", "-m", "launcher", *RESTARTING, "run_dir=run"))
