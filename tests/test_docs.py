@@ -149,6 +149,7 @@ def test_the_tutorials_sweep_gives_the_pages_table(tutorial, capsys):
     assert Path("runs/sweep/report.html").exists()
 
 
+@pytest.mark.long
 def test_the_hand_written_loop_gives_the_launchers_bits_and_resumes(train, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (loop,) = blocks("own-code")
@@ -170,6 +171,7 @@ def test_moving_from_a_torchrun_script_keeps_the_weights(train):
     assert distance(train(*as_recipe).state_dict(), torch.load("model.pt")) < 1e-6
 
 
+@pytest.mark.long
 def test_the_testing_example(pytester):
     pytester.makepyfile(blocks("testing")[0])
     pytester.runpytest_inprocess().assert_outcomes(passed=3, skipped=1)

@@ -108,6 +108,14 @@ class ManagedOptimizer:
         has_own_method = getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict
         if self._cannot_save_own_state or not (has_own_method or not all(map(torch.is_tensor, optimizer.state))):
             return None
+        if hasattr(optimizer, "consolidate_state_dict"):
+            # torch's ZeroRedundancyOptimizer: each rank has a part of the state, and `state_dict` raises.
+            self._cannot_save_own_state = True
+            print(
+                f"The state of {type(optimizer).__name__} is not saved, so a resume starts it again. "
+                "Use a plain optimizer with shard_optimizer=true."
+            )
+            return None
         state = optimizer.state_dict()
         try:
             encode({"optimizer": state})

@@ -95,6 +95,7 @@ def test_check_runs_both_kinds_of_check_and_no_training(command):
     assert code == 2 and "Did you mean Net?" in output and not Path("outputs").exists()
 
 
+@pytest.mark.long
 def test_ops_prints_a_recipes_ops_and_the_lists(cli, command):
     code, output = cli("ops", "amp.level=O1", "amp.ops.fp32=[relu]")
     rows = [line.split()[:5] for line in output.splitlines()]

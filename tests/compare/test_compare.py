@@ -51,6 +51,7 @@ class Tokens(Recipe):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("bug", ["means", "unscale", "rate"])
+@pytest.mark.long
 def test_a_planted_bug_is_found_at_its_first_step(bug, optimizer):
     job = {"optimizer": optimizer, "optimizer.lr": 0.01, "global_batch_size": 4, "shuffle": False, "device": "cpu"}
     half = job | {"slots": 2, "amp.level": "O1", "amp.init_scale": 4, "recipe": Tokens()}

@@ -117,6 +117,7 @@ def test_a_secret_from_the_environment_is_nowhere_and_may_change(train, run, use
         (r"recipe.a='\${seed}'", r"\${seed}"),
     ],
 )
+@pytest.mark.long
 def test_what_is_stored_gives_the_same_value_again(override, stored, monkeypatch):
     for name, value in {"PLAIN": FIRST, "URL": f"https://host/?token={FIRST}", "FOLDER": "/data"}.items():
         monkeypatch.setenv(name, value)

@@ -106,6 +106,7 @@ def test_the_end_of_the_grace_stops_at_once(run):
     assert run(Stubborn(fault=True), *JOB, grace_seconds=0.5).exit_code == 143
 
 
+@pytest.mark.long
 def test_a_signal_to_every_process_saves_and_the_printed_command_resumes(cli, run):
     launcher = cli.start(*ENDLESS, "loader.workers=1")
     until(lambda: len(records("run")) > 2)
@@ -121,6 +122,7 @@ def test_a_signal_to_every_process_saves_and_the_printed_command_resumes(cli, ru
     assert [line["step"] for line in records("run") if line["kind"] == "train"] == list(range(1, steps + 3))
 
 
+@pytest.mark.long
 def test_a_second_ctrl_c_stops_at_once(cli):
     launcher = cli.start(*ENDLESS, "recipe.fault=sleep", "grace_seconds=1000")
     until(lambda: len(records("run")) == 2)

@@ -121,6 +121,7 @@ def two_hosts():
 ACROSS = (target("Net"), *JOB, "nodes=2", "rendezvous=10.77.0.1:29400", "slots=2", "run_dir=run")
 
 
+@pytest.mark.long
 def test_two_hosts_match_one(cli, train, two_hosts):
     nodes = [cli.start(*ACROSS, "max_length.epochs=2", prefix=host) for host in reversed(two_hosts)]
     assert [cli.finish(node)[0] for node in nodes] == [0, 0] and summary("run")["world_size"] == 4

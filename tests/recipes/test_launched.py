@@ -21,6 +21,7 @@ def learn(train):
     return learn
 
 
+@pytest.mark.long
 def test_gpt(learn):
     assert learn("recipe=gpt", "global_batch_size=8", steps=60).validation["perplexity"] < 20  # from 256
 

@@ -161,6 +161,7 @@ def test_tensorboard_needs_no_torch(tmp_path):
     assert result.stdout.strip() == b"False"
 
 
+@pytest.mark.long
 def test_mlflow_reads_one_run_through_a_restart_and_a_resume(tmp_path):
     mlflow = pytest.importorskip("mlflow")
     pytest.importorskip("alembic")

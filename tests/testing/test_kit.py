@@ -25,13 +25,14 @@ def mnist(frequency, level, *overrides):
     ("frequency", "accuracy", "level", "device"),
     [
         (1, 0.92, "O1", "auto"),
-        pytest.param(1, 0.92, "O0", "auto", marks=pytest.mark.long),
-        pytest.param(4, 0.88, "O0", "auto", marks=pytest.mark.long),
-        pytest.param(4, 0.88, "O1", "auto", marks=pytest.mark.long),
-        pytest.param(1, 0.92, "O1", "cpu", marks=pytest.mark.long),
-        pytest.param(4, 0.88, "O1", "cpu", marks=pytest.mark.long),
+        (1, 0.92, "O0", "auto"),
+        (4, 0.88, "O0", "auto"),
+        (4, 0.88, "O1", "auto"),
+        (1, 0.92, "O1", "cpu"),
+        (4, 0.88, "O1", "cpu"),
     ],
 )
+@pytest.mark.long
 def test_mnist_on_8_slots(launch, request, frequency, accuracy, level, device):
     result = launch(mnist(frequency, level, f"device={device}"))
     assert (result.summary["batches"], result.summary["steps"], result.summary["world_size"]) == (

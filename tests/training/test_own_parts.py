@@ -3,14 +3,17 @@
 import collections
 import pickle
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
+from launcher import Phase
 from launcher.checkpoint.serialization import encode, read_state, write_tensors
 from launcher.structure import map_tensors
+from tests.toys import Toy, weight
 
 
 @dataclass
@@ -39,3 +42,15 @@ def test_torch_load_needs_unsafe_pickle_for_ordinary_state(tmp_path):
         torch.load("state.pt", weights_only=True)
     write_tensors(tmp_path / "state", *encode(state))
     assert read_state(tmp_path / "state")["order"].tolist() == [0, 1, 2]
+
+
+def test_torchs_zero_optimizer_trains_and_a_note_says_that_its_state_is_not_saved(toy, capsys):
+    class Zero(Toy):
+        def phases(self, model):
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            optimizer = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, lr=1)
+            return [Phase("main", model, self.loss, optimizer=optimizer)]
+
+    assert weight(toy(Zero(), global_batch_size=4, shard_optimizer=False)) == -2
+    assert capsys.readouterr().out.count("The state of ZeroRedundancyOptimizer is not saved") == 1

@@ -41,6 +41,7 @@ def plain_weights():
         ("profile=true", 0),
     ],
 )
+@pytest.mark.long
 def test_a_switch_keeps_the_run(train, plain_weights, switch, tolerance):
     recipe, job = Overflowing(size=96, width=300), (*JOB, *SGD)
     for steps in {1, 4} - plain_weights.keys():
