@@ -93,3 +93,8 @@ def test_one_file_knows_the_accelerator():
     assert [path.name for path in files if re.search(r"torch\.(backends\.)?cuda\.\w", path.read_text())] == [
         "accelerator.py"
     ]
+
+
+def test_the_fork_server_does_not_import_hydra():
+    code = "import sys, launcher.launch.elastic.agent, launcher.launch.worker; print('hydra' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"

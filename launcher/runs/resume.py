@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.arguments import BUILT_IN_PATHS
-from launcher.config.compose.quoting import shell_override
 from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
 from launcher.config.typed import build_config
@@ -126,6 +125,9 @@ def _with_arguments_of(config: Config, earlier: Config) -> Config:
 @refusing_os_errors()
 def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
     """Checks, creates and locks the run folder."""
+    # Workers import this module too, and importing Hydra would slow their start.
+    from launcher.config.compose.quoting import shell_override
+
     source, target = _source_and_target(config)
     existed = target is not None and target.exists()
     if target is not None and (target / LOCK).exists():
