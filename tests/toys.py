@@ -158,6 +158,10 @@ def records(folder, name="metrics.jsonl"):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def printed(run):
+    return "".join(log.read_text() for log in (run.run_dir / "logs").iterdir())
+
+
 def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 

@@ -6,14 +6,10 @@ from torch import nn
 
 from launcher import Recipe
 from launcher.parallel.state_search import ModelPlaces, Search
-from tests.toys import INF, Toy, Weight, column, distance, same_weights
+from tests.toys import INF, Toy, Weight, column, distance, printed, same_weights
 
 long = pytest.mark.long
 on_gpus = pytest.mark.gpus(2)
-
-
-def printed(run):
-    return "".join(log.read_text() for log in (run.run_dir / "logs").iterdir())
 
 
 class Memory(Weight):

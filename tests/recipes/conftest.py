@@ -17,11 +17,8 @@ def token_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def always_one_thread(one_thread):
+    """Every test in this folder uses `one_thread`."""
 
 
 @pytest.fixture

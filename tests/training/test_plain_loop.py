@@ -12,11 +12,7 @@ from torch import nn
 import launcher
 from launcher import Loader, Phase, Refusal, Trainer
 from launcher.training.loss import eval_mode, start_training
-from tests.toys import Net, Toy, Weight, column, same_weights, weight
-
-
-def printed(run):
-    return "".join(log.read_text() for log in (run.run_dir / "logs").iterdir())
+from tests.toys import Net, Toy, Weight, column, printed, same_weights, weight
 
 
 class Shifting(torch.optim.SGD):
