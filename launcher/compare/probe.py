@@ -19,7 +19,7 @@ from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.structure import map_tensors
 from launcher.training.build import build_engine, validation_loss
-from launcher.training.evaluate import forward_without_gradients
+from launcher.training.evaluation.validate import forward_without_gradients
 from launcher.training.metrics import MetricSums
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult

@@ -23,8 +23,8 @@ from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code, require_same_data, require_same_stream_length
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
+from launcher.training.optimizers.schedule import build_scheduler, schedule_length
 from launcher.training.recipe import Phase, Recipe
-from launcher.training.schedule import build_scheduler, schedule_length
 from launcher.training.settings import Settings, resolve_settings
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)

@@ -21,7 +21,7 @@ from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
 from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, describe_eval_modules, eval_mode
-from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.optimizers.managed import ManagedOptimizer
 from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
 from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accumulate_gradients, take_step

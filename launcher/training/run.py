@@ -25,8 +25,8 @@ from launcher.training.consistency.code import SourceRecorder
 from launcher.training.engine import Engine
 from launcher.training.loop import Loop
 from launcher.training.messages.out_of_memory import explaining_out_of_memory
+from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Recipe
-from launcher.training.schedule import schedule_length
 
 
 def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:

@@ -16,7 +16,7 @@ from launcher.precision.scale import LossScale
 from launcher.training.agreement import Accumulated, Agreement, ControlFlags, FlagSource, agree
 from launcher.training.loss import LossFunction
 from launcher.training.metrics import MetricSums
-from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.optimizers.managed import ManagedOptimizer
 from launcher.training.overflow.locate import locate_overflow
 from launcher.training.settings import Settings
 

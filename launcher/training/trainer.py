@@ -18,7 +18,7 @@ from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
 from launcher.runs.progress import describe_missing_size
 from launcher.training.engine import Engine, PhaseSpec
-from launcher.training.evaluate import validate
+from launcher.training.evaluation.validate import validate
 from launcher.training.loss import LossFunction
 from launcher.training.settings import resolve_settings
 from launcher.training.step import StepResult

@@ -15,7 +15,7 @@ from launcher import Phase, Recipe, TrainingError
 from launcher.data.micro_batches import MicroBatcher
 from launcher.distributed.context import Context
 from launcher.structure import copy_batch
-from launcher.training.evaluate import _join
+from launcher.training.evaluation.validate import _join
 from tests.toys import Toy, column, distance, same_weights, weight
 
 CLASS_WEIGHTS = torch.tensor([0.3, 2.6])

@@ -13,7 +13,7 @@ from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.checkpoint import Checkpointing
 from launcher.training.callbacks.interval import Interval
 from launcher.training.engine import Engine
-from launcher.training.evaluate import validate
+from launcher.training.evaluation.validate import validate
 from launcher.training.loss import LossFunction
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.distributed.context import Context
 from launcher.training.agreement import Accumulated
-from launcher.training.optimizer import ManagedOptimizer
+from launcher.training.optimizers.managed import ManagedOptimizer
 
 
 def locate_overflow(context: Context, optimizer: ManagedOptimizer, local: Accumulated) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Optimizers with their learning rate schedules and the EMA of their weights."""
