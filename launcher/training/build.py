@@ -12,20 +12,19 @@ from launcher.checkpoint.weights import load_initial_weights
 from launcher.config.arguments import unknown_arguments
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of, import_source, load_target, split_target
-from launcher.data.micro_batches import MicroBatcher
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
-from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Problem, Refusal, nearest, refusal
+from launcher.training.build_data import build_data
 from launcher.training.consistency.defaults import check_against_defaults
-from launcher.training.consistency.nodes import require_same_code, require_same_data, require_same_stream_length
+from launcher.training.consistency.nodes import require_same_code
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
 from launcher.training.optimizers.schedule import build_scheduler, schedule_length
-from launcher.training.recipe import Phase, Recipe
-from launcher.training.settings import Settings, resolve_settings
+from launcher.training.recipe import Phase, Recipe, is_default
+from launcher.training.settings import resolve_settings
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -62,7 +61,7 @@ def build_engine(
     settings = resolve_settings(config, context)
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
-    data = _build_data(recipe, config, settings, context)
+    data = build_data(recipe, config, settings, context)
     model = _build_model(recipe, config, data, context.device, init_from=None if resumed else config.init_from)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
@@ -80,11 +79,6 @@ def build_engine(
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
     """The recipe's `loss`, or the loss of its first phase if it defines none."""
     return engine.loss_function() if is_default(recipe, "loss") else recipe.loss
-
-
-def is_default(recipe: Recipe, method: str) -> bool:
-    """Whether the recipe has not overridden the method."""
-    return getattr(getattr(recipe, method), "__func__", None) is getattr(Recipe, method)
 
 
 def load_class(group: str, target: str) -> Any:
@@ -180,41 +174,6 @@ def _decide_tf32(config: Config, context: Context, tell: bool) -> None:
             "This run computes in full fp32, although the GPU has TF32, which is faster and less exact. "
             "Add tf32=true to use it, or tf32=false to hide this note."
         )
-
-
-def _build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:
-    seed_generators(config.seed)
-    train_set, validation_set = recipe.dataset("train"), recipe.dataset("validation")
-    for split, dataset in (("train", train_set), ("validation", validation_set)):
-        require_same_data(split, dataset, config.loader.workers, context)
-    if train_set is None:
-        raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
-    if validation_set is None and config.early_stop.patience:
-        why = 'Patience counts validations, and dataset("validation") returned None.'
-        raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
-
-    def batcher(split: str) -> MicroBatcher:
-        count = None if is_default(recipe, "count") else recipe.count
-        sizes = config.global_batch_size, settings.micro_batch_size
-        return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count)
-
-    train = StepLoader(
-        train_set,
-        batcher("train"),
-        context,
-        config.loader,
-        length=config.max_length,
-        aggregation_frequency=config.aggregation_frequency,
-        shuffle=config.shuffle,
-        drop_last=config.drop_last,
-    )
-    require_same_stream_length(train_set, train.is_shared, context)
-    if config.reproducible and not train.is_shared:
-        why = "Each slot has a stream of its own, so the data depend on the slots."
-        raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
-    if validation_set is None:
-        return RecipeData(train, None, context)
-    return RecipeData(train, StepLoader(validation_set, batcher("validation"), context, config.loader), context)
 
 
 def _build_model(

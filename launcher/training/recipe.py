@@ -85,3 +85,8 @@ class Recipe:
 
     def export(self, model: Any, folder: Path) -> None:
         """Writes extra files into the run folder at the end. The model holds the final weights, in fp32."""
+
+
+def is_default(recipe: Recipe, method: str) -> bool:
+    """Whether the recipe has not overridden the method."""
+    return getattr(getattr(recipe, method), "__func__", None) is getattr(Recipe, method)
