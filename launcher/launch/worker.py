@@ -33,9 +33,10 @@ from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run as run  # loaded here, so that the fork server has it
-from launcher.training.build import build_recipe, optimizer_class
+from launcher.training.build import build_recipe
 from launcher.training.consistency.code import require_code_of_running_job
 from launcher.training.consistency.defaults import check_against_defaults
+from launcher.training.optimizers.build import optimizer_class
 from launcher.training.recipe import Recipe
 
 # A process ignores this signal unless it has asked for it.

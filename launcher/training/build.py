@@ -1,7 +1,5 @@
 """Building a recipe, its data and its engine from the config. Mistakes in them get messages in the user's terms."""
 
-import inspect
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,24 +7,23 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.weights import load_initial_weights
-from launcher.config.arguments import unknown_arguments
 from launcher.config.schema import Config
-from launcher.config.targets import arguments_of, import_source, load_target, split_target
+from launcher.config.targets import arguments_of
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
-from launcher.errors import Problem, Refusal, nearest, refusal
+from launcher.errors import refusal
 from launcher.training.build_data import build_data
+from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
-from launcher.training.engine import Engine, PhaseSpec
+from launcher.training.engine import Engine
 from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
-from launcher.training.optimizers.schedule import build_scheduler, schedule_length
+from launcher.training.optimizers.build import build_phases
+from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
 from launcher.training.settings import resolve_settings
-
-_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None, check_resume: bool = False) -> Recipe:
@@ -65,12 +62,8 @@ def build_engine(
     model = _build_model(recipe, config, data, context.device, init_from=None if resumed else config.init_from)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
-    optimizers = [_build_optimizer(phase, config, context.device) for phase in phases]
     steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
-    specs = []
-    for phase, optimizer in zip(phases, optimizers, strict=True):
-        scheduler = build_scheduler(optimizer, config.scheduler, steps and max(1, steps // phase.every))
-        specs.append(PhaseSpec(phase.name, optimizer, scheduler, phase.loss, phase.every))
+    specs = build_phases(phases, config, context.device, steps)
     engine = Engine(model, specs, settings, context)
     _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
     return engine, data
@@ -79,79 +72,6 @@ def build_engine(
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
     """The recipe's `loss`, or the loss of its first phase if it defines none."""
     return engine.loss_function() if is_default(recipe, "loss") else recipe.loss
-
-
-def load_class(group: str, target: str) -> Any:
-    source, name = split_target(target)
-    try:
-        module = import_source(source)
-    except Refusal:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-        place = f", at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
-        why = f"Importing it failed{place}: {type(error).__name__}: {error}"
-        fix = "Install that module, or correct its name." if isinstance(error, ImportError) else "Correct that error."
-        raise refusal(f"{group}={target}", why, fix) from None
-    try:
-        return load_target(target)
-    except AttributeError:
-        guess = nearest(name, (each for each, value in vars(module).items() if isinstance(value, type)), 0.4)
-        fix = f"Did you mean {guess}?" if guess else "Name a class that it defines."
-        raise refusal(f"{group}={target}", f"{source} has no {name}.", fix) from None
-
-
-def check_call(group: str, function: Callable[..., Any], arguments: dict[str, Any], supplied: int = 0) -> None:
-    """Refuses arguments that `function` does not take, and missing ones. The launcher gives the first `supplied`."""
-    name = getattr(function, "__name__", str(function))
-    if not callable(function):
-        raise refusal(f"{group}={name}", "That is not a class.", "Name a class.")
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[supplied:]
-    except ValueError:
-        return
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    problems = [
-        Problem(f"{group}.{p.name} is missing", f"{name} has no default for it.", f"Add {group}.{p.name}=VALUE.")
-        for p in named
-        if p.default is p.empty and p.name not in arguments
-    ]
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        problems += unknown_arguments(group, name, arguments, [p.name for p in named])
-    if problems:
-        raise Refusal(*problems)
-
-
-def optimizer_class(config: Config) -> Any:
-    kind = load_class("optimizer", config.optimizer["_target_"])
-    check_call("optimizer", kind, arguments_of(config.optimizer), supplied=1)
-    return kind
-
-
-def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch.optim.Optimizer:
-    source = phase.parameters
-    listed = (
-        [p for p in source.parameters() if p.requires_grad] if isinstance(source, torch.nn.Module) else list(source)
-    )
-    groups: list[Any] = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
-    groups = [g | {"params": [g["params"]] if torch.is_tensor(g["params"]) else list(g["params"])} for g in groups]
-    if not any(group["params"] for group in groups):
-        whose = "The model" if phase.name == "main" else f"The phase {phase.name}"
-        raise refusal(
-            "there is nothing to train", f"{whose} has no parameter that requires a gradient.", "Give it one."
-        )
-    if phase.optimizer is not None:
-        return phase.optimizer(groups)
-    kind = optimizer_class(config)
-    arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments_of(config.optimizer).items()}
-    floats = all(torch.is_tensor(p) and p.is_floating_point() for group in groups for p in group["params"])
-    if accelerator.is_gpu(device) and kind in _FUSED and floats and {"fused", "foreach"}.isdisjoint(arguments):
-        arguments["fused"] = True
-    try:
-        return kind(groups, **arguments)
-    except (ValueError, TypeError) as error:
-        fix = "Correct its arguments, or the recipe's parameter groups."
-        raise refusal(f"optimizer={config.optimizer['_target_']}", f"{error}.", fix) from None
 
 
 def _configure_torch(config: Config, device: torch.device) -> None:
