@@ -1,25 +1,25 @@
 """Building a recipe, its data and its engine from the config. Mistakes in them get messages in the user's terms."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher.checkpoint.weights import load_initial_weights
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of
+from launcher.data.batches import MicroBatch
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.training.build_data import build_data
+from launcher.training.build_model import build_model
 from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
 from launcher.training.engine import Engine
-from launcher.training.loss import LossFunction, call_loss, eval_mode, start_training
+from launcher.training.loss import LossFunction
 from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
@@ -59,7 +59,7 @@ def build_engine(
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
     data = build_data(recipe, config, settings, context)
-    model = _build_model(recipe, config, data, context.device, init_from=None if resumed else config.init_from)
+    model = build_model(recipe, config, context, data.train.first_micro_batch, None if resumed else config.init_from)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
     steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
@@ -69,9 +69,27 @@ def build_engine(
     return engine, data
 
 
+def build_engine_without_optimizers(
+    recipe: Recipe, config: Config, context: Context, first_micro_batch: Callable[[], MicroBatch]
+) -> Engine:
+    """An engine that only evaluates. It has the weights of `build_model()`, until `load_model_state` replaces them.
+
+    `first_micro_batch` is called only if the model has lazy layers.
+    """
+    settings = resolve_settings(config, context)
+    _configure_torch(config, context.device)
+    model = build_model(recipe, config, context, first_micro_batch, init_from=None)
+    require_same_code(recipe, context)
+    engine = Engine(model, [], settings, context)
+    _decide_tf32(config, context, tell=False)
+    return engine
+
+
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
     """The recipe's `loss`, or the loss of its first phase if it defines none."""
-    return engine.loss_function() if is_default(recipe, "loss") else recipe.loss
+    if not is_default(recipe, "loss"):
+        return recipe.loss
+    return engine.loss_function() if engine.phases else _check_phases(recipe.phases(engine.model))[0].loss
 
 
 def _configure_torch(config: Config, device: torch.device) -> None:
@@ -94,35 +112,6 @@ def _decide_tf32(config: Config, context: Context, tell: bool) -> None:
             "This run computes in full fp32, although the GPU has TF32, which is faster and less exact. "
             "Add tf32=true to use it, or tf32=false to hide this note."
         )
-
-
-def _build_model(
-    recipe: Recipe, config: Config, data: RecipeData, device: torch.device, init_from: str | None
-) -> torch.nn.Module:
-    seed_generators(config.seed, device)
-    model = recipe.build_model()
-    if not isinstance(model, torch.nn.Module):
-        fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
-        raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
-    model.to(device)
-    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        batch = data.train.first_micro_batch().on(device)
-        seed_generators(config.seed, device)
-        _initialize_lazy_layers(recipe, model, batch)
-    start_training(model)
-    if init_from:
-        load_initial_weights(model, Path(init_from))
-    return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
-
-
-def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any) -> None:
-    """Lazy layers get their shapes in a forward pass. It runs in eval mode, so that no statistics change."""
-    with eval_mode(model):
-        for phase in recipe.phases(model):
-            call_loss(phase.loss, model, batch)
-    if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
-        why = "It is lazy, and a forward pass in eval mode did not reach it."
-        raise refusal(f"{lazy[0]} has no shape", why, "Give that layer its sizes, or call it in build_model().")
 
 
 def _check_phases(phases: Any) -> list[Phase]:
