@@ -60,6 +60,12 @@ class Recipe:
     def prepare(self) -> None:
         """Runs once per node, before all else. It may run in a separate process, so write its results to disk."""
 
+    def blocks(self, model: Any) -> list[torch.nn.Module]:
+        """The modules that are sharded or checkpointed one by one. The default finds the repeated ones."""
+        from launcher.parallel.blocks import repeated_modules
+
+        return repeated_modules(model)
+
     def param_groups(self, model: Any) -> list[dict[str, Any]]:
         """The optimizer's parameter groups."""
         return [{"params": [parameter for parameter in model.parameters() if parameter.requires_grad]}]

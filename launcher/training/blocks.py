@@ -1,0 +1,38 @@
+"""The blocks of a recipe's model: the modules that are sharded or checkpointed one by one."""
+
+import inspect
+from collections.abc import Iterable
+
+from torch import nn
+
+from launcher.errors import refusal
+from launcher.parallel.blocks import has_forward
+from launcher.training.recipe import Recipe
+
+_FIX = "Return a list of modules that the model calls, such as list(model.layers)."
+
+
+def blocks_of(recipe: Recipe, model: nn.Module) -> list[nn.Module]:
+    """What `recipe.blocks(model)` gives, checked, each module once and in the model's order. It may be empty."""
+    given = recipe.blocks(model) if _has_blocks_method(recipe) else Recipe.blocks(recipe, model)
+    if not isinstance(given, Iterable):
+        raise refusal("blocks() is wrong", f"It returned {type(given).__name__}.", _FIX)
+    names = {module: name for name, module in model.named_modules()}
+    blocks = list(given)
+    for block in blocks:
+        if not isinstance(block, nn.Module) or block not in names:
+            why = f"It returned a {type(block).__name__}, which is not a module of the model."
+            raise refusal("blocks() is wrong", why, _FIX)
+        if not has_forward(block):
+            why = f"{names[block] or 'The model'} is a {type(block).__name__}, which has no forward()."
+            raise refusal("blocks() is wrong", why, _FIX)
+    chosen = set(blocks)
+    return [module for module in names if module in chosen]
+
+
+def _has_blocks_method(recipe: Recipe) -> bool:
+    """A recipe may use the name for something else, such as a number of layers."""
+    method = recipe.blocks
+    if not inspect.isroutine(method):
+        return False
+    return list(inspect.signature(method).parameters) == ["model"]
