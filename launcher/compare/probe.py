@@ -1,5 +1,6 @@
 """What the workers of a compared job run. They take one step per request, and answer with a snapshot of it."""
 
+import itertools
 import math
 import pickle
 from dataclasses import dataclass
@@ -89,7 +90,9 @@ class Probe:
         if orders.evaluates:
             if self._data.validation is None:
                 raise refusal("an Evaluator", 'Its dataset("validation") is None.', "Give it data through `loaders`.")
-            self._validation_steps = iter(self._data.validation)
+            # Of several sets, the first is used, as for the objective. `validate.batches` may exceed its one epoch.
+            first_set = next(iter(self._data.validation.values()))
+            self._validation_steps = itertools.takewhile(lambda step: step.epoch == 0, first_set)
 
     def state(self) -> dict[str, torch.Tensor]:
         return self._engine.model_state()[0]

@@ -81,6 +81,12 @@ class Objective:
     metric: str = setting("loss", on_resume="reported")
     mode: str = setting("min", ("min", "max"), "reported")
 
+    def name_in(self, metrics: Mapping[str, Any]) -> str:
+        """The metric's name in a validation's record. With several sets, `loss` means `NAME/loss` of the first."""
+        first_loss = next((name for name in metrics if name == "loss" or name.endswith("/loss")), "loss")
+        of_first_set = first_loss.removesuffix("loss") + self.metric
+        return of_first_set if self.metric not in metrics and of_first_set in metrics else self.metric
+
     def prefers(self, value: float, best: float | None) -> bool:
         return best is None or (value < best if self.mode == "min" else value > best)
 
@@ -101,9 +107,10 @@ class Ema:
 
 @dataclass(frozen=True)
 class Validate:
-    """`validate.*`: when to validate."""
+    """`validate.*`: when to validate, and on how much of the data."""
 
     every: int | str | None = setting(None, _PERIOD, "free", example="1epochs")
+    batches: int | None = setting(None, COUNT, "reported", example=50)
 
 
 @dataclass(frozen=True)

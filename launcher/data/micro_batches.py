@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
+from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.order import BatchIndices
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import TrainingError
@@ -29,10 +30,11 @@ class MicroBatcher:
     split: str
     collate: Callable[[Any], Any]
     count: Callable[[Any], float] | None  # None counts the examples
+    set_name: str = UNNAMED  # if the split has several datasets
 
     @property
     def dataset_name(self) -> str:
-        return f'dataset("{self.split}")'
+        return dataset_name(self.split, self.set_name)
 
     def local_ranges(self, size: int) -> list[range]:
         """This rank's examples in a batch of `size`, as one range per micro-step.

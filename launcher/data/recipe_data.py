@@ -1,4 +1,4 @@
-"""The two loaders of a recipe, which always have the same micro-batch size."""
+"""The loaders of a recipe, which always have the same micro-batch size."""
 
 from launcher.data.batches import StepData
 from launcher.data.position import Position
@@ -13,9 +13,9 @@ class CannotShrink(TrainingError):
 
 
 class RecipeData:
-    """The training loader with its running iterator, and the validation loader if there is one."""
+    """The training loader with its running iterator, and the loaders of the validation sets by name, or None."""
 
-    def __init__(self, train: StepLoader, validation: StepLoader | None, context: Context) -> None:
+    def __init__(self, train: StepLoader, validation: dict[str, StepLoader] | None, context: Context) -> None:
         self.train, self.validation, self._context = train, validation, context
         self._steps = iter(train)
 
@@ -29,7 +29,7 @@ class RecipeData:
         return self.train.position
 
     def set_micro_batch_size(self, size: int) -> None:
-        for loader in filter(None, (self.train, self.validation)):
+        for loader in (self.train, *(self.validation or {}).values()):
             loader.set_micro_batch_size(size)
         self._steps = iter(self.train)
 

@@ -43,7 +43,7 @@ class StepLoader:
         micro_batch_size_is_default: bool = False,
         set_epoch: bool = True,
     ) -> None:
-        self.name = batcher.dataset_name
+        self.name, self.set_name = batcher.dataset_name, batcher.set_name
         if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
             why = "The launcher makes the batches itself, so it would take each of these batches for one example."
             fix = "Return its dataset. Use global_batch_size, shuffle, loader.workers and collate for its arguments."

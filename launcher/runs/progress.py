@@ -13,6 +13,7 @@ from launcher.config.targets import split_target
 from launcher.redaction import redact
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
+from launcher.runs.validation import metrics_of
 from launcher.standard_streams import SafeStream, open_closed_streams
 
 _LINE_SECONDS, _BAR_SECONDS = 5.0, 0.25
@@ -54,8 +55,7 @@ def describe_missing_size(size: int) -> str:
 
 
 def describe_metrics(record: Record) -> str:
-    values = ((name, value) for name, value in record.items() if name not in ("kind", "step", "count"))
-    return ", ".join(f"{printable(name)} {_number(value)}" for name, value in values)
+    return ", ".join(f"{printable(name)} {_number(value)}" for name, value in metrics_of(record).items())
 
 
 def _number(value: Any) -> str:

@@ -11,6 +11,7 @@ from launcher.config.schema import Objective
 from launcher.redaction import hide_override
 from launcher.runs.folder import FORMAT, Record, write_json, write_text
 from launcher.runs.report.settings import differing_keys, override_settings
+from launcher.runs.validation import metrics_of
 
 SWEEP = "sweep.json"
 
@@ -33,8 +34,7 @@ class JobRecord:
     def read_summary(self, summary: Record) -> None:
         self.status, self.error = summary.get("status", "failed"), summary.get("error")
         self.objective, self.seconds = summary.get("objective"), summary.get("seconds")
-        validation = summary.get("validation") or {}
-        self.metrics = {name: value for name, value in validation.items() if name not in ("kind", "step", "count")}
+        self.metrics = metrics_of(summary.get("validation") or {})
 
 
 def write_results(folder: Path, jobs: list[JobRecord], objective: Objective) -> None:

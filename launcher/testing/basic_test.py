@@ -15,6 +15,7 @@ from launcher.launch.start import pack, run_warm
 from launcher.runs import checkpoints
 from launcher.runs.folder import CHECKPOINTS, MODEL
 from launcher.runs.progress import Display
+from launcher.runs.validation import items_behind
 
 
 def run_basic_test(config: Config, run_dir: str | os.PathLike[str] | None = None, *, recipe: Any = None) -> Result:
@@ -42,7 +43,7 @@ def check_run(config: Config, result: Result) -> None:
     _require(summary["skipped"] < summary["steps"], "Every step was skipped.")
     for record in (*(step for step in steps if not step["skipped"]), *result.metrics("validation")):
         # `lr` is null if the optimizer has no learning rate.
-        broken = [name for name, value in record.items() if value is None and name != "lr" and record["count"]]
+        broken = [name for name in record if record[name] is None and name != "lr" and items_behind(record, name)]
         _require(not broken, f"At step {record['step']}, {record['kind']} {', '.join(broken)} is not finite.")
     # Workers write a checksum only after comparing their weights.
     checksum = checkpoints.describe_file(result.run_dir / MODEL)["sha256"]

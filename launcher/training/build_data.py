@@ -1,7 +1,10 @@
 """Building the loaders of a recipe's datasets."""
 
-from launcher.config.schema import Config
+from typing import Any
+
+from launcher.config.schema import Config, Length
 from launcher.data.micro_batches import MicroBatcher
+from launcher.data.named_sets import UNNAMED, datasets_by_name
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.data.step_loader import StepLoader
@@ -13,35 +16,75 @@ from launcher.training.settings import Settings
 
 
 def build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:
-    seed_generators(config.seed)
-    train_set, validation_set = recipe.dataset("train"), recipe.dataset("validation")
-    for split, dataset in (("train", train_set), ("validation", validation_set)):
-        require_same_data(split, dataset, config.loader.workers, context)
-    if train_set is None:
+    """The loaders of the training data and of the validation sets."""
+    builder = _Builder(recipe, config, settings.micro_batch_size, context)
+    train_sets, validation_sets = builder.datasets("train", "validation")
+    if not train_sets:
         raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
-    if validation_set is None and config.early_stop.patience:
+    if not validation_sets and config.early_stop.patience:
         why = 'Patience counts validations, and dataset("validation") returned None.'
         raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
+    train = builder.training_loader(train_sets[UNNAMED])
+    validation = builder.evaluation_loaders("validation", validation_sets, config.validate.batches)
+    return RecipeData(train, validation or None, context)
 
-    def batcher(split: str) -> MicroBatcher:
+
+def build_split(
+    recipe: Recipe, config: Config, settings: Settings, context: Context, split: str, batches: int | None = None
+) -> dict[str, StepLoader]:
+    """The loaders of one split by the names of its sets, to be read with `one_epoch`. No other split is built.
+
+    A single dataset has the name `UNNAMED`. The dict is empty if `dataset(split)` returns None. With `batches`, only
+    that many batches of each set are read.
+    """
+    builder = _Builder(recipe, config, settings.micro_batch_size, context)
+    (sets,) = builder.datasets(split)
+    return builder.evaluation_loaders(split, sets, batches)
+
+
+class _Builder:
+    """Asks a recipe for its datasets, and makes their loaders. All ranks must make the same calls."""
+
+    def __init__(self, recipe: Recipe, config: Config, micro_batch_size: int, context: Context) -> None:
+        self._recipe, self._config, self._micro_batch_size, self._context = recipe, config, micro_batch_size, context
+
+    def datasets(self, *splits: str) -> list[dict[str, Any]]:
+        """The datasets of each split, by name."""
+        seed_generators(self._config.seed)
+        # Nothing may draw a random number between these calls, or a dataset of random examples would change.
+        given = [self._recipe.dataset(split) for split in splits]
+        by_split = [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
+        for split, sets in zip(splits, by_split, strict=True):
+            require_same_data(split, sets, self._config.loader.workers, self._context)
+        return by_split
+
+    def training_loader(self, dataset: Any) -> StepLoader:
+        config = self._config
+        loader = StepLoader(
+            dataset,
+            self._batcher("train"),
+            self._context,
+            config.loader,
+            length=config.max_length,
+            aggregation_frequency=config.aggregation_frequency,
+            shuffle=config.shuffle,
+            drop_last=config.drop_last,
+        )
+        require_same_stream_length(dataset, loader.is_shared, self._context)
+        if config.reproducible and not loader.is_shared:
+            why = "Each slot has a stream of its own, so the data depend on the slots."
+            raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
+        return loader
+
+    def evaluation_loaders(self, split: str, sets: dict[str, Any], batches: int | None) -> dict[str, StepLoader]:
+        context, loading, length = self._context, self._config.loader, Length(batches=batches)
+        return {
+            name: StepLoader(dataset, self._batcher(split, name), context, loading, length=length)
+            for name, dataset in sets.items()
+        }
+
+    def _batcher(self, split: str, set_name: str = UNNAMED) -> MicroBatcher:
+        recipe, config, context = self._recipe, self._config, self._context
         count = None if is_default(recipe, "count") else recipe.count
-        sizes = config.global_batch_size, settings.micro_batch_size
-        return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count)
-
-    train = StepLoader(
-        train_set,
-        batcher("train"),
-        context,
-        config.loader,
-        length=config.max_length,
-        aggregation_frequency=config.aggregation_frequency,
-        shuffle=config.shuffle,
-        drop_last=config.drop_last,
-    )
-    require_same_stream_length(train_set, train.is_shared, context)
-    if config.reproducible and not train.is_shared:
-        why = "Each slot has a stream of its own, so the data depend on the slots."
-        raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
-    if validation_set is None:
-        return RecipeData(train, None, context)
-    return RecipeData(train, StepLoader(validation_set, batcher("validation"), context, config.loader), context)
+        sizes = config.global_batch_size, self._micro_batch_size
+        return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count, set_name)

@@ -34,8 +34,8 @@ class Recipe:
         """The model, on the CPU. Several models go into a `torch.nn.ModuleDict`."""
         raise NotImplementedError
 
-    def dataset(self, split: str) -> Dataset | None:
-        """The examples of "train" or "validation". None skips validation."""
+    def dataset(self, split: str) -> Dataset | dict[str, Dataset] | None:
+        """The examples of "train" or "validation". For "validation", it may be a dict of datasets by name, or None."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> Any:

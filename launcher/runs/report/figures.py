@@ -11,6 +11,7 @@ import numpy as np
 from launcher.runs.report.charts import COLORS, GREY, PART_COLORS, RED, Trace, line_chart, rank_chart
 from launcher.runs.report.markup import Html, legend, tag
 from launcher.runs.report.records import Curve, Metrics, Timing, read_metrics, read_timing
+from launcher.runs.validation import set_names
 
 MAX_METRICS = 12
 MAX_RANKS = 32
@@ -59,16 +60,26 @@ def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
         return [_figure(title, legend(keys), Html(line_chart(lines, metrics.steps, axis=axis, **marks)))]
 
     figures = []
-    for field in _metric_names([metrics.validation, *sources.values()]):
-        lines = traces(field, "noisy")
-        if field in metrics.validation:
-            lines.insert(0, Trace("validation", metrics.validation[field], COLORS[1], "points"))
+    sets = _validation_sets(metrics)
+    set_colors = dict(zip(sets, cycle((COLORS[1], *COLORS[-2:1:-1])), strict=False))
+    for field in _metric_names([*sets.values(), *sources.values()]):
+        lines = [Trace(name, each[field], set_colors[name], "points") for name, each in sets.items() if field in each]
+        lines += traces(field, "noisy")
         figures += figure("Loss", lines, restarts=restarts) if field == "loss" else figure(field, lines)
     for field, (title, style, axis) in _STEP_FIGURES.items():
         figures += figure(title, traces(field, style), axis, skipped=metrics.skipped if field == "loss_scale" else ())
     if len(history.timing.throughput.steps):
         figures += figure(_THROUGHPUT, [Trace("train", history.timing.throughput, COLORS[0], "noisy")], "zero")
     return figures + rank_figure("Time by rank", history.timing)
+
+
+def _validation_sets(metrics: Metrics) -> dict[str, dict[str, Curve]]:
+    """The curves of each validation set, by its label and then by the metric."""
+    curves = metrics.validation
+    return {
+        f"validation {name}": {key.partition("/")[2]: curves[key] for key in curves if key.startswith(f"{name}/")}
+        for name in set_names(metrics.last_validation)
+    } or {"validation": curves}
 
 
 def overlay_figures(histories: Sequence[History]) -> list[Html]:

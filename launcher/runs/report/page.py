@@ -18,12 +18,12 @@ from launcher.runs.report.folders import UNFINISHED, Run, mapping, ranked, read_
 from launcher.runs.report.markup import Html, badge, duration, legend, page, pairs, section, swatch, table, tag, tiles
 from launcher.runs.report.records import Record, is_number, read_records
 from launcher.runs.report.settings import differing_keys
+from launcher.runs.validation import metrics_of
 
 MAX_OVERLAID = 50
 MAX_EVENTS = 100
 MAX_LOGS, LOG_LINES = 8, 20
 
-_NOT_METRICS = ("kind", "step", "count")
 # These differ between any two runs, and say nothing about them.
 _FOLDER_KEYS = ("run_dir", "resume")
 _CPU_TIMES = "The arithmetic ran on the CPU, so times and throughput are CPU times, not a GPU's."
@@ -123,7 +123,7 @@ def _device_calls(summary: Record) -> Iterator[Html]:
 
 
 def _metric_names(validations: list[Record]) -> list[str]:
-    names = dict.fromkeys(name for each in validations for name in each if name not in _NOT_METRICS)
+    names = dict.fromkeys(name for each in validations for name in metrics_of(each))
     return list(names)[: 1 + MAX_METRICS]
 
 

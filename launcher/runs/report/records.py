@@ -11,6 +11,7 @@ import numpy as np
 
 from launcher.runs.folder import Record
 from launcher.runs.links import leads_out
+from launcher.runs.validation import metrics_of
 
 _CHUNK_BYTES = 1 << 18
 _UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases"}
@@ -70,7 +71,7 @@ def read_metrics(path: Path) -> Metrics:
                 ran = [record for record in steps if isinstance(record["phases"].get(name), dict)]
                 phases.setdefault(name, _Columns()).add([record["phases"][name] for record in ran], ran)
         if validations := [record for record in chunk if record.get("kind") == "validation"]:
-            validation.add(validations)
+            validation.add([metrics_of(record) for record in validations], validations)
             last_validation = validations[-1]
     curves = train.curves()
     flags = curves.pop("skipped", Curve(np.empty(0), np.empty(0)))

@@ -36,7 +36,7 @@ class EarlyStopping(Callback):
         metric, last = self._objective.metric, state.validation
         if last and progress.is_validated:
             self._take_if_best(last)
-        if last and metric not in last and progress.rank == 0:
+        if last and self._objective.name_in(last) not in last and progress.rank == 0:
             guess = nearest(metric, last)
             print(
                 f"objective.metric={printable(metric)}, but the run's last validation had no such metric."
@@ -44,7 +44,7 @@ class EarlyStopping(Callback):
             )
 
     def _take_if_best(self, metrics: dict[str, Any]) -> bool:
-        state, value = self.progress.state, metrics.get(self._objective.metric)
+        state, value = self.progress.state, metrics.get(self._objective.name_in(metrics))
         is_best = isinstance(value, int | float) and math.isfinite(value) and self._objective.prefers(value, state.best)
         if is_best:
             state.best, state.best_step, state.validations_since_best = value, self.progress.step, 0
@@ -60,6 +60,6 @@ class EarlyStopping(Callback):
 
     def on_end(self, model: torch.nn.Module) -> None:
         if self.progress.out_of_patience and self.progress.rank == 0:
-            print(
-                f"Stopping early: {printable(self._objective.metric)} was best at step {self.progress.state.best_step}."
-            )
+            state = self.progress.state
+            metric = self._objective.name_in(state.validation or {})
+            print(f"Stopping early: {printable(metric)} was best at step {state.best_step}.")

@@ -8,59 +8,62 @@ from launcher.config.schema import Config
 from launcher.data.step_loader import StepLoader
 from launcher.errors import TrainingError, nearest
 from launcher.runs.progress import printable
+from launcher.runs.validation import count_fields
 from launcher.training.agreement import ControlFlags
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.checkpoint import Checkpointing
 from launcher.training.callbacks.interval import Interval
 from launcher.training.engine import Engine
-from launcher.training.evaluation.validate import validate
+from launcher.training.evaluation.validate import validate_sets
 from launcher.training.loss import LossFunction
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
 
 
 class Validation(Callback):
-    """Marks when a validation is due, and runs it when the loop says so. Without a `loader` it does nothing."""
+    """Marks when a validation is due, and runs it when the loop says so. Without `loaders` it does nothing."""
 
     def __init__(
         self,
         engine: Engine,
-        loader: StepLoader | None,
+        loaders: dict[str, StepLoader] | None,
         recipe: Recipe,
         loss: LossFunction,
         config: Config,
         checkpointing: Checkpointing,
     ) -> None:
-        self._engine, self._loader, self._recipe, self._loss = engine, loader, recipe, loss
-        self._objective, self._checkpointing = config.objective.metric, checkpointing
+        self._engine, self._loaders, self._recipe, self._loss = engine, loaders, recipe, loss
+        self._objective, self._checkpointing = config.objective, checkpointing
         self.interval = Interval(config.validate.every)
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         progress = self.progress
         due = self.interval.is_due(progress.previous_position, progress.position, progress.flags.validation_due)
-        if due and self._loader is not None:
+        if due and self._loaders is not None:
             progress.state.validation_owed = True
 
     def run(self, scheduled: bool, is_last: bool) -> dict[str, Any] | None:
         """The metrics. None if there is no validation set, or if a stop signal interrupted the validation."""
         progress, context = self.progress, self._engine.context
-        if self._loader is None:
+        if self._loaders is None:
             return None
         # A mistake in the validation's code must not cost the training. The first validation is where one shows.
         if is_last:
             self._checkpointing.save_final()
         elif progress.state.validation is None:
             self._checkpointing.save_and_wait()
-        metrics = validate(self._engine, self._loader, self._loss, self._recipe)
+        metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
             progress.stop_signal = ControlFlags(context.heartbeat.stop_signal).agree(context).stop_signal
             return None
-        if self._objective not in metrics and metrics["count"]:
+        objective = self._objective.name_in(metrics)
+        # A set without items has no metrics.
+        if objective not in metrics and any(metrics[field] for field in count_fields(metrics)):
             self._checkpointing.save_and_wait()
-            guess = nearest(self._objective, metrics)
+            guess = nearest(objective, metrics)
             raise TrainingError(
-                f"objective.metric={self._objective}, but validation gives only {printable(', '.join(metrics))}.\n"
+                f"objective.metric={objective}, but validation gives only {printable(', '.join(metrics))}.\n"
                 f"  Step {progress.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
             )
         progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.data.named_sets import dataset_name
 from launcher.data.prefetch import map_ahead
 from launcher.data.seeding import seed_generators
 from launcher.data.streams import is_stream
@@ -54,16 +55,25 @@ def require_same_code(recipe: object, context: Context) -> None:
             raise refusal("the nodes have different code", why, "Copy the same files to all nodes.")
 
 
-def require_same_data(split: str, dataset: Any, workers: int, context: Context) -> None:
-    """Compares the length and a few examples. It seeds the global random number generators."""
+def require_same_data(split: str, sets: dict[str, Any], workers: int, context: Context) -> None:
+    """Compares the names of a split's datasets, their lengths and a few examples. It seeds the global generators."""
     if context.is_one_node:
         return
+    names = ", ".join(repr(name) if name else "a dataset" for name in sets) or "None"
+    (first_node, first), *others = context.gather((_node_name(context), names))
+    for node, other in others:
+        if other != first:
+            raise _other_data(f"{dataset_name(split)} gives {first} on {first_node}, and {other} on {node}.")
+    for name, dataset in sets.items():
+        _require_same_dataset(dataset_name(split, name), dataset, workers, context)
+
+
+def _require_same_dataset(name: str, dataset: Any, workers: int, context: Context) -> None:
     first_rank_of_node = context.rank - int(os.environ.get("LOCAL_RANK", 0))
     gathered = context.gather((_node_name(context), first_rank_of_node, summarize_dataset(dataset, workers)))
     # If ranks of one node differ too, the cause is a random generator, and not a stale copy.
     is_random = any(summary.first_difference(gathered[first][2]) is not None for _, first, summary in gathered)
     (first_node, _, first), *others = gathered
-    name = f'dataset("{split}")'
     for node, _, summary in others:
         if summary.size != first.size:
             raise _other_data(f"{name} gives {first.size} on {first_node}, and {summary.size} on {node}.")

@@ -1,5 +1,6 @@
 """Validation: exact means over all items, each of which is seen once."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
@@ -29,6 +30,18 @@ _COLLECTIVE_WITHOUT_ITEMS = (
 )
 
 Predictions = list[tuple[int, dict[str, torch.Tensor]]]  # each with the offset of its micro-batch
+
+
+def validate_sets(
+    engine: Engine, loaders: Mapping[str, StepLoader], loss: LossFunction, recipe: Recipe | None = None
+) -> dict[str, Any] | None:
+    """`validate` for each set, in one flat dict. The keys of a set with a name are `NAME/loss` and so on."""
+    metrics: dict[str, Any] = {}
+    for name, loader in loaders.items():
+        if (of_set := validate(engine, loader, loss, recipe)) is None:
+            return None
+        metrics |= {f"{name}/{key}" if name else key: value for key, value in of_set.items()}
+    return metrics
 
 
 def validate(
@@ -69,7 +82,7 @@ def validate(
         return None
     if not any(had_examples for _, had_examples in reports):
         raise TrainingError(
-            "The validation stream gave no examples.\n"
+            f"The validation stream {loader.name} gave no examples.\n"
             "  A stream must start from the beginning each time it is iterated, so its __iter__ must not use an "
             "iterator that was made earlier."
         )
@@ -84,7 +97,8 @@ def validate(
         gathered = [each for own in context.gather_on_rank_0(predictions) for each in own] if predicts else []
         seed_generators(derive_seed(engine.settings.seed, "summarize"), context.device)
         with context.heartbeat.long_timeout(), _guarding_metric_objects(recipe, engine):
-            means |= context.run_alone("summarize()", lambda: _summarize(recipe, means, gathered, context))
+            summarize = partial(_summarize, recipe, means, gathered, loader.set_name, context)
+            means |= context.run_alone("summarize()", summarize)
     return {"loss": means.pop("loss"), "count": whole_if_possible(totals["loss"][1]), **means}
 
 
@@ -160,13 +174,16 @@ def _guarding_metric_objects(recipe: Recipe, engine: Engine) -> Iterator[None]:
             metric.dist_sync_fn = function
 
 
-def _summarize(recipe: Recipe, means: dict[str, float], predictions: Predictions, context: Context) -> dict[str, float]:
+def _summarize(
+    recipe: Recipe, means: dict[str, float], predictions: Predictions, set_name: str, context: Context
+) -> dict[str, float]:
     parts: dict[str, list[torch.Tensor]] = {}
     for _, values in sorted(predictions, key=lambda each: each[0]):
         for name, tensor in values.items():
             parts.setdefault(name, []).append(tensor)
     joined = {name: _join(name, each, context) for name, each in parts.items()}
-    metrics = recipe.summarize(dict(means), joined)
+    wants_name = set_name and "name" in inspect.signature(recipe.summarize).parameters
+    metrics = recipe.summarize(dict(means), joined, **({"name": set_name} if wants_name else {}))
     if not isinstance(metrics, Mapping):
         raise TrainingError(f"summarize() returned {type(metrics).__name__}. Return a dict of numbers.")
     for name, value in metrics.items():
