@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,3 +98,20 @@ class Recipe:
 def is_default(recipe: Recipe, method: str) -> bool:
     """Whether the recipe has not overridden the method."""
     return getattr(getattr(recipe, method), "__func__", None) is getattr(Recipe, method)
+
+
+def own_method(recipe: object, name: str, *parameters: str) -> Callable[..., Any] | None:
+    """The recipe's own method `name(*parameters)`, or None. An older recipe may use the name for something else.
+
+    The parameters must have these names, or begin with an underscore. More parameters are allowed if they are optional.
+    """
+    found = inspect.getattr_static(recipe, name, None)
+    if found is inspect.getattr_static(Recipe, name, None) or isinstance(found, property | cached_property):
+        return None
+    if not inspect.isroutine(method := getattr(recipe, name, None)):
+        return None
+    try:
+        given = inspect.signature(method).bind(*parameters).arguments
+    except (TypeError, ValueError):
+        return None
+    return method if all(own == wanted or own.startswith("_") for own, wanted in given.items()) else None

@@ -83,7 +83,7 @@ def test_every_validation_reads_the_whole_stream(loader, validate, kind, size):
 def test_a_validation_stream_that_gives_nothing_is_an_error(loader, validate):
     once = loader(Stream(iter([1, 2])))
     assert validate(once)["count"] == 2
-    with pytest.raises(TrainingError, match="validation stream .* gave no examples"):
+    with pytest.raises(TrainingError, match=r"validation stream .* gave no examples"):
         validate(once)
 
 
