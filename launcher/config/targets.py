@@ -18,6 +18,10 @@ def split_target(target: str) -> tuple[str, str]:
     return source, name
 
 
+def has_target(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.get("_target_"))
+
+
 def arguments_of(spec: dict[str, Any]) -> dict[str, Any]:
     return plain_values({key: value for key, value in spec.items() if key != "_target_"})
 

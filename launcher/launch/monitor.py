@@ -19,7 +19,7 @@ from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
-from launcher.runs.loggers.forwarding import LoggerThread
+from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size
 
@@ -70,7 +70,7 @@ class RunMonitor:
         self._display, self.is_owner, self._started = display, owner, started
         self._follower = Follower(self.folder)
         self._logs: dict[int, LogReader] = {}
-        self._loggers: LoggerThread | None = None
+        self._loggers: Loggers | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self.restarts = 0
 
@@ -120,7 +120,7 @@ class RunMonitor:
 
     def _log(self, record: files.Record) -> None:
         if self._loggers is None:
-            self._loggers = LoggerThread(self.config.logger, self.folder, asdict(self.config), self._display.warn)
+            self._loggers = Loggers(self.config.logger, self.folder, asdict(self.config), self._display.warn)
         self._loggers.log(record)
 
     def _show_record(self, record: files.Record) -> None:

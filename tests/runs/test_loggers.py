@@ -1,16 +1,20 @@
 import json
+import struct
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
+from launcher.config.compose.composer import Request, compose
+from launcher.errors import Refusal
 from launcher.runs.loggers import forwarding as loggers
-from launcher.runs.loggers.forwarding import LoggerThread, scalars
-from tests.toys import Net
+from launcher.runs.loggers.forwarding import Loggers, scalars
+from tests.toys import Net, records, target
 
 CHECKOUT = Path(__file__).parents[2]
 CONFIG = {"optimizer": {"lr": 0.5}, "logger": {"password": "hunter2"}}
@@ -20,8 +24,17 @@ CONFIG = {"optimizer": {"lr": 0.5}, "logger": {"password": "hunter2"}}
 def local_only(monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    for name, value in offline_wandb(tmp_path).items():
+        monkeypatch.setenv(name, value)
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
+
+
+def offline_wandb(home):
+    """W&B's client without anything that uses the network, and with its own files in `home`."""
+    switches = {f"WANDB_X_DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO", "VIEWER")}
+    folders = {f"WANDB_{name}_DIR": str(home / "wandb-home") for name in ("CONFIG", "CACHE", "DATA")}
+    return {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **switches, **folders}
 
 
 def option(name):
@@ -38,7 +51,7 @@ def validation(step):
 
 def run(spec, folder, records, status="completed"):
     warnings = []
-    logger = LoggerThread(spec, folder, CONFIG, warnings.append)
+    logger = Loggers(spec, folder, CONFIG, warnings.append)
     for record in records:
         logger.log(record)
     logger.close(status)
@@ -63,7 +76,7 @@ def test_a_record_becomes_named_numbers():
 
 def test_none_does_nothing(tmp_path):
     threads = set(threading.enumerate())
-    logger = LoggerThread(option("none"), tmp_path, CONFIG, pytest.fail)
+    logger = Loggers(option("none"), tmp_path, CONFIG, pytest.fail)
     logger.log(steps(1)[0])
     assert set(threading.enumerate()) <= threads
     logger.close("completed")
@@ -83,7 +96,7 @@ def test_records_arrive_while_the_run_is_live(tmp_path):
         def log(self, records):
             arrived.set()
 
-    logger = LoggerThread(built_by(OnlyLog), tmp_path, CONFIG, pytest.fail)
+    logger = Loggers(built_by(OnlyLog), tmp_path, CONFIG, pytest.fail)
     logger.log(steps(1)[0])
     assert arrived.wait(60)
     logger.close("completed")
@@ -104,7 +117,7 @@ def test_a_logger_that_cannot_start_warns_once(tmp_path, spec, message):
     assert message in warning
 
 
-@pytest.mark.parametrize("name", ["tensorboard", "mlflow"])
+@pytest.mark.parametrize("name", ["tensorboard", "mlflow", "wandb"])
 def test_a_missing_package_is_named(tmp_path, monkeypatch, name):
     for module in {name, *(module for module in sys.modules if module.startswith(f"{name}."))}:
         monkeypatch.setitem(sys.modules, module, None)
@@ -153,8 +166,8 @@ def test_tensorboard_reads_each_step_once_through_a_restart_and_a_resume(tmp_pat
 def test_tensorboard_needs_no_torch(tmp_path):
     pytest.importorskip("tensorboard")
     code = (
-        "import pathlib, sys; from launcher.runs.loggers.forwarding import LoggerThread\n"
-        f"logger = LoggerThread({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
+        "import pathlib, sys; from launcher.runs.loggers.forwarding import Loggers\n"
+        f"logger = Loggers({option('tensorboard')}, pathlib.Path(sys.argv[1]), {{}}, print)\n"
         f"logger.log({steps(1)[0]}); logger.close('completed'); print('torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=CHECKOUT, capture_output=True, timeout=60)
@@ -219,3 +232,143 @@ def test_a_launched_run_feeds_its_logger_each_record_once(train):
 def test_a_logger_that_fails_does_not_end_a_launched_run(train, capsys):
     assert train(Net(), "logger=no.such:Logger").exit_code == 0
     assert "The logger no.such:Logger failed" in capsys.readouterr().err
+
+
+def chosen(*overrides):
+    return compose(Request(overrides)).config.logger
+
+
+def test_each_logger_of_a_list_has_its_own_settings():
+    both = {"tensorboard": option("tensorboard") | {"log_dir": "tb"}, "wandb": option("wandb") | {"project": "p"}}
+    settings = ["logger.tensorboard.log_dir=tb", "logger.wandb.project=p"]
+    assert chosen("logger=[tensorboard,wandb]", *settings) == both
+    assert chosen("logger=wandb", *settings) == chosen("logger=wandb", "logger.project=p") == both["wandb"]
+    assert chosen("logger=[tensorboard,wandb]", *settings, "~logger.wandb") == {"tensorboard": both["tensorboard"]}
+    assert chosen("logger=[my.py:Losses]", "logger.losses.name=a") == {
+        "losses": {"_target_": f"{Path.cwd()}/my.py:Losses", "name": "a"}
+    }
+    assert chosen("logger=[]") == chosen("logger=[none]") == chosen("logger.log_dir=tb") == {}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "logger: [tensorboard, wandb]",
+        "defaults: [{logger: [tensorboard, wandb]}]",
+        yaml.safe_dump({"logger": {name: option(name) for name in ("tensorboard", "wandb")}}),
+    ],
+    ids=["list", "defaults", "saved"],
+)
+def test_a_later_choice_replaces_the_loggers_of_a_file(text):
+    Path("two.yaml").write_text(text)
+    assert chosen("config=two.yaml") == {name: option(name) for name in ("tensorboard", "wandb")}
+    assert chosen("config=two.yaml", "logger.wandb.name=a")["wandb"]["name"] == "a"
+    assert chosen("config=two.yaml", "logger=[mlflow]") == {"mlflow": option("mlflow")}
+    assert chosen("config=two.yaml", "logger=a.b:C") == {"_target_": "a.b:C"}
+    assert chosen("config=two.yaml", "logger=none") == {}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["logger=[wandb,mlflow]", "logger.project=p"], "Did you mean logger.wandb.project?"),
+        (["logger=[wandb,mlflow]", "logger.mlfow.experiment=p"], "Did you mean logger.mlflow?"),
+        (["logger=[wandb,tensorbord]"], "Did you mean logger=tensorboard?"),
+        (["logger=[wandb,wandb]"], "wandb twice"),
+    ],
+)
+def test_a_mistake_in_a_list_of_loggers_is_refused(overrides, message):
+    with pytest.raises(Refusal) as caught:
+        chosen(*overrides)
+    assert message in str(caught.value)
+
+
+def test_a_logger_that_fails_or_hangs_does_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(loggers, "CLOSE_SECONDS", 2)
+    got, release = [], threading.Event()
+
+    class Good:
+        log, close = got.extend, got.append
+
+    section = {"hangs": built_by(lambda: release.wait(60)), "fails": built_by(lambda: 1 / 0), "good": built_by(Good)}
+    try:
+        warnings = run(section, tmp_path, steps(1, 2))
+    finally:
+        release.set()
+    assert got == [*steps(1, 2), "completed"]
+    assert len(warnings) == 2 and "ZeroDivisionError" in warnings[0] and "did not finish" in warnings[1]
+
+
+def stored_by_wandb(folder, kind):
+    """The records of one kind in W&B's files. These have LevelDB's log format: pieces, in blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found = []
+    for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
+        data, at, whole = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            _, size, piece = struct.unpack_from("<IHB", data, at)
+            whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
+            at += -at % 32768 if -at % 32768 < 7 else 0
+            if piece in (1, 4):
+                found.append(Record.FromString(whole))
+                whole = b""
+    return [getattr(record, kind) for record in found if record.HasField(kind)]
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@pytest.mark.long
+def test_wandb_stores_one_run_through_a_restart_and_a_resume(tmp_path, request):
+    request.addfinalizer(pytest.importorskip("wandb").teardown)
+    folder = tmp_path / "lr=0.1,a#b"
+    folder.mkdir()
+    spec = option("wandb") | {"mode": "offline", "tags": [1]}
+    assert run(spec, folder, steps(1, 2, 3) + steps(2, 3, 4), "failed") == []
+    assert run(spec, folder, steps(*range(4, 701)) + validation(700)) == []
+
+    first, second = stored_by_wandb(folder, "run")
+    assert first.run_id == second.run_id == json.loads((folder / "wandb.json").read_text())["run_id"]
+    assert (first.project, first.display_name, first.tags) == ("amp-launcher", folder.name, ["1"])
+    assert as_dict(first.config.update).items() >= {"optimizer": {"lr": 0.5}, "logger": {"password": "***"}}.items()
+    assert ("*", "step") in [(each.glob_name, each.step_metric) for each in stored_by_wandb(folder, "metric")]
+    rows = [as_dict(row.item) for row in stored_by_wandb(folder, "history")]
+    assert [row["_step"] for row in rows] == list(range(701))
+    assert [(row["step"], row["train/loss"]) for row in rows[:-1]] == [(n, n / 4) for n in range(1, 701)]
+    assert (rows[-1]["step"], rows[-1]["validation/accuracy"]) == (700, 0.75)
+    assert [each.exit_code for each in stored_by_wandb(folder, "exit")] == [1, 0]
+    assert list(Path.cwd().iterdir()) == []
+
+
+def test_wandb_without_a_key_warns_and_does_not_ask(tmp_path, monkeypatch):
+    client = Mock(run=None, **{"Settings.return_value.api_key": None, "login.return_value": False})
+    monkeypatch.setitem(sys.modules, "wandb", client)
+    (warning,) = run(option("wandb") | {"mode": "online"}, tmp_path, steps(1))
+    assert "wandb login" in warning and not client.init.called
+    client.login.assert_called_once_with(prompt=False, verify=False)
+
+
+@pytest.mark.long
+def test_each_job_of_a_sweep_has_its_own_wandb_run_beside_tensorboard(cli):
+    pytest.importorskip("wandb")
+    pytest.importorskip("tensorboard")
+    words = [target("Net"), "logger=[tensorboard,wandb]", "logger.wandb.mode=offline", "env_set.API_KEY=hunter2hunter2"]
+    status, output = cli("-m", *words, "seed=1,2", "max_length.steps=2", "run_dir=grid", "report=false")
+    assert status == 0 and "The logger" not in output and "wandb:" not in output, output
+    status, output = cli("resume=grid/1", "max_length.steps=3")
+    assert status == 0 and "The logger" not in output, output
+
+    (one,), (two, resumed) = (stored_by_wandb(f"grid/{job}", "run") for job in (0, 1))
+    assert one.run_id != two.run_id == resumed.run_id
+    assert [(each.run_group, each.display_name) for each in (one, two)] == [("grid", "grid/0"), ("grid", "grid/1")]
+    for job in ("grid/0", "grid/1"):
+        rows = [as_dict(row.item) for row in stored_by_wandb(job, "history")]
+        losses = [record["loss"] for record in records(job) if record["kind"] == "train"]
+        assert [row["train/loss"] for row in rows if "train/loss" in row] == losses
+        assert list(Path(job, "tensorboard").iterdir())
+        assert not [
+            path for path in Path(job, "wandb").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()
+        ]
+    assert cli.leftovers() == []

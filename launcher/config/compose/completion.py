@@ -8,6 +8,7 @@ from typing import Any
 from launcher.config.amp import AMPConfig
 from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
 from launcher.config.compose.layers import Tree
+from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import Config, Length, flatten, show
 from launcher.errors import refusal
@@ -53,7 +54,7 @@ def complete(config: Config) -> Config:
         **paths,
         env_set=config.env_set or {},
         recipe=recipe,
-        logger=config.logger if config.logger.get("_target_") else {},
+        logger=finish_loggers(config.logger),
         max_length=Length(epochs=1) if unset else config.max_length,
     )
 

@@ -7,8 +7,9 @@ from typing import Any
 from launcher.config.arguments import is_built_in
 from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
 from launcher.config.compose.layers import TARGETED, Tree, merge, stack
+from launcher.config.compose.loggers import SEVERAL
 from launcher.config.schema import show
-from launcher.config.targets import absolute_target, source_file, split_target
+from launcher.config.targets import absolute_target, has_target, source_file, split_target
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import nearest, refusal
 
@@ -45,6 +46,14 @@ def without_other_recipes(layers: Sequence[Tree], target: Any) -> list[Tree]:
 def _mark_option(path: str, tree: Tree) -> Tree:
     """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
     group = path.partition("/")[0]
+    if (
+        group == "logger"
+        and isinstance(named := tree.get(group), dict)
+        and named
+        and all(map(has_target, named.values()))
+    ):
+        # An option of the form `NAME: {_target_: ...}`. Several of those add up.
+        tree = merge(tree, {group: {"_target_": SEVERAL}})
     if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
         return merge(tree, {group: {"_option_": True}})
     return tree
@@ -67,6 +76,8 @@ def expand_choices(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
 
 
 def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
+    if group == "logger" and isinstance(choice, list):
+        return _choose_loggers(files, choice)
     name = show(choice)
     if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
         return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
@@ -90,6 +101,23 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     if group == "amp" and name.lower() in ("fp32", "float32"):
         fix = "For fp32 use amp=none."
     raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
+
+
+def _choose_loggers(files: ConfigFiles, choices: list[Any]) -> list[Tree]:
+    """`logger=[a,b]` as one layer, which has each logger under the name of its option or of its class."""
+    named: Tree = {}
+    for choice in choices:
+        chosen = stack(expand_choices(files, [{"logger": choice}])).get("logger", {})
+        if has_target(chosen) and not str(chosen["_target_"]).startswith(SEVERAL):
+            is_option = isinstance(choice, str) and not re.search(r"[.:]", choice)
+            chosen = {(choice if is_option else split_target(str(chosen["_target_"]))[1]).lower(): chosen}
+        for name, spec in chosen.items():
+            if name in named:
+                fix = "List it once. For two of a kind, give each a name: logger.NAME._target_=CLASS."
+                raise refusal("the list of loggers", f"It has {name} twice.", fix)
+            if has_target(spec):
+                named[name] = spec
+    return [{"logger": {"_target_": f"{SEVERAL}{','.join(named)}", "_option_": True, **named}}]
 
 
 def default_layers(files: ConfigFiles, given: Tree) -> list[Tree]:

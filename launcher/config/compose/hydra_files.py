@@ -29,6 +29,8 @@ BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
 GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _ROOT = "_amp_launcher_root_"
+# Hydra would merge a list of loggers into one. So the list becomes the name of an option, which needs no file.
+_LOGGER_LIST = re.compile(r"logger/\[(.*)\]")
 _HYDRA_OPTION = r"hydra/(?!launcher/|sweeper/)\w+/(?!default$)"
 
 
@@ -40,9 +42,12 @@ class TextSource(FileConfigSource):
         return "text"
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+        return bool(_LOGGER_LIST.fullmatch(config_path)) or self._file(config_path).is_file()
 
     def load_config(self, config_path: str) -> ConfigResult:
+        if listed := _LOGGER_LIST.fullmatch(config_path):
+            choice = OmegaConf.create({"logger": [name for name in listed[1].split(",") if name]})
+            return ConfigResult(self.provider, self.full_path(), choice, {"package": "_global_"})
         path = self._file(config_path)
         tree = read_yaml(path)
         if isinstance(tree.get("defaults"), list) and path != BUILT_IN / "config.yaml":
@@ -60,7 +65,9 @@ def _as_overrides(defaults: list[Any], group: str) -> list[Any]:
     for entry in defaults:
         key = next(iter(entry)) if isinstance(entry, dict) and len(entry) == 1 else ""
         name = key.removeprefix("override ").lstrip("/")
-        if name in GROUPS or name in ("hydra/launcher", "hydra/sweeper"):
+        if name == "logger" and isinstance(entry[key], list):
+            overrides.append({"override /logger": f"[{','.join(map(str, entry[key]))}]"})
+        elif name in GROUPS or name in ("hydra/launcher", "hydra/sweeper"):
             overrides.append({f"override /{name}": entry[key]})
         elif key.startswith("override "):
             overrides.append(entry)

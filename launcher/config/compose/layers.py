@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from launcher.config.amp import AMPConfig
+from launcher.config.targets import has_target
 
 Tree = dict[str, Any]
 
@@ -61,6 +62,9 @@ def stack(layers: list[Tree]) -> Tree:
     # Arguments given without a `_target_` are meant for whichever class is chosen in the end.
     untargeted: dict[str, Tree] = {group: {} for group in TARGETED}
     for layer in layers:
+        if isinstance(layer.get("logger"), dict) and "_target_" in layer["logger"]:
+            # A choice replaces the loggers that earlier layers gave by name.
+            untargeted["logger"] = {key: value for key, value in untargeted["logger"].items() if not has_target(value)}
         for group in TARGETED:
             section = layer.get(group)
             if not isinstance(section, dict):

@@ -1,1 +1,1 @@
-"""Sending a run's records to TensorBoard, MLflow or the user's own logger."""
+"""Sending a run's records to TensorBoard, MLflow, W&B or the user's own logger."""

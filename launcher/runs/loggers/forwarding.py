@@ -1,14 +1,15 @@
-"""Feeding a run's records to TensorBoard, MLflow or a user's logger, without ever blocking training."""
+"""Feeding a run's records to its loggers, without ever blocking training."""
 
 import math
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from launcher.config.secrets import shown_values
-from launcher.config.targets import arguments_of, load_target
+from launcher.config.targets import arguments_of, has_target, load_target
 from launcher.redaction import redact
 
 BATCH_SECONDS = 1.0
@@ -33,8 +34,31 @@ class Logger(Protocol):
         """Called last, with "completed", "failed" or "stopped"."""
 
 
+class Loggers:
+    """The loggers of the config's `logger` section. Each has its own thread, so none can hold up or stop another."""
+
+    def __init__(
+        self, section: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        # The section is one logger, or has several by their names.
+        specs = list(section.values()) if all(map(has_target, section.values())) else [section]
+        self._threads = [LoggerThread(spec, folder, config, warn) for spec in specs]
+
+    def log(self, record: dict[str, Any]) -> None:
+        for thread in self._threads:
+            thread.log(record)
+
+    def close(self, status: str) -> None:
+        """Waits for the loggers to take what is left, for `CLOSE_SECONDS` at most in all."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for thread in self._threads:
+            thread.end(status)
+        for thread in self._threads:
+            thread.wait(deadline)
+
+
 class LoggerThread:
-    """Runs the configured logger on a background thread. If it fails, the user is warned once and it is turned off."""
+    """Runs one logger on a background thread. If it fails, the user is warned once and it is turned off."""
 
     def __init__(self, spec: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]) -> None:
         self._name = spec.get("_target_", "without a _target_")
@@ -43,11 +67,10 @@ class LoggerThread:
         self._closing = threading.Event()
         self._status = "failed"
         self._warned = threading.Lock()
-        self._accepting = bool(spec)
+        self._accepting = True
         # A daemon, so that a logger that hangs cannot keep the process alive.
         self._thread = threading.Thread(target=self._serve, args=(spec, folder, config), name="logger", daemon=True)
-        if spec:
-            self._thread.start()
+        self._thread.start()
 
     def log(self, record: dict[str, Any]) -> None:
         if not self._accepting:
@@ -57,15 +80,13 @@ class LoggerThread:
         else:
             self._give_up(f"fell {MAX_WAITING:,} records behind")
 
-    def close(self, status: str) -> None:
-        """Waits for the logger to take what is left, for `CLOSE_SECONDS` at most."""
-        if self._closing.is_set():
-            return
-        self._status = status
-        self._accepting = False
-        self._closing.set()
-        if self._thread.is_alive():
-            self._thread.join(CLOSE_SECONDS)
+    def end(self, status: str) -> None:
+        if not self._closing.is_set():
+            self._status, self._accepting = status, False
+            self._closing.set()
+
+    def wait(self, deadline: float) -> None:
+        self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             self._give_up(f"did not finish within {CLOSE_SECONDS:g} seconds")
 
@@ -100,6 +121,17 @@ class LoggerThread:
         self._accepting = False
         if self._warned.acquire(blocking=False):
             self._warn(f"The logger {self._name} {reason}. It gets no more records; metrics.jsonl has them all.")
+
+
+def new_records(records: Iterable[dict[str, Any]], last_steps: dict[str, int]) -> Iterator[dict[str, Any]]:
+    """The records that come after the last step of their kind, which this updates in `last_steps`.
+
+    MLflow and W&B cannot replace a value, so a step that comes again after a restart would be drawn twice.
+    """
+    for record in records:
+        if record["step"] > last_steps.get(record["kind"], -1):
+            last_steps[record["kind"]] = record["step"]
+            yield record
 
 
 def scalars(record: dict[str, Any]) -> Iterator[tuple[str, float]]:

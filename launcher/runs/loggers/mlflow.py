@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.loggers.forwarding import scalars
+from launcher.runs.loggers.forwarding import new_records, scalars
 from launcher.runs.report.settings import flat_settings
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -48,12 +48,9 @@ class MLflow:
     def log(self, records: list[dict[str, Any]]) -> None:
         now = round(time.time() * 1000)
         metrics = []
-        for record in records:
-            # MLflow cannot replace a value, so a step that comes again would be drawn twice.
-            if record["step"] > self._last_steps.get(record["kind"], -1):
-                self._last_steps[record["kind"]] = record["step"]
-                for name, value in scalars(record):
-                    metrics.append(self._mlflow.entities.Metric(_valid_name(name), value, now, record["step"]))
+        for record in new_records(records, self._last_steps):
+            for name, value in scalars(record):
+                metrics.append(self._mlflow.entities.Metric(_valid_name(name), value, now, record["step"]))
         for start in range(0, len(metrics), _MAX_METRICS):
             self._client.log_batch(self._run_id, metrics=metrics[start : start + _MAX_METRICS], synchronous=True)
         self._save_state()
