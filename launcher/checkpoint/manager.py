@@ -83,11 +83,15 @@ class Checkpoints:
         path = self._context.run_on_rank_0(choose)
         if path is None:
             return None
+        self.latest_step = read_json(path / checkpoints.MANIFEST)["step"]
+        return self.read(path)
+
+    def read(self, path: Path) -> LoadedCheckpoint:
+        """One checkpoint that is known to be intact."""
         manifest = read_json(path / checkpoints.MANIFEST)
         context, size = self._context, manifest["world_size"]
         own = context.rank if size == context.size else 0
         ranks = [read_state(path / _state_name(r), context.device if r in (0, own) else "cpu") for r in range(size)]
-        self.latest_step = manifest["step"]
         return LoadedCheckpoint(path, load_file(path / MODEL) | ranks[0]["model"], ranks, ranks[own])
 
     def reserve(self, state: RankState) -> None:

@@ -17,6 +17,7 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
+from launcher.runs.best import step_of_best
 from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import Loggers
@@ -41,6 +42,11 @@ class Result:
     @property
     def objective(self) -> float | None:
         return self.summary.get("objective")
+
+    @property
+    def best_step(self) -> int | None:
+        """The step whose weights are in `best.safetensors`."""
+        return self.summary.get("best_step")
 
     @property
     def error(self) -> str | None:
@@ -169,6 +175,7 @@ class RunMonitor:
             **exit_status.fields,
         }
         summary |= {
+            "best_step": step_of_best(self.folder),
             "restarts": self.restarts,
             "seconds": round(time.monotonic() - self._started, 3),
             "versions": versions(),
@@ -183,6 +190,8 @@ class RunMonitor:
         if exit_status.status == "completed":
             clock = " on the CPU, with simulated GPUs" if self.config.device == "simulated" else ""
             line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s{clock}.")
+        if summary["best_step"] not in (None, summary["steps"]):
+            line(f"The best weights are those of step {summary['best_step']:,}, in {files.BEST}.")
         if calls := summary.get("device_calls"):
             counts = (count(calls["launches"], "launch"), count(calls["syncs"], "host sync"))
             line(f"Per step on a simulated GPU: {', '.join(counts)}, {count(calls['collectives'], 'collective')}.")

@@ -21,7 +21,7 @@ CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
 OWNER, SOURCES = ".owner", "sources.json"
-MODEL_STEP = ".model.json"
+MODEL_STEP, BEST = ".model.json", "best.safetensors"
 
 Record = dict[str, Any]
 

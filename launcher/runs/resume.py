@@ -16,6 +16,7 @@ from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
 from launcher.os_errors import refusing_os_errors
 from launcher.runs import checkpoints, folder
+from launcher.runs.best import step_of_best
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.links import leads_out, remove_links
 from launcher.runs.ownership import FolderToken
@@ -248,6 +249,7 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
                 partial = shutil.copytree(checkpoint, target / CHECKPOINTS / checkpoints.partial_name(step))
                 partial.rename(partial.with_name(f"step-{step}"))
         run = start.parent.parent
-        for name in (METRICS, TIMING) if start.parent.name == CHECKPOINTS else ():
+        best_weights = [folder.BEST] if step_of_best(run) in best else []
+        for name in (METRICS, TIMING, *best_weights) if start.parent.name == CHECKPOINTS else ():
             if (run / name).is_file() and not leads_out(run / name, run):
                 shutil.copyfile(run / name, target / name)

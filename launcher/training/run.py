@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.checkpoint.manager import Checkpoints, LoadedCheckpoint
+from launcher.checkpoint.manager import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed.context import Context
@@ -23,6 +23,7 @@ from launcher.training.callbacks.timing import Timing
 from launcher.training.callbacks.validation import Validation
 from launcher.training.consistency.code import SourceRecorder
 from launcher.training.engine import Engine
+from launcher.training.evaluation.best import BestWeights
 from launcher.training.loop import Loop
 from launcher.training.messages.out_of_memory import explaining_out_of_memory
 from launcher.training.optimizers.schedule import schedule_length
@@ -37,7 +38,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             sources = SourceRecorder(recipe, config, context, token)
             checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
             stack.callback(checkpoints.let_finish, config.grace_seconds)
-            engine, data, state = _build(recipe, config, context, checkpoints.read_latest(print), stack)
+            engine, data, state, best = _build(recipe, config, context, checkpoints, token, stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
@@ -53,7 +54,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
         callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
-        callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), checkpointing]
+        callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
         counter = None
         if config.device == "simulated":
             from launcher.training.callbacks.device_calls import DeviceCallCounter
@@ -61,27 +62,31 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
 
-        ending = _finish(recipe, engine, progress, checkpointing)
+        ending = _finish(recipe, engine, progress, checkpointing, best)
         return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
 
 
 def _build(
-    recipe: Recipe, config: Config, context: Context, saved: LoadedCheckpoint | None, stack: ExitStack
-) -> tuple[Engine, RecipeData, LoopState]:
+    recipe: Recipe, config: Config, context: Context, checkpoints: Checkpoints, token: FolderToken, stack: ExitStack
+) -> tuple[Engine, RecipeData, LoopState, BestWeights]:
+    saved = checkpoints.read_latest(print)
     state = LoopState(**saved.own["loop"]) if saved else LoopState()
     if saved and config.micro_batch_size is None:
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
     engine, data = build_engine(recipe, config, context, saved is not None, state.schedule_steps)
     stack.callback(engine.close)
     state.schedule_steps = schedule_length(config.scheduler, state.schedule_steps, data.train.total_steps)
+    best = BestWeights(engine, token)
+    stack.callback(best.let_finish, config.grace_seconds)
     if saved:
         data.train.load_state_dict(saved.own["loader"])
+        best.restore(checkpoints, state, config.objective)
         engine.load_checkpoint(saved)
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
-    return engine, data, state
+    return engine, data, state, best
 
 
 def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: LoopState) -> Config:
@@ -114,11 +119,15 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Pr
     )
 
 
-def _finish(recipe: Recipe, engine: Engine, progress: Progress, checkpointing: Checkpointing) -> Record:
+def _finish(
+    recipe: Recipe, engine: Engine, progress: Progress, checkpointing: Checkpointing, best: BestWeights
+) -> Record:
     if progress.stop_signal:
         checkpointing.save_and_wait()
+        best.wait()
         return {"status": "stopped", "signal": progress.stop_signal}
     checksum = checkpointing.save_final()
+    best.wait()
     with engine.context.heartbeat.long_timeout():
         engine.context.run_alone("export()", lambda: _export(recipe, engine, progress.run_dir))
     return {"status": "completed", "checksum": checksum}

@@ -105,6 +105,8 @@ def _totals(run: Run, facts: Record, history: History, events: list[Record]) -> 
     metrics = history.metrics
     validation = run.metrics or metrics.last_validation
     totals = {f"validation {name}": validation[name] for name in _metric_names([validation])}
+    if is_number(facts.get("best_step")):
+        totals["best step"] = facts["best_step"]
     if metrics.steps:
         total = facts.get("total_steps")
         cut_short = is_number(total) and total != metrics.steps
