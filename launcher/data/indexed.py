@@ -1,6 +1,7 @@
 """An indexed dataset, with the calls that a plain loop makes on it: `set_epoch` and `state_dict`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.utils.data import ConcatDataset, Subset
 from launcher.data.batches import LocalBatch
 from launcher.data.inspection import find_generator
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.order import BatchIndices
+from launcher.data.order import BatchIndices, batch_indices, epoch_order
+from launcher.data.own_order import OrderFunction, OwnOrder
 from launcher.data.position import Position, has_state
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
@@ -21,10 +23,22 @@ from launcher.errors import TrainingError, refusal
 class IndexedSource:
     """Reads a dataset that has `__len__` and `__getitem__`. Each loader process has its own copy of this object."""
 
-    def __init__(self, dataset: Any, batcher: MicroBatcher, context: Context, drop_last: bool, set_epoch: bool) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batcher: MicroBatcher,
+        context: Context,
+        *,
+        shuffle: bool,
+        order: OrderFunction | None,
+        drop_last: bool,
+        set_epoch: bool,
+    ) -> None:
         self._dataset, self._context, self._name = dataset, context, batcher.dataset_name
         self.examples = len(dataset)
-        self.epoch_size = self._examples_per_epoch(batcher.global_batch_size, drop_last)
+        if self.examples == 0:
+            fix = "Return a dataset with examples" + (", or None to skip it." if "validation" in self._name else ".")
+            raise refusal(f"{self._name} is empty", "Its length is 0.", fix)
         self._with_epoch = _having_set_epoch(dataset) if set_epoch else []
         self._epoch: int | None = None
         # A module's state_dict has its constant data.
@@ -36,6 +50,45 @@ class IndexedSource:
                 "repeats them. Seed it in __getitem__ from torch's generator, as in "
                 "np.random.default_rng(torch.randint(2**31, ()).item())."
             )
+        self._shuffled = partial(epoch_order, self.examples, batcher.seed) if shuffle else None
+        self._own_order: OwnOrder | None = None
+        if order is not None:
+            self.set_epoch(batcher, 0)
+            self._own_order = OwnOrder(order, dataset, batcher.seed, context)
+        self._indices_per_epoch = self._own_order.length if self._own_order else self.examples
+        self.epoch_size = self._examples_per_epoch(batcher.global_batch_size, drop_last)
+
+    def batches(self, batcher: MicroBatcher, start: Position, records: int | None) -> Iterator[BatchIndices]:
+        """The batches from `start` on that may be read ahead, with at most `records` examples.
+
+        The recipe's `order` may depend on its state. So its batches end with the epoch, and the next call goes on.
+        """
+        self.set_epoch(batcher, start.epoch)
+        if self._own_order is None:
+            return batch_indices(start, self.epoch_size, batcher.global_batch_size, self._shuffled, records)
+        indices, rest = self._own_order.indices(start.epoch), self.epoch_size - start.offset
+        records = rest if records is None else min(records, rest)
+        return batch_indices(start, self.epoch_size, batcher.global_batch_size, lambda _: indices, records)
+
+    def forget_before(self, epoch: int) -> None:
+        """Frees the indices of epochs to which the loader cannot go back."""
+        if self._own_order:
+            self._own_order.forget_before(epoch)
+
+    def order_state(self, position: Position) -> dict[str, Any]:
+        """The entries that the recipe's `order` adds to the loader's state."""
+        if self._own_order is None:
+            return {}
+        checksum = self._own_order.checksum(position.epoch) if position.offset else None
+        return {"order_length": self._own_order.length, "order_checksum": checksum}
+
+    def load_order_state(self, position: Position, state: dict[str, Any]) -> None:
+        if (length := state.get("order_length", self.examples)) != self._indices_per_epoch:
+            why = f"An epoch had {length} examples, and now it has {self._indices_per_epoch}."
+            fix = "Restore the recipe's order(), or start a new run with init_from=."
+            raise refusal("the run cannot be resumed", why, fix)
+        if self._own_order:
+            self._own_order.expect(position.epoch, state.get("order_checksum"))
 
     def read(self, batcher: MicroBatcher, batch: BatchIndices) -> LocalBatch:
         self.set_epoch(batcher, batch.epoch)
@@ -76,14 +129,13 @@ class IndexedSource:
         self._dataset.load_state_dict(state)
 
     def _examples_per_epoch(self, batch_size: int, drop_last: bool) -> int:
-        if self.examples == 0:
-            fix = "Return a dataset with examples" + (", or None to skip it." if "validation" in self._name else ".")
-            raise refusal(f"{self._name} is empty", "Its length is 0.", fix)
-        if drop_last and self.examples < batch_size:
-            why = f"{self._name} has {self.examples} examples, which is less than one batch."
+        examples = self._indices_per_epoch
+        if drop_last and examples < batch_size:
+            source = "order() gives" if self._own_order else f"{self._name} has"
+            why = f"{source} {examples} examples, which is less than one batch."
             fix = "Use drop_last=false, or a smaller batch."
             raise refusal(f"drop_last=true with global_batch_size={batch_size}", why, fix)
-        return self.examples - self.examples % batch_size if drop_last else self.examples
+        return examples - examples % batch_size if drop_last else examples
 
 
 def _having_set_epoch(dataset: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """The order in which an indexed dataset is read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,15 +24,15 @@ def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def batch_indices(
-    start: Position, *, examples: int, epoch_size: int, batch_size: int, shuffle: bool, seed: int, records: int | None
+    start: Position, epoch_size: int, batch_size: int, order_of: Callable[[int], np.ndarray] | None, records: int | None
 ) -> Iterator[BatchIndices]:
     """The batches from `start` on, until `records` examples are used, or without end if that is None.
 
-    `epoch_size` is less than `examples` when the short last batch is dropped.
+    `order_of(epoch)` gives the indices, of which the first `epoch_size` are used. None counts up from 0.
     """
     epoch, offset = start.epoch, start.offset
     while records != 0:
-        order = epoch_order(examples, seed, epoch) if shuffle else None
+        order = order_of(epoch) if order_of else None
         while offset < epoch_size and records != 0:
             size = min(batch_size, epoch_size - offset, records or epoch_size)
             indices = np.arange(offset, offset + size) if order is None else order[offset : offset + size]

@@ -14,7 +14,8 @@ from launcher.config.schema import Length, Loading
 from launcher.data.batches import Batch, MicroBatch, StepData
 from launcher.data.indexed import IndexedSource
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.order import BatchIndices, batch_indices
+from launcher.data.order import batch_indices
+from launcher.data.own_order import OrderFunction
 from launcher.data.position import Bookmark, Position
 from launcher.data.prefetch import map_ahead
 from launcher.data.streams import is_stream
@@ -39,6 +40,7 @@ class StepLoader:
         length: Length = _ONE_EPOCH,
         aggregation_frequency: int = 1,
         shuffle: bool = False,
+        order: OrderFunction | None = None,
         drop_last: bool = False,
         micro_batch_size_is_default: bool = False,
         set_epoch: bool = True,
@@ -53,18 +55,24 @@ class StepLoader:
         self.micro_batch_size_is_default = micro_batch_size_is_default
         self._batcher, self._context, self._workers = batcher, context, loading.workers
         self._length = length if length != Length() else _ONE_EPOCH
-        self._batches_per_step, self._shuffle = aggregation_frequency, shuffle
+        self._batches_per_step = aggregation_frequency
         self._pin = accelerator.is_gpu(context.device)
         self._before_last_step = (self.position, Bookmark())
         # One of the two is None.
         self._indexed: IndexedSource | None = None
         self._stream: StreamSource | None = None
         if is_stream(dataset):
+            if order is not None:
+                why = f"{self.name} is a stream, which has no indices."
+                fix = "Return a dataset with __len__ and __getitem__, or let the stream choose its order itself."
+                raise refusal("order() with a stream", why, fix)
             self._stream = StreamSource(dataset, batcher, context, loading, drop_last)
             needs_size = batcher.split == "train" and (self._length.epochs or self._length.records)
             self._epoch_size = self._stream.stated_epoch_size() if needs_size else None
         else:
-            self._indexed = IndexedSource(dataset, batcher, context, drop_last, set_epoch)
+            self._indexed = IndexedSource(
+                dataset, batcher, context, shuffle=shuffle, order=order, drop_last=drop_last, set_epoch=set_epoch
+            )
             self._epoch_size = self._indexed.epoch_size
         # False if each rank has a stream of its own.
         self.is_shared = self._stream is None or self._stream.is_shared
@@ -131,6 +139,7 @@ class StepLoader:
             "examples": self._examples,
             "micro_batch_size": self.micro_batch_size,
             "own_streams": 0 if self.is_shared else self._context.size,
+            **(self._indexed.order_state(self.position) if self._indexed else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -143,6 +152,7 @@ class StepLoader:
         self.position = Position(**state["position"])
         self._seek(Bookmark(state["stream_state"], state.get("stream_checksum")))
         if self._indexed:
+            self._indexed.load_order_state(self.position, state)
             self._indexed.load_state(self._batcher, self.position, state.get("dataset_state"))
 
     def one_epoch(self) -> Generator[MicroBatch, None, None]:
@@ -182,33 +192,24 @@ class StepLoader:
             batches = self._stream.from_the_start(batcher, ahead, records)
         else:
             assert self._examples is not None
-            order = self._order(Position(), self._examples, False, min(self._examples, records or self._examples))
+            records = min(self._examples, records or self._examples)
+            order = batch_indices(Position(), self._examples, batcher.global_batch_size, None, records)
             read = partial(batcher.read_indexed, self.dataset)
             batches = map_ahead(read, order, self._workers if ahead else 0, self._pin)
         for batch in batches:
             yield from filter(None, batch.micro_batches)
 
-    def _order(self, start: Position, epoch_size: int, shuffle: bool, records: int | None) -> Iterator[BatchIndices]:
-        assert self._examples is not None
-        return batch_indices(
-            start,
-            examples=self._examples,
-            epoch_size=epoch_size,
-            batch_size=self._batcher.global_batch_size,
-            shuffle=shuffle,
-            seed=self._batcher.seed,
-            records=records,
-        )
-
     def _indexed_batches(self) -> Iterator[Batch]:
-        source, batcher = self._indexed, self._batcher
-        assert source is not None
-        records = self.position.records_left(self._length)
-        order = self._order(self.position, source.epoch_size, self._shuffle, records)
+        assert self._indexed is not None
+        while not self.is_done:
+            yield from self._read_ahead(self._indexed, self._batcher)
+
+    def _read_ahead(self, source: IndexedSource, batcher: MicroBatcher) -> Iterator[Batch]:
+        source.forget_before(self._before_last_step[0].epoch)
+        order = source.batches(batcher, self.position, self.position.records_left(self._length))
         # Loader processes read ahead, and must not begin an epoch that is never trained.
         epochs = self._length.epochs or math.inf
         to_read, order = itertools.tee(itertools.takewhile(lambda batch: batch.epoch < epochs, order))
-        source.set_epoch(batcher, self.position.epoch)
         read = map_ahead(partial(source.read, batcher), to_read, self._workers, self._pin)
         for batch, local in zip(order, read, strict=True):
             source.set_epoch(batcher, batch.epoch)  # The recipe may look at this process's dataset too.

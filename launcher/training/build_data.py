@@ -1,5 +1,7 @@
 """Building the loaders of a recipe's datasets."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from launcher.config.schema import Config, Length
@@ -11,7 +13,7 @@ from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.training.consistency.nodes import require_same_data, require_same_stream_length
-from launcher.training.recipe import Recipe, is_default
+from launcher.training.recipe import Recipe, is_default, own_method
 from launcher.training.settings import Settings
 
 
@@ -42,6 +44,18 @@ def build_split(
     return builder.evaluation_loaders(split, sets, batches)
 
 
+def data_method(recipe: Recipe, context: Context, name: str, *parameters: str) -> Callable[..., Any] | None:
+    """`own_method`, with a note if the recipe has a method of this name that is not called."""
+    method = own_method(recipe, name, *parameters)
+    if method is None and inspect.isfunction(other := inspect.getattr_static(recipe, name, None)):
+        own = ", ".join(inspect.signature(other).parameters)
+        context.note(
+            f"The launcher does not call {type(recipe).__name__}.{name}({own}). "
+            f"If it should, define it as {name}(self, {', '.join(parameters)})."
+        )
+    return method
+
+
 class _Builder:
     """Asks a recipe for its datasets, and makes their loaders. All ranks must make the same calls."""
 
@@ -68,6 +82,7 @@ class _Builder:
             length=config.max_length,
             aggregation_frequency=config.aggregation_frequency,
             shuffle=config.shuffle,
+            order=data_method(self._recipe, self._context, "order", "dataset", "epoch"),
             drop_last=config.drop_last,
         )
         require_same_stream_length(dataset, loader.is_shared, self._context)
