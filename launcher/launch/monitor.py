@@ -17,12 +17,12 @@ from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
-from launcher.runs.best import step_of_best
 from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size
+from launcher.runs.weights import step_of_best
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
 from launcher.os_errors import refusing_os_errors
 from launcher.runs import checkpoints, folder
-from launcher.runs.best import step_of_best
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.links import leads_out, remove_links
 from launcher.runs.ownership import FolderToken
 from launcher.runs.secrets_file import save_typed_secrets
+from launcher.runs.weights import step_of_best
 
 
 @dataclass

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from launcher.runs.best import step_of_best
+from launcher.runs.weights import step_of_best
 from tests.toys import HUGE, Toy, rank, until, weight
 
 STORED = Path(__file__).parents[1] / "data"

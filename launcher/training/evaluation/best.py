@@ -12,10 +12,10 @@ from launcher.checkpoint.serialization import write_tensors
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.weights import with_plain_names
 from launcher.config.schema import Objective
-from launcher.runs.best import best_header, step_of_best
 from launcher.runs.checkpoints import find_damage, list_checkpoints
 from launcher.runs.folder import BEST, CHECKPOINTS, replacing, writing
 from launcher.runs.ownership import FolderToken
+from launcher.runs.weights import best_header, step_of_best
 from launcher.training.callbacks.base import Callback, LoopState
 from launcher.training.engine import Engine
 
