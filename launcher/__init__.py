@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from launcher.errors import Refusal, TrainingError
     from launcher.launch.monitor import Result
     from launcher.launch.start import train
+    from launcher.training.hooks.callback import Callback
+    from launcher.training.hooks.progress import Progress
     from launcher.training.recipe import Phase, Recipe
     from launcher.training.step import StepResult
     from launcher.training.trainer import Trainer
@@ -18,8 +20,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AMPConfig",
+    "Callback",
     "Loader",
     "Phase",
+    "Progress",
     "Recipe",
     "Refusal",
     "Result",
@@ -39,6 +43,8 @@ _HOMES = {
     "launch.monitor": ("Result",),
     "launch.start": ("train",),
     "data.loader": ("Loader", "Step"),
+    "training.hooks.callback": ("Callback",),
+    "training.hooks.progress": ("Progress",),
     "training.recipe": ("Phase", "Recipe"),
     "training.step": ("StepResult",),
     "distributed.team": ("Team", "join"),

@@ -21,6 +21,7 @@ from launcher.errors import refusal
 from launcher.structure import map_tensors
 from launcher.training.build import build_engine, validation_loss
 from launcher.training.evaluation.validate import forward_without_gradients
+from launcher.training.hooks.caller import HookCaller
 from launcher.training.metrics import MetricSums
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
@@ -80,6 +81,8 @@ class Probe:
             for phase in self._engine.phases.values():
                 phase.compiled_loss = self._draws.watch(phase.compiled_loss)
         self._validation_loss = validation_loss(recipe, self._engine)
+        self._hooks = HookCaller(recipe, self._engine)
+        self._hooks.call("on_start")
         model = self._engine.model
         self.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         self._outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
@@ -128,8 +131,10 @@ class Probe:
                 tensors.update(self._phase_tensors(name, result))
             return False
 
+        self._hooks.before_step(step)
         step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
         engine.overflows.check(step, results)
+        self._hooks.after_step(results)
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
 
@@ -154,7 +159,8 @@ class Probe:
 
     def _keep_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         micro, found = self._engine.current_micro_batch, []
-        assert micro is not None
+        if micro is None or self._hooks.running:  # A hook has called the model.
+            return
         map_tensors(lambda tensor: found.append(tensor.detach().cpu()) or tensor, output)  # type: ignore[func-returns-value]
         kept = self._outputs.setdefault((micro.offset, micro.seed), {})
         kept.update({f"{OUTPUT}{name}" + (f".{index}" if len(found) > 1 else ""): t for index, t in enumerate(found)})

@@ -1,4 +1,4 @@
-"""Checks of `recipe.*` and `optimizer.*` that need no import: the recipe's source is read, not run."""
+"""Checks of `recipe.*`, `callbacks.*` and `optimizer.*` that need no import: a class's source is read, not run."""
 
 import ast
 import os
@@ -26,6 +26,9 @@ OPTIMIZER_ARGUMENTS = {
 
 # The built-in recipes' arguments that name a file or folder.
 BUILT_IN_PATHS = ("data_dir", "data")
+
+# In a callback's section, this marks an object from Python, which the config alone cannot make again.
+FROM_PYTHON = "_from_python_"
 
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "int": ((int,), "a whole number"),
@@ -57,7 +60,11 @@ def unquote_numbers(config: Config) -> Config:
 def check_arguments(config: Config) -> list[Problem]:
     if config.script:
         return []
-    return [*_check_recipe(config.recipe), *_check_optimizer(config.optimizer)]
+    return [
+        *_check_class("recipe", config.recipe),
+        *_check_callbacks(config.callbacks),
+        *_check_optimizer(config.optimizer),
+    ]
 
 
 def recipe_arguments(spec: dict[str, Any]) -> set[str]:
@@ -84,30 +91,43 @@ def _check_optimizer(spec: dict[str, Any]) -> Iterator[Problem]:
                 yield Problem(f"optimizer.{name}={show(value)}", why, f"For example, use optimizer.{name}={example}.")
 
 
-def _check_recipe(spec: dict[str, Any]) -> Iterator[Problem]:
+def _check_callbacks(callbacks: dict[str, Any]) -> Iterator[Problem]:
+    for name, spec in callbacks.items():
+        key = f"callbacks.{name}"
+        if not isinstance(spec, dict) or not isinstance(spec.get("_target_"), str):
+            guess = nearest(name, [other for other in callbacks if other != name])
+            fix = f"Did you mean callbacks.{guess}?" if guess else f"Add +{key}._target_=FILE.py:CLASS."
+            yield Problem(key, "That names no class.", fix)
+        elif not spec.get(FROM_PYTHON):
+            yield from _check_class(key, spec)
+
+
+def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
     target, arguments = spec.get("_target_", ""), arguments_of(spec)
     source, name = split_target(target)
     if not source or not name or name == "py":
         yield Problem(
-            f"recipe={target}", "That is not the name of a class.", "Use recipe=FILE.py:CLASS or recipe=MODULE:CLASS."
+            f"{group}={target}",
+            "That is not the name of a class.",
+            f"Use {group}=FILE.py:CLASS or {group}=MODULE:CLASS.",
         )
         return
     path = source_file(target)
     if path is not None and not os.path.isfile(path):
-        yield Problem(f"recipe={target}", f"There is no file {path}.", "Check the path.")
+        yield Problem(f"{group}={target}", f"There is no file {path}.", "Check the path.")
         return
     for key in BUILT_IN_PATHS if is_built_in(target) else ():
         if arguments.get(key) is not None and not os.path.exists(str(arguments[key])):
-            yield Problem(f"recipe.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
+            yield Problem(f"{group}.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
     annotations = _read_constructor(path, name) if path else None
     if annotations is None:
         return
-    yield from unknown_arguments("recipe", name, arguments, annotations)
+    yield from unknown_arguments(group, name, arguments, annotations)
     for key, value in arguments.items():
         types, words = _TYPES.get(annotations.get(key, "").removesuffix(" | None"), ((), ""))
         if types and value is not None and type(value) not in types:
             yield Problem(
-                f"recipe.{key}={show(spec[key])}", f"{name} takes {words} there.", f"Give recipe.{key} {words}."
+                f"{group}.{key}={show(spec[key])}", f"{name} takes {words} there.", f"Give {group}.{key} {words}."
             )
 
 

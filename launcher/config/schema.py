@@ -131,6 +131,7 @@ class Config:
     rendezvous: str | None = setting(None, _ADDRESS, "free", example="node1:29400")
 
     recipe: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "reported"})
     script: str | None = setting(None, on_resume="reported")
     script_args: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
     env_set: dict[str, str] = field(default_factory=dict, metadata={"on_resume": "reported"})

@@ -4,12 +4,21 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from launcher.config.secrets import plain_values
+
+
+@dataclass(frozen=True)
+class Given:
+    """Objects or classes from Python, which are used in place of their `_target_`."""
+
+    recipe: Any = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
 
 
 def split_target(target: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.schema import Config
+from launcher.config.targets import Given
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Plan:
     config: Config
     task: str = "launcher.training.run:run_recipe"
     arguments: tuple[Any, ...] = ()
-    # A recipe or its class from Python. It stays pickled until it reaches a process that may run the user's code.
+    # The `Given` from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
 
@@ -30,5 +31,5 @@ class Plan:
 
             enter_run_folder(str(self.config.run_dir))
 
-    def given_recipe(self) -> Any:
-        return None if self.packed_recipe is None else pickle.loads(self.packed_recipe)
+    def given_recipe(self) -> Given:
+        return Given() if self.packed_recipe is None else pickle.loads(self.packed_recipe)

@@ -1,18 +1,22 @@
 """Running one job to its end, from the command line or from Python."""
 
 import os
+import re
 import signal
 import sys
 from contextlib import closing
 from dataclasses import asdict, is_dataclass
 from importlib.machinery import PathFinder
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from launcher.config.arguments import FROM_PYTHON
 from launcher.config.cluster import Cluster, read_cluster
 from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.hydra_job import JobCallbacks, job_environment
 from launcher.config.compose.layers import Tree
+from launcher.config.targets import Given
 from launcher.errors import TrainingError, refusal
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.forkserver.client import ForkServers, warm_servers
@@ -75,6 +79,7 @@ def train(recipe: Any = None, /, *overrides: str, **settings: Any) -> Result:
 
     `recipe` is a `Recipe`, its class, or what `recipe=` takes. `overrides` are as on the command line, and `settings`
     are config keys with Python values: `train(Net(), "optimizer.lr=0.1", slots=2, amp=AMPConfig.bf16())`.
+    `callbacks` may also have `Callback` objects and classes, in a dict by name or in a list.
 
     Raises `Refusal` if the job cannot start, and `TrainingError` if it fails.
     """
@@ -92,8 +97,8 @@ def train(recipe: Any = None, /, *overrides: str, **settings: Any) -> Result:
 def make_request(
     recipe: Any, overrides: tuple[str, ...], settings: dict[str, Any], cluster: Cluster
 ) -> tuple[Request, bytes | None]:
-    """The arguments of `train` as a `Request`, and the pickled recipe if it was given as an object or a class."""
-    settings, packed = dict(settings), None
+    """The arguments of `train` as a `Request`, and the pickled objects and classes among them, if any."""
+    settings, objects = dict(settings), []
     if recipe is None and not isinstance(settings.get("recipe"), dict):
         recipe = settings.pop("recipe", None)
     layers: list[Tree] = []
@@ -102,29 +107,61 @@ def make_request(
     elif isinstance(recipe, str):
         layers.append({"recipe": recipe})
     elif recipe is not None:
-        kind = recipe if isinstance(recipe, type) else type(recipe)
-        layers.append({"recipe": {"_target_": f"{kind.__module__}:{kind.__qualname__}"}})
-        packed = pack(recipe, kind)
+        layers.append({"recipe": {"_target_": _target_of(recipe)}})
+        objects.append(recipe)
+    given = Given(objects[0] if objects else None)
+    if settings.get("callbacks") is not None:
+        settings["callbacks"] = _name_callbacks(settings["callbacks"])
+        for name, each in settings["callbacks"].items():
+            if not isinstance(each, dict | str | None):
+                given.callbacks[name] = each
+                mark = {} if isinstance(each, type) else {FROM_PYTHON: True}
+                settings["callbacks"][name] = {"_target_": _target_of(each), **mark}
+    objects += given.callbacks.values()
+    packed = pack(given, *map(_class_of, objects)) if objects else None
     return Request(overrides, layers=[*layers, _to_config_value(settings)], cluster=cluster), packed
 
 
-def pack(value: Any, kind: type) -> bytes:
-    """Pickles `value`. The code of `kind` is included if the workers cannot import it, as from a notebook or a test."""
+def _class_of(value: Any) -> type:
+    return value if isinstance(value, type) else type(value)
+
+
+def _target_of(value: Any) -> str:
+    return f"{_class_of(value).__module__}:{_class_of(value).__qualname__}"
+
+
+def _name_callbacks(callbacks: Any) -> dict[str, Any]:
+    """Those in a list are named after their classes: `Teacher`, `Teacher_2`."""
+    if isinstance(callbacks, dict):
+        return dict(callbacks)
+    named: dict[str, Any] = {}
+    for each in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        target = each.get("_target_", "") if isinstance(each, dict) else each
+        kind = re.split("[.:]", target)[-1] if isinstance(target, str) else _class_of(each).__name__
+        named[next(name for n in count(1) if (name := kind if n == 1 else f"{kind}_{n}") not in named)] = each
+    return named
+
+
+def pack(value: Any, *kinds: type) -> bytes:
+    """Pickles `value`. The code of `kinds` is included if the workers cannot import it, as from a notebook."""
     import cloudpickle
 
-    package, module = kind.__module__.partition(".")[0], sys.modules.get(kind.__module__)
-    by_value = module is not None and package not in ("launcher", "builtins") and PathFinder.find_spec(package) is None
-    if by_value:
+    packages = {sys.modules.get(kind.__module__): kind.__module__.partition(".")[0] for kind in kinds}
+    by_value = [
+        module
+        for module, package in packages.items()
+        if module is not None and package not in ("launcher", "builtins") and PathFinder.find_spec(package) is None
+    ]
+    for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(value)
     except Exception as error:
         why = f"It cannot be sent to the workers: {error}."
-        raise refusal(
-            f"the {type(value).__name__}", why, "Open files and connections in its methods instead."
-        ) from None
+        what = " or ".join(f"the {kind.__name__}" for kind in kinds)
+        raise refusal(what, why, "Open files and connections in its methods instead.") from None
     finally:
-        if by_value:
+        for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
 
 

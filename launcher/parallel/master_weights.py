@@ -1,6 +1,6 @@
 """A replicated model's weights at full precision."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +8,12 @@ import torch
 
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
+from launcher.torch_private import foreach_copy_
 
 Tensors = dict[str, torch.Tensor]
+
+# Hooks get frozen weights in fp32 if those have at most this many elements, or twice as many as the trained ones.
+_FEW_FROZEN_ELEMENTS = 1 << 26
 
 
 class MasterWeights:
@@ -26,6 +30,7 @@ class MasterWeights:
         self.masters = {id(p): before[id(p)].to(torch.float32, copy=True) for p in rounded if id(p) in trained}
         # The fp32 values of frozen weights are needed only for saving, so they stay on the CPU.
         self._frozen = {id(p): before[id(p)].cpu().float() for p in rounded if id(p) not in trained}
+        self._rounded = rounded
 
     def start_training(self, parameter: torch.Tensor) -> None:
         """Gives a master weight to a rounded parameter that no optimizer had so far."""
@@ -51,6 +56,43 @@ class MasterWeights:
             for parameter, value in saved:
                 parameter.data.copy_(value)
 
+    @contextmanager
+    def in_fp32(self, note: Callable[[str], None]) -> Iterator[None]:
+        """For a while, the rounded parameters are their fp32 values. Afterwards they are rounded from those again.
+
+        In 16 bits, a small change would be lost: in bf16, 1 + 0.001 is 1.
+        """
+        exact = self.masters | self._frozen_on_device(note)
+        parameters = [parameter for parameter in self._rounded if id(parameter) in exact]
+        rounded, values = [p.data for p in parameters], [exact[id(p)] for p in parameters]
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.data = value
+        try:
+            yield
+        finally:
+            for parameter, low, value in zip(parameters, rounded, values, strict=True):
+                if parameter.data_ptr() != value.data_ptr():  # after `parameter.data = ...`
+                    value.copy_(parameter.data)
+                parameter.data, parameter.grad = low, None
+            if parameters:
+                foreach_copy_(rounded, values)
+
+    def _frozen_on_device(self, note: Callable[[str], None]) -> dict[int, torch.Tensor]:
+        """The fp32 values of the frozen weights, which move to the device for good. None of them if they are many."""
+        frozen, trained = (sum(value.numel() for value in kept.values()) for kept in (self._frozen, self.masters))
+        if frozen > max(_FEW_FROZEN_ELEMENTS, 2 * trained):
+            note(
+                "Hooks see the frozen weights in 16 bits, because those are too many to keep in fp32 as well. "
+                "If a hook changes some of them by small amounts, name their modules in amp.keep_fp32."
+            )
+            return {}
+        for parameter in self._rounded:
+            if (kept := self._frozen.get(id(parameter))) is not None:
+                self._frozen[id(parameter)] = kept = kept.to(parameter.device)
+                # A forward pass may have changed the rounded weight.
+                torch.where(kept.to(parameter.dtype) == parameter.data, kept, parameter.data, out=kept)
+        return self._frozen
+
     def state(self, replacements: dict[int, torch.Tensor]) -> tuple[Tensors, dict[str, Any]]:
         """The model's `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
 
@@ -62,7 +104,7 @@ class MasterWeights:
                 others[name] = value
                 continue
             key, value = id(value), value.detach()
-            if key in self._frozen and torch.equal(self._frozen[key].to(value.dtype), value.cpu()):
+            if key in self._frozen and torch.equal(self._frozen[key].to(value.dtype).cpu(), value.cpu()):
                 value = self._frozen[key]
             value = replacements.get(key, self.masters.get(key, value))
             tensors[name] = value.float() if value.dtype in LOW_DTYPES else value

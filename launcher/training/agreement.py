@@ -19,16 +19,25 @@ class ControlFlags:
     timing_due: bool = False
     validation_due: bool = False
     checkpoint_due: bool = False
+    stop_requested: bool = False  # by `progress.stop()`
+    out_of_time: bool = False  # `max_time`
 
     def to_numbers(self) -> list[float]:
         signals = [self.stop_signal == number for number in STOP_SIGNALS]
-        return [self.timing_due, self.validation_due, self.checkpoint_due, *signals]
+        return [
+            self.timing_due,
+            self.validation_due,
+            self.checkpoint_due,
+            self.stop_requested,
+            self.out_of_time,
+            *signals,
+        ]
 
     @staticmethod
     def from_sums(sums: Sequence[float]) -> "ControlFlags":
-        timing, validation, checkpoint, *signals = sums
+        switches, signals = sums[: -len(STOP_SIGNALS)], sums[-len(STOP_SIGNALS) :]
         received = [int(number) for number, ranks in zip(STOP_SIGNALS, signals, strict=True) if ranks]
-        return ControlFlags(received[0] if received else 0, timing > 0, validation > 0, checkpoint > 0)
+        return ControlFlags(received[0] if received else 0, *(ranks > 0 for ranks in switches))
 
     def agree(self, context: Context) -> "ControlFlags":
         """An all-reduce of the flags alone, for when there is no step to carry them."""

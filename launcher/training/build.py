@@ -1,12 +1,13 @@
 """Building a recipe, its data and its engine from the config. Mistakes in them get messages in the user's terms."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from launcher.config.schema import Config
-from launcher.config.targets import arguments_of
+from launcher.config.targets import Given, arguments_of
 from launcher.data.batches import MicroBatch
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
@@ -19,6 +20,8 @@ from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
 from launcher.training.engine import Engine
+from launcher.training.hooks.attached import attached_to
+from launcher.training.hooks.build import attach_callbacks
 from launcher.training.loss import LossFunction
 from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
@@ -26,13 +29,13 @@ from launcher.training.recipe import Phase, Recipe, is_default
 from launcher.training.settings import resolve_settings
 
 
-def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None, check_resume: bool = False) -> Recipe:
-    """`load_given` may return a recipe or its class from Python, which is used in place of `recipe._target_`."""
+def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
+    """The recipe, with its callbacks. What `load_given` returns is used in place of the config's `_target_`s."""
     if config.device != "cpu":
         accelerator.turn_default_tf32_off()
     given = load_given()
     seed_generators(config.seed)
-    found = load_class("recipe", config.recipe["_target_"]) if given is None else given
+    found = load_class("recipe", config.recipe["_target_"]) if given.recipe is None else given.recipe
     recipe = found
     if not isinstance(found, Recipe):
         check_call("recipe", found, arguments_of(config.recipe))
@@ -48,6 +51,7 @@ def build_recipe(config: Config, load_given: Callable[[], Any] = lambda: None, c
     if missing := [method for method in needed if is_default(recipe, method)]:
         why = f"{name} does not define {' or '.join(missing)}."
         raise refusal(f"recipe={config.recipe['_target_']}", why, "A recipe needs build_model, dataset and loss.")
+    attach_callbacks(recipe, config, given.callbacks)
     return recipe
 
 
@@ -59,12 +63,15 @@ def build_engine(
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
     data = build_data(recipe, config, settings, context)
+    view = attached_to(recipe).view
+    view.total_steps = data.train.total_steps
     model = build_model(recipe, config, context, data.train.first_micro_batch, None if resumed else config.init_from)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
     steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
     specs = build_phases(phases, config, context.device, steps)
     engine = Engine(model, specs, settings, context)
+    view.engine = weakref.ref(engine)
     _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
     return engine, data
 

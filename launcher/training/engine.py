@@ -1,7 +1,7 @@
 """The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -220,6 +220,10 @@ class Engine:
         return {key: value for phase in self.phases.values() for key, value in phase.optimizer.eval_weights().items()}
 
     # State
+
+    def exposing_weights(self) -> AbstractContextManager[None]:
+        """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
+        return self.strategy.weights.in_fp32(self.context.note)
 
     def model_state(self, ema: bool = False) -> tuple[Tensors, dict[str, Any]]:
         """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.

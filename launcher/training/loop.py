@@ -27,7 +27,7 @@ class Loop:
 
     A callback only asks for a validation or a save. The loop does them after all hooks, so that the order of the
     callbacks cannot lose state. The run's first and last validation also have a save before them.
-    `validation`, `checkpointing` and `timing` are also among the `callbacks`.
+    `validation`, `checkpointing` and `timing` are also among the `callbacks`. The last one calls the user's hooks.
     """
 
     def __init__(
@@ -94,12 +94,10 @@ class Loop:
                 hook(self._engine.model, metrics)
 
     def _local_flags(self) -> ControlFlags:
-        # Only the clock of rank 0 counts.
-        if self._progress.rank:
-            return ControlFlags(self._heartbeat.stop_signal)
-        return ControlFlags(
-            stop_signal=self._heartbeat.stop_signal,
-            timing_due=self._timing.is_due(),
-            validation_due=self._validation.interval.time_is_up(),
-            checkpoint_due=self._checkpointing.interval.time_is_up(),
-        )
+        progress = self._progress
+        flags = ControlFlags(self._heartbeat.stop_signal, stop_requested=progress.view.stop_requested)
+        if progress.rank == 0:  # Only its clock counts.
+            flags.timing_due = self._timing.is_due()
+            flags.validation_due = self._validation.interval.time_is_up()
+            flags.checkpoint_due = self._checkpointing.interval.time_is_up()
+        return flags

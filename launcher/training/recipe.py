@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.training.hooks.callback import Callback
+
 if TYPE_CHECKING:
     import torch
     from torch.utils.data import Dataset
@@ -29,8 +31,11 @@ class Phase:
     optimizer: Callable[[Any], torch.optim.Optimizer] | None = None
 
 
-class Recipe:
-    """A training job as one process would see it. Define `build_model`, `dataset` and `loss`; the rest is optional."""
+class Recipe(Callback):
+    """A training job as one process would see it. Define `build_model`, `dataset` and `loss`; the rest is optional.
+
+    As a `Callback`, it also has the hooks, `progress`, and `state_dict` with `load_state_dict`.
+    """
 
     def build_model(self) -> torch.nn.Module:
         """The model, on the CPU. Several models go into a `torch.nn.ModuleDict`."""
@@ -83,13 +88,6 @@ class Recipe:
     def summarize(self, means: dict[str, float], predictions: dict[str, torch.Tensor]) -> dict[str, float]:
         """More validation metrics, from the whole set's means (with `loss`) and its joined predictions."""
         return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        """State to keep in checkpoints: tensors, arrays, numbers, strings, and lists and dicts of them."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores what `state_dict` returned."""
 
     def export(self, model: Any, folder: Path) -> None:
         """Writes extra files into the run folder at the end. The model holds the final weights, in fp32."""

@@ -24,6 +24,9 @@ from launcher.training.callbacks.validation import Validation
 from launcher.training.consistency.code import SourceRecorder
 from launcher.training.engine import Engine
 from launcher.training.evaluation.best import BestWeights
+from launcher.training.hooks.attached import attached_to
+from launcher.training.hooks.in_loop import UserHooks
+from launcher.training.hooks.saved_state import load_hook_state
 from launcher.training.loop import Loop
 from launcher.training.messages.out_of_memory import explaining_out_of_memory
 from launcher.training.optimizers.schedule import schedule_length
@@ -38,12 +41,14 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             sources = SourceRecorder(recipe, config, context, token)
             checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
             stack.callback(checkpoints.let_finish, config.grace_seconds)
+            view = attached_to(recipe).view
+            view.folder = token
             engine, data, state, best = _build(recipe, config, context, checkpoints, token, stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
-            context.sum([0.0])
+            progress.view, progress.stop_requested = view, context.sum([view.stop_requested])[0] > 0
             if context.rank == 0:
                 _record_start(config, engine, data, progress)
 
@@ -55,12 +60,16 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
+        callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing))
+        stack.enter_context(user_hooks.explaining_errors())
         counter = None
         if config.device == "simulated":
             from launcher.training.callbacks.device_calls import DeviceCallCounter
 
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
+        if not progress.stop_signal:
+            user_hooks.complete()
 
         ending = _finish(recipe, engine, progress, checkpointing, best)
         return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
@@ -84,6 +93,7 @@ def _build(
         engine.load_checkpoint(saved)
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
+        load_hook_state(attached_to(recipe), saved.own, config, context.note)
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
     return engine, data, state, best

@@ -55,6 +55,7 @@ def complete(config: Config) -> Config:
         env_set=config.env_set or {},
         recipe=recipe,
         logger=finish_loggers(config.logger),
+        callbacks={name: spec for name, spec in (config.callbacks or {}).items() if spec is not None},
         max_length=Length(epochs=1) if unset else config.max_length,
     )
 

@@ -71,8 +71,22 @@ def expand_choices(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
         for group in TARGETED:
             if isinstance(layer.get(group, {}).get("_target_"), str):
                 layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
+        if layer.get("callbacks") is not None:
+            layer["callbacks"] = _callback_sections(layer["callbacks"])
         expanded.append(layer)
     return expanded
+
+
+def _callback_sections(callbacks: Any) -> Tree:
+    """With absolute targets. `callbacks.teacher=my.py:Teacher` is short for the section with that `_target_`."""
+    if not isinstance(callbacks, dict):
+        fix = "Give each a name, as in +callbacks.teacher._target_=my.py:Teacher."
+        raise refusal("callbacks", "callbacks is a section, with one entry per callback.", fix)
+    sections = {str(name): {"_target_": each} if isinstance(each, str) else each for name, each in callbacks.items()}
+    for section in sections.values():
+        if isinstance(section, dict) and isinstance(section.get("_target_"), str):
+            section["_target_"] = absolute_target(section["_target_"])
+    return sections
 
 
 def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:

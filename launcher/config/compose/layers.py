@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from launcher.config.amp import AMPConfig
+from launcher.config.arguments import FROM_PYTHON
 from launcher.config.targets import has_target
 
 Tree = dict[str, Any]
@@ -26,7 +27,7 @@ def merge(base: Tree, layer: Tree, path: tuple[Any, ...] = ()) -> Tree:
     A dotted key stands for the nested one, but not inside an argument: `recipe.ranks` may have the key "layers.0.q".
     """
     merged = dict(base)
-    in_argument = len(path) > 1 and path[0] in TARGETED
+    in_argument = (len(path) > 1 and path[0] in TARGETED) or (len(path) > 2 and path[0] == "callbacks")
     for key, value in _match_dotted_keys(base, layer) if in_argument else layer.items():
         if isinstance(key, str) and "." in key.strip(".") and not in_argument:
             merged = merge(merged, nest(key, value), path)
@@ -77,6 +78,7 @@ def stack(layers: list[Tree]) -> Tree:
             merged.pop("max_length", None)
         if isinstance(layer.get("amp"), dict) and isinstance(merged.get("amp"), dict):
             merged["amp"] = _drop_overridden_switch(merged["amp"], layer["amp"])
+        _drop_replaced_callbacks(merged.get("callbacks"), layer.get("callbacks"))
         merged = merge(merged, layer)
         for group in TARGETED:
             if isinstance(layer.get(group), dict) and "_target_" in layer[group]:
@@ -85,6 +87,15 @@ def stack(layers: list[Tree]) -> Tree:
                 merged[group] = merge(merged[group], untargeted[group], (group,))
                 merged[group].pop("_option_", None)
     return merged
+
+
+def _drop_replaced_callbacks(earlier: Any, later: Any) -> None:
+    """Empties the section of a callback that gets another class, or that was an object from Python."""
+    for name, new in later.items() if isinstance(earlier, dict) and isinstance(later, dict) else ():
+        old = earlier.get(name)
+        has_targets = all(isinstance(section, dict) and "_target_" in section for section in (old, new))
+        if has_targets and (old["_target_"] != new["_target_"] or FROM_PYTHON in old):
+            earlier[name] = {}
 
 
 def _drop_overridden_switch(earlier: Tree, later: Tree) -> Tree:

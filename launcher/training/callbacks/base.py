@@ -12,6 +12,7 @@ from launcher.data.position import Position
 from launcher.runs.folder import Record
 from launcher.runs.ownership import FolderToken
 from launcher.training.agreement import ControlFlags
+from launcher.training.hooks.progress import RunView
 from launcher.training.step import StepResult
 
 
@@ -50,6 +51,8 @@ class Progress:
         self.save_requested = False
         self.out_of_patience = False
         self.stop_signal = 0
+        self.stop_requested = False  # by the user's code on any rank
+        self.view = RunView()  # what the user's code sees on this rank
 
     @property
     def run_dir(self) -> Path:
@@ -62,7 +65,7 @@ class Progress:
 
     @property
     def should_stop(self) -> bool:
-        return bool(self.stop_signal) or self.out_of_patience
+        return bool(self.stop_signal) or self.out_of_patience or self.stop_requested
 
     def begin_step(self, data: StepData) -> None:
         self.data, self.step, self.epoch, self.save_requested = data, data.number, data.epoch, False
@@ -70,6 +73,7 @@ class Progress:
     def end_step(self, data: StepData, position: Position, results: dict[str, StepResult], flags: ControlFlags) -> None:
         self.previous_position, self.position = self.position, position
         self.data, self.results, self.flags, self.stop_signal = data, results, flags, flags.stop_signal
+        self.stop_requested = flags.stop_requested
 
 
 class Callback:

@@ -1,6 +1,8 @@
 """`checkpoint.every`, and all else that a run saves: its final weights and its config."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -36,6 +38,7 @@ class Checkpointing(Callback):
         self._checksum: str | None = None
         self._config_is_written = False
         self.interval = Interval(every)
+        self.more_state: list[Callable[[], dict[str, Any]]] = []  # each gives more entries of a checkpoint
         is_large = sum(parameter.nbytes for parameter in engine.model.parameters()) > _RESERVE_ABOVE_BYTES
         self._should_reserve = every is not None and is_large
 
@@ -60,6 +63,14 @@ class Checkpointing(Callback):
     def on_end(self, model: torch.nn.Module) -> None:
         if not self._config_is_written:
             self._write_config()
+
+    @property
+    def latest_step(self) -> int | None:
+        return self._checkpoints.latest_step
+
+    def forget_final_weights(self) -> None:
+        """After the weights may have changed without a step. `save_final` then writes them again."""
+        self._checksum = None
 
     def save(self) -> None:
         """Starts a save, which goes on in the background. It does nothing if the latest checkpoint has this state."""
@@ -103,11 +114,13 @@ class Checkpointing(Callback):
 
     def _version(self) -> tuple[object, ...]:
         """What can differ between two saves. A step is saved again after its validation."""
-        return self.progress.step, self.progress.is_validated
+        return self.progress.step, self.progress.is_validated, self.progress.stop_requested
 
     def _state(self) -> RankState:
         loop = asdict(self.progress.state)
         if not loop["earlier_bests"]:
             del loop["earlier_bests"]  # An earlier release does not know this field.
         extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
+        for entries in self.more_state:
+            extra |= entries()
         return self._engine.checkpoint_state(extra, self.progress.step)

@@ -49,6 +49,10 @@ class Timing(Callback):
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
         self.restart()
 
+    def count_as_compute(self) -> None:
+        """For work after the step, which would otherwise count as loading the next step's data."""
+        self._compute += self._lap()
+
     def restart(self) -> None:
         """Leaves out the time since the last hook."""
         self._lap_start, self._host_waited = time.perf_counter(), self._context.heartbeat.waiting.seconds

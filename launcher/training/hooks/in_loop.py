@@ -1,0 +1,87 @@
+"""The place of the user's hooks in the built-in loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from launcher.config.schema import Config
+from launcher.training.callbacks.base import Callback
+from launcher.training.callbacks.checkpoint import Checkpointing
+from launcher.training.callbacks.timing import Timing
+from launcher.training.engine import Engine
+from launcher.training.hooks.attached import attached_to
+from launcher.training.hooks.caller import HookCaller
+from launcher.training.hooks.saved_state import hook_state
+from launcher.training.recipe import Recipe
+from launcher.training.step import StepResult
+
+_GOING_ON = "A resume trains on only with another max_length, or other callbacks."
+
+
+class UserHooks(Callback):
+    """The last of the loop's callbacks, so that the built-in ones see the weights that the step or validation had."""
+
+    def __init__(
+        self, recipe: Recipe, engine: Engine, config: Config, timing: Timing, checkpointing: Checkpointing
+    ) -> None:
+        self._caller, self._context = HookCaller(recipe, engine), engine.context
+        self._timing, self._checkpointing = timing, checkpointing
+        checkpointing.more_state.append(lambda: hook_state(attached_to(recipe), self.progress.stop_requested, config))
+
+    def on_start(self, model: torch.nn.Module) -> None:
+        progress, view = self.progress, self._caller.view
+        view.step, view.epoch = progress.step, (progress.state.last_step or {}).get("epoch", 0)
+        if self._caller.has("on_start"):
+            self._caller.call("on_start")
+            self._agree_on_stop()
+            self._timing.restart()
+
+    def before_step(self, model: torch.nn.Module) -> None:
+        self._caller.before_step(self.progress.data)
+
+    def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
+        self._caller.after_step(self.progress.results)
+        # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
+        if self._caller.has("after_step"):
+            self._agree_on_stop()
+            self._timing.count_as_compute()
+
+    def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
+        with self._context.heartbeat.long_timeout():
+            self._caller.call("after_validation", dict(metrics))
+            self._agree_on_stop()  # Also without hooks, since summarize() may have called stop().
+        if self._caller.has("after_validation"):
+            self._checkpointing.forget_final_weights()
+            self._timing.restart()
+
+    def complete(self) -> None:
+        """Calls `on_end` after the last checkpoint. So its error loses nothing, and a longer resume is not affected."""
+        if self.progress.stop_requested and self.progress.rank == 0:
+            print(f"progress.stop() ended the run at step {self.progress.step}. {_GOING_ON}")
+        if self._caller.has("on_end"):
+            self._checkpointing.save_final()
+            with self._context.heartbeat.long_timeout():
+                self._caller.call("on_end")
+            self._checkpointing.forget_final_weights()
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Adds to a hook's error where it was raised. Nothing is saved then, since the hook has done half its work."""
+        try:
+            yield
+        except Exception as error:
+            if self._caller.running:
+                step = self._checkpointing.latest_step
+                start = "starts from the first step" if step is None else f"goes on from the checkpoint of step {step}"
+                note = (
+                    f"That happened in {self._caller.running}, at step {self.progress.step}. "
+                    f"Correct it and resume the run, which {start}."
+                )
+                vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11.
+            raise
+
+    def _agree_on_stop(self) -> None:
+        if self._context.sum([self._caller.view.stop_requested])[0]:
+            self.progress.stop_requested = True
