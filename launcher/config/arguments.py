@@ -64,6 +64,7 @@ def check_arguments(config: Config) -> list[Problem]:
         *_check_class("recipe", config.recipe),
         *_check_callbacks(config.callbacks),
         *_check_optimizer(config.optimizer),
+        *_check_scheduler(config),
     ]
 
 
@@ -100,6 +101,18 @@ def _check_callbacks(callbacks: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(key, "That names no class.", fix)
         elif not spec.get(FROM_PYTHON):
             yield from _check_class(key, spec)
+
+
+def _check_scheduler(config: Config) -> Iterator[Problem]:
+    if not isinstance(config.scheduler, dict):
+        return
+    target = config.scheduler["_target_"]
+    what, (source, name) = f"scheduler={show(target)}", split_target(str(target))
+    if not isinstance(target, str) or not source or not name or name == "py":
+        fix = "Use scheduler=FILE.py:NAME or scheduler=MODULE.NAME."
+        yield Problem(what, "That is not the name of a class or a function.", fix)
+    elif source.endswith(".py") and not os.path.isfile(source):
+        yield Problem(what, f"There is no file {source}.", "Check the path.")
 
 
 def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:

@@ -1,7 +1,8 @@
-"""How often something happens: `100` steps, `2epochs`, `30s`, `10m`."""
+"""How often something happens: `100` steps, `2epochs`, `30s`, `10m`. And a share of the run: `10%`."""
 
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _COUNTS = {"": "steps", "step": "steps", "epoch": "epochs", "batch": "batches", "batche": "batches"}
@@ -24,3 +25,9 @@ def parse_period(text: int | str) -> Period | None:
     if unit in _SECONDS:
         return Period(amount * _SECONDS[unit], "seconds")
     return Period(amount, _COUNTS[unit]) if unit in _COUNTS and amount.is_integer() else None
+
+
+def parse_share(value: object) -> Fraction | None:
+    """A text from `0%` to `100%` as an exact fraction. None for anything else."""
+    match = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) ?%", value) if isinstance(value, str) else None
+    return share if match and (share := Fraction(match[1]) / 100) <= 1 else None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.amp import LEVELS, MODES
@@ -177,7 +177,7 @@ RULES = (
 
 def check_rules(config: Config) -> list[Problem]:
     """Every value that is not allowed, and every broken rule."""
-    values = flatten(config)
+    values = flatten(replace(config, scheduler=config.schedule))
     invalid = check_values(values)
     problems = list(invalid.values())
     defaults = flatten(Config())

@@ -5,11 +5,11 @@ A resume refuses a change unless the entry says otherwise. docs/config.md gives 
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from launcher.config.amp import DTYPES, AMPConfig
-from launcher.config.period import parse_period
+from launcher.config.period import parse_period, parse_share
 from launcher.config.secrets import Secret
 from launcher.config.setting import (
     COUNT,
@@ -40,6 +40,10 @@ _NODES = Allowed(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count)
 _ADDRESS = Allowed("host:port", _is_address)
 _PERIOD = Allowed("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
 _DECAY = Allowed("a number from 0 to below 1", lambda value: 0 <= value < 1)
+_WARMUP = Allowed(
+    "a number of steps, or a share of the run from 0% to 100%",
+    lambda value: whole_number(0, 10**15).accepts(value) or parse_share(value) is not None,
+)
 _SECONDS = positive_up_to(10**7, "a number of seconds")
 _SECONDS_OR_ZERO = Allowed("a number of seconds from 0 to 10,000,000", lambda value: 0 <= value <= 10**7)
 
@@ -56,14 +60,20 @@ class Length:
 
 @dataclass(frozen=True)
 class Scheduler:
-    """`scheduler.*`: the learning rate schedule."""
+    """`scheduler.*`: a built-in learning rate schedule. Any other is a dict with `_target_` and its arguments."""
 
     name: str = setting("constant", ("constant", "cosine", "linear", "step"))
-    warmup_steps: int = setting(0, whole_number(0, 10**15))
+    warmup_steps: int | str = setting(0, _WARMUP, example="10%")
     min_lr: float = setting(0.0, NOT_NEGATIVE)
     total_steps: int | None = setting(None, COUNT, example=1000)
     step_size: int = setting(1000, COUNT)
     gamma: float = setting(0.1, positive_up_to(1))
+    interval: str = setting("step", ("step", "epoch"))
+
+
+PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
+# The keys of `Scheduler` that also apply to a scheduler that `_target_` names. All its other keys are arguments.
+SHARED_SCHEDULER_KEYS = ("warmup_steps", "total_steps", "interval")
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,7 @@ class Config:
     average_aggregated_gradients: bool = True
     max_length: Length = field(default_factory=Length)
     optimizer: dict[str, Any] = field(default_factory=dict)
-    scheduler: Scheduler = field(default_factory=Scheduler)
+    scheduler: Scheduler | dict[str, Any] = field(default_factory=Scheduler)
     clip_norm: float | None = setting(None, POSITIVE, example=1.0)
     amp: AMPConfig = field(default_factory=AMPConfig)
 
@@ -192,6 +202,20 @@ class Config:
     def effective_batch(self) -> int:
         return self.global_batch_size * self.aggregation_frequency
 
+    @property
+    def schedule(self) -> Scheduler:
+        """The scheduler's settings that the launcher itself reads."""
+        if isinstance(self.scheduler, Scheduler):
+            return self.scheduler
+        given = {key: self.scheduler.get(key) for key in SHARED_SCHEDULER_KEYS}
+        return Scheduler(**{key: value for key, value in given.items() if value is not None})
+
+    def with_schedule_steps(self, steps: int | None) -> "Config":
+        """The config with `scheduler.total_steps=steps`."""
+        if isinstance(self.scheduler, Scheduler):
+            return replace(self, scheduler=replace(self.scheduler, total_steps=steps))
+        return self if steps is None else replace(self, scheduler=self.scheduler | {"total_steps": steps})
+
     def fixed_micro_batch_size(self, world_size: int = 1) -> int:
         """`micro_batch_size`, or its default. If nodes may join later, that leaves a micro-batch for each slot."""
         most_slots = max(world_size, int(self.slots or 1) * self.node_range[1])
@@ -200,9 +224,9 @@ class Config:
 
 def _entries(section: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
     for item in fields(section):
-        if is_dataclass(item.type):
-            yield from _entries(item.type, f"{prefix}{item.name}.")
-        else:
+        if is_dataclass(item.default_factory):
+            yield from _entries(item.default_factory, f"{prefix}{item.name}.")
+        if not is_dataclass(item.type):
             yield f"{prefix}{item.name}", item.metadata
 
 

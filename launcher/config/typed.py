@@ -1,17 +1,19 @@
 """From a tree of plain values to a typed `Config`, with every mistake reported at once."""
 
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, make_dataclass
+from functools import cache
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.amp import MODES
-from launcher.config.schema import Config, flatten, show
+from launcher.config.schema import PLATEAU, SHARED_SCHEDULER_KEYS, Config, Scheduler, flatten, show
 from launcher.errors import Problem, nearest
 
 _KINDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "list": "a list, as in [a,b]"}
+_WANTED = {"scheduler.warmup_steps": "a whole number, or a share of the run such as 10%"}
 _MAX_TEXT = 4096
 # What other trainers call our keys.
 _OTHER_NAMES = {
@@ -45,8 +47,10 @@ def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Pro
     given = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
-        kind = types.get(name)
-        if kind is None:
+        kind = Scheduler if key == "scheduler" else types.get(name)
+        if key == "scheduler" and isinstance(value, dict):
+            given[name] = _build_scheduler(value, problems)
+        elif kind is None:
             problems.append(_unknown(key, value))
         elif is_dataclass(kind):
             if isinstance(value, dict):
@@ -60,14 +64,35 @@ def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Pro
             problems.append(Problem(key, f"Its value has more than {_MAX_TEXT:,} characters.", "Give a shorter one."))
         else:
             if node is None:
-                node = OmegaConf.structured(section)
-                OmegaConf.set_readonly(node, False)
+                node = OmegaConf.structured(_plain_keys(section))
             try:
                 given[name] = _convert(node, name, str(kind), value)
             except (OmegaConfBaseException, TypeError, OverflowError):
-                wanted = next((words for word, words in _KINDS.items() if word in str(kind)), "text")
+                wanted = _WANTED.get(key) or next(
+                    (words for word, words in _KINDS.items() if word in str(kind)), "text"
+                )
                 problems.append(Problem(f"{key}={show(value)}", f"{key} takes {wanted}.", f"Give {key} {wanted}."))
     return section(**given)
+
+
+@cache
+def _plain_keys(section: Any) -> type:
+    """The section's keys that OmegaConf converts. It cannot hold `scheduler`, which is a section or a dict."""
+    plain = [item for item in fields(section) if not is_dataclass(item.default_factory)]
+    return make_dataclass(section.__name__, [(item.name, item.type) for item in plain])
+
+
+def _build_scheduler(values: dict[str, Any], problems: list[Problem]) -> Scheduler | dict[str, Any]:
+    target = values.get("_target_")
+    values = {key: value for key, value in values.items() if key not in ("_target_", "_partial_")}
+    if target is None and values.get("name") == "plateau":
+        target = PLATEAU
+        del values["name"]
+    if target is None:
+        return _build(Scheduler, values, "scheduler.", problems)
+    shared = {key: values[key] for key in SHARED_SCHEDULER_KEYS if values.get(key) is not None}
+    converted = _build(Scheduler, shared, "scheduler.", problems)
+    return {"_target_": target} | values | {key: getattr(converted, key) for key in shared}
 
 
 def _convert(node: Any, name: str, kind: str, value: Any) -> Any:
@@ -93,6 +118,9 @@ def _unknown(key: str, value: Any) -> Problem:
         key = f"{key}.{name}"
     known = [*flatten(Config()), "recipe", "optimizer", "optimizer.lr", "scheduler", "amp", "logger", "config"]
     by_last_word = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    if key.startswith("scheduler.") and not nearest(key, known, 0.9):
+        fix = "To give a class its arguments, choose it with scheduler=MODULE.CLASS, or use scheduler=plateau."
+        return Problem(key, f"There is no key {key} for a built-in schedule.", fix)
     guess = _translate(key, value) or nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
     fix = f"Did you mean {guess}?" if guess else "`python -m launcher --help` lists the keys."
     # The value is left out, since a key with a typo may hold a secret that its name no longer shows.

@@ -37,6 +37,7 @@ from launcher.training.build import build_recipe
 from launcher.training.consistency.code import require_code_of_running_job
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.optimizers.build import optimizer_class
+from launcher.training.optimizers.build_schedule import check_scheduler
 from launcher.training.recipe import Recipe
 
 # A process ignores this signal unless it has asked for it.
@@ -54,6 +55,7 @@ def check_recipe(plan: Plan) -> Recipe:
         accelerator.start_driver()
     recipe = build_recipe(config, plan.given_recipe, check_resume=True)
     check_against_defaults(config, "optimizer", optimizer_class(config))
+    check_scheduler(config)
     resolve_amp(config.amp, device)
     return recipe
 

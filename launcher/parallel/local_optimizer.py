@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import optim
 
+from launcher.parallel.optimizer_list import members_of, parameters_of
 from launcher.parallel.reducer import Gradients
 from launcher.parallel.slices import ParameterSlice, Shard
 
@@ -22,8 +23,13 @@ _ELEMENTWISE = (
 )
 
 
+def not_elementwise(optimizer: optim.Optimizer) -> list[str]:
+    """The names of those of the user's optimizers that cannot be given slices."""
+    return [type(member).__name__ for member in members_of(optimizer) if type(member) not in _ELEMENTWISE]
+
+
 def can_shard(optimizer: optim.Optimizer, weights: Sequence[torch.Tensor]) -> bool:
-    return type(optimizer) in _ELEMENTWISE and not any(weight.is_complex() for weight in weights)
+    return not not_elementwise(optimizer) and not any(weight.is_complex() for weight in weights)
 
 
 class _Target(NamedTuple):
@@ -46,15 +52,15 @@ class LocalOptimizer:
         self._optimizer, self._weights = optimizer, weights
         self._targets: list[_Target] = []
         parts, index = {part.index: part for part in shard or ()}, 0
-        for group in optimizer.param_groups:
+        for member, group in [(each, group) for each in members_of(optimizer) for group in each.param_groups]:
             tensors = []
             for parameter in group["params"]:
-                part, state = parts.get(index), optimizer.state.pop(parameter, None)
+                part, state = parts.get(index), member.state.pop(parameter, None)
                 if part is not None or shard is None:
                     weight = weights[index]
                     tensor = part.of(weight) if part else weight if index in with_master else parameter
                     if state:
-                        optimizer.state[tensor] = _slice_state(state, weight, part)
+                        member.state[tensor] = _slice_state(state, weight, part)
                     tensors.append(tensor)
                     self._targets.append(_Target(index, part, tensor))
                 index += 1
@@ -62,11 +68,12 @@ class LocalOptimizer:
 
     def set_gradients(self, gradients: Gradients, used: Sequence[bool]) -> None:
         """A parameter that no rank used gets no gradient, so the optimizer skips it, as in plain PyTorch."""
-        needs_sparse = isinstance(self._optimizer, optim.SparseAdam)
+        sparse_adams = [each for each in members_of(self._optimizer) if isinstance(each, optim.SparseAdam)]
+        sparse = {id(tensor) for each in sparse_adams for tensor in parameters_of(each)}
         for index, part, tensor in self._targets:
             gradient = gradients[index] if used[index] else None
             if gradient is not None:
-                gradient = part.of(gradient) if part else gradient.to_sparse(1) if needs_sparse else gradient
+                gradient = part.of(gradient) if part else gradient.to_sparse(1) if id(tensor) in sparse else gradient
                 gradient = gradient if gradient.dtype is tensor.dtype else gradient.to(tensor.dtype)
             tensor.grad = gradient
 
@@ -100,10 +107,8 @@ class LocalOptimizer:
 
         Each gets the buffer that this update turns into the gradient, which is what SGD's first update stores.
         """
-        if not isinstance(self._optimizer, optim.SGD):
-            return
-        state = self._optimizer.state
-        for group in self._optimizer.param_groups:
+        sgds = [each for each in members_of(self._optimizer) if isinstance(each, optim.SGD)]
+        for state, group in [(each.state, group) for each in sgds for group in each.param_groups]:
             for tensor in group["params"] if group.get("fused") and group["momentum"] else ():
                 if tensor.grad is not None and state[tensor].get("momentum_buffer") is None:
                     gradient = (-tensor.grad if group["maximize"] else tensor.grad) + group["weight_decay"] * tensor

@@ -17,8 +17,9 @@ from launcher.parallel.ddp_reducer import DdpReducer
 from launcher.parallel.flat_reducer import FlatReducer
 from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.parallel.forward_state import ForwardState
-from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces
+from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces, not_elementwise
 from launcher.parallel.master_weights import MasterWeights, Tensors
+from launcher.parallel.optimizer_list import members_of
 from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
 from launcher.parallel.replicas import broadcast_model, check_replicas
 from launcher.parallel.slices import Shard, split_into_shards
@@ -117,7 +118,8 @@ class ParallelOptimizer:
         possible = can_shard(self._optimizer, self.weights)
         if settings.sharding == "always":
             if not possible:
-                why = f"{type(self._optimizer).__name__} is not known to update each element of a weight independently."
+                name = next(iter(not_elementwise(self._optimizer)), type(members_of(self._optimizer)[0]).__name__)
+                why = f"{name} is not known to update each element of a weight independently."
                 raise refusal("shard_optimizer=true", why, "Use shard_optimizer=false.")
             return self._context.size > 1
         large = sum(weight.numel() for weight in self.weights) >= _MIN_ELEMENTS_TO_SHARD

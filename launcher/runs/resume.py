@@ -118,6 +118,9 @@ def _with_arguments_of(config: Config, earlier: Config) -> Config:
     def aligned(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         return {name: old.get(name, value) for name, value in new.items()} if old and new else old
 
+    if isinstance(earlier.scheduler, dict) and isinstance(config.scheduler, dict):
+        steps = earlier.schedule.total_steps
+        earlier = replace(earlier, scheduler=aligned(earlier.scheduler, config.scheduler)).with_schedule_steps(steps)
     return replace(
         earlier, recipe=aligned(earlier.recipe, config.recipe), optimizer=aligned(earlier.optimizer, config.optimizer)
     )
@@ -171,10 +174,15 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     """`config` with the values that were chosen at the first start. Refuses changes that make it a different run."""
     if config.micro_batch_size is None:
         config = replace(config, micro_batch_size=earlier.micro_batch_size)
-    if config.scheduler.total_steps is None:
-        config = replace(config, scheduler=replace(config.scheduler, total_steps=earlier.scheduler.total_steps))
+    if config.schedule.total_steps is None:
+        config = config.with_schedule_steps(earlier.schedule.total_steps)
     if config.amp.dtype is None:
         config = replace(config, amp=replace(config.amp, dtype=earlier.amp.dtype))
+    if type(earlier.scheduler) is not type(config.scheduler):
+        old, new = (_scheduler_name(each) for each in (earlier, config))
+        why = f"The run has scheduler={old}, and changing it would make this a different run."
+        fix = "Leave the scheduler as it was, or start a new run from its weights with init_from=."
+        raise refusal(f"resuming with scheduler={new}", why, fix)
     before, now = flatten(earlier), flatten(config)
     problems = []
     for key in dict.fromkeys([*before, *now]):
@@ -191,6 +199,10 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     if problems:
         raise Refusal(*problems)
     return config
+
+
+def _scheduler_name(config: Config) -> str:
+    return config.scheduler["_target_"] if isinstance(config.scheduler, dict) else config.scheduler.name
 
 
 def _checkpoints_of(source: Path) -> list[Path]:

@@ -68,8 +68,8 @@ def build_engine(
     model = build_model(recipe, config, context, data.train.first_micro_batch, None if resumed else config.init_from)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
-    steps = schedule_length(config.scheduler, schedule_steps, data.train.total_steps)
-    specs = build_phases(phases, config, context.device, steps)
+    steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
+    specs = build_phases(phases, config, context, data, steps)
     engine = Engine(model, specs, settings, context)
     view.engine = weakref.ref(engine)
     _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)

@@ -22,6 +22,7 @@ from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
 from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, describe_eval_modules, eval_mode
 from launcher.training.optimizers.managed import ManagedOptimizer
+from launcher.training.optimizers.scheduling import Schedule, describe_unused_lr_scale
 from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
 from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accumulate_gradients, take_step
@@ -40,8 +41,8 @@ class PhaseSpec:
     """The user's objects from which the engine makes one phase."""
 
     name: str
-    optimizer: torch.optim.Optimizer
-    scheduler: Any = None
+    optimizer: torch.optim.Optimizer  # an `OptimizerList` for several
+    scheduler: Schedule | None = None
     loss: LossFunction = _no_loss
     every: int = 1
 
@@ -105,6 +106,19 @@ class Engine:
     @property
     def reducer_name(self) -> str:
         return self._phase().optimizer.parallel.reducer.name
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """The user's own optimizers by their phase's name. Those of a list are `NAME.0`, `NAME.1` and so on."""
+        return {
+            name if len(phase.optimizer.members) == 1 else f"{name}.{number}": member
+            for name, phase in self.phases.items()
+            for number, member in enumerate(phase.optimizer.members)
+        }
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [phase.optimizer.scheduler for phase in self.phases.values() if phase.optimizer.scheduler]
 
     def loss_scale(self, name: str | None = None) -> LossScale:
         return self._phase(name).scale
@@ -187,6 +201,9 @@ class Engine:
             trained = {id(p) for each in self.phases.values() for p in each.optimizer.parallel.parameters}
             if note := describe_eval_modules(self.model, trained):
                 print(note)
+            for each in self.phases.values():
+                if note := describe_unused_lr_scale(each.optimizer.members, each.optimizer.scheduler):
+                    print(note)
         self._has_stepped = True
         return outcome
 

@@ -18,17 +18,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimizer's part of a step, with a loss scale of its own.
+    """One loss's part of a step, with its own optimizer and loss scale.
 
     `parameters` are what it trains: a module, parameters, or parameter groups. `loss(model, batch)` is like
     `Recipe.loss`. The phase runs in every `every`-th step. `optimizer(parameter_groups)` replaces the configured one.
+    It may return a list of optimizers, which share one backward pass, one clip and one decision to skip the step.
     """
 
     name: str
     parameters: torch.nn.Module | Iterable[Any]
     loss: Callable[[Any, Any], Any]
     every: int = 1
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None
+    optimizer: Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]] | None = None
 
 
 class Recipe(Callback):

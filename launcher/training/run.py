@@ -29,6 +29,8 @@ from launcher.training.hooks.in_loop import UserHooks
 from launcher.training.hooks.saved_state import load_hook_state
 from launcher.training.loop import Loop
 from launcher.training.messages.out_of_memory import explaining_out_of_memory
+from launcher.training.optimizers.build_schedule import needs_length
+from launcher.training.optimizers.plateau import Plateau
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Recipe
 
@@ -59,6 +61,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
         callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
+        callbacks.append(Plateau(engine))
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
         callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing))
         stack.enter_context(user_hooks.explaining_errors())
@@ -84,7 +87,7 @@ def _build(
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
     engine, data = build_engine(recipe, config, context, saved is not None, state.schedule_steps)
     stack.callback(engine.close)
-    state.schedule_steps = schedule_length(config.scheduler, state.schedule_steps, data.train.total_steps)
+    state.schedule_steps = schedule_length(config.schedule, state.schedule_steps, data.train.total_steps)
     best = BestWeights(engine, token)
     stack.callback(best.let_finish, config.grace_seconds)
     if saved:
@@ -101,11 +104,11 @@ def _build(
 
 def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: LoopState) -> Config:
     """The config with the choices of this run written in, so that it gives the same run on other slots."""
-    settings, scheduler = engine.settings, config.scheduler
-    if state.schedule_steps != data.train.total_steps and scheduler.name in ("cosine", "linear"):
-        scheduler = replace(scheduler, total_steps=state.schedule_steps)
+    settings = engine.settings
+    if state.schedule_steps != data.train.total_steps and needs_length(config):
+        config = config.with_schedule_steps(state.schedule_steps)
     micro_batch_size = "auto" if settings.shrink_on_out_of_memory else settings.micro_batch_size
-    return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size, scheduler=scheduler)
+    return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size)
 
 
 def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> None:

@@ -40,7 +40,7 @@ class StepResult:
 
 @dataclass
 class TrainingPhase:
-    """A phase as the engine runs it: one loss, one loss scale, its optimizer, and the stage that accumulates."""
+    """A phase as the engine runs it: one loss, one loss scale, its optimizers, and the stage that accumulates."""
 
     name: str
     every: int
@@ -62,6 +62,8 @@ def take_step(
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
     settings, context, state = engine.settings, engine.context, engine.strategy.state
     optimizer, parallel = phase.optimizer, phase.optimizer.parallel
+    if optimizer.scheduler:
+        optimizer.scheduler.begin_step(step.epoch)
     count, lr, loss_scale = step.count, optimizer.lr, phase.scale.value
     if count == 0:
         return StepResult(None, 0, lr, None, loss_scale), flags().agree(context)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,16 @@ from launcher.data.loader import Loader, Step, internal_of
 from launcher.data.seeding import preserving_generators
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
+from launcher.parallel.optimizer_list import join_optimizers
 from launcher.runs.progress import describe_missing_size
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.evaluation.validate import validate
 from launcher.training.loss import LossFunction
+from launcher.training.optimizers.scheduling import Schedule
 from launcher.training.settings import resolve_settings
 from launcher.training.step import StepResult
+
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 _MAIN = "main"
 
@@ -29,13 +33,14 @@ _MAIN = "main"
 class Trainer:
     """Trains `model`, which must be on `team.device`. The model, optimizer and scheduler stay your own objects.
 
-    For several optimizers, give `optimizer` and `scheduler` as dicts by name. Every rank must make the same calls.
+    For several optimizers, give `optimizer` and `scheduler` as dicts by name if each has its own loss, or as lists if
+    they share one. Every rank must make the same calls.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
+        optimizer: Optimizers | Mapping[str, Optimizers],
         team: Team,
         *,
         amp: AMPConfig | None = None,
@@ -64,7 +69,7 @@ class Trainer:
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
             raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Give it its optimizer's name.")
         self._context = context_of(team)
-        specs = [PhaseSpec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
+        specs = [_phase_spec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
         self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context)
         self._warn_of_default_size = reproducible and team.rank == 0
         self._checkpoints: dict[Path, Checkpoints] = {}
@@ -130,3 +135,10 @@ class Trainer:
     def _checkpoints_in(self, folder: str | os.PathLike[str]) -> Checkpoints:
         path = Path(folder).absolute()
         return self._checkpoints.setdefault(path, Checkpoints(path, self._context, keep=2))
+
+
+def _phase_spec(name: str, optimizers: Optimizers, schedulers: Any) -> PhaseSpec:
+    optimizer = join_optimizers(optimizers)
+    listed = schedulers if isinstance(schedulers, list | tuple) else [schedulers]
+    listed = [each for each in listed if each is not None]
+    return PhaseSpec(name, optimizer, Schedule(optimizer, listed) if listed else None)

@@ -10,7 +10,7 @@ from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
 from launcher.config.compose.layers import Tree
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
-from launcher.config.schema import Config, Length, flatten, show
+from launcher.config.schema import PLATEAU, Config, Length, flatten, show
 from launcher.errors import refusal
 
 _SCRIPT_KEYS = (
@@ -56,8 +56,17 @@ def complete(config: Config) -> Config:
         recipe=recipe,
         logger=finish_loggers(config.logger),
         callbacks={name: spec for name, spec in (config.callbacks or {}).items() if spec is not None},
+        # The launcher always calls an optimizer later, with the parameters. So `_partial_` changes nothing.
+        optimizer={key: value for key, value in config.optimizer.items() if key != "_partial_"},
+        validate=replace(config.validate, every="1epochs") if _lacks_validations(config) else config.validate,
         max_length=Length(epochs=1) if unset else config.max_length,
     )
+
+
+def _lacks_validations(config: Config) -> bool:
+    """A plateau scheduler acts only after validations, so such a run validates after each epoch by default."""
+    is_plateau = isinstance(config.scheduler, dict) and config.scheduler["_target_"] == PLATEAU
+    return is_plateau and config.validate.every is None and not config.script
 
 
 def notes_on_ignored_keys(config: Config) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.arguments import is_built_in
 from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
-from launcher.config.compose.layers import TARGETED, Tree, merge, stack
+from launcher.config.compose.layers import TARGETED, Tree, as_built_in_schedule, merge, stack
 from launcher.config.compose.loggers import SEVERAL
 from launcher.config.schema import show
 from launcher.config.targets import absolute_target, has_target, source_file, split_target
@@ -56,7 +56,7 @@ def _mark_option(path: str, tree: Tree) -> Tree:
         tree = merge(tree, {group: {"_target_": SEVERAL}})
     if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
         return merge(tree, {group: {"_option_": True}})
-    return tree
+    return as_built_in_schedule(tree) if group == "scheduler" else tree
 
 
 def expand_choices(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:

@@ -11,7 +11,7 @@ from launcher.config.targets import has_target
 Tree = dict[str, Any]
 
 # The groups that name a class in `_target_`.
-TARGETED = ("recipe", "optimizer", "logger")
+TARGETED = ("recipe", "optimizer", "scheduler", "logger")
 _DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level")
 
 
@@ -66,6 +66,8 @@ def stack(layers: list[Tree]) -> Tree:
         if isinstance(layer.get("logger"), dict) and "_target_" in layer["logger"]:
             # A choice replaces the loggers that earlier layers gave by name.
             untargeted["logger"] = {key: value for key, value in untargeted["logger"].items() if not has_target(value)}
+        if not (isinstance(merged.get("scheduler"), dict) and merged["scheduler"].get("_target_")):
+            layer = as_built_in_schedule(layer)
         for group in TARGETED:
             section = layer.get(group)
             if not isinstance(section, dict):
@@ -96,6 +98,13 @@ def _drop_replaced_callbacks(earlier: Any, later: Any) -> None:
         has_targets = all(isinstance(section, dict) and "_target_" in section for section in (old, new))
         if has_targets and (old["_target_"] != new["_target_"] or FROM_PYTHON in old):
             earlier[name] = {}
+
+
+def as_built_in_schedule(layer: Tree) -> Tree:
+    """If the layer names a built-in schedule, it chooses no class, and its settings are not meant for a later one."""
+    section = layer.get("scheduler")
+    is_named = isinstance(section, dict) and "name" in section
+    return layer | {"scheduler": {"_target_": None, **layer["scheduler"]}} if is_named else layer
 
 
 def _drop_overridden_switch(earlier: Tree, later: Tree) -> Tree:

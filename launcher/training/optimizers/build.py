@@ -1,28 +1,42 @@
 """Building the optimizers and schedulers of a recipe's phases from the config."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of
+from launcher.data.recipe_data import RecipeData
 from launcher.distributed import accelerator
+from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.parallel.optimizer_list import join_optimizers, parameters_of
 from launcher.training.classes import check_call, load_class
 from launcher.training.engine import PhaseSpec
-from launcher.training.optimizers.schedule import build_scheduler
+from launcher.training.optimizers.build_schedule import build_schedule, needs_length
+from launcher.training.optimizers.schedule import ScheduleLength
 from launcher.training.recipe import Phase
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
-def build_phases(phases: list[Phase], config: Config, device: torch.device, steps: int | None) -> list[PhaseSpec]:
-    """Each phase with its optimizer and scheduler. `steps` is the length of the schedule, if it is known."""
-    optimizers = [_build_optimizer(phase, config, device) for phase in phases]
-    specs = []
+def build_phases(
+    phases: list[Phase], config: Config, context: Context, data: RecipeData, steps: int | None
+) -> list[PhaseSpec]:
+    """Each phase with its optimizer and its schedule. `steps` is the length of the schedule, if it is known."""
+    optimizers = [_build_optimizer(phase, config, context.device) for phase in phases]
+    run_steps, epochs = data.train.total_steps, config.max_length.epochs
+    steps_per_epoch = run_steps / epochs if run_steps and epochs else None
+    specs, notes = [], list[str]()
     for phase, optimizer in zip(phases, optimizers, strict=True):
-        scheduler = build_scheduler(optimizer, config.scheduler, steps and max(1, steps // phase.every))
-        specs.append(PhaseSpec(phase.name, optimizer, scheduler, phase.loss, phase.every))
+        length = ScheduleLength(steps, phase.every, steps_per_epoch)
+        schedule = build_schedule(optimizer, config, length, data.validation is not None, notes.append)
+        specs.append(PhaseSpec(phase.name, optimizer, schedule, phase.loss, phase.every))
+    if steps and run_steps and run_steps > steps and needs_length(config):
+        notes.append(f"The schedule spans {steps} steps, and the run has {run_steps}. It is not stretched to fit.")
+    for note in dict.fromkeys(notes) if context.rank == 0 else ():
+        print(note)
     return specs
 
 
@@ -45,7 +59,7 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torc
             "there is nothing to train", f"{whose} has no parameter that requires a gradient.", "Give it one."
         )
     if phase.optimizer is not None:
-        return phase.optimizer(groups)
+        return _build_own_optimizer(phase.name, phase.optimizer, groups)
     kind = optimizer_class(config)
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments_of(config.optimizer).items()}
     floats = all(torch.is_tensor(p) and p.is_floating_point() for group in groups for p in group["params"])
@@ -56,3 +70,21 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torc
     except (ValueError, TypeError) as error:
         fix = "Correct its arguments, or the recipe's parameter groups."
         raise refusal(f"optimizer={config.optimizer['_target_']}", f"{error}.", fix) from None
+
+
+def _build_own_optimizer(name: str, build: Callable[[Any], Any], groups: list[Any]) -> torch.optim.Optimizer:
+    listed = [parameter for group in groups for parameter in group["params"]]
+    built = build(groups)
+    optimizer = join_optimizers(built)
+    if not hasattr(optimizer, "param_groups"):
+        why = f"It returned {type(built).__name__}."
+        raise refusal(f"the optimizer of the phase {name}", why, "Return an optimizer, or a list of optimizers.")
+    if isinstance(built, list | tuple):
+        held = set(map(id, parameters_of(optimizer)))
+        if left := [p for p in listed if torch.is_tensor(p) and p.requires_grad and id(p) not in held]:
+            why = (
+                f"None of them has {len(left)} of the phase's parameters, such as one of shape {tuple(left[0].shape)}."
+            )
+            fix = "Give each parameter to one optimizer, or leave it out of the phase."
+            raise refusal(f"the optimizers of the phase {name}", why, fix)
+    return optimizer

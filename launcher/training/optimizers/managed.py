@@ -1,6 +1,5 @@
 """An optimizer together with its scheduler and its EMA."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,14 +11,26 @@ from launcher.checkpoint.serialization import encode
 from launcher.checkpoint.weights import plain_name
 from launcher.errors import TrainingError
 from launcher.parallel.local_optimizer import Piece
+from launcher.parallel.optimizer_list import members_of, needs_closure
 from launcher.parallel.replicated import ParallelOptimizer
 from launcher.torch_private import foreach_copy_, foreach_lerp_
+from launcher.training.optimizers.scheduling import Schedule
 from launcher.training.settings import Settings
+
+
+def _has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
+
+
+def _has_own_state(optimizer: Optimizer) -> bool:
+    has_own_method = getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict
+    return has_own_method or not all(map(torch.is_tensor, optimizer.state))
 
 
 class ManagedOptimizer:
     """A torch optimizer, and all that moves exactly when it applies an update: its scheduler and its weights' EMA.
 
+    `optimizer` may be an `OptimizerList`, and `members` are the user's own optimizers.
     `parallel` is the same optimizer as the parallel strategy runs it. `names` has the model's parameters by `id`.
     """
 
@@ -27,7 +38,7 @@ class ManagedOptimizer:
         self,
         optimizer: Optimizer,
         parallel: ParallelOptimizer,
-        scheduler: Any,
+        scheduler: Schedule | None,
         names: dict[int, str],
         settings: Settings,
     ) -> None:
@@ -36,10 +47,10 @@ class ManagedOptimizer:
         self._outside_model = [i for i, parameter in enumerate(parallel.parameters) if id(parameter) not in names]
         self._ema = [weight.clone() for weight in parallel.weights] if settings.use_ema else []
         self._ema_decay = settings.ema_decay
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self.members = members_of(optimizer)
+        self._needs_closure = needs_closure(optimizer)
         # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.
-        self._has_modes = all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
+        self._has_modes = any(map(_has_modes, self.members))
         self._cannot_save_own_state = False
 
     @property
@@ -54,7 +65,7 @@ class ManagedOptimizer:
             with torch.no_grad():
                 foreach_lerp_(self._ema, self.parallel.weights, 1.0 - self._ema_decay)
         if self.scheduler is not None:
-            self.scheduler.step()
+            self.scheduler.after_update()
 
     def train(self) -> None:
         """Calls the optimizer's `train()`, if it has one."""
@@ -83,7 +94,8 @@ class ManagedOptimizer:
 
     def _set_mode(self, method: str) -> None:
         self.parallel.follow_parameters()
-        getattr(self.optimizer, method)()
+        for member in filter(_has_modes, self.members):
+            getattr(member, method)()
         self.parallel.copy_masters_to_model()
 
     def ema_weights(self) -> dict[int, torch.Tensor]:
@@ -104,11 +116,9 @@ class ManagedOptimizer:
 
     def _own_state(self) -> dict[str, Any] | None:
         """The `state_dict` of an optimizer that has more than a state per parameter, such as a wrapper of another."""
-        optimizer = self.optimizer
-        has_own_method = getattr(optimizer.state_dict, "__func__", None) is not Optimizer.state_dict
-        if self._cannot_save_own_state or not (has_own_method or not all(map(torch.is_tensor, optimizer.state))):
+        if self._cannot_save_own_state or not any(map(_has_own_state, self.members)):
             return None
-        if hasattr(optimizer, "consolidate_state_dict"):
+        if optimizer := next((each for each in self.members if hasattr(each, "consolidate_state_dict")), None):
             # torch's ZeroRedundancyOptimizer: each rank has a part of the state, and `state_dict` raises.
             self._cannot_save_own_state = True
             print(
@@ -116,7 +126,8 @@ class ManagedOptimizer:
                 "Use a plain optimizer with shard_optimizer=true."
             )
             return None
-        state = optimizer.state_dict()
+        states = [member.state_dict() for member in self.members]
+        state = states[0] if len(states) == 1 else {"members": states}
         try:
             encode({"optimizer": state})
         except TrainingError as error:

@@ -1,11 +1,13 @@
-"""The learning rate as a function of the number of applied updates. A skipped step does not count."""
+"""The length of a schedule, and the built-in schedules."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from launcher.config.period import parse_share
 from launcher.config.schema import Scheduler
 from launcher.errors import refusal
 
@@ -15,30 +17,52 @@ def schedule_length(settings: Scheduler, first_length: int | None, run_length: i
     return settings.total_steps or first_length or run_length
 
 
-def build_scheduler(optimizer: Optimizer, settings: Scheduler, total: int | None) -> LambdaLR | None:
-    """Returns None for a constant rate, so that the launcher never touches the optimizer's rate."""
-    if settings.name == "constant" and not settings.warmup_steps:
-        return None
-    if total is None and settings.name in ("cosine", "linear"):
-        why = "The schedule needs the number of steps, and the length of a stream is not known before it is read."
-        fix = "Add scheduler.total_steps=N, or give the length as max_length.steps or .batches."
-        raise refusal(f"scheduler={settings.name}", why, fix)
-    if any(group.get("lr") is None for group in optimizer.param_groups):
-        what = f"scheduler={settings.name}" if settings.name != "constant" else "scheduler.warmup_steps"
-        why = f"A schedule scales the learning rate, and this {type(optimizer).__name__} has none: it chooses its own."
-        fix = "Use scheduler=constant scheduler.warmup_steps=0, or set the optimizer up with a fixed optimizer.lr."
-        raise refusal(what, why, fix)
+@dataclass(frozen=True)
+class ScheduleLength:
+    """What one phase's schedule spans. If that is not known, asking for it is refused in the name of `what`."""
+
+    steps: int | None
+    every: int = 1
+    steps_per_epoch: float | None = None
+
+    def updates(self, what: str) -> int:
+        if self.steps is None:
+            why = "The schedule needs the number of steps, and the length of a stream is not known before it is read."
+            fix = "Add scheduler.total_steps=N, or give the length as max_length.steps or .batches."
+            raise refusal(what, why, fix)
+        return max(1, self.steps // self.every)
+
+    def epochs(self, what: str) -> int:
+        if self.steps is None or self.steps_per_epoch is None:
+            why = "It is stepped once per epoch, and the number of the run's epochs is not known before it starts."
+            fix = "Give the length as max_length.epochs, on data that have a length, or use scheduler.interval=step."
+            raise refusal(what, why, fix)
+        return max(1, round(self.steps / self.steps_per_epoch))
+
+    def warmup(self, settings: Scheduler) -> int:
+        """The updates of the warm-up. A share is rounded up, as in Transformers."""
+        if (share := parse_share(settings.warmup_steps)) is None:
+            return int(settings.warmup_steps)
+        return math.ceil(share * self.updates(f"scheduler.warmup_steps={settings.warmup_steps}"))
+
+
+def built_in_scheduler(optimizer: Optimizer, settings: Scheduler, length: ScheduleLength) -> LambdaLR:
+    """If it counts epochs, it has no warm-up, since that counts updates."""
+    by_epoch, total = settings.interval == "epoch", 1
+    if settings.name in ("cosine", "linear"):
+        total = (length.epochs if by_epoch else length.updates)(f"scheduler={settings.name}")
+    warmup = 0 if by_epoch else length.warmup(settings)
     floors = [min(1.0, settings.min_lr / float(g["lr"])) if g["lr"] else 0.0 for g in optimizer.param_groups]
-    return LambdaLR(optimizer, [partial(factor, settings, total or 1, floor) for floor in floors])
+    return LambdaLR(optimizer, [partial(factor, settings, warmup, total, floor) for floor in floors])
 
 
-def factor(settings: Scheduler, total: int, floor: float, updates: int) -> float:
+def factor(settings: Scheduler, warmup: int, total: int, floor: float, updates: int) -> float:
     """The fraction of the full rate to use after `updates` updates. `floor` is the smallest fraction."""
-    if updates < settings.warmup_steps:
-        return (updates + 1) / settings.warmup_steps
-    updates -= settings.warmup_steps
+    if updates < warmup:
+        return (updates + 1) / warmup
+    updates -= warmup
     if settings.name == "step":
         return max(floor, settings.gamma ** (updates // settings.step_size))
-    done = min(1.0, updates / max(1, total - settings.warmup_steps))
+    done = min(1.0, updates / max(1, total - warmup))
     left = {"constant": 1.0, "linear": 1.0 - done, "cosine": (1.0 + math.cos(math.pi * done)) / 2}[settings.name]
     return floor + (1.0 - floor) * left if left < 1.0 else 1.0
