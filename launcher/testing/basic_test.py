@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
+from launcher.config.targets import Given
 from launcher.errors import Refusal
 from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
@@ -27,7 +28,7 @@ def run_basic_test(config: Config, run_dir: str | os.PathLike[str] | None = None
     if problems := check_rules(config):
         raise Refusal(*problems)
     folder = os.path.abspath(run_dir or config.run_dir or tempfile.mkdtemp(prefix="amp-launcher-test-"))
-    packed = None if recipe is None else pack(recipe, recipe if isinstance(recipe, type) else type(recipe))
+    packed = None if recipe is None else pack(Given(recipe), recipe if isinstance(recipe, type) else type(recipe))
     result = run_warm(Plan(replace(config, run_dir=folder), packed_recipe=packed), Display())
     check_run(config, result)
     return result
