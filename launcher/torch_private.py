@@ -91,6 +91,12 @@ def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor, as `torch.distributed.checkpoint` plans it."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
 def collectives_so_far() -> int:
     """How many collectives this rank has started in the default process group."""
     group: Any = torch.distributed.group.WORLD

@@ -1,67 +1,92 @@
-"""Saving and loading checkpoints. Training waits only for a copy in memory, which a thread on each rank then writes."""
+"""Saving and loading checkpoints. Training waits only for a copy in memory, which a thread on each rank then writes.
 
-import json
-import re
+Each file is written by one rank, and no rank reads another's file during a save. So the nodes need not share a disk.
+"""
+
 import shutil
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
+import torch.distributed as dist
 
-from launcher.checkpoint.serialization import Tensors, encode, read_state, write_tensors
+from launcher.checkpoint.loaded import LoadedCheckpoint as LoadedCheckpoint
+from launcher.checkpoint.receipts import Receipts
+from launcher.checkpoint.serialization import LARGE_STATE, encode
+from launcher.checkpoint.shards import is_dtensor, shards_to_store
 from launcher.checkpoint.staging import Staging
+from launcher.checkpoint.tensor_file import Tensors, write_tensors
+from launcher.checkpoint.weights import weights_metadata
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
-from launcher.errors import TrainingError
+from launcher.errors import Refusal, TrainingError, refusal
 from launcher.runs import checkpoints
-from launcher.runs.folder import CONFIG, MODEL, Record, read_json, sync, writing
+from launcher.runs.folder import CONFIG, MODEL, Record, sync, writing
 from launcher.runs.ownership import FolderToken
 
 _POLL_SECONDS = 0.002
 # A smaller model is saved without overlap. Writing it is quick, and in the background the write would lag many steps
 # behind, so a crash could lose it.
 _TINY_BYTES = 1 << 16
-# The engine copies these large parts into place itself. Reading them onto the GPU would hold them there twice.
-_READ_ON_CPU = re.compile(r"\.optimizers\.|\.learners\.[^.]*\.(ema\[|loose_weights\.)")
 
 Files = dict[str, tuple[Tensors, dict[str, str]]]
 
 
 @dataclass(frozen=True)
 class RankState:
-    """What one rank saves. Only rank 0 writes its `weights`. Its `nested["model"]` is the rest of the `state_dict`."""
+    """What one rank saves. Of a DTensor, anywhere in it, each rank stores its shard.
+
+    Only rank 0 stores the other `weights`, and its `nested["model"]` is the rest of the `state_dict`. `left_out` has
+    the checksum of each weight that is not stored.
+    """
 
     weights: Tensors
     nested: dict[str, Any]
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(is_dtensor, self.weights.values()))
 
 
 @dataclass(frozen=True)
-class LoadedCheckpoint:
-    """A checkpoint as one rank has read it."""
+class _Save:
+    """One save that has begun. `partial` is the name of its temporary folder."""
 
-    path: Path
-    model: dict[str, Any]  # the whole `state_dict`
-    ranks: list[dict[str, Any]]  # the nested state of every rank that saved
-    own: dict[str, Any]  # this rank's entry in `ranks`, or rank 0's if the number of ranks has changed
+    step: int
+    partial: str
+    receipts: Receipts
+    best: Record
+    config: str | None
+    records: Sequence[str]
 
 
 class Checkpoints:
-    """The checkpoints in one folder, which all ranks must be able to reach.
+    """The checkpoints in one folder. With a `token`, `folder` is relative to that token's run folder.
 
-    With a `token`, `folder` is relative to that token's run folder.
+    One rank per disk `manages_folder`: it makes, completes and removes the checkpoints there. By default that is only
+    rank 0, and all ranks must reach the same folder. Otherwise a checkpoint on each disk has the files of the ranks
+    that write to this disk, and a manifest that lists the files of all ranks.
     """
 
-    def __init__(self, folder: Path, context: Context, keep: int, token: FolderToken | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        context: Context,
+        keep: int,
+        token: FolderToken | None = None,
+        manages_folder: bool | None = None,
+    ) -> None:
         self._path, self._context, self.keep, self._token = folder, context, keep, token
+        self._manages_folder = context.rank == 0 if manages_folder is None else manages_folder
         self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
-        self._partial = ""  # the temporary folder of the last save
+        self._last_save: _Save | None = None
         self._error: BaseException | None = None
         self._follow_up_error: BaseException | None = None  # one that another rank's error may have caused
         self.latest_step: int | None = None
@@ -71,38 +96,76 @@ class Checkpoints:
         """Each use proves that the run folder still belongs to this worker."""
         return self._token.locate() / self._path if self._token else self._path
 
+    def _on_each_disk(self, function: Callable[[], Any]) -> Any:
+        """Calls `function` on the ranks that manage a folder. All ranks get the result of rank 0."""
+        return self._on_all_ranks(function if self._manages_folder else lambda: None)[0]
+
+    def _on_all_ranks(self, function: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If a rank gets a refusal, all raise it."""
+        try:
+            result = function()
+        except (Refusal, TrainingError) as error:
+            result = error
+        results = self._context.gather(result)
+        for each in results:
+            if isinstance(each, Refusal | TrainingError):
+                raise each
+        return results
+
+    # Loading
+
     def read_latest(self, warn: Callable[[str], None]) -> LoadedCheckpoint | None:
         """The latest checkpoint that is not damaged, if there is one. Rank 0 calls `warn` for damaged ones."""
 
-        def choose() -> Path | None:
+        def list_names() -> list[str]:
             checkpoints.clean_up(self._folder)
-            if path := checkpoints.latest_intact(self._folder, warn):
-                checkpoints.set_aside_later(path)
-            return path
+            return [path.name for path in checkpoints.list_checkpoints(self._folder).values()]
 
-        path = self._context.run_on_rank_0(choose)
+        paths = [self._folder / name for name in self._on_each_disk(list_names)]
+        path = checkpoints.first_intact(paths, warn if self._context.rank == 0 else lambda _: None, self._find_damage)
         if path is None:
             return None
-        self.latest_step = read_json(path / checkpoints.MANIFEST)["step"]
-        return self.read(path)
+        self._on_each_disk(lambda: checkpoints.set_aside_later(self._folder / path.name))
+        loaded = self.read(path)
+        self.latest_step = loaded.step
+        return loaded
 
     def read(self, path: Path) -> LoadedCheckpoint:
         """One checkpoint that is known to be intact."""
-        manifest = read_json(path / checkpoints.MANIFEST)
-        context, size = self._context, manifest["world_size"]
-        own = context.rank if size == context.size else 0
-        ranks = [read_state(path / _state_name(r), context.device if r in (0, own) else "cpu") for r in range(size)]
-        return LoadedCheckpoint(path, load_file(path / MODEL) | ranks[0]["model"], ranks, ranks[own])
+        return LoadedCheckpoint(path, self._context)
+
+    def _find_damage(self, path: Path) -> str | None:
+        """Each rank checks the files that it has written, or its share of them if the number of ranks has changed."""
+        context = self._context
+        found = self._on_all_ranks(lambda: checkpoints.find_damage(path, context.rank, context.size))
+        rank = next((rank for rank, damage in enumerate(found) if damage), 0)
+        # A checkpoint is not set aside only because one node cannot see it.
+        if rank and not context.run_on_rank_0(lambda: checkpoints.find_damage(path, rank, context.size)):
+            why = f"There, {found[rank]}, but rank 0 finds no damage."
+            raise refusal(f"rank {rank} cannot read {path}", why, "Give all nodes the same files in that folder.")
+        return found[rank]
+
+    # Saving
 
     def reserve(self, state: RankState) -> None:
         """Prepares the memory for saving a state of this size, so that the first save stalls less."""
-        for name, (tensors, _) in self._files(state).items():
+        files = self._files(state)
+        for name, (tensors, _) in files.items() if self._can_stage(state) else ():
             self._staging[name].reserve(tensors)
+
+    def _can_stage(self, state: RankState) -> bool:
+        """On CPU slots, a copy would double the memory of a sharded model. The system's file cache takes its place."""
+        return accelerator.is_gpu(self._context.device) or not state.is_sharded
 
     def _files(self, state: RankState) -> Files:
         """The files that this rank writes. Their tensors are not copied yet."""
-        files = {_state_name(self._context.rank): encode(state.nested, _READ_ON_CPU)}
-        return files if self._context.rank else files | {MODEL: (state.weights, {"format": "pt"})}
+        rank = self._context.rank
+        files = {checkpoints.state_name(rank): encode(state.nested, LARGE_STATE)}
+        weights, shards = shards_to_store(state.weights, with_plain=rank == 0)
+        if weights or rank == 0:
+            name = checkpoints.model_shard_name(rank) if state.is_sharded else MODEL
+            files[name] = weights, weights_metadata(state.left_out if rank == 0 else {}) | shards
+        return files
 
     def save(
         self,
@@ -111,39 +174,37 @@ class Checkpoints:
         best: Record | None = None,
         config: str | None = None,
         records: Sequence[str] = (),
+        wait: bool = False,
     ) -> None:
         """Starts a save. It replaces this run's earlier save of the same step. All ranks must call it.
 
         `best` has the manifest's fields for the best steps, whose checkpoints are never deleted. `config` is the text
         of config.yaml. The files named in `records`, beside the folder, are synced before the checkpoint is complete.
+        With `wait`, it returns once the checkpoint is complete, and needs no copy of the state.
         """
         context = self._context
         self.wait()
+        self._error = self._follow_up_error = None  # A hand-written loop may try again after an error.
         state = get_state()
+        files = self._files(state)
         # A `state_dict` may hold the target of a non-blocking copy, or a tensor that another stream is still writing.
         accelerator.synchronize(context.device)
-        files = self._files(state)
-        copies = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
-        partial = context.run_on_rank_0(lambda: self._begin(step))
-        self.latest_step, self._partial = step, partial
-
-        def write() -> None:
-            try:
-                with writing(self._folder / f"step-{step}"):
-                    self._write(self._folder / partial, copies)
-                    if context.rank == 0:
-                        self._complete(partial, step, best or {"best_step": None}, config, records)
-            except BaseException as error:
-                is_first = True
-                # The first rank that fails removes the folder. The others then fail too.
-                with suppress(OSError, TrainingError):
-                    is_first = (self._folder / partial).exists()
-                    shutil.rmtree(self._folder / partial, ignore_errors=True)
-                self._error, self._follow_up_error = (error, None) if is_first else (None, error)
-
-        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+        wait = wait or sum(tensor.numel() * tensor.itemsize for tensor in state.weights.values()) < _TINY_BYTES
+        is_staged = not wait and self._can_stage(state)
+        if is_staged:
+            files = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
+        partial = context.run_on_rank_0(lambda: checkpoints.partial_name(step))
+        self._on_each_disk(lambda: self._begin(step, partial))
+        save = _Save(step, partial, Receipts(partial, context), best or {"best_step": None}, config, records)
+        self.latest_step, self._last_save = step, save
+        names = list(files)
+        if not is_staged:
+            with context.heartbeat.long_timeout():
+                self._attempt(save, lambda: self._write(save, files))
+            files = {}
+        self._thread = threading.Thread(target=self._finish, args=(save, files, names), name="checkpoint", daemon=True)
         self._thread.start()
-        if sum(tensor.nbytes for tensor in state.weights.values()) < _TINY_BYTES:
+        if wait:
             self.wait()
 
     def raise_if_failed(self) -> None:
@@ -153,7 +214,7 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Returns on all ranks once the last save is complete."""
-        if self._thread is None:
+        if self._thread is None or self._last_save is None:
             return
         with self._context.heartbeat.long_timeout():
             self._thread.join()
@@ -162,19 +223,22 @@ class Checkpoints:
         for error in (*(first for first, _ in errors), *(follow_up for _, follow_up in errors)):
             if error is not None:
                 raise error
+        # The store may be in the process of rank 0, which may end before the other ranks have come here.
+        with suppress(dist.DistError):
+            self._last_save.receipts.remove()
 
     def let_finish(self, seconds: float) -> None:
         """After an error: waits that long at most for a save that is being written. It runs no collective.
 
         All workers are killed as soon as one reports its error, so this also waits for the other ranks' files.
         """
-        deadline = time.monotonic() + seconds
+        deadline, save = time.monotonic() + seconds, self._last_save
         with self._context.heartbeat.long_timeout(), suppress(OSError, TrainingError):
-            while self._thread and (self._folder / self._partial).exists() and time.monotonic() < deadline:
+            while self._thread and save and (self._folder / save.partial).exists() and time.monotonic() < deadline:
                 time.sleep(10 * _POLL_SECONDS)
 
-    def _begin(self, step: int) -> str:
-        """Makes the temporary folder of a checkpoint, and returns its name."""
+    def _begin(self, step: int, partial: str) -> None:
+        """Makes the temporary folder of a checkpoint."""
         first_free = step + (step == self.latest_step)
         with writing(self._folder):
             found = checkpoints.list_checkpoints(self._folder)
@@ -182,36 +246,60 @@ class Checkpoints:
             raise TrainingError(
                 f"Cannot save step {step}: {later[0]} is another run's checkpoint. Load it, or save in another folder."
             )
-        partial = self._folder / checkpoints.partial_name(step)
         with writing(self._folder / f"step-{step}"):
-            partial.mkdir(parents=True)
-        return partial.name
+            (self._folder / partial).mkdir(parents=True, exist_ok=True)
 
-    def _write(self, partial: Path, files: Files) -> None:
+    def _attempt(self, save: _Save, action: Callable[[], Any]) -> Any:
+        """The result of one stage of a save, or None if it or an earlier one has failed. The error is kept."""
+        if self._error or self._follow_up_error:
+            return None
+        try:
+            with writing(self._folder / f"step-{save.step}"):
+                return action()
+        except Exception as error:
+            is_first = True
+            # The first rank that fails removes the folder. The others then fail too.
+            with suppress(OSError, TrainingError):
+                is_first = (self._folder / save.partial).exists() and not isinstance(error, dist.DistError)
+                shutil.rmtree(self._folder / save.partial, ignore_errors=True)
+            self._error, self._follow_up_error = (error, None) if is_first else (None, error)
+            return None
+
+    def _write(self, save: _Save, files: Files) -> None:
         for name, (tensors, metadata) in files.items():
-            write_tensors(partial / name, tensors, metadata)
-            sync(partial / name)
-        # Only the training thread may run collectives, so each writer tells rank 0 through a file that it is done.
-        receipt = partial / f"{self._context.rank}.new"
-        receipt.write_text(json.dumps({name: checkpoints.describe_file(partial / name) for name in files}))
-        receipt.rename(receipt.with_suffix(".receipt"))
+            write_tensors(self._folder / save.partial / name, tensors, metadata)
 
-    def _complete(self, name: str, step: int, best: Record, config: str | None, records: Sequence[str]) -> None:
-        files, partial = {}, self._folder / name
-        if config is not None:
-            (partial / CONFIG).write_text(config, encoding="utf-8")
-            files[CONFIG] = checkpoints.describe_file(partial / CONFIG)
-        for path in (*(self._folder.parent / each for each in records), *(partial / each for each in files)):
-            sync(path)
-        # List the folder, because a network file system may cache the answer that one name does not exist.
-        while len(receipts := [path for path in partial.iterdir() if path.suffix == ".receipt"]) < self._context.size:
+    def _finish(self, save: _Save, unwritten: Files, names: list[str]) -> None:
+        """The part of a save that runs in the background. `names` are all the files of this rank."""
+
+        def write() -> Record:
+            self._write(save, unwritten)
+            partial, own = self._folder / save.partial, names
+            if save.config is not None and self._context.rank == 0:
+                (partial / CONFIG).write_text(save.config, encoding="utf-8")
+                own = [CONFIG, *names]
+            records = [self._folder.parent / name for name in save.records if self._context.rank == 0]
+            for path in (*(partial / name for name in own), *records):
+                sync(path)
+            return {name: checkpoints.describe_file(partial / name) for name in own}
+
+        written = self._attempt(save, write)
+        if written is None:
+            with suppress(dist.DistError):
+                save.receipts.post(None)
+            return
+        self._attempt(save, lambda: save.receipts.post(written))
+        if self._manages_folder:
+            self._attempt(save, lambda: self._complete(save))
+
+    def _complete(self, save: _Save) -> None:
+        while (receipts := save.receipts.collect()) is None:
+            (self._folder / save.partial).stat()  # It raises if the save has been given up.
             time.sleep(_POLL_SECONDS)
-        for receipt in sorted(receipts):
-            files |= json.loads(receipt.read_text())
-            receipt.unlink()
-        checkpoints.complete(self._folder / name, step, files, {"world_size": self._context.size, **best})
-        checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(best))
-
-
-def _state_name(rank: int) -> str:
-    return f"state-{rank}.safetensors"
+        if None in receipts:  # The rank that has failed raises its error.
+            shutil.rmtree(self._folder / save.partial, ignore_errors=True)
+            return
+        files = {name: facts for receipt in receipts for name, facts in (receipt or {}).items()}
+        facts = {"world_size": self._context.size, **save.best}
+        checkpoints.complete(self._folder / save.partial, save.step, files, facts)
+        checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(save.best))

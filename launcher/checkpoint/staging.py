@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from launcher.checkpoint.serialization import Tensors
+from launcher.checkpoint.tensor_file import Tensors
 
 
 class Staging:

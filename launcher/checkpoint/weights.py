@@ -1,19 +1,34 @@
-"""Files that hold only a model's weights."""
+"""Files that hold only a model's weights. They are written and read one tensor at a time."""
 
+import json
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
-from launcher.checkpoint.serialization import Tensors, read_state, write_tensors
+from launcher.checkpoint.serialization import LARGE_STATE, StateReader
+from launcher.checkpoint.shards import SavedTensor, is_dtensor, read_like, sharded_tensors
+from launcher.checkpoint.tensor_file import TensorFile, Tensors, file_order, write_tensors
+from launcher.distributed.context import Context
 from launcher.errors import refusal
-from launcher.runs.checkpoints import describe_file, find_damage, is_checkpoint, list_checkpoints, newest_weights
-from launcher.runs.folder import CHECKPOINTS, MODEL, replacing
+from launcher.runs import checkpoints
+from launcher.runs.folder import CHECKPOINTS, MODEL, read_json, replacing
 from launcher.torch_private import own_buffers
+
+_LEFT_OUT = "left_out"
+_HUGGING_FACE_INDEX = f"{MODEL}.index.json"
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """A saved `state_dict`, whose tensors may be unread. `left_out` has the checksum of each weight that it lacks."""
+
+    state: dict[str, Any]
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 def plain_name(name: str) -> str:
@@ -25,25 +40,57 @@ def with_plain_names(state: dict[str, Any]) -> dict[str, Any]:
     return {plain_name(str(name)): value for name, value in state.items()}
 
 
-def write_weights(path: Path, tensors: Tensors) -> str:
-    """Writes or replaces a safetensors file in one atomic operation. Returns its SHA-256."""
-    copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
-    with replacing(path) as partial:
-        write_tensors(partial, with_plain_names(copies), {"format": "pt"})
-    return describe_file(path)["sha256"]
+def weights_metadata(left_out: dict[str, str]) -> dict[str, str]:
+    return {"format": "pt"} | ({_LEFT_OUT: json.dumps(left_out)} if left_out else {})
+
+
+def write_weights(path: Path, tensors: Tensors, context: Context, metadata: dict[str, str] | None = None) -> str:
+    """Rank 0 writes or replaces a safetensors file in one atomic operation. Returns its SHA-256.
+
+    All ranks must call it. DTensors are gathered one at a time, so no rank holds the whole model.
+    """
+    tensors = with_plain_names(tensors)
+    remaining = dict.fromkeys(file_order(tensors))
+
+    def fetch(name: str) -> torch.Tensor:
+        del remaining[name]
+        tensor: Any = tensors[name]
+        if not is_dtensor(tensor):
+            return tensor
+        with context.collective:
+            return tensor.detach().full_tensor()
+
+    def fetch_remaining() -> None:
+        for name in list(remaining):
+            fetch(name)
+
+    def write() -> str:
+        with replacing(path) as partial:
+            try:
+                write_tensors(partial, tensors, metadata or weights_metadata({}), fetch)
+            except OSError:
+                fetch_remaining()  # The other ranks go on gathering, and hear of the error afterwards.
+                raise
+        return checkpoints.describe_file(path)["sha256"]
+
+    if context.rank:
+        fetch_remaining()
+    return context.run_on_rank_0(write)
 
 
 def load_into(
     model: torch.nn.Module, state: dict[str, Any], source: Path, resizable: Collection[str] = ()
 ) -> dict[str, Any]:
-    """`load_state_dict`, whichever modules are or were compiled. Returns `state` with the model's own names.
+    """`load_state_dict`, whichever modules are or were compiled. Returns what it has loaded, by the model's own names.
 
-    A buffer takes its saved shape if it is None, empty, or named in `resizable`. Raises a refusal that names `source`
-    if the weights do not fit.
+    Of a weight that is a DTensor, only this rank's shard is read. A buffer takes its saved shape if it is None, empty,
+    or named in `resizable`. Raises a refusal that names `source` if the weights do not fit.
     """
     _resize_buffers(model, with_plain_names(state), resizable)
-    own_names = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
+    own = model.state_dict(keep_vars=True)
+    own_names = {plain_name(name): name for name in own}
     state = {own_names.get(plain_name(str(name)), name): value for name, value in state.items()}
+    state = {name: _read_for(own.get(name), value) for name, value in state.items()}
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -53,44 +100,90 @@ def load_into(
     return state
 
 
+def _read_for(weight: Any, saved: Any) -> Any:
+    if is_dtensor(weight) and isinstance(saved, SavedTensor | torch.Tensor) and saved.shape == weight.shape:
+        return saved if is_dtensor(saved) else read_like(weight, saved)
+    return saved.mapped() if isinstance(saved, SavedTensor) else saved
+
+
 def _resize_buffers(model: torch.nn.Module, state: dict[str, Any], resizable: Collection[str]) -> None:
     device = next((parameter.device for parameter in model.parameters()), None)
     for prefix, module in model.named_modules():
         for name, buffer in own_buffers(module).items():
             key = plain_name(f"{prefix}.{name}".lstrip("."))
-            if not isinstance(saved := state.get(key), torch.Tensor):
+            if not isinstance(saved := state.get(key), SavedTensor | torch.Tensor):
                 continue
             if buffer is None:
-                setattr(module, name, torch.empty_like(saved, device=device))
+                like = saved.mapped() if isinstance(saved, SavedTensor) else saved
+                setattr(module, name, torch.empty_like(like, device=device))
             elif buffer.shape != saved.shape and (buffer.numel() == 0 or key in resizable):
                 setattr(module, name, buffer.new_empty(saved.shape))
 
 
 def load_initial_weights(model: torch.nn.Module, path: Path) -> None:
     """Loads what `init_from` names."""
-    state = read_weights(path)
-    missing = with_plain_names(model.state_dict(keep_vars=True)).keys() - with_plain_names(state).keys()
-    if missing and (path.is_dir() or path.name == MODEL):
-        # What safetensors cannot hold, such as a module's extra state, is only in the checkpoint.
-        folder = path if path.is_dir() else path.parent
-        saved = list_checkpoints(folder / CHECKPOINTS)
-        if is_checkpoint(checkpoint := saved[max(saved)] if saved else folder) and not find_damage(checkpoint):
-            state |= read_state(checkpoint / "state-0.safetensors")["model"]
+    state = with_plain_names(open_weights(path).state)
+    own = with_plain_names(model.state_dict(keep_vars=True))
+    # Hugging Face's files have a tied weight under only one of its names.
+    by_id = {id(own[name]): value for name, value in state.items() if isinstance(own.get(name), torch.Tensor)}
+    state = {name: by_id[id(value)] for name, value in own.items() if id(value) in by_id} | state
+    if own.keys() - state.keys() and (path.is_dir() or path.name == MODEL):
+        state |= _other_state(path if path.is_dir() else path.parent)
     load_into(model, state, path)
 
 
+def _other_state(folder: Path) -> dict[str, Any]:
+    """What safetensors cannot hold, such as a module's extra state. Only a run's checkpoint has it."""
+    saved = checkpoints.list_checkpoints(folder / CHECKPOINTS)
+    checkpoint = saved[max(saved)] if saved else folder
+    if not checkpoints.is_checkpoint(checkpoint) or checkpoints.find_damage(checkpoint):
+        return {}
+    reader = StateReader(TensorFile(checkpoint / checkpoints.state_name(0)), "cpu", {}, LARGE_STATE)
+    return reader.build(dict(reader.tree["dict"])["model"], None)
+
+
 def read_weights(path: Path) -> dict[str, Any]:
-    """The weights in a run's or checkpoint's folder, a safetensors file, or a `state_dict` from `torch.save`."""
+    """The whole weights in anything that `open_weights` opens."""
+    return {name: _read_for(None, value) for name, value in open_weights(path).state.items()}
+
+
+def open_weights(path: Path) -> SavedWeights:
+    """The unread weights in a run's folder, a checkpoint, Hugging Face's folder, a safetensors file or a torch file."""
     file = path
     try:
-        file = newest_weights(path, print) if path.is_dir() else path
+        if (path / _HUGGING_FACE_INDEX).is_file() and not (path / MODEL).exists():
+            file = path / _HUGGING_FACE_INDEX
+            return _open_files(path / name for name in _names_in_index(file))
+        file = checkpoints.newest_weights(path, print) if path.is_dir() else path
+        if file.is_dir():
+            return open_checkpoint_weights(file)
         with file.open("rb") as opened:
-            zipped = opened.read(4) == b"PK\x03\x04"
-        state = torch.load(file, "cpu", weights_only=True) if zipped else load_file(file)
-    except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-        why = f"{file}: {getattr(error, 'strerror', None) or 'it is damaged, or holds more than weights'}."
+            if opened.read(4) != b"PK\x03\x04":
+                return _open_files([file])
+        state = torch.load(file, "cpu", weights_only=True, mmap=True)
+    except (OSError, SafetensorError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+        reason = getattr(error, "strerror", None) or "it is damaged, or holds more than weights"
+        why = f"{getattr(error, 'filename', None) or file}: {reason}."
         fix = "Give a run, a checkpoint, a safetensors file or a saved state_dict."
         raise refusal(f"init_from={path}", why, fix) from None
     if not isinstance(state, dict):
         raise refusal(f"init_from={path}", f"It holds a {type(state).__name__}.", "Save the model's state_dict().")
-    return state
+    return SavedWeights(state)
+
+
+def open_checkpoint_weights(checkpoint: Path) -> SavedWeights:
+    return _open_files(checkpoints.weight_files(checkpoint))
+
+
+def _names_in_index(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
+        raise ValueError
+    return sorted(set(files.values()))
+
+
+def _open_files(paths: Iterable[Path]) -> SavedWeights:
+    files = [TensorFile(path) for path in paths]
+    whole = {name: SavedTensor.whole(file, name) for file in files for name in file.names}
+    left_out = {name: value for file in files for name, value in json.loads(file.metadata.get(_LEFT_OUT, "{}")).items()}
+    return SavedWeights(whole | sharded_tensors(files), left_out)

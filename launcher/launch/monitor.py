@@ -62,7 +62,10 @@ class Result:
         """The final weights, or those of the latest checkpoint if the run has not reached its end."""
         from safetensors.torch import load_file
 
-        return load_file(newest_weights(self.run_dir, print))
+        from launcher.checkpoint.weights import read_weights
+
+        path = newest_weights(self.run_dir, print)
+        return read_weights(path) if path.is_dir() else load_file(path)
 
 
 class RunMonitor:

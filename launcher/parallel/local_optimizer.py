@@ -1,7 +1,7 @@
 """Making a torch optimizer update master weights, or only this rank's shard of the weights.
 
 Its state is saved as pieces. A piece is a dict with a parameter's `index`, the `span` of elements that it covers (None
-for all), and their `state`. Any number of ranks can load the pieces that any number of ranks saved.
+for all), and their `state`. With a span, it also has the `strides` that give the elements their order.
 """
 
 from collections.abc import Sequence
@@ -125,17 +125,16 @@ class LocalOptimizer:
 
     def state_pieces(self) -> list[Piece]:
         state = self._optimizer.state
-        return [_piece(index, part, state[tensor]) for index, part, tensor in self._targets if state.get(tensor)]
+        return [
+            _piece(index, part, state[tensor]) | ({"strides": self._weights[index].stride()} if part else {})
+            for index, part, tensor in self._targets
+            if state.get(tensor)
+        ]
 
     def load(self, pieces: list[Piece], saved_groups: list[dict[str, Any]]) -> None:
-        """Takes this rank's state from the pieces of all the ranks that saved."""
-        needed = {target.parameter_index for target in self._targets}
-        whole = join_pieces([piece for piece in pieces if piece["index"] in needed], self._weights)
-        states = {
-            place: _slice_state(whole[index], self._weights[index], part)
-            for place, (index, part, _) in enumerate(self._targets)
-            if index in whole
-        }
+        """Takes over pieces that cover exactly what this rank updates, as those of `state_pieces` do."""
+        by_index = {piece["index"]: piece["state"] for piece in pieces}
+        states = {place: by_index[index] for place, (index, _, _) in enumerate(self._targets) if index in by_index}
         groups = self._optimizer.state_dict()["param_groups"]
         for group, saved in zip(groups, saved_groups, strict=True):
             # The choice of kernels is not loaded, because the run may now be on another device.
@@ -159,11 +158,16 @@ def join_pieces(pieces: list[Piece], weights: list[torch.Tensor]) -> dict[int, d
     return states
 
 
+def has_weight_shape(key: str, shape: torch.Size, weight: torch.Tensor) -> bool:
+    """Whether an entry of a parameter's optimizer state has one value for each element of the weight."""
+    return shape == weight.shape and key not in ("step", "mu_product")
+
+
 def _slice_state(state: dict[str, Any], weight: torch.Tensor, part: ParameterSlice | None) -> dict[str, Any]:
     """A parameter's optimizer state in the memory format of `weight`, or only the elements that `part` covers."""
     sliced = dict(state)
     for key, value in state.items():
-        if isinstance(value, torch.Tensor) and value.shape == weight.shape and key not in ("step", "mu_product"):
+        if isinstance(value, torch.Tensor) and has_weight_shape(key, value.shape, weight):
             like_weight = torch.empty_like(weight, dtype=value.dtype).copy_(value)
             sliced[key] = part.of(like_weight).clone() if part else like_weight
     return sliced

@@ -143,6 +143,11 @@ class ParallelOptimizer:
         return self._sharded
 
     @property
+    def shard(self) -> Shard | None:
+        """The slices of the weights that this rank updates, or None if it updates all of them."""
+        return self._shards[self._context.rank] if self._sharded else None
+
+    @property
     def can_shard(self) -> bool:
         return can_shard(self._optimizer, self.weights)
 

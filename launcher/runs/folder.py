@@ -17,6 +17,8 @@ from launcher.errors import Refusal, TrainingError, refusal
 from launcher.os_errors import advice_for, open_files_advice, refusing_os_errors
 
 FORMAT = 1
+# A checkpoint has a format number of its own, in its manifest.
+MANIFEST, CHECKPOINT_FORMAT = "manifest.json", 2
 CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
@@ -148,8 +150,9 @@ def read_json(path: Path) -> Record:
         return {}
     if not isinstance(value, dict):
         return {}
-    if isinstance(value.get("format"), int | float) and value["format"] > FORMAT:
-        why = f"That is newer than format {FORMAT}, which this version of the launcher reads."
+    newest = CHECKPOINT_FORMAT if path.name == MANIFEST else FORMAT
+    if isinstance(value.get("format"), int | float) and value["format"] > newest:
+        why = f"That is newer than format {newest}, which this version of the launcher reads."
         raise refusal(f"{path} has format {value['format']}", why, "Upgrade amp-launcher.")
     return value
 

@@ -64,7 +64,8 @@ def _check_checkpoint(path: Path) -> dict[str, int]:
 
     damage = checkpoints.find_damage(path)
     _require(damage is None, f"The checkpoint {path} is damaged: {damage}.")
-    _require(not any(t.isnan().any() for t in load_file(path / MODEL).values()), "The final weights hold NaN.")
+    weights = (tensor for file in checkpoints.weight_files(path) for tensor in load_file(file).values())
+    _require(not any(t.isnan().any() for t in weights), "The final weights hold NaN.")
     states = [read_state(file) for file in sorted(path.glob("state-*.safetensors"))]
     return states[0]["loader"]["position"]
 

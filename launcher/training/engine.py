@@ -10,6 +10,7 @@ import torch
 
 from launcher.checkpoint.manager import LoadedCheckpoint, RankState
 from launcher.checkpoint.serialization import Tensors
+from launcher.checkpoint.shards import is_dtensor
 from launcher.checkpoint.weights import load_into, with_plain_names
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
@@ -263,16 +264,18 @@ class Engine:
             self.check_replicas(weights, step)
         phases = self.phases.items()
         nested = {"optimizers": {name: phase.optimizer.state_pieces() for name, phase in phases}, **extra}
-        if self.context.rank == 0:
+        if self.context.rank == 0 or any(map(is_dtensor, weights.values())):  # Each rank has a shard of the EMA.
             shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
-            nested |= {"learners": shared, "model": others}  # "learners" is the stored name of the phases.
-            nested["forward_state"] = self.strategy.state.state_dict()
+            nested["learners"] = shared  # That is the stored name of the phases.
+        if self.context.rank == 0:
+            nested |= {"model": others, "forward_state": self.strategy.state.state_dict()}
         return RankState(weights, nested)
 
     def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
+        checkpoint.shard_like(next(filter(is_dtensor, self.model.parameters()), None))
         if forward_state := checkpoint.ranks[0].get("forward_state"):
             self.strategy.state.load_state_dict(forward_state)
-        self.load_model_state(checkpoint.model, checkpoint.path, resizable=self.strategy.state.found_keys)
+        self.load_model_state(checkpoint.weights().state, checkpoint.path, resizable=self.strategy.state.found_keys)
         shared = checkpoint.ranks[0]["learners"]
         try:
             if list(shared) != list(self.phases):

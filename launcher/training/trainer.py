@@ -112,8 +112,7 @@ class Trainer:
         checkpoints = self._checkpoints_in(folder)
         checkpoints.keep = keep
         step, own = internal_of(loader).position.steps, {"loader": loader.state_dict(), "extra": extra}
-        checkpoints.save(step, lambda: self._engine.checkpoint_state(own, step))
-        checkpoints.wait()
+        checkpoints.save(step, lambda: self._engine.checkpoint_state(own, step), wait=True)
 
     def load(self, folder: str | os.PathLike[str], loader: Loader) -> Any:
         """Loads the latest undamaged checkpoint in `folder`, if there is one. Returns its `extra`, or None."""

@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
-from launcher.checkpoint.serialization import encode, read_state, write_tensors
+from launcher.checkpoint.serialization import encode, read_state
 from launcher.checkpoint.staging import Staging
+from launcher.checkpoint.tensor_file import write_tensors
 from tests.toys import Toy, column, weight
 
 

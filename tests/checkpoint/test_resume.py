@@ -14,8 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 from launcher import Refusal
-from launcher.checkpoint.serialization import encode, read_state, write_tensors
+from launcher.checkpoint.serialization import encode, read_state
 from launcher.checkpoint.staging import Staging
+from launcher.checkpoint.tensor_file import write_tensors
 from tests.data_loading.test_loader import Witness
 from tests.toys import Net, Toy, column, distance, same_weights, until, weight
 
@@ -232,11 +233,11 @@ def test_a_resume_that_fails_to_start_keeps_the_runs_standing(toy, run):
     assert (failed.status, failed.summary["steps"]) == ("failed", 3)
 
 
-@pytest.mark.parametrize("file", ["summary.json", "checkpoints/step-1/manifest.json"])
-def test_a_newer_format_is_refused(toy, file):
+@pytest.mark.parametrize(("file", "newer"), [("summary.json", 2), ("checkpoints/step-1/manifest.json", 3)])
+def test_a_newer_format_is_refused(toy, file, newer):
     path = toy(Toy(), run_dir="run").run_dir / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(Refusal, match=r"format 2(.|\n)*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": newer}))
+    with pytest.raises(Refusal, match=rf"format {newer}(.|\n)*Upgrade"):
         toy(Toy(), resume="run")
 
 

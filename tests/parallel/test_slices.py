@@ -1,9 +1,8 @@
-"""How parameters and their optimizer state are split over the ranks. No processes are needed."""
+"""How parameters are split over the ranks. No processes are needed."""
 
 import pytest
 import torch
 
-from launcher.parallel.local_optimizer import LocalOptimizer
 from launcher.parallel.slices import ParameterSlice, split_into_shards
 
 
@@ -22,23 +21,3 @@ def test_every_element_is_in_exactly_one_shard(ranks):
         for part in shard:
             part.of(owners[part.index]).add_(1)
     assert torch.cat(owners).tolist() == [1] * 1195
-
-
-def test_state_saved_by_three_ranks_loads_on_two():
-    gradient = torch.arange(300.0)
-
-    def ranks(count):
-        for shard in split_into_shards([300], count):
-            parameter = torch.nn.Parameter(torch.zeros(300))
-            optimizer = torch.optim.SGD([parameter], lr=1, momentum=0.5)
-            yield optimizer, LocalOptimizer(optimizer, [parameter.detach()], set(), shard)
-
-    pieces, loaded = [], []
-    for optimizer, local in ranks(3):
-        local.set_gradients([gradient], [True])
-        optimizer.step()
-        pieces += local.state_pieces()
-    for _, local in ranks(2):
-        local.load(pieces, [{}])
-        loaded += [piece["state"]["momentum_buffer"] for piece in local.state_pieces()]
-    assert [len(each) for each in loaded] == [192, 108] and torch.equal(torch.cat(loaded), gradient)

@@ -11,7 +11,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from launcher import Phase
-from launcher.checkpoint.serialization import encode, read_state, write_tensors
+from launcher.checkpoint.serialization import encode, read_state
+from launcher.checkpoint.tensor_file import write_tensors
 from launcher.structure import map_tensors
 from tests.toys import Toy, weight
 

@@ -72,18 +72,18 @@ class Checkpointing(Callback):
         """After the weights may have changed without a step. `save_final` then writes them again."""
         self._checksum = None
 
-    def save(self) -> None:
-        """Starts a save, which goes on in the background. It does nothing if the latest checkpoint has this state."""
+    def save(self, wait: bool = False) -> None:
+        """Starts a save, which goes on in the background unless it is to `wait`. A state is not saved twice."""
         state = self.progress.state
         if self._version() != self._saved:
             earlier = [each["best_step"] for each in state.earlier_bests]
             best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
-            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, [METRICS])
+            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, [METRICS], wait)
             self._saved = self._version()
         self.interval.restart()
 
     def save_and_wait(self) -> None:
-        self.save()
+        self.save(wait=True)
         self._checkpoints.wait()
 
     def save_final(self) -> str:
@@ -95,16 +95,12 @@ class Checkpointing(Callback):
 
     def _write_final_weights(self) -> str:
         engine, progress = self._engine, self.progress
-
-        def write() -> str:
-            checksum = write_weights(progress.run_dir / MODEL, weights)
-            write_json(progress.run_dir / MODEL_STEP, {"step": progress.step})
-            return checksum
-
         with engine.context.heartbeat.long_timeout():
             weights, _ = engine.model_state(ema=True)
             engine.check_replicas(weights, progress.step)
-            return engine.context.run_on_rank_0(write)
+            checksum = write_weights(progress.run_dir / MODEL, weights, engine.context)
+            engine.context.run_on_rank_0(lambda: write_json(progress.run_dir / MODEL_STEP, {"step": progress.step}))
+        return checksum
 
     def _write_config(self) -> None:
         """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""

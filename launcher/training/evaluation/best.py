@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.manager import Checkpoints
-from launcher.checkpoint.serialization import write_tensors
+from launcher.checkpoint.shards import is_dtensor
 from launcher.checkpoint.staging import Staging
-from launcher.checkpoint.weights import with_plain_names
+from launcher.checkpoint.tensor_file import write_tensors
+from launcher.checkpoint.weights import with_plain_names, write_weights
 from launcher.config.schema import Objective
 from launcher.runs.checkpoints import find_damage, list_checkpoints
 from launcher.runs.folder import BEST, CHECKPOINTS, replacing, writing
@@ -81,6 +82,10 @@ class BestWeights(Callback):
         """Training waits only for a copy in memory, which a thread of rank 0 then writes."""
         self.wait()
         weights, _ = self._engine.model_state(ema=True)
+        if any(map(is_dtensor, weights.values())):
+            # No rank may hold a copy of all the weights, so training waits for the file.
+            write_weights(self._token.locate() / BEST, weights, self._context, best_header(step))
+            return
         if self._context.rank:
             return
         copies = Staging().copy(with_plain_names(weights))

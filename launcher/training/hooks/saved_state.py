@@ -1,6 +1,6 @@
 """The callbacks' state in a checkpoint, and whether `progress.stop()` has ended the run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +15,7 @@ def hook_state(attached: Attached, stopped: bool, config: Config) -> dict[str, A
     return ({"callbacks": states} if states else {}) | ({"stopped": _stop_conditions(config)} if stopped else {})
 
 
-def load_hook_state(attached: Attached, saved: dict[str, Any], config: Config, note: Callable[[str], None]) -> None:
+def load_hook_state(attached: Attached, saved: Mapping[str, Any], config: Config, note: Callable[[str], None]) -> None:
     """A state goes to the callback of the same name and class. A callback without one starts as it was built."""
     for name, entry in saved.get("callbacks", {}).items():
         callback = attached.callbacks.get(name)

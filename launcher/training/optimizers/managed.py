@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from launcher.checkpoint.optimizer_state import follow_sharding, read_pieces
 from launcher.checkpoint.serialization import encode
+from launcher.checkpoint.shards import copy_saved
 from launcher.checkpoint.weights import plain_name
 from launcher.errors import TrainingError
 from launcher.parallel.local_optimizer import Piece
@@ -152,21 +154,22 @@ class ManagedOptimizer:
 
     @torch.no_grad()
     def load_state(self, shared: dict[str, Any], pieces: list[Piece]) -> None:
-        """`pieces` are the `state_pieces()` of all the ranks that saved."""
+        """`pieces` are the `state_pieces()` of all the ranks that saved. Their tensors have not been read yet."""
         self.parallel.follow_parameters()
         weights = self.parallel.weights
         same_names = list(map(plain_name, shared["names"])) == list(map(plain_name, self.names))
         if not same_names or len(shared["groups"]) != len(self.optimizer.param_groups):
             raise ValueError("They trained other parameters, or had them in other groups")
         for index, weight in shared["loose_weights"].items():
-            weights[index].copy_(weight)
+            copy_saved(weights[index], weight)
         if self._ema:
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
-                ema.copy_(saved)
+                copy_saved(ema, saved)
         if shared.get("own_state") is not None:
             self.optimizer.load_state_dict(shared["own_state"])
+            follow_sharding(self.optimizer)
         else:
-            self.parallel.load_state_pieces(pieces, shared["groups"])
+            self.parallel.load_state_pieces(read_pieces(pieces, weights, self.parallel.shard), shared["groups"])
         if self.scheduler is not None and shared["scheduler"] is not None:
             self.scheduler.load_state_dict(shared["scheduler"])
         self.parallel.copy_masters_to_model()
