@@ -46,7 +46,7 @@ def _trace(config: Config) -> None:
     recipe = check_recipe(Plan(config))
     recipe.prepare()
     engine, data = build_engine(recipe, config, open_context(config.device, None))
-    micro = data.train.first_micro_batch()
+    micro = engine.made(data.train.first_micro_batch())
     for name in engine.phases:
         which = f", phase {name}" if len(engine.phases) > 1 else ""
         print(f"One micro-batch on {config.device}, {engine.dtype_name} at {config.amp.level}{which}:")

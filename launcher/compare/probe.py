@@ -151,8 +151,9 @@ class Probe:
     def _evaluate(self, step: StepData) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         sums = MetricSums()
         with self._engine.evaluating():
-            for micro in step.local_micro_batches():
-                sums.add(*forward_without_gradients(self._engine, self._validation_loss, micro), micro.count)
+            for micro in map(self._engine.made, step.local_micro_batches()):
+                if micro.count:
+                    sums.add(*forward_without_gradients(self._engine, self._validation_loss, micro), micro.count)
             sums.fetch()
         total, items = self._context.sum(sums.totals.get("loss", [0.0, 0]))
         return {f"{OUTPUT}loss": torch.tensor(total / items)} if items else {}, {}

@@ -50,7 +50,7 @@ class MicroBatcher:
 
     def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch:
         batch = self.collate(examples)
-        count = size if self.count is None else _as_count(self.count(copy_batch(batch)))
+        count = size if self.count is None else as_count(self.count(copy_batch(batch)))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
         return MicroBatch(batch, count, offset, seed)
 
@@ -98,7 +98,7 @@ def whole_if_possible(count: float) -> float:
     return int(count) if float(count).is_integer() else count
 
 
-def _as_count(value: Any) -> float:
+def as_count(value: Any) -> float:
     try:
         count = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, RuntimeError):

@@ -14,19 +14,20 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
-from launcher.training.build_data import build_data
+from launcher.training.build_data import build_data, count_of, make_batch_of
 from launcher.training.build_model import build_model
 from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
-from launcher.training.engine import Engine
+from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.build import attach_callbacks
+from launcher.training.hooks.make_batch import BatchMaker
 from launcher.training.loss import LossFunction
 from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
-from launcher.training.settings import resolve_settings
+from launcher.training.settings import Settings, resolve_settings
 
 
 def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
@@ -70,7 +71,7 @@ def build_engine(
     phases = _check_phases(recipe.phases(model))
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
     specs = build_phases(phases, config, context, data, steps)
-    engine = Engine(model, specs, settings, context)
+    engine = _new_engine(recipe, model, specs, settings, context)
     view.engine = weakref.ref(engine)
     _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
     return engine, data
@@ -87,8 +88,17 @@ def build_engine_without_optimizers(
     _configure_torch(config, context.device)
     model = build_model(recipe, config, context, first_micro_batch, init_from=None)
     require_same_code(recipe, context)
-    engine = Engine(model, [], settings, context)
+    engine = _new_engine(recipe, model, [], settings, context)
     _decide_tf32(config, context, tell=False)
+    return engine
+
+
+def _new_engine(
+    recipe: Recipe, model: torch.nn.Module, specs: list[PhaseSpec], settings: Settings, context: Context
+) -> Engine:
+    engine = Engine(model, specs, settings, context)
+    if make_batch := make_batch_of(recipe, context):
+        engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine)
     return engine
 
 

@@ -44,7 +44,15 @@ def build_split(
     return builder.evaluation_loaders(split, sets, batches)
 
 
-def data_method(recipe: Recipe, context: Context, name: str, *parameters: str) -> Callable[..., Any] | None:
+def make_batch_of(recipe: Recipe, context: Context) -> Callable[[Any, Any], Any] | None:
+    return _data_method(recipe, context, "make_batch", "model", "batch")
+
+
+def count_of(recipe: Recipe) -> Callable[[Any], float] | None:
+    return None if is_default(recipe, "count") else recipe.count
+
+
+def _data_method(recipe: Recipe, context: Context, name: str, *parameters: str) -> Callable[..., Any] | None:
     """`own_method`, with a note if the recipe has a method of this name that is not called."""
     method = own_method(recipe, name, *parameters)
     if method is None and inspect.isfunction(other := inspect.getattr_static(recipe, name, None)):
@@ -82,7 +90,7 @@ class _Builder:
             length=config.max_length,
             aggregation_frequency=config.aggregation_frequency,
             shuffle=config.shuffle,
-            order=data_method(self._recipe, self._context, "order", "dataset", "epoch"),
+            order=_data_method(self._recipe, self._context, "order", "dataset", "epoch"),
             drop_last=config.drop_last,
         )
         require_same_stream_length(dataset, loader.is_shared, self._context)
@@ -100,6 +108,7 @@ class _Builder:
 
     def _batcher(self, split: str, set_name: str = UNNAMED) -> MicroBatcher:
         recipe, config, context = self._recipe, self._config, self._context
-        count = None if is_default(recipe, "count") else recipe.count
+        # With `make_batch`, it is the result that is counted.
+        count = None if make_batch_of(recipe, context) else count_of(recipe)
         sizes = config.global_batch_size, self._micro_batch_size
         return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count, set_name)

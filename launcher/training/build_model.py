@@ -12,6 +12,8 @@ from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.structure import copy_batch
+from launcher.training.build_data import make_batch_of
 from launcher.training.loss import call_loss, eval_mode, start_training
 from launcher.training.recipe import Recipe
 
@@ -33,16 +35,19 @@ def build_model(
     if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         batch = first_micro_batch().on(device)
         seed_generators(config.seed, device)
-        _initialize_lazy_layers(recipe, model, batch)
+        _initialize_lazy_layers(recipe, model, batch, context)
     start_training(model)
     if init_from:
         load_initial_weights(model, Path(init_from))
     return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
 
 
-def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any) -> None:
+def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any, context: Context) -> None:
     """Lazy layers get their shapes in a forward pass. It runs in eval mode, so that no statistics change."""
     with eval_mode(model):
+        if make_batch := make_batch_of(recipe, context):
+            with torch.no_grad():
+                batch = copy_batch(make_batch(model, batch), context.device)
         for phase in recipe.phases(model):
             call_loss(phase.loss, model, batch)
     if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:

@@ -21,6 +21,7 @@ from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
+from launcher.training.hooks.make_batch import BatchMaker
 from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, describe_eval_modules, eval_mode
 from launcher.training.optimizers.managed import ManagedOptimizer
 from launcher.training.optimizers.scheduling import Schedule, describe_unused_lr_scale
@@ -70,6 +71,7 @@ class Engine:
         self.metric_names = ["loss"]
         self._has_stepped = False
         self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+        self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
 
     def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
         parallel = self.strategy.distribute(spec.optimizer)
@@ -156,6 +158,7 @@ class Engine:
         `repeat(name, result)` is true.
         """
         results: dict[str, StepResult] = {}
+        step = self._made_step(step, shrink)
         for name, phase in self.phases.items():
             done = step.number % phase.every != 0
             while not done:
@@ -163,8 +166,20 @@ class Engine:
                     results[name], agreed = self._run_phase(phase, step, flags)
                     done = not (repeat and repeat(name, results[name]))
                 except OutOfMemory:
-                    step = shrink()
+                    step = self._made_step(shrink(), shrink)
         return step, results, agreed
+
+    def _made_step(self, step: StepData, shrink: Callable[[], StepData]) -> StepData:
+        while self.batch_maker:
+            try:
+                return self.batch_maker.step(self, step)
+            except OutOfMemory:
+                step = shrink()
+        return step
+
+    def made(self, micro: MicroBatch) -> MicroBatch:
+        """What the loss gets for a micro-batch that was read: the result of `make_batch`, whose count may be 0."""
+        return self.batch_maker.micro_batch(self, micro) if self.batch_maker else micro
 
     def train_phase(self, name: str, step: StepData, loss: LossFunction) -> StepResult:
         """Runs one phase with this loss, for a hand-written loop."""

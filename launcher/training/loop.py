@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from launcher.data.batches import StepData
+from launcher.data.own_order import OrderError
 from launcher.data.recipe_data import RecipeData
+from launcher.errors import TrainingError
 from launcher.training.agreement import ControlFlags
 from launcher.training.callbacks.base import Callback, Hooks, Progress
 from launcher.training.callbacks.checkpoint import Checkpointing
@@ -85,7 +88,15 @@ class Loop:
             if progress.save_requested:
                 self._checkpointing.save()
                 self._timing.restart()
-            step = data.next_step()
+            step = self._next_step()
+
+    def _next_step(self) -> StepData | None:
+        try:
+            return self._data.next_step()
+        except OrderError as error:
+            self._data.train.rewind_step()
+            self._checkpointing.save_and_wait()
+            raise TrainingError(f"{error}\n  Step {self._progress.step} is saved.") from None
 
     def _validate(self, scheduled: bool) -> None:
         metrics = self._validation.run(scheduled, is_last=not scheduled or self._data.train.is_done)

@@ -51,8 +51,14 @@ def call_loss(loss_function: LossFunction, model: torch.nn.Module, batch: Any) -
 @contextmanager
 def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     """Calls `model.eval()`. Afterwards each module is in the mode that it had."""
+    with preserving_modes(model):
+        model.eval()
+        yield
+
+
+@contextmanager
+def preserving_modes(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     try:
         yield
     finally:

@@ -151,7 +151,7 @@ def accumulate_gradients(engine: Engine, phase: TrainingPhase, step: StepData, s
                     loss = weighted_loss(micro, total_count)
             reducer.backward(loss, last)
         except (RuntimeError, MemoryError) as error:
-            if collectives.seen or not (settings.shrink_on_out_of_memory and _is_out_of_memory(error)):
+            if collectives.seen or not (settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                 raise
             # This rank stays idle for the rest of the step, so that the other ranks do not wait for it.
             local.out_of_memory = True
@@ -173,7 +173,7 @@ def _if_differentiable(engine: Engine, loss: torch.Tensor) -> torch.Tensor | Non
     return None
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator and the CUDA libraries raise a plain RuntimeError.
     texts = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)

@@ -70,8 +70,9 @@ def validate(
                     keep_predictions(micro)
 
     with engine.evaluating(), closing(loader.one_epoch()) as epoch, engine.for_validation(with_items(epoch)) as micros:
-        for number, micro in enumerate(micros, 1):
-            sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
+        for number, micro in enumerate(map(engine.made, micros), 1):
+            if micro.count:
+                sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
             keep_predictions(micro)
             if number % _FETCH_EVERY == 0:
                 sums.fetch()
