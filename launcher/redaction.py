@@ -12,7 +12,8 @@ _SERVICES = "api|access|auth|bearer|refresh|session|secret|bot|hf|hub|huggingfac
 _PASSWORD_KEY = re.compile(r"(^|[._-])(password|passwd|passphrase)$", re.I)
 _SECRET_KEY = re.compile(
     rf"(^|[._-])(secret|authorization|(api|access|secret|account|wandb)[_-]?key|({_SERVICES})[_-]?token)$"
-    r"|(^-*|\.)token$",
+    r"|(^-*|\.)token$"
+    r"|^storage_options\.(.*[._])?(key|key_id|credentials?|connection_string|sas_token)$",
     re.I,
 )
 # `eos_token` is no secret, so any other key that ends in `token` is one only if its value looks random.

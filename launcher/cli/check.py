@@ -5,7 +5,7 @@ from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
 from launcher.runs.progress import describe_job
-from launcher.runs.resume import check_folder
+from launcher.runs.upload.start import check_folder_and_store
 
 
 def main(arguments: list[str]) -> int:
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
 
         return run_sweep(request, check_only=True)
     composed.callbacks()
-    config = check_folder(composed.config, print)
+    config = check_folder_and_store(composed.config, print)
     with shared_servers() as servers:
         config = check_on_machine(Plan(config), servers).config
     print(f"This can run: {describe_job(config)}")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from launcher.errors import Refusal, TrainingError, nearest, refusal
 from launcher.standard_streams import SafeStream, open_closed_streams
 
-TOOLS = ("check", "compare", "ops", "report", "doctor", "new")
+TOOLS = ("check", "compare", "ops", "report", "upload", "doctor", "new")
 
 
 def main(arguments: list[str]) -> int:

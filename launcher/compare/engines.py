@@ -92,7 +92,14 @@ class SteppedJob:
         self._connection: Connection | None = None
         self._stack = stack
         config = replace(
-            plan.config, run_dir=str(folder), resume=None, rendezvous=None, report=False, logger={}, max_restarts=0
+            plan.config,
+            run_dir=str(folder),
+            resume=None,
+            upload_to=None,
+            rendezvous=None,
+            report=False,
+            logger={},
+            max_restarts=0,
         )
         plan = replace(
             plan, config=config, task="launcher.compare.probe:run_probe", arguments=(replace(orders, address=address),)

@@ -8,7 +8,9 @@ from typing import Any
 from launcher.config.amp import LEVELS, MODES
 from launcher.config.op_lists import check_moves
 from launcher.config.schema import ENTRIES, Config, flatten, show
+from launcher.config.stores import check_url
 from launcher.errors import Problem, nearest
+from launcher.object_store import is_url
 
 PATHS = ("script", "init_from", "resume")
 
@@ -161,9 +163,16 @@ RULES = (
     Rule(
         "resume-folder",
         ("resume",),
-        lambda c: c.resume == "auto" and c.run_dir is None,
-        "resume=auto needs run_dir or a SLURM job id to find the run's folder.",
+        lambda c: c.resume == "auto" and c.run_dir is None and c.upload_to is None,
+        "resume=auto needs run_dir, upload_to or a SLURM job id to find the run's folder.",
         "Add run_dir=FOLDER, or use resume=FOLDER.",
+    ),
+    Rule(
+        "script-upload",
+        ("script", "upload_to"),
+        lambda c: c.script and c.upload_to,
+        "A script writes its own files, so the launcher cannot tell when one of its checkpoints is complete.",
+        "Let the script upload its files, or turn it into a recipe.",
     ),
     Rule(
         "script-arguments",
@@ -206,6 +215,10 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
         elif allowed and not allowed.accepts(value):
             fix = f"For example, use {key}={show(ENTRIES[key]['example'])}."
             problems[key] = Problem(what, f"{key} must be {allowed.description}.", fix)
+        elif key == "upload_to" or (key == "resume" and is_url(value)):
+            problems |= {key: problem} if (problem := check_url(key, value)) else {}
+        elif key == "storage_options":
+            problems[key] = Problem(key, "It is a section.", "Set its keys, such as storage_options.endpoint_url=URL.")
         elif key == "script" and os.path.isdir(value):
             problems[key] = Problem(what, "That is a folder.", "Give the Python file to run.")
         elif key in PATHS and (key, value) != ("resume", "auto") and not os.path.exists(value):

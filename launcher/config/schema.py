@@ -173,6 +173,8 @@ class Config:
     run_dir: str | None = setting(None, on_resume="free")
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     resume: str | None = setting(None, on_resume="free")
+    upload_to: str | None = setting(None, on_resume="free")
+    storage_options: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
     max_restarts: int = setting(0, whole_number(0, 10**9), "free")
     timeout: float = setting(600.0, _SECONDS, "free")
     startup_timeout: float = setting(3600.0, _SECONDS, "free")

@@ -21,7 +21,18 @@ TreePath = tuple[Any, ...]
 SECRETS_FILE = ".secrets.json"
 
 # The sections that hold the user's own values. All other keys are the schema's, and none of those is a secret.
-_SECTIONS = ("recipe", "callbacks", "optimizer", "scheduler", "logger", "script_args", "env_set")
+_SECTIONS = (
+    "recipe",
+    "callbacks",
+    "optimizer",
+    "scheduler",
+    "logger",
+    "script_args",
+    "env_set",
+    "upload_to",
+    "resume",
+    "storage_options",
+)
 _SECRET_VARIABLE = re.compile(r"SECRET|PASSW|CREDENTIAL|(TOKEN|APIKEY|(^|_)(KEY|PASS|PAT|AUTH))(_?\d+)?$", re.I)
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,9 @@ from launcher.runs.folder import SUMMARY, holds_run, log_path, read_json
 from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.progress import Display, Silent
-from launcher.runs.resume import LockedFolder, take_folder
+from launcher.runs.resume import LockedFolder
+from launcher.runs.upload.start import take_folder_and_store
+from launcher.runs.upload.uploader import Uploader
 from launcher.standard_streams import duplicate_stream
 from launcher.training.build import build_recipe
 from launcher.training.consistency.code import RESTARTED_VARIABLE
@@ -69,14 +71,16 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
         context = open_context(config.device, store, heartbeat, max(config.timeout, config.startup_timeout) * 2 + 60)
         # Each node's torchrun counts only the failures that it has seen itself.
         restarts = max(context.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
-        config, locked = _share_folder(config, context, connection.job_store, restarts)
+        # The uploader warns while this process's own output goes to its log.
+        warn = Display(err=stack.enter_context(duplicate_stream(2))).warn
+        config, locked, uploader = _share_folder(config, context, connection.job_store, restarts, warn)
         if callbacks and locked:
             callbacks.start(config)
             stack.callback(callbacks.end)
         out, err = stack.enter_context(_output_to(log_path(Path(str(config.run_dir)), context.rank)))
         display = Display(out, err) if context.rank == 0 else Silent()
         token = FolderToken.of_worker(Path(str(config.run_dir)))
-        monitor = RunMonitor(config, display, context.rank == 0, started, token)
+        monitor = RunMonitor(config, display, context.rank == 0, started, token, uploader)
         monitor.restarts = restarts
         monitor.announce(config, context.size)
         monitor.watch([context.rank], context.size)
@@ -101,6 +105,9 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
         result = monitor.finish(exit_status)
         if callbacks:
             callbacks.end(result.summary)
+        if uploader and uploader.has_started:
+            uploader.wait()
+            result = monitor.after_upload(result, uploader)
         if exit_status.status == "failed":
             return result
         # A barrier: torchrun kills all ranks as soon as one exits with a status other than 0, as a stopped rank does.
@@ -132,13 +139,13 @@ def _set_up_ranks(config: Config, cluster: Cluster, stack: ExitStack) -> None:
 
 
 def _share_folder(
-    config: Config, context: Context, job_store: dist.Store | None, restarts: int
-) -> tuple[Config, LockedFolder | None]:
-    locked, key = None, f"launcher/run_dir/{next(_CALL_NUMBERS)}"
+    config: Config, context: Context, job_store: dist.Store | None, restarts: int, warn: Callable[[str], None]
+) -> tuple[Config, LockedFolder | None, Uploader | None]:
+    locked, uploader, key = None, None, f"launcher/run_dir/{next(_CALL_NUMBERS)}"
 
     def take() -> tuple[Config, str, str]:
-        nonlocal locked
-        locked = _take_folder(config, job_store, key, restarts)
+        nonlocal locked, uploader
+        locked, uploader = _take_folder(config, job_store, key, restarts, warn)
         return locked.config, write_marker(locked.path), locked.token.value
 
     config, marker, os.environ[TOKEN_VARIABLE] = context.run_on_rank_0(take)
@@ -154,10 +161,12 @@ def _share_folder(
         if locked:
             locked.abandon()
         raise Refusal(*problems)
-    return config, locked
+    return config, locked, uploader
 
 
-def _take_folder(config: Config, job_store: dist.Store | None, key: str, restarts: int) -> LockedFolder:
+def _take_folder(
+    config: Config, job_store: dist.Store | None, key: str, restarts: int, warn: Callable[[str], None]
+) -> tuple[LockedFolder, Uploader | None]:
     """After a restart, takes the earlier workers' folder. If torchrun has kept its store, `key` names that folder."""
     earlier = job_store.get(key).decode() if job_store and job_store.check([key]) else None
     if earlier is None and restarts:
@@ -169,7 +178,7 @@ def _take_folder(config: Config, job_store: dist.Store | None, key: str, restart
     os.environ[RESTARTED_VARIABLE] = str(int(is_restart))
     try:
         config = replace(config, run_dir=earlier, resume="auto") if is_restart else config
-        locked = take_folder(config, lambda text: print(text, file=sys.stderr))
+        locked, uploader = take_folder_and_store(config, warn)
     except Refusal:
         # A restart must be refused too, and not resume a run that someone else has made in that folder.
         if job_store and not is_restart:
@@ -179,7 +188,7 @@ def _take_folder(config: Config, job_store: dist.Store | None, key: str, restart
         job_store.set(key, str(locked.path))
     if restarts and earlier is None and locked.is_new:
         print(_UNKNOWN_FOLDER, file=sys.stderr)
-    return locked
+    return locked, uploader
 
 
 def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:

@@ -23,10 +23,13 @@ from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.os_errors import check_open_files
 from launcher.runs.follow import LogReader, Tail
 from launcher.runs.progress import Silent
-from launcher.runs.resume import LockedFolder, take_folder
+from launcher.runs.resume import LockedFolder
+from launcher.runs.upload.start import take_folder_and_store
+from launcher.runs.upload.uploader import Uploader
 
 POLL_SECONDS = 0.2
 STOPPING = "Stopping after this step. A second Ctrl-C stops at once, without saving."
+_UPLOADING = "Finishing the upload. A second Ctrl-C stops at once."
 _AGENT = "launcher.launch.elastic.agent:run_agent"
 # The agent enforces grace_seconds itself. If it still runs this much later, it is stuck and is killed.
 _AGENT_GRACE_SECONDS = 10.0
@@ -46,6 +49,8 @@ class Job:
         self._monitor: RunMonitor | None = None
         self._folder: LockedFolder | None = None
         self._agent: Child | None = None
+        self._uploader: Uploader | None = None
+        self._result: Result | None = None  # once the workers have ended; the final upload may still be running
         self._stop_signal, self._kill_at = 0, 0.0  # after `stop`: the signal, and when the agent is killed
         check_open_files(plan.config.slots if isinstance(plan.config.slots, int) else 1, display.warn)
         build_simulator(plan.config.device)
@@ -56,9 +61,11 @@ class Job:
             self._agent_output, self._prepare_output = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             self._prepare_log = LogReader(self._prepare_output.fileno())
             if self._claim or not plan.config.rendezvous:
-                self._folder = take_folder(plan.config, display.warn)
+                self._folder, self._uploader = take_folder_and_store(plan.config, display.warn)
                 self._plan = replace(plan, config=self._folder.config, folder_token=self._folder.token.value)
-                self._monitor = RunMonitor(self._folder.config, display, True, self._started, self._folder.token)
+                self._monitor = RunMonitor(
+                    self._folder.config, display, True, self._started, self._folder.token, self._uploader
+                )
             self._resources = stack.pop_all()
 
     def start(self, servers: ForkServers, environment: Mapping[str, str] | None = None) -> None:
@@ -74,7 +81,7 @@ class Job:
     @property
     def wait_handles(self) -> list[Any]:
         """The connections that become readable when `poll` has something new."""
-        return self._agent.wait_handles if self._agent else []
+        return self._agent.wait_handles if self._agent and not self._result else []
 
     def stop(self, number: int) -> None:
         """The first signal asks the workers to save and stop. A second Ctrl-C does not wait for that."""
@@ -82,12 +89,24 @@ class Job:
         if not self._stop_signal:
             self._stop_signal = number
             self._kill_at = time.monotonic() + self._plan.config.grace_seconds + _AGENT_GRACE_SECONDS
-            self._agent.send(Stop(number))
+            if self._uploader:
+                self._uploader.hurry()
+            if not self._result:
+                self._agent.send(Stop(number))
         elif number == signal.SIGINT:
             self._kill_at = 0.0
+            if self._uploader:
+                self._uploader.close()
 
     def poll(self) -> Result | None:
         """The result, or None while the job runs. Raises `Refusal` if the job could not start."""
+        self._result = self._result or self._poll_training()
+        if self._result is None or self._uploader is None or not self._uploader.has_started:
+            return self._result
+        assert self._monitor is not None
+        return self._monitor.after_upload(self._result, self._uploader) if self._uploader.is_done() else None
+
+    def _poll_training(self) -> Result | None:
         exit_status = self._read_agent_messages()
         for line in self._prepare_log.lines(final=exit_status is not None):
             self._display.line(line)
@@ -156,7 +175,7 @@ class Job:
                 wait(self.wait_handles, POLL_SECONDS)
                 for number in self.caught_signals[forwarded:]:
                     if not forwarded:
-                        self._display.warn(STOPPING)
+                        self._display.warn(_UPLOADING if self._result else STOPPING)
                     self.stop(number)
                     forwarded += 1
         return result
@@ -165,6 +184,8 @@ class Job:
         if self._agent:
             self._agent.close()
         self._display.close()
+        if self._uploader:
+            self._uploader.close()
         if self._folder:
             self._folder.release()
         self._agent = self._folder = None

@@ -22,6 +22,7 @@ from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size
+from launcher.runs.upload.uploader import Uploader
 from launcher.runs.weights import step_of_best
 
 
@@ -72,9 +73,15 @@ class RunMonitor:
     """Follows a run through the files in its folder. Only the `owner` writes there; other nodes only read."""
 
     def __init__(
-        self, config: Config, display: Silent, owner: bool, started: float, token: FolderToken | None = None
+        self,
+        config: Config,
+        display: Silent,
+        owner: bool,
+        started: float,
+        token: FolderToken | None = None,
+        uploader: Uploader | None = None,
     ) -> None:
-        self._token = token
+        self._token, self._uploader = token, uploader
         self.folder, self.config = Path(str(config.run_dir)), config
         self._display, self.is_owner, self._started = display, owner, started
         self._follower = Follower(self.folder)
@@ -126,6 +133,8 @@ class RunMonitor:
         has_logger = self.is_owner and self.config.logger
         self._follower.update(self._show_record, self._log if has_logger else None)
         self._display.show(self._follower)
+        if self._uploader and self.has_started:
+            self._uploader.start()
 
     def _log(self, record: files.Record) -> None:
         if self._loggers is None:
@@ -157,10 +166,25 @@ class RunMonitor:
         if self._loggers:
             self._loggers.close(exit_status.status)
         self._print_result(exit_status, summary)
+        if self._uploader and self._uploader.has_started:
+            if exit_status.status == "stopped":
+                self._uploader.hurry()
+            self._display.line(f"Uploading to {self._uploader.url}.")
+            self._uploader.finish()
         code = {"completed": 0, "failed": 1, "stopped": 128 + (exit_status.signal or signal.SIGTERM)}[
             exit_status.status
         ]
         return Result(exit_status.status, self.folder, summary, code)
+
+    def after_upload(self, result: Result, uploader: Uploader) -> Result:
+        """The result once the final upload has ended. If that has failed, a completed job counts as failed."""
+        if error := uploader.error(self.folder):
+            status = "failed" if result.status == "completed" else result.status
+            summary = result.summary | {"status": status, "error": "\n\n".join(filter(None, [result.error, error]))}
+            return Result(status, result.run_dir, summary, result.exit_code or 1)
+        command = shlex.join(["python", "-m", "launcher", f"resume={uploader.url}"])
+        self._display.line("Uploaded." + (f" To resume on another machine: {command}" * (result.status == "stopped")))
+        return result
 
     def _summary(self, exit_status: ExitStatus) -> files.Record:
         progress = self._follower.summary()

@@ -8,15 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import refusal
-from launcher.runs.folder import write_text
-
-_MARKER = ".shared"
+from launcher.runs.folder import SHARED_MARKER, write_text
 
 
 def write_marker(folder: Path) -> str:
     """Returns the token for `check_marker`."""
     token = uuid.uuid4().hex
-    write_text(folder / _MARKER, token)
+    write_text(folder / SHARED_MARKER, token)
     return token
 
 
@@ -25,7 +23,8 @@ def check_marker(folder: Path, token: str) -> None:
     for _ in range(10):
         # Listing the folder makes the client of a network file system refresh its cache.
         with suppress(OSError):
-            if _MARKER in os.listdir(folder) and (folder / _MARKER).read_text() == token and os.access(folder, os.W_OK):
+            is_there = SHARED_MARKER in os.listdir(folder) and (folder / SHARED_MARKER).read_text() == token
+            if is_there and os.access(folder, os.W_OK):
                 return
         time.sleep(0.3)
     why = f"The node {socket.gethostname()} cannot write to the folder that the first node made there."
@@ -33,4 +32,4 @@ def check_marker(folder: Path, token: str) -> None:
 
 
 def remove_marker(folder: Path) -> None:
-    (folder / _MARKER).unlink(missing_ok=True)
+    (folder / SHARED_MARKER).unlink(missing_ok=True)

@@ -24,6 +24,8 @@ METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
 OWNER, SOURCES = ".owner", "sources.json"
 MODEL_STEP, BEST = ".model.json", "best.safetensors"
+# The id of a run that is uploaded; the files that an upload is reading; and the nodes' test for a shared disk.
+UPLOAD, UPLOADING, SHARED_MARKER = ".upload.json", ".uploading", ".shared"
 
 Record = dict[str, Any]
 

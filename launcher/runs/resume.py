@@ -14,6 +14,7 @@ from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, refusal
+from launcher.object_store import is_url
 from launcher.os_errors import refusing_os_errors
 from launcher.runs import checkpoints, folder
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
@@ -44,6 +45,8 @@ class LockedFolder:
         self.token.end_round()
         if path := self.token.find():
             checkpoints.clean_up(path / CHECKPOINTS)
+            for parent in (path, path / CHECKPOINTS):
+                shutil.rmtree(parent / folder.UPLOADING, ignore_errors=True)
         os.close(self.lock)
 
     def abandon(self) -> None:
@@ -53,7 +56,7 @@ class LockedFolder:
         """
         self.token.end_round()
         if self.is_new and not self.holds_training and (path := self.token.find()):
-            for name in (CONFIG, SECRETS_FILE, METRICS, TIMING, EVENTS, folder.SOURCES, OWNER, LOCK):
+            for name in (CONFIG, SECRETS_FILE, METRICS, TIMING, EVENTS, folder.SOURCES, folder.UPLOAD, OWNER, LOCK):
                 (path / name).unlink(missing_ok=True)
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
             for log in () if (path / LOGS).is_symlink() else (path / LOGS).glob("rank-*.log"):
@@ -91,9 +94,19 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
         raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
-    earlier = _with_arguments_of(config, _read_config(source))
-    config = replace(config, init_from=config.init_from or earlier.init_from)
-    return carry_over(earlier, config, warn) if saved or (source / MODEL).exists() else config
+    config = replace(config, init_from=config.init_from or _read_config(source).init_from)
+    return check_changes(source, config, warn) if saved or (source / MODEL).exists() else config
+
+
+def check_changes(source: Path, config: Config, warn: Callable[[str], None]) -> Config:
+    """`carry_over` from the config that is saved in `source`."""
+    return carry_over(_with_arguments_of(config, _read_config(source)), config, warn)
+
+
+def continued_folder(config: Config) -> Path | None:
+    """The folder of the run that `config` continues in place, or None if it needs a new one."""
+    source, target = _source_and_target(replace(config, resume="auto") if is_url(config.resume) else config)
+    return target if source and target and _continues_in_place(source, target) else None
 
 
 @refusing_os_errors()

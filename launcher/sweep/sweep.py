@@ -32,6 +32,7 @@ from launcher.redaction import redact
 from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
+from launcher.runs.upload.start import check_stores
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.pool import Pool, RunnableJob, shared_variables
 from launcher.sweep.results import JobRecord, label, table_text, write_results
@@ -48,19 +49,21 @@ class _RemoteJob:
     request: Request
     callbacks: SweepCallbacks
     numbers: dict[str, int]  # of the jobs, by their `run_dir=` overrides
+    names: dict[str, str | None]  # of their subfolders, likewise
 
     def __call__(self, _: Any) -> None:
         *overrides, folder = overrides_of_job()
         cluster = read_cluster(os.environ)
         request = replace(self.request, overrides=overrides, cluster=cluster, job_number=self.numbers[folder])
-        composed = compose(
-            replace(request, layers=[{"run_dir": parse_overrides([folder])[0].value(), "resume": "auto"}])
-        )
+        layer = {"run_dir": parse_overrides([folder])[0].value(), "resume": "auto"}
+        composed = compose(replace(request, layers=[layer], job_folder=self.names[folder]))
         run_scheduled(Plan(composed.config), cluster, composed.callbacks(self.callbacks))
 
 
-def _folder_layer(folder: str | Path) -> dict[str, str]:
-    return {"run_dir": str(folder).replace("${", "\\${"), "resume": "auto"}
+def _folder_layer(folder: Path, overrides: list[str]) -> dict[str, str | None]:
+    """A new job takes over a run that it finds at `upload_to` only if the user has asked for that."""
+    resumes = files.holds_run(folder) or "resume=auto" in overrides
+    return {"run_dir": str(folder).replace("${", "\\${"), "resume": "auto" if resumes else None}
 
 
 def run_sweep(request: Request, check_only: bool = False) -> int:
@@ -83,6 +86,7 @@ class Sweep:
         self._signals: list[int] = []
         self._warned: set[str] = set()
         self._ended, self._wants_report, self._late_refusals = 0, True, 0
+        self._store_is_down = False
         for note in self._hydra.notes:
             self._warn_once(note)
         self._objective = self._first_objective()
@@ -167,8 +171,8 @@ class Sweep:
         """Composes and checks the job. Returns None if it is refused, or if it has finished before."""
         name = self._folders.choose_name(job.overrides, lambda: self._hydra.subfolder(number, job.overrides))
         try:
-            layers = [_folder_layer(self._folder / name)]
-            composed = compose(replace(self._request, overrides=job.overrides, layers=layers, job_number=number))
+            request = replace(self._request, overrides=job.overrides, job_number=number, job_folder=name)
+            composed = compose(replace(request, layers=[_folder_layer(self._folder / name, job.overrides)]))
             plan, callbacks = Plan(composed.config), composed.callbacks(self._hydra.callbacks)
             if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in job.overrides):
                 raise refusal(
@@ -177,6 +181,8 @@ class Sweep:
                     "Use init_from=RUN, or hydra.sweep.dir=SWEEP.",
                 )
             checked = check_folder(plan.config, self._warn_once)
+            # Waiting for a store that is down takes a while, so that is done for one job only.
+            self._store_is_down = self._store_is_down or check_stores(plan.config, self._warn_once).is_down
             if self._hydra.uses_pool and plan.config.node_range[1] > 1:
                 why = "The slot pool runs its jobs on this node."
                 raise refusal(f"nodes={plan.config.nodes} in a sweep", why, "Use hydra/launcher=submitit_slurm.")
@@ -242,7 +248,8 @@ class Sweep:
     def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
         folders = [path_override("run_dir", str(runnable.plan.config.run_dir)) for runnable in runnables]
         numbers = {folder: runnable.number for folder, runnable in zip(folders, runnables, strict=True)}
-        launcher = self._hydra.other_launcher(_RemoteJob(self._request, self._hydra.callbacks, numbers))
+        names = {folder: runnable.record.folder for folder, runnable in zip(folders, runnables, strict=True)}
+        launcher = self._hydra.other_launcher(_RemoteJob(self._request, self._hydra.callbacks, numbers, names))
         self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
         overrides = [[*each.record.overrides, folder] for each, folder in zip(runnables, folders, strict=True)]
         errors: list[Any]

@@ -29,7 +29,7 @@ def run_basic_test(config: Config, run_dir: str | os.PathLike[str] | None = None
         raise Refusal(*problems)
     folder = os.path.abspath(run_dir or config.run_dir or tempfile.mkdtemp(prefix="amp-launcher-test-"))
     packed = None if recipe is None else pack(Given(recipe), recipe if isinstance(recipe, type) else type(recipe))
-    result = run_warm(Plan(replace(config, run_dir=folder), packed_recipe=packed), Display())
+    result = run_warm(Plan(replace(config, run_dir=folder, upload_to=None), packed_recipe=packed), Display())
     check_run(config, result)
     return result
 

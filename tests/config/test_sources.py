@@ -130,7 +130,6 @@ def test_a_value_that_cannot_be_read_gets_a_short_refusal(value, words):
         ("amp=fp32", "amp=none"),
         ("run_dir=s3://bucket/run", "must be a local folder"),
         ("hydra.run.dir=gs://bucket/run", "must be a local folder"),
-        ("resume=s3://bucket/run", "must be a local path"),
         ("init_from=https://host/model.safetensors", "must be a local path"),
         ("config=https://host/a.yaml", "must be a local path"),
         ("recipe.data_dir=s3://bucket/data", "must be a local path"),

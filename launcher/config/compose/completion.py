@@ -1,7 +1,6 @@
 """The last steps of a config: local and absolute paths, the default length, and notes on keys without an effect."""
 
 import os
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,9 @@ from launcher.config.compose.layers import Tree
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import PLATEAU, Config, Length, flatten, show
+from launcher.config.stores import absolute_url
 from launcher.errors import refusal
+from launcher.object_store import is_url
 
 _SCRIPT_KEYS = (
     *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
@@ -21,7 +22,8 @@ _SCRIPT_KEYS = (
 
 def refuse_urls(tree: Tree) -> None:
     for key in (*PATHS, "run_dir"):
-        require_local(key, tree.get(key))
+        if key != "resume":
+            require_local(key, tree.get(key))
     recipe = tree.get("recipe", {})
     for name in BUILT_IN_PATHS if is_built_in(str(recipe.get("_target_"))) else ():
         require_local(f"recipe.{name}", recipe.get(name))
@@ -29,10 +31,10 @@ def refuse_urls(tree: Tree) -> None:
 
 def require_local(key: str, path: Any) -> None:
     """Refuses a URL. As a path, `s3://bucket/run` would mean a local folder named `s3:`."""
-    if isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]*://", path):
+    if is_url(path):
         is_written = key in ("run_dir", "hydra.sweep.dir")
         why = f"That is a URL, and {key} must be a local {'folder' if is_written else 'path'}."
-        then = "and upload it when the run has ended" if is_written else "after downloading it"
+        then = "and the URL as upload_to" if is_written else "after downloading it"
         raise refusal(f"{key}={show(path)}", why, f"Give a path on a local or mounted disk, {then}.")
 
 
@@ -44,6 +46,7 @@ def complete(config: Config) -> Config:
 
     paths: Tree = {key: getattr(config, key) for key in (*PATHS, "run_dir")}
     paths = {key: absolute(value) for key, value in paths.items() if value and (key, value) != ("resume", "auto")}
+    paths |= {"resume": absolute_url(config.resume)} if is_url(config.resume) else {}
     recipe = dict(config.recipe) if not config.script else {}
     for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
         if recipe.get(key) is not None:
@@ -53,6 +56,8 @@ def complete(config: Config) -> Config:
         config,
         **paths,
         env_set=config.env_set or {},
+        upload_to=absolute_url(config.upload_to),
+        storage_options=config.storage_options or {},
         recipe=recipe,
         logger=finish_loggers(config.logger),
         callbacks={name: spec for name, spec in (config.callbacks or {}).items() if spec is not None},

@@ -36,17 +36,19 @@ from launcher.config.compose.hydra_settings import (
 )
 from launcher.config.compose.interpolation import interpolate
 from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
+from launcher.config.compose.stored_config import read_stored_config
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
-from launcher.config.secrets import mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
+from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
+from launcher.object_store import join_url
 from launcher.os_errors import refusing_os_errors
 from launcher.redaction import hide_override, remember_secrets_in
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
-_PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "recipe", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "upload_to", "recipe", "hydra.run.dir", "hydra.sweep.dir")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Request:
     # In a sweep: the overrides of Hydra's own settings, which are not among a job's overrides, and `hydra.job.num`.
     hydra_overrides: Sequence[str] = ()
     job_number: int | None = None
+    job_folder: str | None = None  # in a sweep: the job's subfolder, which it also gets under `upload_to`
 
 
 @dataclass(frozen=True)
@@ -247,6 +250,8 @@ def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig 
             typed_keys = {key: value for key, value in stack(from_command).items() if key in ("env_set", "chdir")}
             tree = merge(merge(tree, as_layer(own, request.in_sweep or bool(tree.get("run_dir")))), typed_keys)
         tree = with_output_dir(own, tree, request.in_sweep or own.hydra.mode == RunMode.MULTIRUN)
+    if request.job_folder and isinstance(tree.get("upload_to"), str):
+        tree["upload_to"] = join_url(tree["upload_to"], escape(request.job_folder))
     tree = restore_typed_secrets(tree, _saved_run_folders(given, plain))
     resolved = interpolate(tree)
     if request.script_args:
@@ -287,7 +292,8 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
     if given.get("resume") in (None, "auto"):
         return []
     path = Path(str(given["resume"])).expanduser() / "config.yaml"
-    if not path.is_file():
+    saved = read_stored_config(given) or (read_yaml(path) if path.is_file() else None)
+    if saved is None:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
-    return [{key: value for key, value in without_derived_values(read_yaml(path)).items() if key not in placement}]
+    return [{key: value for key, value in without_derived_values(saved).items() if key not in placement}]

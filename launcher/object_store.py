@@ -1,0 +1,183 @@
+"""The files under one fsspec URL, such as s3://bucket/run. fsspec is imported only when a store is used."""
+
+import posixpath
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launcher.errors import Refusal, refusal
+from launcher.redaction import redact
+
+T = TypeVar("T")
+
+# Before a job starts, a store that has not answered after this long counts as down.
+ANSWER_SECONDS = 30.0
+# A wrong URL, option or login causes these errors. After any other error, trying again may help.
+_MISTAKES = {
+    *("PermissionError", "FileNotFoundError", "FileExistsError", "NotADirectoryError", "IsADirectoryError"),
+    *("TypeError", "ValueError", "NotImplementedError", "ImportError"),
+    *("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound"),
+}
+
+
+def is_url(value: object) -> bool:
+    return isinstance(value, str) and re.match(r"[A-Za-z][\w+.-]*://", value) is not None
+
+
+def join_url(url: str, name: str) -> str:
+    place, mark, query = url.partition("?")
+    return f"{place.rstrip('/')}/{name}{mark}{query}"
+
+
+class StoreError(Exception):
+    """A call to a store has failed. `is_down` if the same call may work later."""
+
+    def __init__(self, reason: str, is_down: bool = True) -> None:
+        super().__init__(redact(" ".join(reason.split()).rstrip(".")))
+        self.is_down = is_down
+
+    def as_refusal(self, what: str) -> Refusal:
+        if self.is_down:
+            return refusal(what, f"The store does not answer: {self}.", "Check its address, or try again later.")
+        fix = "Check the URL, that its bucket exists, your credentials, and storage_options."
+        return refusal(what, f"The store cannot be used: {self}.", fix)
+
+
+def in_time(call: Callable[[], T]) -> T:
+    """The result of `call`, or a `StoreError` after `ANSWER_SECONDS`. A store's own retries can take many minutes."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(ANSWER_SECONDS)
+    if results:
+        return results[0]
+    raise errors[0] if errors else StoreError(f"no answer within {ANSWER_SECONDS:g} seconds")
+
+
+class Store:
+    """Reads and writes whole files, by their names relative to the URL. Every method raises `StoreError`."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url, self._options = url, options
+        self.answered_at = time.monotonic()  # when the store last finished a call, or took a part of a file
+
+    @cached_property
+    def _connection(self) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        # fsspec would keep a listing for good, and would share one connection with the user's code.
+        options = {**self._options, "use_listings_cache": False, "skip_instance_cache": True}
+        filesystem, root = url_to_fs(str(self.url), **options)
+        return filesystem, root.rstrip("/")
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        try:
+            filesystem, root = self._connection
+            yield filesystem, f"{root}/{name}" if name else root
+        except StoreError:
+            raise
+        except Exception as error:
+            is_mistake = any(kind.__name__ in _MISTAKES for kind in type(error).__mro__)
+            raise StoreError(f"{type(error).__name__}: {error}", not is_mistake) from None
+        self._note_answer()
+
+    def _note_answer(self, *_: object, **__: object) -> None:
+        self.answered_at = time.monotonic()
+
+    def is_empty(self) -> bool:
+        with self._at("") as (filesystem, root), suppress(FileNotFoundError):
+            # Some tools make an empty object whose name ends in a slash, to stand for a folder.
+            entries = filesystem.ls(root, detail=True)
+            return all(each["name"].rstrip("/") == root and not each["size"] for each in entries)
+        return True
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file, by its name."""
+        with self._at("") as (filesystem, root), suppress(FileNotFoundError):
+            found = filesystem.find(root, detail=True).items()
+            inside = ((path, info) for path, info in found if path.startswith(f"{root}/") and not path.endswith("/"))
+            return {path[len(root) + 1 :]: info["size"] for path, info in inside if info["type"] == "file"}
+        return {}
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        with self._at(name) as (filesystem, path), suppress(FileNotFoundError):
+            return bytes(filesystem.cat_file(path))
+        return None
+
+    def download(self, name: str, file: Path) -> None:
+        with self._at(name) as (filesystem, path):
+            filesystem.get_file(path, str(file))
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._replacing(name) as (filesystem, path):
+            filesystem.pipe_file(path, data)
+
+    def upload(self, file: Path, name: str) -> None:
+        from fsspec.callbacks import Callback
+
+        # Not `open(path, "wb")`, which stores what it has got so far when an error interrupts it.
+        with self._replacing(name) as (filesystem, path):
+            filesystem.put_file(str(file), path, callback=Callback(hooks={"answer": self._note_answer}))
+
+    def copy(self, name: str, new_name: str) -> None:
+        with self._at(name) as (_, source), self._replacing(new_name) as (filesystem, path):
+            try:
+                filesystem.cp_file(source, path)
+            except NotImplementedError:
+                with tempfile.TemporaryDirectory() as folder:
+                    filesystem.get_file(source, f"{folder}/copy")
+                    filesystem.put_file(f"{folder}/copy", path)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[tuple[Any, str]]:
+        """The path to write to, so that a reader finds the old file or the new one, and never a part."""
+        with self._at(name) as (filesystem, path):
+            if _has_objects(filesystem):
+                yield filesystem, path
+                return
+            folder, file = posixpath.split(path)
+            filesystem.makedirs(folder, exist_ok=True)
+            yield filesystem, f"{folder}/.{file}.partial"
+            filesystem.mv(f"{folder}/.{file}.partial", path)
+
+    def remove(self, name: str) -> None:
+        """Also removes the file's folder, if that is empty now."""
+        with self._at(name) as (filesystem, path):
+            with suppress(FileNotFoundError):
+                filesystem.rm_file(path)
+            if "/" in name and not _has_objects(filesystem):
+                with suppress(Exception):
+                    filesystem.rmdir(posixpath.dirname(path))
+
+    def drop_unfinished_parts(self) -> None:
+        """S3 keeps the parts of a large file whose upload was killed. No listing shows them, but they cost money."""
+        with suppress(StoreError), self._at("") as (filesystem, root):
+            if hasattr(filesystem, "abort_mpu"):
+                bucket, _, key = root.partition("/")
+                found = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key and f"{key}/")
+                for upload in found.get("Uploads", []):
+                    filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+
+def _has_objects(filesystem: Any) -> bool:
+    """Whether it is an object store, which has no folders and shows a file only when it is whole.
+
+    Those are the asynchronous ones among fsspec's file systems. On S3, making a folder could make a bucket.
+    """
+    return bool(filesystem.async_impl)
