@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from launcher.data.loader import Loader, Step
     from launcher.distributed.team import Team, join
     from launcher.errors import Refusal, TrainingError
+    from launcher.inference.commands import evaluate, predict
     from launcher.launch.monitor import Result
     from launcher.launch.start import train
     from launcher.training.hooks.callback import Callback
@@ -32,7 +33,9 @@ __all__ = [
     "Team",
     "Trainer",
     "TrainingError",
+    "evaluate",
     "join",
+    "predict",
     "train",
 ]
 
@@ -40,6 +43,7 @@ __all__ = [
 _HOMES = {
     "config.amp": ("AMPConfig",),
     "errors": ("Refusal", "TrainingError"),
+    "inference.commands": ("evaluate", "predict"),
     "launch.monitor": ("Result",),
     "launch.start": ("train",),
     "data.loader": ("Loader", "Step"),

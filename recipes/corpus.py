@@ -53,6 +53,8 @@ class Windows(Dataset):
 
 def windows(tokens: np.ndarray, split: str, context: int, validation_tokens: int) -> Windows | None:
     """Validation gets the last `validation_tokens`, but a tenth of the text at most; training gets the rest."""
+    if split not in ("train", "validation"):
+        return None
     cut = len(tokens) - min(validation_tokens, len(tokens) // 10)
     if split == "train":
         return Windows(tokens[:cut], context)

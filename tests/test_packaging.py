@@ -26,6 +26,7 @@ LAYERS = [
     "checkpoint",
     "training",
     "launch",
+    "inference",
     "sweep",
     "compare",
     "testing",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from launcher.errors import Refusal, TrainingError, nearest, refusal
 from launcher.standard_streams import SafeStream, open_closed_streams
 
-TOOLS = ("check", "compare", "ops", "report", "upload", "doctor", "new")
+TOOLS = ("evaluate", "predict", "check", "compare", "ops", "report", "upload", "doctor", "new")
 
 
 def main(arguments: list[str]) -> int:
@@ -40,6 +40,8 @@ def main(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "="
+    if first in ("evaluate", "predict"):
+        return getattr(importlib.import_module("launcher.cli.inference"), first)(arguments[1:])
     if first in TOOLS:
         return importlib.import_module(f"launcher.cli.{first}").main(arguments[1:])
     if "=" not in first and not first.startswith(("-", "~")):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -58,6 +58,7 @@ class StepLoader:
         self._batches_per_step = aggregation_frequency
         self._pin = accelerator.is_gpu(context.device)
         self._before_last_step = (self.position, Bookmark())
+        self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         # One of the two is None.
         self._indexed: IndexedSource | None = None
         self._stream: StreamSource | None = None
@@ -116,6 +117,17 @@ class StepLoader:
         """Takes effect with the next `iter()`."""
         self._batcher = replace(self._batcher, micro_batch_size=size)
         self._seek(self._bookmark)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batcher.global_batch_size
+
+    def keep_all_ranks_busy(self) -> None:
+        """For `one_epoch`: makes the batches larger, if that gives all ranks equal work and the same micro-batches."""
+        per_batch, rest = divmod(self.batch_size, self.micro_batch_size)
+        if self._indexed and not rest and self._length == _ONE_EPOCH:
+            per_batch += -per_batch % self._context.size
+            self._batcher = replace(self._batcher, global_batch_size=per_batch * self.micro_batch_size)
 
     def rewind_step(self) -> None:
         """Goes back to the start of the step that was yielded last. Takes effect with the next `iter()`."""
@@ -197,7 +209,9 @@ class StepLoader:
             read = partial(batcher.read_indexed, self.dataset)
             batches = map_ahead(read, order, self._workers if ahead else 0, self._pin)
         for batch in batches:
-            yield from filter(None, batch.micro_batches)
+            for micro in filter(None, batch.micro_batches):
+                self.on_micro_batch(micro)
+                yield micro
 
     def _indexed_batches(self) -> Iterator[Batch]:
         assert self._indexed is not None

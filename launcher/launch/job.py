@@ -41,6 +41,9 @@ class Job:
     The constructor binds the rendezvous port and locks the run folder, or raises `Refusal`.
     """
 
+    monitor_class = RunMonitor
+    stopping_message = STOPPING
+
     def __init__(self, plan: Plan, display: Silent, callbacks: JobCallbacks | None = None) -> None:
         self._callbacks = callbacks
         self._plan, self._requested_config, self._display = plan, plan.config, display
@@ -63,7 +66,7 @@ class Job:
             if self._claim or not plan.config.rendezvous:
                 self._folder, self._uploader = take_folder_and_store(plan.config, display.warn)
                 self._plan = replace(plan, config=self._folder.config, folder_token=self._folder.token.value)
-                self._monitor = RunMonitor(
+                self._monitor = self.monitor_class(
                     self._folder.config, display, True, self._started, self._folder.token, self._uploader
                 )
             self._resources = stack.pop_all()
@@ -175,7 +178,7 @@ class Job:
                 wait(self.wait_handles, POLL_SECONDS)
                 for number in self.caught_signals[forwarded:]:
                     if not forwarded:
-                        self._display.warn(_UPLOADING if self._result else STOPPING)
+                        self._display.warn(_UPLOADING if self._result else self.stopping_message)
                     self.stop(number)
                     forwarded += 1
         return result

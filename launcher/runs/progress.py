@@ -31,19 +31,26 @@ def printable(name: str) -> str:
 
 def describe_job(config: Config, world_size: int = 1) -> str:
     """The banner: the first line that a run prints."""
-    dtype = dtype_of(config.amp)
-    slots = count(int(config.slots or 1), "slot") + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
-    simulated = config.device == "simulated"
+    slots, simulated = _describe_slots(config), config.device == "simulated"
     if config.script:
         return f"Running {Path(config.script).name} on {slots}{', simulated GPUs' if simulated else ''}."
-    device = "simulated GPUs" if simulated else config.device
-    precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
     batch = f"effective batch {config.effective_batch}"
     if config.aggregation_frequency > 1:
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
     size = "auto" if config.micro_batch_size == "auto" else config.fixed_micro_batch_size(world_size)
     batch += f", micro-batch {size}"
-    return f"Training {split_target(config.recipe['_target_'])[1]} on {slots}, {device}, {precision}, {batch}."
+    return f"Training {split_target(config.recipe['_target_'])[1]} on {describe_hardware(config)}, {batch}."
+
+
+def describe_hardware(config: Config) -> str:
+    """Such as "2 slots, cuda, fp16 at O1"."""
+    dtype, device = dtype_of(config.amp), "simulated GPUs" if config.device == "simulated" else config.device
+    precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
+    return f"{_describe_slots(config)}, {device}, {precision}"
+
+
+def _describe_slots(config: Config) -> str:
+    return count(int(config.slots or 1), "slot") + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
 
 
 def describe_missing_size(size: int) -> str:
@@ -77,6 +84,9 @@ class Silent:
     def show(self, follower: Follower) -> None:
         pass
 
+    def show_examples(self, record: Record, final: bool) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -107,29 +117,45 @@ class Display(Silent):
 
     def show(self, follower: Follower) -> None:
         step, total = follower.step.get("step", 0), follower.start.get("total_steps")
-        due = time.monotonic() - self._shown_at >= (_BAR_SECONDS if self._on_terminal else _LINE_SECONDS)
-        if step <= follower.start.get("step", 0) or step == self._shown_step or not (due or step == total):
+        if step <= follower.start.get("step", 0) or step == self._shown_step or not (self._is_due() or step == total):
             return
-        self._shown_at, self._shown_step = time.monotonic(), step
+        self._shown_step = step
         parts = [f"loss {_number(follower.step.get('loss'))}", f"scale {follower.step.get('loss_scale', 1):.8g}"]
         parts.append(f"skips {follower.skipped}")
         if seconds := follower.timing.get("seconds"):
             parts.append(f"{follower.timing['examples'] / seconds:,.0f} examples/s")
             if total:
                 parts.append(f"{timedelta(seconds=round((total - step) * seconds / follower.timing['steps']))} left")
-        where = f"step {step}/{total}" if total else f"step {step}"
+        self._show_bar(f"step {step}/{total}" if total else f"step {step}", step, total, parts)
+
+    def show_examples(self, record: Record, final: bool) -> None:
+        """The progress of `evaluate` or `predict`: of the set `name`, `examples` of `total` are done in `seconds`."""
+        done, total, seconds = record["examples"], record["total"], record["seconds"]
+        if not (final or done == total or self._is_due()):
+            return
+        parts = [f"{done / seconds:,.0f} examples/s"] if done and seconds else []
+        if done and total:
+            parts.append(f"{timedelta(seconds=round(max(0, total - done) * seconds / done))} left")
+        where = f"{printable(record['name'])} {done}{f'/{total}' if total else ''} examples"
+        self._show_bar(where, done, total, parts)
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._shown_at >= (_BAR_SECONDS if self._on_terminal else _LINE_SECONDS)
+
+    def _show_bar(self, where: str, done: int, total: int | None, parts: list[str]) -> None:
+        self._shown_at = time.monotonic()
         if not self._on_terminal:
             self.line("  ".join([where, *parts]))
             return
         self._bar = self._bar or self._start_bar()
-        self._bar.update(self._bar.task_ids[0], description=where, completed=step, total=total, facts="  ".join(parts))
+        self._bar.update(self._bar.task_ids[0], description=where, completed=done, total=total, facts="  ".join(parts))
         self._bar.refresh()
 
     def _start_bar(self) -> Any:
         from rich.console import Console
-        from rich.progress import BarColumn, Progress
+        from rich.progress import BarColumn, Progress, TextColumn
 
-        columns = "{task.description}", BarColumn(None), "{task.fields[facts]}"
+        columns = TextColumn("{task.description}", markup=False), BarColumn(None), "{task.fields[facts]}"
         console = Console(file=cast(TextIO, self._out))
         bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         bar.add_task("", facts="")

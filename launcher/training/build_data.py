@@ -32,14 +32,21 @@ def build_data(recipe: Recipe, config: Config, settings: Settings, context: Cont
 
 
 def build_split(
-    recipe: Recipe, config: Config, settings: Settings, context: Context, split: str, batches: int | None = None
+    recipe: Recipe,
+    config: Config,
+    settings: Settings,
+    context: Context,
+    split: str,
+    batches: int | None = None,
+    counted: bool = True,
 ) -> dict[str, StepLoader]:
     """The loaders of one split by the names of its sets, to be read with `one_epoch`. No other split is built.
 
     A single dataset has the name `UNNAMED`. The dict is empty if `dataset(split)` returns None. With `batches`, only
-    that many batches of each set are read.
+    that many batches of each set are read. Without `counted`, a micro-batch's count is its number of examples.
     """
     builder = _Builder(recipe, config, settings.micro_batch_size, context)
+    builder.counted = counted
     (sets,) = builder.datasets(split)
     return builder.evaluation_loaders(split, sets, batches)
 
@@ -66,6 +73,8 @@ def _data_method(recipe: Recipe, context: Context, name: str, *parameters: str) 
 
 class _Builder:
     """Asks a recipe for its datasets, and makes their loaders. All ranks must make the same calls."""
+
+    counted = True  # by the recipe's `count`, if it has one
 
     def __init__(self, recipe: Recipe, config: Config, micro_batch_size: int, context: Context) -> None:
         self._recipe, self._config, self._micro_batch_size, self._context = recipe, config, micro_batch_size, context
@@ -109,6 +118,6 @@ class _Builder:
     def _batcher(self, split: str, set_name: str = UNNAMED) -> MicroBatcher:
         recipe, config, context = self._recipe, self._config, self._context
         # With `make_batch`, it is the result that is counted.
-        count = None if make_batch_of(recipe, context) else count_of(recipe)
+        count = count_of(recipe) if self.counted and not make_batch_of(recipe, context) else None
         sizes = config.global_batch_size, self._micro_batch_size
         return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count, set_name)

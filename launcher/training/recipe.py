@@ -82,11 +82,11 @@ class Recipe(Callback):
         """For several optimizers: what each trains, in the order in which they run within a step."""
         return [Phase("main", self.param_groups(model), self.loss)]
 
-    def predict(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
-        """Tensors to keep from a validation micro-batch, for `summarize`."""
+    def predict(self, model: Any, batch: Any) -> dict[str, Any]:
+        """Tensors or lists for `summarize`, and for the `predict` command, which needs one entry per example."""
         return {}
 
-    def summarize(self, means: dict[str, float], predictions: dict[str, torch.Tensor]) -> dict[str, float]:
+    def summarize(self, means: dict[str, float], predictions: dict[str, Any]) -> dict[str, float]:
         """More validation metrics, from the whole set's means (with `loss`) and its joined predictions."""
         return {}
 

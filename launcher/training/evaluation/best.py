@@ -78,6 +78,11 @@ class BestWeights(Callback):
         elif self._error:
             raise self._error
 
+    def on_end(self, model: torch.nn.Module) -> None:
+        # The user's `on_end` may read the file. An error is left to `wait`, which comes after the last checkpoint.
+        if not self.progress.stop_signal:
+            self._context.run_on_rank_0(lambda: self.let_finish(None))
+
     def _write(self, step: int) -> None:
         """Training waits only for a copy in memory, which a thread of rank 0 then writes."""
         self.wait()

@@ -17,7 +17,9 @@ from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.forward_collectives import ForwardCollectives
+from launcher.structure import map_tensors
 from launcher.training.engine import Engine
+from launcher.training.evaluation.rows import check_predictions
 from launcher.training.loss import LossAndMetrics, LossFunction
 from launcher.training.metrics import MetricSums, check_metric
 from launcher.training.recipe import Recipe
@@ -29,7 +31,7 @@ _COLLECTIVE_WITHOUT_ITEMS = (
     "  Call it only if model.training, or leave such examples out of the validation set."
 )
 
-Predictions = list[tuple[int, dict[str, torch.Tensor]]]  # each with the offset of its micro-batch
+Predictions = list[tuple[int, dict[str, Any]]]  # each with the offset of its micro-batch
 
 
 def validate_sets(
@@ -114,16 +116,21 @@ def forward_without_gradients(engine: Engine, loss: LossFunction, micro: MicroBa
     return engine.forward(loss, micro)
 
 
-def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, torch.Tensor]:
-    values = engine.predict(recipe.predict, micro)
-    if not (isinstance(values, Mapping) and all(isinstance(value, torch.Tensor) for value in values.values())):
-        raise TrainingError("predict() must return a dict of tensors, which are joined along their first dimension.")
-    # Copy each tensor, because a view would keep all the memory of its base alive.
-    return {name: torch.atleast_1d(value.detach()).to("cpu", copy=True) for name, value in values.items()}
+def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, Any]:
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        # Copy each tensor, because a view would keep all the memory of its base alive.
+        return tensor.detach().to("cpu", copy=True)
+
+    return {
+        name: torch.atleast_1d(keep(value)) if isinstance(value, torch.Tensor) else map_tensors(keep, list(value))
+        for name, value in check_predictions(engine.predict(recipe.predict, micro)).items()
+    }
 
 
-def _join(name: str, parts: list[torch.Tensor], context: Context) -> torch.Tensor:
+def _join(name: str, parts: list[Any], context: Context) -> torch.Tensor | list[Any]:
     """Concatenates one key's predictions. Those of different widths are padded with zeros at the end."""
+    if any(isinstance(part, list) for part in parts):
+        return [row for part in parts for row in part]
     shapes = {part.shape[1:] for part in parts}
     if len(dimensions := sorted({len(shape) + 1 for shape in shapes})) > 1:
         raise TrainingError(
@@ -178,7 +185,7 @@ def _guarding_metric_objects(recipe: Recipe, engine: Engine) -> Iterator[None]:
 def _summarize(
     recipe: Recipe, means: dict[str, float], predictions: Predictions, set_name: str, context: Context
 ) -> dict[str, float]:
-    parts: dict[str, list[torch.Tensor]] = {}
+    parts: dict[str, list[Any]] = {}
     for _, values in sorted(predictions, key=lambda each: each[0]):
         for name, tensor in values.items():
             parts.setdefault(name, []).append(tensor)
