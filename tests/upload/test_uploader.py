@@ -56,7 +56,7 @@ def save(step, state="", best=None, keep=1):
     (partial / "state").write_text(f"state {step}{state}")
     Path("run/metrics.jsonl").write_text(f'{{"step": {step}}}\n')
     files = {path.name: checkpoints.describe_file(path) for path in partial.iterdir()}
-    checkpoints.complete(partial, step, files, {"best_step": best})
+    checkpoints.complete(partial, step, files, {"best_step": best, "world_size": 1})
     checkpoints.prune(partial.parent, keep, [best])
 
 
