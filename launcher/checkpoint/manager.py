@@ -41,8 +41,8 @@ Files = dict[str, tuple[Tensors, dict[str, str]]]
 class RankState:
     """What one rank saves. Of a DTensor, anywhere in it, each rank stores its shard.
 
-    Only rank 0 stores the other `weights`, and its `nested["model"]` is the rest of the `state_dict`. `left_out` has
-    the checksum of each weight that is not stored.
+    Only rank 0 stores the other `weights`, and its `nested["model"]` is the rest of the `state_dict`. 16-bit weights
+    are stored in fp32. `left_out` has the checksum of each weight that is not stored.
     """
 
     weights: Tensors
@@ -267,7 +267,7 @@ class Checkpoints:
 
     def _write(self, save: _Save, files: Files) -> None:
         for name, (tensors, metadata) in files.items():
-            write_tensors(self._folder / save.partial / name, tensors, metadata)
+            write_tensors(self._folder / save.partial / name, tensors, metadata, in_fp32=name.startswith("model"))
 
     def _finish(self, save: _Save, unwritten: Files, names: list[str]) -> None:
         """The part of a save that runs in the background. `names` are all the files of this rank."""

@@ -44,7 +44,8 @@ def shards_to_store(tensors: Tensors, with_plain: bool = True) -> tuple[Tensors,
 
     A shard that several ranks have is stored by the first of them. Without `with_plain`, only shards are stored.
     """
-    stored, places = {}, {}
+    stored: Tensors = {}
+    places = {}
     for name, tensor in tensors.items():
         if not is_dtensor(tensor):
             stored |= {name: tensor} if with_plain else {}

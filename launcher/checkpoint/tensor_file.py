@@ -7,7 +7,7 @@ which counts as the memory of the process. The files written here have the same 
 import ctypes
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from launcher.errors import TrainingError
+from launcher.precision.casting import LOW_DTYPES
 
 Tensors = dict[str, torch.Tensor]
 
@@ -33,33 +34,41 @@ _DTYPE_ORDER = {dtype: place for place, dtype in enumerate(_DTYPE_NAMES)}
 _BLOCK_BYTES = 1 << 24  # the size of the copies that are made on the way between a file and a tensor
 
 
-def file_order(tensors: Tensors) -> list[str]:
-    """The names in the order in which `write_tensors` writes their tensors."""
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _DTYPE_NAMES:
-            raise TrainingError(f"Cannot save {name}: a safetensors file cannot hold a tensor of {tensor.dtype}.")
-    return sorted(tensors, key=lambda name: (_DTYPE_ORDER[tensors[name].dtype], name))
+def file_layout(tensors: Tensors, in_fp32: bool = False) -> dict[str, torch.dtype]:
+    """The dtype that each tensor has in a file, in the order in which `write_tensors` writes them."""
+    dtypes = {name: torch.float32 if in_fp32 and t.dtype in LOW_DTYPES else t.dtype for name, t in tensors.items()}
+    for name, dtype in dtypes.items():
+        if dtype not in _DTYPE_NAMES:
+            raise TrainingError(f"Cannot save {name}: a safetensors file cannot hold a tensor of {dtype}.")
+    return dict(sorted(dtypes.items(), key=lambda item: (_DTYPE_ORDER[item[1]], item[0])))
 
 
 def write_tensors(
-    path: Path, tensors: Tensors, metadata: dict[str, str], fetch: Callable[[str], torch.Tensor] | None = None
+    path: Path,
+    tensors: Tensors,
+    metadata: dict[str, str],
+    in_fp32: bool = False,
+    fetch: Callable[[str], torch.Tensor] | None = None,
 ) -> None:
-    """Writes a safetensors file. If `fetch` is given, it gives the values of each name, once and in `file_order`."""
-    names, size = file_order(tensors), 0
+    """Writes a safetensors file. With `in_fp32`, 16-bit floats are converted on the way.
+
+    If `fetch` is given, it gives the values of each name, once and in the order of `file_layout`.
+    """
+    layout, size = file_layout(tensors, in_fp32), 0
     header: dict[str, Any] = {"__metadata__": metadata}
-    for name in names:
-        tensor, shape = tensors[name], list(tensors[name].shape)
-        if tensor.dtype is torch.float4_e2m1fn_x2:
+    for name, dtype in layout.items():
+        shape = list(tensors[name].shape)
+        start, size = size, size + math.prod(shape) * dtype.itemsize
+        if dtype is torch.float4_e2m1fn_x2:
             shape[-1] *= 2  # The file counts the values, and torch counts pairs of them.
-        start, size = size, size + tensor.numel() * tensor.dtype.itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": shape, "data_offsets": [start, size]}
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, size]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            for _, block in _blocks(torch.atleast_1d((fetch(name) if fetch else tensors[name]).detach())):
-                plain = block if _is_plain(block) else _empty(block.shape, block.dtype).copy_(block)
+        for name, dtype in layout.items():
+            for block in _blocks(torch.atleast_1d((fetch(name) if fetch else tensors[name]).detach())):
+                plain = block if _is_plain(block, dtype) else _empty(block.shape, dtype).copy_(block)
                 file.write(_memory_of(plain))
 
 
@@ -97,9 +106,9 @@ class TensorFile:
         columns = [slice(start, start + size) for start, size in zip(offsets[1:], target.shape[1:], strict=True)]
         with self.path.open("rb", buffering=0) as file:
             file.seek(self._data_start + self._entries[name]["data_offsets"][0] + offsets[0] * row_bytes)
-            for count, block in _blocks(target, row_bytes):
-                is_direct = _is_plain(block) and block.dtype is dtype and block.shape[1:] == row_shape
-                rows = block if is_direct else _empty((count, *row_shape), dtype)
+            for block in _blocks(target, row_bytes):
+                is_direct = _is_plain(block, dtype) and block.shape[1:] == row_shape
+                rows = block if is_direct else _empty((len(block), *row_shape), dtype)
                 memory = _memory_of(rows)
                 while memory and (done := file.readinto(memory)):
                     memory = memory[done:]
@@ -109,22 +118,22 @@ class TensorFile:
                     block.copy_(rows[(slice(None), *columns)])
 
 
-def _blocks(tensor: torch.Tensor, row_bytes: int | None = None) -> Iterator[tuple[int, torch.Tensor]]:
-    """Views of some rows each, with their number of rows."""
-    if tensor.numel():
-        step = max(1, _BLOCK_BYTES // (row_bytes or tensor.nbytes // len(tensor)))
-        for block in tensor.split(step) if len(tensor) > step else [tensor]:
-            yield len(block), block
+def _blocks(tensor: torch.Tensor, row_bytes: int | None = None) -> Sequence[torch.Tensor]:
+    """Views of some rows each."""
+    if not tensor.numel():
+        return []
+    rows = max(1, _BLOCK_BYTES // (row_bytes or tensor.nbytes // len(tensor)))
+    return tensor.split(rows) if len(tensor) > rows else [tensor]
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory has the bytes that a file has for it."""
-    is_lazy_view = tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is torch.Tensor and tensor.device.type == "cpu" and tensor.is_contiguous() and not is_lazy_view
+def _is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether the tensor's memory has the bytes that a file has for it in this dtype."""
+    is_ordinary = type(tensor) is torch.Tensor and not (tensor.is_conj() or tensor.is_neg())
+    return is_ordinary and tensor.dtype is dtype and tensor.device.type == "cpu" and tensor.is_contiguous()
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from launcher.checkpoint.serialization import LARGE_STATE, StateReader
 from launcher.checkpoint.shards import SavedTensor, is_dtensor, read_like, sharded_tensors
-from launcher.checkpoint.tensor_file import TensorFile, Tensors, file_order, write_tensors
+from launcher.checkpoint.tensor_file import TensorFile, Tensors, file_layout, write_tensors
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.runs import checkpoints
-from launcher.runs.folder import CHECKPOINTS, MODEL, read_json, replacing
+from launcher.runs.folder import MODEL, read_json, replacing
 from launcher.torch_private import own_buffers
 
 _LEFT_OUT = "left_out"
@@ -47,10 +46,11 @@ def weights_metadata(left_out: dict[str, str]) -> dict[str, str]:
 def write_weights(path: Path, tensors: Tensors, context: Context, metadata: dict[str, str] | None = None) -> str:
     """Rank 0 writes or replaces a safetensors file in one atomic operation. Returns its SHA-256.
 
-    All ranks must call it. DTensors are gathered one at a time, so no rank holds the whole model.
+    All ranks must call it. DTensors are gathered one at a time, so no rank holds the whole model. 16-bit floats
+    are written in fp32.
     """
     tensors = with_plain_names(tensors)
-    remaining = dict.fromkeys(file_order(tensors))
+    remaining = dict.fromkeys(file_layout(tensors, in_fp32=True))
 
     def fetch(name: str) -> torch.Tensor:
         del remaining[name]
@@ -67,7 +67,7 @@ def write_weights(path: Path, tensors: Tensors, context: Context, metadata: dict
     def write() -> str:
         with replacing(path) as partial:
             try:
-                write_tensors(partial, tensors, metadata or weights_metadata({}), fetch)
+                write_tensors(partial, tensors, metadata or weights_metadata({}), True, fetch)
             except OSError:
                 fetch_remaining()  # The other ranks go on gathering, and hear of the error afterwards.
                 raise
@@ -118,28 +118,6 @@ def _resize_buffers(model: torch.nn.Module, state: dict[str, Any], resizable: Co
                 setattr(module, name, torch.empty_like(like, device=device))
             elif buffer.shape != saved.shape and (buffer.numel() == 0 or key in resizable):
                 setattr(module, name, buffer.new_empty(saved.shape))
-
-
-def load_initial_weights(model: torch.nn.Module, path: Path) -> None:
-    """Loads what `init_from` names."""
-    state = with_plain_names(open_weights(path).state)
-    own = with_plain_names(model.state_dict(keep_vars=True))
-    # Hugging Face's files have a tied weight under only one of its names.
-    by_id = {id(own[name]): value for name, value in state.items() if isinstance(own.get(name), torch.Tensor)}
-    state = {name: by_id[id(value)] for name, value in own.items() if id(value) in by_id} | state
-    if own.keys() - state.keys() and (path.is_dir() or path.name == MODEL):
-        state |= _other_state(path if path.is_dir() else path.parent)
-    load_into(model, state, path)
-
-
-def _other_state(folder: Path) -> dict[str, Any]:
-    """What safetensors cannot hold, such as a module's extra state. Only a run's checkpoint has it."""
-    saved = checkpoints.list_checkpoints(folder / CHECKPOINTS)
-    checkpoint = saved[max(saved)] if saved else folder
-    if not checkpoints.is_checkpoint(checkpoint) or checkpoints.find_damage(checkpoint):
-        return {}
-    reader = StateReader(TensorFile(checkpoint / checkpoints.state_name(0)), "cpu", {}, LARGE_STATE)
-    return reader.build(dict(reader.tree["dict"])["model"], None)
 
 
 def read_weights(path: Path) -> dict[str, Any]:

@@ -125,10 +125,11 @@ class Validate:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`checkpoint.*`: when to save, and how many checkpoints to keep."""
+    """`checkpoint.*`: when to save, how many checkpoints to keep, and whether they hold frozen parameters."""
 
     every: int | str | None = setting("10m", _PERIOD, "free")
     keep: int = setting(2, COUNT, "free")
+    frozen: bool = setting(True, None, "free")
 
 
 @dataclass(frozen=True)

@@ -93,10 +93,11 @@ class MasterWeights:
                 torch.where(kept.to(parameter.dtype) == parameter.data, kept, parameter.data, out=kept)
         return self._frozen
 
-    def state(self, replacements: dict[int, torch.Tensor]) -> tuple[Tensors, dict[str, Any]]:
+    def state(self, replacements: dict[int, torch.Tensor], widen: bool = True) -> tuple[Tensors, dict[str, Any]]:
         """The model's `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
 
-        `replacements` has other values for some parameters, by their `id`. The tensors are not copies.
+        `replacements` has other values for some parameters, by their `id`. Without `widen`, floats that exist only in
+        16 bits stay so, and then no tensor is a copy.
         """
         tensors, others = {}, {}
         for name, value in self._model.state_dict(keep_vars=True).items():
@@ -107,7 +108,7 @@ class MasterWeights:
             if key in self._frozen and torch.equal(self._frozen[key].to(value.dtype).cpu(), value.cpu()):
                 value = self._frozen[key]
             value = replacements.get(key, self.masters.get(key, value))
-            tensors[name] = value.float() if value.dtype in LOW_DTYPES else value
+            tensors[name] = value.float() if widen and value.dtype in LOW_DTYPES else value
         return tensors, others
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from launcher.checkpoint.frozen import FrozenParameters
 from launcher.config.schema import Config
 from launcher.config.targets import Given, arguments_of
 from launcher.data.batches import MicroBatch
@@ -66,13 +67,17 @@ def build_engine(
     data = build_data(recipe, config, settings, context)
     view = attached_to(recipe).view
     view.total_steps = data.train.total_steps
-    model = build_model(recipe, config, context, data.train.first_micro_batch, None if resumed else config.init_from)
+    frozen = None if config.checkpoint.frozen else FrozenParameters(context)
+    init_from = None if resumed else config.init_from
+    model = build_model(recipe, config, context, data.train.first_micro_batch, init_from, frozen)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
     specs = build_phases(phases, config, context, data, steps)
     engine = _new_engine(recipe, model, specs, settings, context)
     view.engine = weakref.ref(engine)
+    if frozen:
+        engine.leave_out(frozen)
     _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
     return engine, data
 

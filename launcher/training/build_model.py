@@ -1,12 +1,14 @@
 """Building a recipe's model, and placing its weights on the devices."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher.checkpoint.weights import load_initial_weights
+from launcher.checkpoint.frozen import FrozenParameters
+from launcher.checkpoint.init_from import load_initial_weights
 from launcher.config.schema import Config
 from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
@@ -19,7 +21,12 @@ from launcher.training.recipe import Recipe
 
 
 def build_model(
-    recipe: Recipe, config: Config, context: Context, first_micro_batch: Callable[[], MicroBatch], init_from: str | None
+    recipe: Recipe,
+    config: Config,
+    context: Context,
+    first_micro_batch: Callable[[], MicroBatch],
+    init_from: str | None,
+    frozen: FrozenParameters | None = None,
 ) -> torch.nn.Module:
     """The model on its device. Its parameters are the final ones, so optimizers can be built on them.
 
@@ -38,7 +45,8 @@ def build_model(
         _initialize_lazy_layers(recipe, model, batch, context)
     start_training(model)
     if init_from:
-        load_initial_weights(model, Path(init_from))
+        with frozen.loading_initial_weights(model) if frozen else nullcontext():
+            load_initial_weights(model, Path(init_from), context)
     return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from launcher.checkpoint.frozen import FrozenParameters, left_out_weights
 from launcher.checkpoint.manager import LoadedCheckpoint, RankState
 from launcher.checkpoint.serialization import Tensors
 from launcher.checkpoint.shards import is_dtensor
@@ -70,6 +71,7 @@ class Engine:
         self.overflows = OverflowWatch(self)
         self.metric_names = ["loss"]
         self._has_stepped = False
+        self._left_out: FrozenParameters | None = None
         self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
         self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
 
@@ -258,12 +260,13 @@ class Engine:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
         return self.strategy.weights.in_fp32(self.context.note)
 
-    def model_state(self, ema: bool = False) -> tuple[Tensors, dict[str, Any]]:
+    def model_state(self, ema: bool = False, widen: bool = True) -> tuple[Tensors, dict[str, Any]]:
         """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
 
         With `ema`, it has the weights to use: the EMA if there is one, or those of the optimizers' eval mode.
+        Without `widen`, 16-bit floats are not copied to fp32. That is for a writer that converts them piece by piece.
         """
-        return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {})
+        return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {}, widen)
 
     def load_model_state(self, state: dict[str, Any], source: Path, resizable: Collection[str] = ()) -> None:
         self.strategy.weights.load(load_into(self.model, state, source, resizable))
@@ -274,7 +277,7 @@ class Engine:
 
     def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
         """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
-        weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights()))
+        weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights(), widen=False))
         if step is not None:
             self.check_replicas(weights, step)
         phases = self.phases.items()
@@ -284,13 +287,26 @@ class Engine:
             nested["learners"] = shared  # That is the stored name of the phases.
         if self.context.rank == 0:
             nested |= {"model": others, "forward_state": self.strategy.state.state_dict()}
-        return RankState(weights, nested)
+        left_out = self._left_out.unchanged(weights) if self._left_out else {}
+        return RankState({name: value for name, value in weights.items() if name not in left_out}, nested, left_out)
+
+    def leave_out(self, frozen: FrozenParameters) -> None:
+        """From now on, checkpoints lack the parameters that no optimizer holds, while they keep their values."""
+        trained = {id(p) for phase in self.phases.values() for p in phase.optimizer.parallel.parameters}
+        frozen.start(self.model, trained, with_plain_names(self.model_state(widen=False)[0]))
+        self._left_out = frozen
+
+    def saved_model_state(self, checkpoint: LoadedCheckpoint) -> dict[str, Any]:
+        """A checkpoint's `state_dict`, for `load_model_state`. The weights that it leaves out are the model's own."""
+        saved = checkpoint.weights()
+        own = with_plain_names(self.model_state(widen=False)[0]) if saved.left_out else {}
+        return saved.state | left_out_weights(saved.left_out, own, checkpoint.path, self.context)
 
     def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
         checkpoint.shard_like(next(filter(is_dtensor, self.model.parameters()), None))
         if forward_state := checkpoint.ranks[0].get("forward_state"):
             self.strategy.state.load_state_dict(forward_state)
-        self.load_model_state(checkpoint.weights().state, checkpoint.path, resizable=self.strategy.state.found_keys)
+        self.load_model_state(self.saved_model_state(checkpoint), checkpoint.path, self.strategy.state.found_keys)
         shared = checkpoint.ranks[0]["learners"]
         try:
             if list(shared) != list(self.phases):

@@ -1,6 +1,7 @@
 """Tensor files, and optimizer state that is read in another layout. No processes are needed."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,12 @@ from safetensors.torch import save_file
 
 from launcher import Refusal
 from launcher.checkpoint import tensor_file
+from launcher.checkpoint.init_from import load_initial_weights
 from launcher.checkpoint.optimizer_state import read_pieces
 from launcher.checkpoint.serialization import LARGE_STATE, StateReader, encode
 from launcher.checkpoint.shards import SavedTensor, StoredShard
 from launcher.checkpoint.tensor_file import TensorFile, write_tensors
-from launcher.checkpoint.weights import load_initial_weights
+from launcher.distributed.context import Context
 from launcher.parallel.local_optimizer import LocalOptimizer
 from launcher.parallel.slices import split_into_shards
 
@@ -87,12 +89,13 @@ def test_init_from_takes_a_folder_of_hugging_face_shards_without_the_second_name
     save_file({"1.bias": torch.full([2], 3.0)}, "hub/b.safetensors")
     index = Path("hub/model.safetensors.index.json")
     index.write_text(json.dumps({"weight_map": {"0.weight": "a.safetensors", "1.bias": "b.safetensors"}}))
-    load_initial_weights(model, Path("hub"))
+    load = partial(load_initial_weights, model, Path("hub"), Context(torch.device("cpu")))
+    load()
     assert model(torch.tensor(1)).tolist() == [3, 4]
 
     Path("hub/b.safetensors").unlink()
     with pytest.raises(Refusal, match=r"b\.safetensors: No such file"):
-        load_initial_weights(model, Path("hub"))
+        load()
     index.write_text(json.dumps({"weight_map": {"0.weight": "../a.safetensors"}}))
     with pytest.raises(Refusal, match=r"index\.json: it is damaged"):
-        load_initial_weights(model, Path("hub"))
+        load()

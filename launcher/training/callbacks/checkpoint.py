@@ -96,7 +96,7 @@ class Checkpointing(Callback):
     def _write_final_weights(self) -> str:
         engine, progress = self._engine, self.progress
         with engine.context.heartbeat.long_timeout():
-            weights, _ = engine.model_state(ema=True)
+            weights, _ = engine.model_state(ema=True, widen=False)
             engine.check_replicas(weights, progress.step)
             checksum = write_weights(progress.run_dir / MODEL, weights, engine.context)
             engine.context.run_on_rank_0(lambda: write_json(progress.run_dir / MODEL_STEP, {"step": progress.step}))

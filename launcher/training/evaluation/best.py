@@ -86,7 +86,7 @@ class BestWeights(Callback):
     def _write(self, step: int) -> None:
         """Training waits only for a copy in memory, which a thread of rank 0 then writes."""
         self.wait()
-        weights, _ = self._engine.model_state(ema=True)
+        weights, _ = self._engine.model_state(ema=True, widen=False)
         if any(map(is_dtensor, weights.values())):
             # No rank may hold a copy of all the weights, so training waits for the file.
             write_weights(self._token.locate() / BEST, weights, self._context, best_header(step))
@@ -98,7 +98,7 @@ class BestWeights(Callback):
         def write() -> None:
             try:
                 with replacing(self._token.locate() / BEST) as partial:
-                    write_tensors(partial, copies, best_header(step))
+                    write_tensors(partial, copies, best_header(step), in_fp32=True)
             except BaseException as error:
                 self._error = error
 

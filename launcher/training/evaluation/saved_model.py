@@ -32,7 +32,7 @@ class SavedModel:
             engine.strategy.state.load_state_dict(forward_state)
         source = weights.file or weights.checkpoint
         assert source is not None
-        engine.load_model_state(self._model_state(engine.model), source, engine.strategy.state.found_keys)
+        engine.load_model_state(self._model_state(engine), source, engine.strategy.state.found_keys)
         if any(self._context.gather(weights.file is not None and version_of(weights.file) != weights.version)):
             why = "The run is still training, and has replaced that file."
             raise refusal(f"{weights.file} changed while it was read", why, "Run the command again.")
@@ -41,10 +41,10 @@ class SavedModel:
         elif checkpoint is None and not is_default(recipe, "state_dict"):
             self._context.note("The checkpoint of that step is gone, so the recipe does not get its saved state.")
 
-    def _model_state(self, model: torch.nn.Module) -> dict[str, Any]:
+    def _model_state(self, engine: Engine) -> dict[str, Any]:
         if (file := self._weights.file) is None:
             assert self._checkpoint is not None
-            return self._checkpoint.weights().state | self._ema(model)
+            return engine.saved_model_state(self._checkpoint) | self._ema(engine.model)
         try:
             return open_weights(file).state | self.state.get("model", {})
         except Refusal as error:

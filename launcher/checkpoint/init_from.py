@@ -1,0 +1,37 @@
+"""`init_from`: giving a new model the weights from a file or a folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.checkpoint.frozen import left_out_weights
+from launcher.checkpoint.serialization import StateReader
+from launcher.checkpoint.tensor_file import TensorFile
+from launcher.checkpoint.weights import load_into, open_weights, with_plain_names
+from launcher.distributed.context import Context
+from launcher.runs import checkpoints
+from launcher.runs.folder import CHECKPOINTS, MODEL
+
+
+def load_initial_weights(model: torch.nn.Module, path: Path, context: Context) -> None:
+    """All ranks must call it. Of a weight that is a DTensor, each reads only its own shard."""
+    saved = open_weights(path)
+    own = with_plain_names(model.state_dict(keep_vars=True))
+    state = with_plain_names(saved.state) | left_out_weights(saved.left_out, own, path, context)
+    # Hugging Face's files have a tied weight under only one of its names.
+    by_id = {id(own[name]): value for name, value in state.items() if isinstance(own.get(name), torch.Tensor)}
+    state = {name: by_id[id(value)] for name, value in own.items() if id(value) in by_id} | state
+    if own.keys() - state.keys() and (path.is_dir() or path.name == MODEL):
+        state |= _other_state(path if path.is_dir() else path.parent)
+    load_into(model, state, path)
+
+
+def _other_state(folder: Path) -> dict[str, Any]:
+    """What safetensors cannot hold, such as a module's extra state. Only a run's checkpoint has it."""
+    saved = checkpoints.list_checkpoints(folder / CHECKPOINTS)
+    checkpoint = saved[max(saved)] if saved else folder
+    if not checkpoints.is_checkpoint(checkpoint) or checkpoints.find_damage(checkpoint):
+        return {}
+    reader = StateReader(TensorFile(checkpoint / checkpoints.state_name(0)), "cpu", {})
+    return reader.build(dict(reader.tree["dict"])["model"], None)
