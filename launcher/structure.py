@@ -5,12 +5,19 @@ Torch's pytree does not look inside dataclasses or mappings that are not registe
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing DTensor is slow, and there can be none before it has been imported.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:

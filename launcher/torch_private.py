@@ -86,6 +86,11 @@ def module_attribute(module: torch.nn.Module, name: str) -> Any:
     return buffers[name] if name in buffers else getattr(module, name, None)
 
 
+def set_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
+    """Unlike `setattr`, it also takes a tensor that is computed from a parameter."""
+    module._parameters[name] = value
+
+
 def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
     """The module's own buffers with `persistent=False`."""
     return module._non_persistent_buffers_set
@@ -123,3 +128,45 @@ def set_rendezvous_clock(seconds: Callable[[], float]) -> None:
     from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
     vars(dynamic_rendezvous)["datetime"] = SimpleNamespace(now=lambda zone: datetime.fromtimestamp(seconds(), zone))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def call_below_backend_select(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a kernel at that dispatch key, which was given `keys`: goes on to the op's real kernel."""
+    return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def reduce_fsdp_gradients(module: Any) -> None:
+    """Has FSDP2 reduce-scatter a module's gradients now. It sends zeros for those that this rank does not have."""
+    module._get_fsdp_state()._fsdp_param_group.post_backward()
+
+
+def finish_fsdp_backward(root: Any) -> None:
+    """What FSDP2 does at the end of a backward pass: it reduces the gradients that are left, and waits for all."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def forget_fsdp_forwards(root: Any) -> None:
+    """FSDP2 prefetches in the reverse order of all forward calls since the last backward pass. This clears them."""
+    order = root._get_fsdp_state()._comm_ctx.post_forward_order
+    for group in order:
+        group._post_forward_indices.clear()
+    order.clear()
+
+
+def undo_fully_shard(module: Any) -> None:
+    """Takes FSDP2's hooks, state and class from a module. The caller replaces the parameters."""
+    state = module._get_fsdp_state()
+    handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+    for group in state._fsdp_param_groups:
+        handles += [parameter._post_load_hook_handle for parameter in group.fsdp_params]
+        handles += group._module_to_pre_save_state_dict_hook_handle.values()
+        handles += group._module_to_pre_load_state_dict_hook_handle.values()
+    for handle in handles:
+        handle.remove()
+    for name in [name for name in vars(module) if name.startswith("__composable_api")]:
+        delattr(module, name)
+    module.__class__ = type(module).__mro__[2]

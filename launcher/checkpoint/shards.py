@@ -7,7 +7,6 @@ happens only for a DTensor, or when the layout has changed.
 
 import json
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,15 +15,10 @@ import torch
 
 from launcher.checkpoint.tensor_file import TensorFile, Tensors
 from launcher.errors import refusal
+from launcher.structure import is_dtensor as is_dtensor
 from launcher.torch_private import shard_offsets
 
 _SHARDS = "shards"
-
-
-def is_dtensor(value: object) -> bool:
-    # Importing DTensor is slow, and there can be none before it has been imported.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
 
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Sequence[int]]:

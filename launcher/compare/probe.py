@@ -98,7 +98,7 @@ class Probe:
             self._validation_steps = itertools.takewhile(lambda step: step.epoch == 0, first_set)
 
     def state(self) -> dict[str, torch.Tensor]:
-        return self._engine.model_state()[0]
+        return self._engine.whole_weights()
 
     def load_weights(self, tensors: dict[str, torch.Tensor]) -> None:
         self._engine.load_model_state(self._engine.model_state()[1] | tensors, Path("the baseline"))

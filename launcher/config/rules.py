@@ -30,6 +30,12 @@ def _many_slots(config: Config) -> bool:
     return config.node_range[1] > 1 or (isinstance(config.slots, int) and config.slots > 1)
 
 
+def _torch_release() -> tuple[int, ...]:
+    from importlib.metadata import version
+
+    return tuple(int(number) for number in version("torch").split(".")[:2])
+
+
 def needs_flat_buffers(config: Config) -> bool:
     """Whether the job needs something that DistributedDataParallel cannot do."""
     return config.amp.level == "O2" or config.reproducible or config.micro_batch_size == "auto"
@@ -152,6 +158,36 @@ RULES = (
         lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or needs_flat_buffers(c)),
         "Compression is a DDP hook for fp32 gradients, and this job does not reduce fp32 gradients with DDP.",
         "Use gradient_compression=null, or exchange=auto at O0 or O1 with a fixed micro_batch_size.",
+    ),
+    Rule(
+        "shard-model-torch",
+        ("shard_model",),
+        lambda c: c.shard_model and _torch_release() < (2, 13),
+        "Before torch 2.13, FSDP2 aborts when a rank does not use a parameter that another rank uses.",
+        "Install torch 2.13 or later, or use shard_optimizer=true.",
+    ),
+    Rule(
+        "shard-model-reducer",
+        ("shard_model", "exchange", "shard_optimizer", "gradient_compression", "reproducible"),
+        lambda c: (
+            c.shard_model and (c.exchange != "auto" or c.shard_optimizer or c.gradient_compression or c.reproducible)
+        ),
+        "FSDP2 shards the optimizer too. It sums the gradients itself, in an order that depends on the slots.",
+        "Keep only one of these keys.",
+    ),
+    Rule(
+        "shard-model-auto",
+        ("shard_model", "micro_batch_size"),
+        lambda c: c.shard_model and c.micro_batch_size == "auto",
+        "A slot that runs out of memory while it gathers a block would leave the others waiting.",
+        "Give micro_batch_size a number.",
+    ),
+    Rule(
+        "shard-model-o3",
+        ("shard_model", "amp.level"),
+        lambda c: c.shard_model and c.amp.level == "O3",
+        "O3 would add up the shards' gradients in 16 bits, where small ones are lost.",
+        "Use amp.level=O2, which also gathers the weights in 16 bits.",
     ),
     Rule(
         "rendezvous-needed",

@@ -39,6 +39,7 @@ def _is_address(value: str) -> bool:
 _NODES = Allowed(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count)
 _ADDRESS = Allowed("host:port", _is_address)
 _PERIOD = Allowed("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
+_SHARDING = Allowed("true, false or node", lambda value: value in (True, False, "node"))
 _DECAY = Allowed("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _WARMUP = Allowed(
     "a number of steps, or a share of the run from 0% to 100%",
@@ -182,6 +183,7 @@ class Config:
     grace_seconds: float = setting(60.0, _SECONDS_OR_ZERO, "free")
 
     exchange: str = setting("auto", ("auto", "ddp", "buffers"), "free")
+    shard_model: bool | str = setting(False, _SHARDING, "free", example="node")
     shard_optimizer: bool | None = setting(None, on_resume="free")
     gradient_compression: str | None = setting(None, DTYPES, "reported")
     bucket_mb: float = setting(25.0, positive_up_to(10**5), "free")

@@ -26,8 +26,12 @@ _MAX_SHARED_VALUES = 4096
 class Context:
     """This process's place among the ranks, and collectives for Python values."""
 
-    def __init__(self, device: torch.device, heartbeat: Heartbeat | None = None, one_node: bool = False) -> None:
-        self.device = device
+    def __init__(
+        self, device: torch.device, heartbeat: Heartbeat | None = None, one_node: bool = False, timeout: float = 3600.0
+    ) -> None:
+        self.device, self.timeout = device, timeout
+        # With a sharded model, a rank that still runs a pass needs the others. They help it before they wait for it.
+        self.before_waiting: Callable[[], None] | None = None
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.is_one_node = one_node or self.size == 1
         self.heartbeat = heartbeat or Heartbeat()
@@ -51,6 +55,11 @@ class Context:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """The element-wise sum over all ranks, in float64. Every rank gets the same bits."""
+        self._arrive()
+        return self.sum_at_once(values, self._group)
+
+    def sum_at_once(self, values: Sequence[float], group: Any) -> list[float]:
+        """`sum` without `before_waiting`. Outside shared memory it uses `group`, a gloo group of all ranks."""
         if self.size == 1:
             return list(values)
         if self.shared_memory is not None and len(values) <= _MAX_SHARED_VALUES:
@@ -62,13 +71,18 @@ class Context:
                 return table.sum(axis=0).tolist()
         summed = torch.tensor(values, dtype=torch.float64)
         with self.heartbeat.waiting:
-            dist.all_reduce(summed, group=self._group)
+            dist.all_reduce(summed, group=group)
         return summed.tolist()
+
+    def _arrive(self) -> None:
+        if self.before_waiting:
+            self.before_waiting()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            self._arrive()
             with self.heartbeat.waiting:
                 dist.all_gather_object(values, value, group=self._group)
         return values
@@ -76,6 +90,7 @@ class Context:
     def gather_on_rank_0(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
+            self._arrive()
             with self.heartbeat.waiting:
                 dist.gather_object(value, values if self.rank == 0 else None, group=self._group)
         return values if self.rank == 0 else []
@@ -89,6 +104,7 @@ class Context:
             except (Refusal, TrainingError) as error:
                 box = [error]
         if self.size > 1:
+            self._arrive()
             with self.heartbeat.waiting:
                 dist.broadcast_object_list(box, src=0, group=self._group)
         if isinstance(box[0], Refusal | TrainingError):
@@ -175,7 +191,7 @@ def open_context(
                 device_id=device if uses_nccl else None,
             )
     one_node = dist.is_initialized() and os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
-    return Context(device, heartbeat, one_node)
+    return Context(device, heartbeat, one_node, timeout)
 
 
 def _require_own_gpu(device: torch.device, store: dist.Store, rank: int, size: int) -> None:

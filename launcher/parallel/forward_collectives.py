@@ -2,16 +2,19 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
-from launcher.torch_private import collectives_so_far, dispatcher_ops, unregister
+from launcher.torch_private import call_below_backend_select, collectives_so_far, dispatcher_ops, unregister
 
 T = TypeVar("T")
+
+_IS_ALLOWED = ContextVar("is_allowed", default=False)
 
 
 class ForwardCollectives:
@@ -79,16 +82,31 @@ class ForwardCollectives:
     def forbidden(message: str) -> Iterator[None]:
         """Inside, a collective raises a `TrainingError`. Other ops run exactly as they do outside."""
 
-        def refuse(*_: Any, **__: Any) -> None:
-            raise TrainingError(message)
+        def refuse(name: str, *args: Any, **kwargs: Any) -> Any:
+            if not _IS_ALLOWED.get():
+                raise TrainingError(message)
+            op, _, overload = name.partition(".")
+            return call_below_backend_select(
+                getattr(getattr(torch.ops.c10d, op), overload or "default"), *args, **kwargs
+            )
 
         library = torch.library.Library("c10d", "IMPL")
         try:
             for name in _collective_ops():
-                library.impl(name, refuse, "BackendSelect")
+                library.impl(name, partial(refuse, name), "BackendSelect", with_keyset=True)
             yield
         finally:
             unregister(library)
+
+
+@contextmanager
+def always_allowed() -> Iterator[None]:
+    """For the collectives of a sharded model, which idle ranks do join. `forbidden` lets them through."""
+    token = _IS_ALLOWED.set(True)
+    try:
+        yield
+    finally:
+        _IS_ALLOWED.reset(token)
 
 
 @cache

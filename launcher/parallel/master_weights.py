@@ -19,14 +19,18 @@ _FEW_FROZEN_ELEMENTS = 1 << 26
 class MasterWeights:
     """Applies the precision to the model. At O2 it keeps the fp32 values of the weights that this rounds.
 
-    `trained` and `masters` identify parameters by their `id`.
+    `trained` and `masters` identify parameters by their `id`. A sharded model has no `round_weights`, because FSDP2
+    rounds each block as it gathers it.
     """
 
-    def __init__(self, model: torch.nn.Module, precision: Precision, trained: Collection[int]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, precision: Precision, trained: Collection[int], round_weights: bool = True
+    ) -> None:
         self._model = model
         before = {id(parameter): parameter.data for parameter in model.parameters()}
-        precision.apply(model)
-        rounded = [p for p in model.parameters() if p.dtype in LOW_DTYPES] if precision.amp.level == "O2" else []
+        precision.apply(model, round_weights)
+        has_masters = round_weights and precision.amp.level == "O2"
+        rounded = [p for p in model.parameters() if p.dtype in LOW_DTYPES] if has_masters else []
         self.masters = {id(p): before[id(p)].to(torch.float32, copy=True) for p in rounded if id(p) in trained}
         # The fp32 values of frozen weights are needed only for saving, so they stay on the CPU.
         self._frozen = {id(p): before[id(p)].cpu().float() for p in rounded if id(p) not in trained}

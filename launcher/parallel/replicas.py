@@ -19,6 +19,7 @@ def broadcast_model(model: torch.nn.Module, context: Context) -> None:
         return
     state = model.state_dict()
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor) and not value.is_sparse}
+    tensors = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
     shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
     reports = context.gather((shapes, _checksums(tensors)))
     if any(their_shapes != shapes for their_shapes, _ in reports):
@@ -31,16 +32,18 @@ def broadcast_model(model: torch.nn.Module, context: Context) -> None:
             tensor.copy_(packed)
 
 
-def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context) -> None:
-    """Raises on all ranks if their `tensors` differ."""
+def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context, shards: int = 1) -> None:
+    """Raises on all ranks if their `tensors` differ. With `shards`, only ranks that far apart hold the same."""
     if context.size == 1:
         return
-    first, *others = context.gather(_checksums(tensors))
-    for rank, checksums in enumerate(others, 1):
+    ranks = context.gather(_checksums(tensors))
+    for rank, checksums in enumerate(ranks):
+        first = ranks[rank % shards]
         if names := [name for name in first if checksums.get(name) != first[name]]:
             shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             raise TrainingError(
-                f"The replicas differ at step {step}: rank {rank} and rank 0 have different checksums for {shown}.\n"
+                f"The replicas differ at step {step}: rank {rank} and rank {rank % shards} have different checksums "
+                f"for {shown}.\n"
                 "  Look for code that changes weights in place during a forward pass. If there is none, the hardware "
                 "may be faulty."
             )

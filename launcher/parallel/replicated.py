@@ -5,8 +5,9 @@ know the parallelism only through the two classes here.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -25,6 +26,8 @@ from launcher.parallel.replicas import broadcast_model, check_replicas
 from launcher.parallel.slices import Shard, split_into_shards
 from launcher.precision.levels import Precision
 from launcher.torch_private import foreach_copy_
+
+T = TypeVar("T")
 
 # With fewer elements than this, the extra barrier of a sharded update costs more time than the sharding saves.
 _MIN_ELEMENTS_TO_SHARD = 1 << 15
@@ -81,6 +84,21 @@ class ReplicatedStrategy:
         self.state = ForwardState(self._model, self.weights, self.collectives, self._context, self._settings.ordered)
         self.state.load_state_dict(findings)
         return self.distribute(optimizer)
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Every pass through the model runs inside this call."""
+        return function()
+
+    def wait_for_passes(self) -> None:
+        """Returns when no other rank's pass needs this rank's weights. All ranks must call it."""
+
+    def replaying(self, precision: Precision) -> AbstractContextManager[list[torch.Tensor]]:
+        """Goes around a pass that a diagnosis runs again. The list gets what is not finite of sharded gradients."""
+        return nullcontext([])
+
+    def whole(self, tensors: Tensors) -> Tensors:
+        """The tensors of `weights.state`, with any that are sharded gathered. All ranks must call it."""
+        return tensors
 
     def check_replicas(self, tensors: Tensors, step: int) -> None:
         check_replicas(tensors, step, self._context)
@@ -155,6 +173,10 @@ class ParallelOptimizer:
         """The memory of the optimizer's state on this rank."""
         values = (value for state in self._optimizer.state.values() for value in state.values())
         return sum(value.nbytes for value in values if isinstance(value, torch.Tensor) and not value.is_sparse)
+
+    def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """For tensors like `weights`, the plain tensors that this rank holds of them."""
+        return list(tensors)
 
     def local_norms(self, gradients: Gradients) -> list[torch.Tensor]:
         """This rank's part of the gradient's norm. The squares from all ranks add up to the squared norm."""

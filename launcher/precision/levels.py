@@ -97,14 +97,14 @@ class Precision:
         self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
         self._model: torch.nn.Module | None = None
 
-    def apply(self, model: torch.nn.Module) -> None:
+    def apply(self, model: torch.nn.Module, round_weights: bool = True) -> None:
         """Prepares the model, once it is on its device. At O2 and O3 this rounds its weights, in place."""
         if self.amp.level == "O0":
             return
         self._model = model
         kept = modules.kept_modules(model, self.amp.keep_fp32)
         if casts(self.amp):
-            modules.prepare(model, self._scope, str(self.amp.level), kept)
+            modules.prepare(model, self._scope, str(self.amp.level), kept, round_weights)
 
     @contextmanager
     def forward(self, observer: casting.Observer | None = None) -> Iterator[None]:

@@ -13,7 +13,7 @@ from torch import nn
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.registry import installed
-from launcher.structure import map_tensors
+from launcher.structure import is_dtensor, map_tensors
 from launcher.torch_private import BatchNorm, in_backward
 
 # By name, so that a library's own layers, such as LlamaRMSNorm, count too.
@@ -124,11 +124,16 @@ def kept_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
     return kept
 
 
-def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module]) -> None:
+def fp32_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
+    """The modules whose weights O2 does not round."""
+    return kept_modules(model, patterns) | set(filter(_is_norm, model.modules()))
+
+
+def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module], round_weights: bool = True) -> None:
     """Casts the weights as the level asks, and wraps every module's `forward`."""
     modules = list(model.modules())
     norms = {module for module in modules if _is_norm(module)} if scope.low_model else set()
-    if scope.low_model:
+    if scope.low_model and round_weights:
         _lower_weights(modules, scope.dtype, kept | norms if level == "O2" else kept, buffers=level == "O3")
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):
@@ -170,7 +175,7 @@ def _lower_weights(modules: list[nn.Module], dtype: torch.dtype, in_fp32: set[nn
     stay = {id(tensor) for module in in_fp32 for tensor in tensors(module)}
     for module in modules:
         for tensor in tensors(module):
-            if id(tensor) not in stay and tensor.dtype in (torch.float32, *LOW_DTYPES):
+            if id(tensor) not in stay and tensor.dtype in (torch.float32, *LOW_DTYPES) and not is_dtensor(tensor):
                 tensor.data = tensor.data.to(dtype)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()

@@ -1,20 +1,19 @@
 """The blocks of a recipe's model: the modules that are sharded or checkpointed one by one."""
 
-import inspect
 from collections.abc import Iterable
 
 from torch import nn
 
 from launcher.errors import refusal
-from launcher.parallel.blocks import has_forward
-from launcher.training.recipe import Recipe
+from launcher.parallel.blocks import has_forward, repeated_modules
+from launcher.training.recipe import Recipe, own_method
 
 _FIX = "Return a list of modules that the model calls, such as list(model.layers)."
 
 
 def blocks_of(recipe: Recipe, model: nn.Module) -> list[nn.Module]:
     """What `recipe.blocks(model)` gives, checked, each module once and in the model's order. It may be empty."""
-    given = recipe.blocks(model) if _has_blocks_method(recipe) else Recipe.blocks(recipe, model)
+    given = (own_method(recipe, "blocks", "model") or repeated_modules)(model)
     if not isinstance(given, Iterable):
         raise refusal("blocks() is wrong", f"It returned {type(given).__name__}.", _FIX)
     names = {module: name for name, module in model.named_modules()}
@@ -28,11 +27,3 @@ def blocks_of(recipe: Recipe, model: nn.Module) -> list[nn.Module]:
             raise refusal("blocks() is wrong", why, _FIX)
     chosen = set(blocks)
     return [module for module in names if module in chosen]
-
-
-def _has_blocks_method(recipe: Recipe) -> bool:
-    """A recipe may use the name for something else, such as a number of layers."""
-    method = recipe.blocks
-    if not inspect.isroutine(method):
-        return False
-    return list(inspect.signature(method).parameters) == ["model"]

@@ -20,7 +20,7 @@ from launcher.training.build_model import build_model
 from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
-from launcher.training.engine import Engine, PhaseSpec
+from launcher.training.engine import Engine
 from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.build import attach_callbacks
 from launcher.training.hooks.make_batch import BatchMaker
@@ -28,7 +28,7 @@ from launcher.training.loss import LossFunction
 from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
-from launcher.training.settings import Settings, resolve_settings
+from launcher.training.settings import resolve_settings
 
 
 def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
@@ -68,13 +68,12 @@ def build_engine(
     view = attached_to(recipe).view
     view.total_steps = data.train.total_steps
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
-    init_from = None if resumed else config.init_from
-    model = build_model(recipe, config, context, data.train.first_micro_batch, init_from, frozen)
+    model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     phases = _check_phases(recipe.phases(model))
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
     specs = build_phases(phases, config, context, data, steps)
-    engine = _new_engine(recipe, model, specs, settings, context)
+    engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded), context)
     view.engine = weakref.ref(engine)
     if frozen:
         engine.leave_out(frozen)
@@ -91,17 +90,14 @@ def build_engine_without_optimizers(
     """
     settings = resolve_settings(config, context)
     _configure_torch(config, context.device)
-    model = build_model(recipe, config, context, first_micro_batch, init_from=None)
+    model, sharded = build_model(recipe, config, context, first_micro_batch, has_weights=True)
     require_same_code(recipe, context)
-    engine = _new_engine(recipe, model, [], settings, context)
+    engine = _with_batch_maker(recipe, Engine(model, [], settings, context, sharded), context)
     _decide_tf32(config, context, tell=False)
     return engine
 
 
-def _new_engine(
-    recipe: Recipe, model: torch.nn.Module, specs: list[PhaseSpec], settings: Settings, context: Context
-) -> Engine:
-    engine = Engine(model, specs, settings, context)
+def _with_batch_maker(recipe: Recipe, engine: Engine, context: Context) -> Engine:
     if make_batch := make_batch_of(recipe, context):
         engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine)
     return engine

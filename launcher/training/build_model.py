@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,10 +14,17 @@ from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.parallel.sharded.mesh import count_shards
+from launcher.parallel.sharded.meta_device import MetaInitializer, allocate, has_meta_tensors
+from launcher.precision.levels import Precision
 from launcher.structure import copy_batch
+from launcher.training.blocks import blocks_of
 from launcher.training.build_data import make_batch_of
 from launcher.training.loss import call_loss, eval_mode, start_training
-from launcher.training.recipe import Recipe
+from launcher.training.recipe import Recipe, own_method
+
+if TYPE_CHECKING:
+    from launcher.parallel.sharded.model import ShardedModel
 
 
 def build_model(
@@ -25,29 +32,52 @@ def build_model(
     config: Config,
     context: Context,
     first_micro_batch: Callable[[], MicroBatch],
-    init_from: str | None,
+    has_weights: bool,
     frozen: FrozenParameters | None = None,
-) -> torch.nn.Module:
-    """The model on its device. Its parameters are the final ones, so optimizers can be built on them.
+) -> tuple[torch.nn.Module, "ShardedModel | None"]:
+    """The model on its device, and its sharding if any. Its parameters are final, so optimizers can be built on them.
 
-    `first_micro_batch` is called only if the model has lazy layers.
+    `first_micro_batch` is called only if the model has lazy layers. With `has_weights`, the caller loads saved weights
+    afterwards, and `init_from` is not read.
     """
-    device = context.device
+    device, init_from = context.device, None if has_weights else config.init_from
+    shards = count_shards(config.shard_model, context)
     seed_generators(config.seed, device)
     model = recipe.build_model()
     if not isinstance(model, torch.nn.Module):
         fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
         raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
-    model.to(device)
-    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+    is_lazy = any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+    initializer = MetaInitializer(model, blocks_of(recipe, model)) if not is_lazy and has_meta_tensors(model) else None
+    if shards == 1 or is_lazy:
+        allocate(model, [*model.parameters(), *model.buffers()] if initializer else [], device)
+        model.to(device)
+    if is_lazy:
         batch = first_micro_batch().on(device)
         seed_generators(config.seed, device)
         _initialize_lazy_layers(recipe, model, batch, context)
     start_training(model)
+    if config.sync_batchnorm:
+        model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    sharded = _shard(recipe, model, shards, config, context) if shards > 1 else None
+    if initializer:
+        initializer.initialize(model, config.seed, has_weights or bool(init_from), only_unsaved=bool(init_from))
     if init_from:
         with frozen.loading_initial_weights(model) if frozen else nullcontext():
             load_initial_weights(model, Path(init_from), context)
-    return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) if config.sync_batchnorm else model
+    return model, sharded
+
+
+def _shard(recipe: Recipe, model: torch.nn.Module, shards: int, config: Config, context: Context) -> "ShardedModel":
+    from launcher.parallel.sharded.model import ShardedModel  # Importing FSDP2 is slow.
+
+    blocks = blocks_of(recipe, model)
+    if not blocks and not own_method(recipe, "blocks", "model"):
+        context.note(
+            "The model has no repeated modules, so each pass gathers all its weights at once. To gather them part by "
+            "part, give the recipe a blocks(model) method."
+        )
+    return ShardedModel(model, blocks, shards, Precision(config.amp, context.device), context)
 
 
 def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any, context: Context) -> None:

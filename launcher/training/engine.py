@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -29,6 +30,9 @@ from launcher.training.optimizers.scheduling import Schedule, describe_unused_lr
 from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
 from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accumulate_gradients, take_step
+
+if TYPE_CHECKING:
+    from launcher.parallel.sharded.model import ShardedModel
 
 
 def _no_loss(model: Any, batch: Any) -> Any:
@@ -57,14 +61,25 @@ class Engine:
     """
 
     def __init__(
-        self, model: torch.nn.Module, specs: Sequence[PhaseSpec], settings: Settings, context: Context
+        self,
+        model: torch.nn.Module,
+        specs: Sequence[PhaseSpec],
+        settings: Settings,
+        context: Context,
+        sharded: "ShardedModel | None" = None,
     ) -> None:
         reuse_freed_memory()
         self.model, self.settings, self.context = model, settings, context
         self._root = LossModule(model)
         self.precision = Precision(settings.amp, context.device)
         trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
-        self.strategy = ReplicatedStrategy(model, self.precision, trained, settings.parallel, context)
+        self.sharded = sharded
+        if sharded is None:
+            self.strategy = ReplicatedStrategy(model, self.precision, trained, settings.parallel, context)
+        else:
+            from launcher.parallel.sharded.strategy import ShardedStrategy  # Importing FSDP2 is slow.
+
+            self.strategy = ShardedStrategy(sharded, self.precision, trained, context)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
         self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
@@ -145,7 +160,7 @@ class Engine:
         self.current_micro_batch = micro
         seed_generators(micro.seed, self.context.device)
         with self.precision.forward():
-            return self._root(loss, micro.on(self.context.device))
+            return self.strategy.run(partial(self._root, loss, micro.on(self.context.device)))
 
     def train_step(
         self,
@@ -230,6 +245,7 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
+        self.strategy.wait_for_passes()
         with ExitStack() as stack:
             for phase in self.phases.values():
                 stack.enter_context(phase.optimizer.evaluating())
@@ -237,6 +253,7 @@ class Engine:
             stack.enter_context(eval_mode(self.model))
             stack.enter_context(self.strategy.state.preserved())
             yield
+            self.strategy.wait_for_passes()
 
     def for_validation(self, micro_batches: Iterable[MicroBatch]) -> closing[Generator[MicroBatch, None, None]]:
         """The micro-batches up to a stop signal. A collective that an idle rank would miss raises an error."""
@@ -246,7 +263,7 @@ class Engine:
     def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
         """`function(model, batch)` at the run's precision, without gradients."""
         with self.precision.forward():
-            return function(self.model, micro.on(self.context.device))
+            return self.strategy.run(partial(function, self.model, micro.on(self.context.device)))
 
     def _ema_weights(self) -> dict[int, torch.Tensor]:
         return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}
@@ -267,6 +284,10 @@ class Engine:
         Without `widen`, 16-bit floats are not copied to fp32. That is for a writer that converts them piece by piece.
         """
         return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {}, widen)
+
+    def whole_weights(self, ema: bool = False) -> Tensors:
+        """The tensors of `model_state`, gathered if they are sharded."""
+        return self.strategy.whole(self.model_state(ema)[0])
 
     def load_model_state(self, state: dict[str, Any], source: Path, resizable: Collection[str] = ()) -> None:
         self.strategy.weights.load(load_into(self.model, state, source, resizable))
@@ -320,8 +341,17 @@ class Engine:
             raise refusal(f"the optimizers in {checkpoint.path} do not fit", f"{error}.", fix) from None
 
     def final_model(self) -> torch.nn.Module:
-        """Ends training. Returns the model in eval mode, with its final weights (the EMA, if any) in fp32."""
+        """Ends training. Returns the model in eval mode, with its final weights (the EMA, if any) in fp32.
+
+        For a sharded model, all ranks must call it. It becomes an ordinary model on rank 0, and of no use elsewhere.
+        """
         self.close()
+        if self.sharded:
+            values = self._ema_weights() or self._eval_weights()
+            for phase in self.phases.values():
+                phase.optimizer.parallel.release()
+            self.sharded.unshard_on_rank_0(values)
+            return self.model.eval()
         weights, _ = self.model_state(ema=True)
         for name, value in self.model.state_dict(keep_vars=True).items():
             if name in weights:

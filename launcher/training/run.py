@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from launcher.checkpoint.manager import Checkpoints
 from launcher.config.schema import Config
@@ -32,7 +33,7 @@ from launcher.training.messages.out_of_memory import explaining_out_of_memory
 from launcher.training.optimizers.build_schedule import needs_length
 from launcher.training.optimizers.plateau import Plateau
 from launcher.training.optimizers.schedule import schedule_length
-from launcher.training.recipe import Recipe
+from launcher.training.recipe import Recipe, is_default
 
 
 def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
@@ -142,13 +143,15 @@ def _finish(
     checksum = checkpointing.save_final()
     best.wait()
     with engine.context.heartbeat.long_timeout():
-        engine.context.run_alone("export()", lambda: _export(recipe, engine, progress.run_dir))
+        if not is_default(recipe, "export"):
+            model = engine.final_model() if engine.sharded or engine.context.rank == 0 else engine.model
+            engine.context.run_alone("export()", lambda: _export(recipe, model, progress.run_dir))
     return {"status": "completed", "checksum": checksum}
 
 
-def _export(recipe: Recipe, engine: Engine, run_dir: Path) -> None:
+def _export(recipe: Recipe, model: Any, run_dir: Path) -> None:
     """Drops what `export` returns, which `run_on_rank_0` would otherwise send to all ranks."""
-    recipe.export(engine.final_model(), run_dir)
+    recipe.export(model, run_dir)
 
 
 def _hardware(config: Config, engine: Engine) -> Record:

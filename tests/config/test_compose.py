@@ -126,6 +126,10 @@ BREAKS = {
     "reproducible-slot-free": "reproducible=true micro_batch_size=auto",
     "ddp-cannot": "exchange=ddp amp.level=O2",
     "compression-ddp": "gradient_compression=fp16 amp.level=O2",
+    "shard-model-torch": "shard_model=true",
+    "shard-model-reducer": "shard_model=node reproducible=true",
+    "shard-model-auto": "shard_model=true micro_batch_size=auto",
+    "shard-model-o3": "shard_model=true amp.level=O3",
     "rendezvous-needed": "nodes=1..2",
     "resume-folder": "resume=auto",
     "script-arguments": "script_args=[x]",
@@ -133,7 +137,9 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("rule", [rule.name for rule in RULES])
-def test_each_rule_can_be_broken_by_itself(rule):
+def test_each_rule_can_be_broken_by_itself(rule, monkeypatch):
+    if rule == "shard-model-torch":
+        monkeypatch.setattr("importlib.metadata.version", lambda name: "2.9.1+cpu")
     assert [problem.rule for problem in refused(*BREAKS[rule].split()).problems] == [rule]
 
 

@@ -11,6 +11,7 @@ import torch
 
 from launcher.distributed import accelerator
 from launcher.precision.casting import LOW_DTYPES
+from launcher.structure import is_dtensor
 
 
 @contextmanager
@@ -18,7 +19,8 @@ def isolated(model: torch.nn.Module, device: torch.device, widen: bool = False) 
     """Runs eagerly on copies of the model's tensors, then restores its attributes and all random generators.
 
     The real parameters take no part. So their gradients stay, and so do the hooks that DDP has on them, which a
-    change of dtype would remove. With `widen`, the copies of 16-bit tensors are in fp32.
+    change of dtype would remove. With `widen`, the copies of 16-bit tensors are in fp32. Sharded weights are not
+    copied, since a pass runs on gathered copies of them anyway.
     """
     copies: dict[int, torch.Tensor] = {}
     with ExitStack() as stack:
@@ -26,7 +28,7 @@ def isolated(model: torch.nn.Module, device: torch.device, widen: bool = False) 
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        parameters = list(model.parameters())
+        parameters = [parameter for parameter in model.parameters() if not is_dtensor(parameter)]
         for module in model.modules():
             stack.enter_context(restoring_attributes(module))
             for name, tensor in _own_tensors(module):
@@ -78,7 +80,7 @@ def _items(container: Any) -> list[int]:
 
 def _own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [
-        *module.named_parameters(recurse=False, remove_duplicate=False),
+        *(each for each in module.named_parameters(recurse=False, remove_duplicate=False) if not is_dtensor(each[1])),
         *module.named_buffers(recurse=False, remove_duplicate=False),
         *((name, value) for name, value in vars(module).items() if isinstance(value, torch.Tensor)),
     ]

@@ -109,7 +109,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = plain_name(schema(func).name)
-        if self._busy or func.is_view or "empty" in name or name == "_unsafe_view":
+        moves_shards = func.namespace in ("fsdp", "c10d")  # Their inputs include memory that is not yet written.
+        if self._busy or func.is_view or "empty" in name or name == "_unsafe_view" or moves_shards:
             return func(*args, **(kwargs or {}))
         policy = self._precision.policy
         name = "to" if name == "_to_copy" else name.removeprefix("_").removeprefix("native_")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from launcher.precision.casting import Observer
 from launcher.precision.diagnose.isolation import isolated
 from launcher.precision.diagnose.recorder import OpRecord, Origin, Recorder
 from launcher.precision.levels import Precision
+from launcher.structure import is_dtensor
 
 Run = Callable[[], torch.Tensor]
 # An op in a module: the module's name as `OpRecord` has it, and the op's.
@@ -45,7 +46,8 @@ class StepReplay:
     """Replays one step. `passes` has one entry per micro-step, which is None where this rank was idle.
 
     All ranks must make the same calls, and get the same results. They run each micro-step together, so a model with
-    collectives works too. `gather` returns the values of all ranks.
+    collectives works too. `gather` returns the values of all ranks. For a sharded model, `around_pass` goes around each
+    pass, and gives a list that it fills with the gradients that are not finite.
     """
 
     def __init__(
@@ -54,7 +56,10 @@ class StepReplay:
         precision: Precision,
         passes: Sequence[Pass | None],
         gather: Callable[[Any], list[Any]] = lambda value: [value],
+        around_pass: Callable[[Precision], AbstractContextManager[list[torch.Tensor]]] = lambda _: nullcontext([]),
     ) -> None:
+        self._around_pass = around_pass
+        self._sharded_gradients: list[torch.Tensor] = []
         self.model, self.precision = model, precision
         self._passes, self._gather = list(passes), gather
 
@@ -102,13 +107,13 @@ class StepReplay:
     @contextmanager
     def _prepared(self, amp: AMPConfig | None) -> Iterator[Precision]:
         device = self.precision.device
-        with isolated(self.model, device, widen=amp is not None), torch.enable_grad():
-            if amp is None:
-                yield self.precision
-                return
-            with closing(Precision(amp, device)) as trial:
-                trial.apply(self.model)
-                yield trial
+        with isolated(self.model, device, widen=amp is not None), torch.enable_grad(), ExitStack() as stack:
+            precision = self.precision
+            if amp is not None:
+                precision = stack.enter_context(closing(Precision(amp, device)))
+                precision.apply(self.model)
+            self._sharded_gradients = stack.enter_context(self._around_pass(precision))
+            yield precision
 
     def _overflows(self, scale: float | None, precision: Precision, each: Pass) -> bool:
         return bool(_nonfinite(self._results(scale, precision, each)))
@@ -131,8 +136,8 @@ class StepReplay:
             loss = each.run()
         if scale is not None and loss.requires_grad:
             (loss.float() * (scale * each.weight)).backward()
-        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
-        return [loss, *(g.coalesce().values() if g.is_sparse else g for g in gradients)]
+        gradients = (p.grad for p in self.model.parameters() if p.grad is not None and not is_dtensor(p))
+        return [loss, *self._sharded_gradients, *(g.coalesce().values() if g.is_sparse else g for g in gradients)]
 
     def _record(self, precision: Precision, each: Pass) -> list[OpRecord]:
         return record_ops(self.model, precision, each.run)

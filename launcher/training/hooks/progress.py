@@ -92,4 +92,4 @@ class Progress:
         """A copy of the model's `state_dict` as whole tensors, with floats in fp32. All ranks must call it."""
         if (engine := self._view.engine()) is None:
             raise TrainingError("progress.full_weights() was called before the model was ready. Call it in a hook.")
-        return {name: tensor.clone() for name, tensor in engine.model_state()[0].items()}
+        return {name: tensor.clone() for name, tensor in engine.whole_weights().items()}

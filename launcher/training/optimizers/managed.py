@@ -65,7 +65,8 @@ class ManagedOptimizer:
         self.parallel.step(*([closure] if self._needs_closure else []))
         if self._ema:
             with torch.no_grad():
-                foreach_lerp_(self._ema, self.parallel.weights, 1.0 - self._ema_decay)
+                ema, weights = map(self.parallel.own_parts, (self._ema, self.parallel.weights))
+                foreach_lerp_(ema, weights, 1.0 - self._ema_decay)
         if self.scheduler is not None:
             self.scheduler.after_update()
 
@@ -91,7 +92,7 @@ class ManagedOptimizer:
             if has_moved:
                 self._set_mode("train")
                 # The way there and back rounds, so the run would depend on when it is validated or saved.
-                foreach_copy_(self.parallel.weights, before)
+                foreach_copy_(self.parallel.own_parts(self.parallel.weights), self.parallel.own_parts(before))
                 self.parallel.copy_masters_to_model()
 
     def _set_mode(self, method: str) -> None:

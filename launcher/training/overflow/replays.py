@@ -64,7 +64,7 @@ def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any
     inside = {id(parameter) for parameter in engine.model.parameters()}
     outside = [parameter for parameter in phase.optimizer.parallel.parameters if id(parameter) not in inside]
     with context.heartbeat.long_timeout(), frozen([*phase.other_parameters, *outside]), _restoring_state(recipe):
-        yield StepReplay(engine.model, engine.precision, passes, gather)
+        yield StepReplay(engine.model, engine.precision, passes, gather, engine.strategy.replaying)
 
 
 @contextmanager
@@ -78,4 +78,4 @@ def _restoring_state(recipe: Any) -> Iterator[None]:
 def _bare_loss(engine: Engine, phase: TrainingPhase, micro: MicroBatch) -> torch.Tensor:
     """The loss without compilation and without autocast, since a diagnosis tries several precisions."""
     seed_generators(micro.seed, engine.context.device)
-    return call_loss(phase.loss, engine.model, micro.on(engine.context.device))[0]
+    return engine.strategy.run(partial(call_loss, phase.loss, engine.model, micro.on(engine.context.device)))[0]
