@@ -172,6 +172,16 @@ def test_moving_from_a_torchrun_script_keeps_the_weights(train):
 
 
 @pytest.mark.long
+def test_the_callback_example_clips_logs_and_stops():
+    Path("line.py").write_text(blocks("README")[0])
+    Path("watch.py").write_text(blocks("callbacks")[0])
+    run = train_on_cpu(blocks("callbacks", "sh")[0])
+    assert run.summary["ended_by"] == "stop" and run.validation["loss"] < 0.1
+    assert run.state_dict()["weight"].max() <= 1
+    assert {"clipped", "weights"} <= set(re.findall("<figcaption>(.*?)<", (run.run_dir / "report.html").read_text()))
+
+
+@pytest.mark.long
 def test_the_testing_example(pytester):
     pytester.makepyfile(blocks("testing")[0])
     pytester.runpytest_inprocess().assert_outcomes(passed=3, skipped=1)

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 from launcher.cli.ops_table import print_lists, print_trace
 from launcher.cli.options import Parser, compose_and_print_notes
@@ -24,7 +25,8 @@ def main(arguments: list[str]) -> int:
         raise refusal(f"ops with script={config.script}", "A script has no loss that can be called.", "Use recipe=.")
     try:
         install_simulator(config.device)
-        _trace(config)
+        with TemporaryDirectory() as scratch:
+            _trace(config, scratch)
     except (Refusal, TrainingError, BrokenPipeError):
         raise
     except Exception as error:
@@ -33,11 +35,12 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _trace(config: Config) -> None:
+def _trace(config: Config, scratch: str) -> None:
     from launcher.distributed.context import open_context
     from launcher.launch.placement import place
     from launcher.launch.worker import check_recipe
     from launcher.training.build import build_engine
+    from launcher.training.hooks.caller import HookCaller
     from launcher.training.overflow.replays import trace_ops
 
     # One slot's micro-batch is run, however many slots the job has.
@@ -46,6 +49,12 @@ def _trace(config: Config) -> None:
     recipe = check_recipe(Plan(config))
     recipe.prepare()
     engine, data = build_engine(recipe, config, open_context(config.device, None))
+    # The loss may use what these hooks prepare.
+    hooks = HookCaller(recipe, engine)
+    hooks.view.folder = scratch
+    hooks.call("on_start")
+    hooks.view.step = 1
+    hooks.call("before_step")
     micro = engine.made(data.train.first_micro_batch())
     for name in engine.phases:
         which = f", phase {name}" if len(engine.phases) > 1 else ""

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from launcher.config.amp import DTYPES, AMPConfig
-from launcher.config.period import parse_period, parse_share
+from launcher.config.period import parse_duration, parse_period, parse_share
 from launcher.config.secrets import Secret
 from launcher.config.setting import (
     COUNT,
@@ -40,6 +40,7 @@ _NODES = Allowed(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count)
 _ADDRESS = Allowed("host:port", _is_address)
 _PERIOD = Allowed("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
 _SHARDING = Allowed("true, false or node", lambda value: value in (True, False, "node"))
+_DURATION = Allowed("a time such as 2h, 90m or 1h30m, or seconds", lambda v: 0 < (parse_duration(v) or 0) < 1e10)
 _DECAY = Allowed("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _WARMUP = Allowed(
     "a number of steps, or a share of the run from 0% to 100%",
@@ -57,6 +58,10 @@ class Length:
     steps: int | None = setting(None, COUNT, "free", example=200)
     epochs: int | None = setting(None, COUNT, "free", example=3)
     records: int | None = setting(None, COUNT, "free", example=10000)
+
+
+# The length of a run that has only `max_time`.
+ENDLESS = Length(steps=2**62)
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,8 @@ class Config:
     micro_batch_size: int | str | None = setting(None, whole_number(1, 2**26, "auto"), "reported", example=8)
     average_aggregated_gradients: bool = True
     max_length: Length = field(default_factory=Length)
+    max_time: float | str | None = setting(None, _DURATION, "free", example="2h")
+    smoke: bool = False
     optimizer: dict[str, Any] = field(default_factory=dict)
     scheduler: Scheduler | dict[str, Any] = field(default_factory=Scheduler)
     clip_norm: float | None = setting(None, POSITIVE, example=1.0)

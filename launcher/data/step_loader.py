@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from launcher.config.schema import Length, Loading
+from launcher.config.schema import ENDLESS, Length, Loading
 from launcher.data.batches import Batch, MicroBatch, StepData
 from launcher.data.indexed import IndexedSource
 from launcher.data.micro_batches import MicroBatcher
@@ -102,7 +102,7 @@ class StepLoader:
         """The number of steps in the whole length. None if a stream would have to be read to find out."""
         length, size = self._length, self._batcher.global_batch_size
         if length.steps:
-            return length.steps
+            return None if length == ENDLESS else length.steps
         batches = length.batches
         if batches is None and self._epoch_size is not None:
             epochs, rest = (length.epochs, 0) if length.epochs else divmod(length.records or 0, self._epoch_size)

@@ -31,7 +31,7 @@ from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import check_marker, remove_marker, write_marker
 from launcher.launch.watchdog import announce_end, stopping_in_time, watching
-from launcher.launch.worker import check_recipe, exit_status_of, log_failure, watch_compiler
+from launcher.launch.worker import check_recipe, exit_status_of, log_failure, resume_smoke_run, watch_compiler
 from launcher.runs.folder import SUMMARY, holds_run, log_path, read_json
 from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
@@ -42,7 +42,7 @@ from launcher.runs.upload.uploader import Uploader
 from launcher.standard_streams import duplicate_stream
 from launcher.training.build import build_recipe
 from launcher.training.consistency.code import RESTARTED_VARIABLE
-from launcher.training.run import run_recipe
+from launcher.training.run import FIRST_PART_DONE, run_recipe
 
 # A script may call `launcher.train` several times. After a restart, each call resumes the run that it made before.
 _CALL_NUMBERS = itertools.count()
@@ -198,7 +198,9 @@ def _train(plan: Plan, context: Context, cluster: Cluster) -> dict:
             check_recipe(plan).prepare()
         context.sum([0.0])
         recipe = build_recipe(plan.config, plan.given_recipe)
-    return run_recipe(recipe, plan.config, context)
+    fields = run_recipe(recipe, plan.config, context)
+    del recipe
+    return resume_smoke_run(plan, context) if fields is FIRST_PART_DONE else fields
 
 
 def _first_fault(exit_status: ExitStatus, store: dist.Store | None, monitor: RunMonitor) -> ExitStatus:

@@ -6,6 +6,7 @@ import shlex
 import signal
 import time
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -130,16 +131,18 @@ class RunMonitor:
         for log in self._logs.values():
             for line in log.lines(final):
                 self._display.line(line)
-        has_logger = self.is_owner and self.config.logger
-        self._follower.update(self._show_record, self._log if has_logger else None)
+        if self.is_owner and self.config.logger and not self.config.smoke:
+            self._follower.update(self._show_record, self._log, partial(self._log, is_logged=True))
+        else:
+            self._follower.update(self._show_record)
         self._display.show(self._follower)
         if self._uploader and self.has_started:
             self._uploader.start()
 
-    def _log(self, record: files.Record) -> None:
+    def _log(self, record: files.Record, is_logged: bool = False) -> None:
         if self._loggers is None:
             self._loggers = Loggers(self.config.logger, self.folder, asdict(self.config), self._display.warn)
-        self._loggers.log(record)
+        self._loggers.log(record, is_logged)
 
     def _show_record(self, record: files.Record) -> None:
         if record["kind"] == "validation":
@@ -217,6 +220,8 @@ class RunMonitor:
         if exit_status.status == "completed":
             clock = " on the CPU, with simulated GPUs" if self.config.device == "simulated" else ""
             line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s{clock}.")
+            if self.config.smoke and not script:
+                line("The smoke run passed. It does not try loggers or uploads.")
         if summary["best_step"] not in (None, summary["steps"]):
             line(f"The best weights are those of step {summary['best_step']:,}, in {files.BEST}.")
         if calls := summary.get("device_calls"):

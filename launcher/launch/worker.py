@@ -21,7 +21,7 @@ import torch
 
 from launcher.config.targets import load_target
 from launcher.distributed import accelerator
-from launcher.distributed.context import connect_store, open_context
+from launcher.distributed.context import Context, connect_store, open_context
 from launcher.distributed.debugger import send_pdb_to
 from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import Refusal, refusal
@@ -32,7 +32,7 @@ from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
-from launcher.training import run as run  # loaded here, so that the fork server has it
+from launcher.training import run
 from launcher.training.build import build_recipe
 from launcher.training.consistency.code import require_code_of_running_job
 from launcher.training.consistency.defaults import check_against_defaults
@@ -103,6 +103,8 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
             context = open_context(config.device, connect_store(timeout), heartbeat, timeout)
         fields = load_target(plan.task)(recipe, config, context, *plan.arguments)
         del recipe
+        if fields is run.FIRST_PART_DONE:
+            fields = resume_smoke_run(plan, context)
         with heartbeat.long_timeout():
             _run_exit_handlers()
         exit_status = exit_status_of(fields)
@@ -113,6 +115,15 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
     # Wait to be killed by the agent. An exit would close connections, and other ranks' errors would hide the cause.
     while True:
         signal.pause()
+
+
+def resume_smoke_run(plan: Plan, context: Context) -> dict[str, Any]:
+    """Builds everything anew, as a restart would. The first model is freed before that, since two may not fit."""
+    with context.heartbeat.long_timeout():
+        context.on_close.close()
+        gc.collect()
+        recipe = build_recipe(plan.config, plan.given_recipe)
+    return run.run_recipe(recipe, plan.config, context, is_second_part=True)
 
 
 def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) -> None:

@@ -21,6 +21,7 @@ FORMAT = 1
 MANIFEST, CHECKPOINT_FORMAT = "manifest.json", 2
 CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
+LOGGED, MEDIA = "logged.jsonl", "media"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
 OWNER, SOURCES = ".owner", "sources.json"
 MODEL_STEP, BEST = ".model.json", "best.safetensors"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.runs.folder import EVENTS, METRICS, TIMING, Record
+from launcher.runs.folder import EVENTS, LOGGED, METRICS, TIMING, Record
 
 # Log lines between these two marks are not shown, so that the user sees one failure and not every rank's.
 FAILURE_MARK, START_MARK = "---- failure ----", "---- next start ----"
@@ -75,6 +75,7 @@ class Follower:
         self._folder = folder
         self._events, self._timing = Tail(folder / EVENTS, from_end=True), Tail(folder / TIMING, from_end=True)
         self._metrics: Tail | None = None
+        self._logged = Tail(folder / LOGGED, from_end=True)
         self.start: Record = {}
         self.step: Record = {}
         self.validation: Record | None = None
@@ -83,22 +84,31 @@ class Follower:
 
     def move_to(self, folder: Path) -> None:
         """Goes on reading after the run folder was renamed."""
-        self._folder = folder
+        self._folder, self._logged.source = folder, folder / LOGGED
         for tail, name in ((self._events, EVENTS), (self._timing, TIMING), (self._metrics, METRICS)):
             if tail:
                 tail.source = folder / name
 
-    def update(self, on_notable: Callable[[Record], None], on_record: Callable[[Record], None] | None = None) -> None:
-        """`on_notable` gets starts and validations. `on_record` gets every new record, so all must be parsed."""
+    def update(
+        self,
+        on_notable: Callable[[Record], None],
+        on_record: Callable[[Record], None] | None = None,
+        on_logged: Callable[[Record], None] | None = None,
+    ) -> None:
+        """`on_notable` gets starts and validations. `on_record` gets every new record, so all must be parsed.
+
+        `on_logged` gets the new lines of logged.jsonl, each after the record of its step.
+        """
         for event in map(_parse, self._events.lines()):
             if event.get("kind") == "start":
                 # Each start truncates the records to its checkpoint, so read them again from the beginning.
                 self._metrics, self._timing = Tail(self._folder / METRICS), Tail(self._folder / TIMING)
                 self.start, self.step, self.validation, self.skipped = event, {}, None, 0
+                self._logged.offset = event.get("logged_bytes", 0)
                 on_notable(event)
         if self._metrics is None:
             return
-        latest = None
+        latest, logged = None, list(self._logged.lines()) if on_logged else []
         for line in self._metrics.lines():
             is_step = line.startswith(b'{"kind": "train"')
             if is_step:
@@ -113,6 +123,9 @@ class Follower:
                     self.step = _parse(latest) if latest else self.step
                     on_notable(record)
         self.step = _parse(latest) if latest else self.step
+        for line in logged:
+            if on_logged and (record := _parse(line)):
+                on_logged(record)
         for line in list(self._timing.lines())[-1:]:
             self.timing = _parse(line)
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher.runs.folder import CONFIG, EVENTS, LOGS, METRICS, SUMMARY, TIMING, writing
+from launcher.runs.folder import CONFIG, EVENTS, LOGGED, LOGS, MEDIA, METRICS, SUMMARY, TIMING, writing
 
-_WRITTEN_IN_PLACE = (METRICS, TIMING, EVENTS, LOGS, f"{LOGS}/*", "profile", "profile/*")
+_WRITTEN_IN_PLACE = (METRICS, TIMING, EVENTS, LOGGED, MEDIA, LOGS, f"{LOGS}/*", "profile", "profile/*")
 
 
 def leads_out(path: Path, folder: Path) -> bool:
@@ -16,7 +16,10 @@ def leads_out(path: Path, folder: Path) -> bool:
 
 def links_out_of(folder: Path) -> list[str]:
     """The names of the files that a report would read, if they did not lead out of the folder."""
-    paths = [*(folder / name for name in (CONFIG, SUMMARY, METRICS, TIMING, EVENTS)), *folder.glob(f"{LOGS}/*.log")]
+    paths = [
+        *(folder / name for name in (CONFIG, SUMMARY, METRICS, TIMING, EVENTS, LOGGED, MEDIA)),
+        *folder.glob(f"{LOGS}/*.log"),
+    ]
     return [str(path.relative_to(folder)) for path in paths if leads_out(path, folder)]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +13,13 @@ from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml, to_yaml
-from launcher.errors import Problem, Refusal, refusal
+from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.object_store import is_url
 from launcher.os_errors import refusing_os_errors
-from launcher.runs import checkpoints, folder
+from launcher.runs import checkpoints, folder, smoke
 from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.links import leads_out, remove_links
+from launcher.runs.logged.records import copy_images
 from launcher.runs.ownership import FolderToken
 from launcher.runs.secrets_file import save_typed_secrets
 from launcher.runs.weights import step_of_best
@@ -34,6 +35,7 @@ class LockedFolder:
     token: FolderToken
     is_new: bool
     existed: bool
+    earlier_names: Collection[str] = ()  # of the files that the folder had before a smoke run
 
     @property
     def holds_training(self) -> bool:
@@ -45,6 +47,9 @@ class LockedFolder:
         self.token.end_round()
         if path := self.token.find():
             checkpoints.clean_up(path / CHECKPOINTS)
+            if smoke.is_smoke(self.config):
+                with suppress(TrainingError):
+                    smoke.mark(path, self.earlier_names)
             for parent in (path, path / CHECKPOINTS):
                 shutil.rmtree(parent / folder.UPLOADING, ignore_errors=True)
         os.close(self.lock)
@@ -56,7 +61,18 @@ class LockedFolder:
         """
         self.token.end_round()
         if self.is_new and not self.holds_training and (path := self.token.find()):
-            for name in (CONFIG, SECRETS_FILE, METRICS, TIMING, EVENTS, folder.SOURCES, folder.UPLOAD, OWNER, LOCK):
+            for name in (
+                CONFIG,
+                SECRETS_FILE,
+                METRICS,
+                TIMING,
+                EVENTS,
+                folder.LOGGED,
+                folder.SOURCES,
+                folder.UPLOAD,
+                OWNER,
+                LOCK,
+            ):
                 (path / name).unlink(missing_ok=True)
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
             for log in () if (path / LOGS).is_symlink() else (path / LOGS).glob("rank-*.log"):
@@ -77,8 +93,9 @@ def saved_form(config: Config) -> str:
 @refusing_os_errors()
 def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     """Refuses a folder that cannot be used. Returns the config, with the values that a resume keeps. Writes nothing."""
+    config = _apart_from_real_runs(config)
     source, target = _source_and_target(config)
-    if target is not None and (source is None or not _continues_in_place(source, target)) and folder.holds_run(target):
+    if _holds_other_run(target, source):
         fix = (
             "Add resume=auto to continue it, or choose another run_dir."
             if source is None
@@ -145,7 +162,10 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
     # Workers import this module too, and importing Hydra would slow their start.
     from launcher.config.compose.quoting import shell_override
 
+    asked, config = config.run_dir or config.resume, _apart_from_real_runs(config)
     source, target = _source_and_target(config)
+    if config.smoke and target and asked not in (None, str(target)):
+        warn(f"A smoke run changes no other run, so it writes to {target}, and not to {asked}.")
     existed = target is not None and target.exists()
     if target is not None and (target / LOCK).exists():
         # If a run is still going on there, say that before any other refusal.
@@ -161,11 +181,14 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
     folder.make_folder(path)
     lock = folder.lock_folder(path)
     try:
+        if smoke.holds_smoke_run(path):
+            smoke.move_aside(path, warn)
+        earlier_names = os.listdir(path)
         token = FolderToken.create(path)
     except BaseException:
         os.close(lock)
         raise
-    held = LockedFolder(replace(checked, run_dir=str(path)), path, lock, token, False, existed)
+    held = LockedFolder(replace(checked, run_dir=str(path)), path, lock, token, False, existed, earlier_names)
     try:
         held.is_new = not folder.holds_run(path)
         if not held.is_new and source is None:
@@ -228,6 +251,8 @@ def _has_no_effect(key: str, earlier: Config, config: Config) -> bool:
     """Whether two different values of `key` mean the same for the run."""
     if key == "device":
         return "auto" in (earlier.device, config.device)
+    if key == "smoke":
+        return config.smoke
     if key == "tf32":
         return not (earlier.tf32 or config.tf32)
     return key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
@@ -246,9 +271,21 @@ def _source_and_target(config: Config) -> tuple[Path | None, Path | None]:
     if config.resume is None:
         return None, target
     if config.resume == "auto":
-        return (target if target and folder.holds_run(target) else None), target
+        return (target if target and folder.holds_run(target) and not smoke.holds_smoke_run(target) else None), target
     source = Path(config.resume)
     return source, target or (None if checkpoints.is_checkpoint(source) else source)
+
+
+def _apart_from_real_runs(config: Config) -> Config:
+    source, target = _source_and_target(config)
+    # An earlier smoke run is moved aside, unless it is the one to resume.
+    return config if smoke.holds_smoke_run(target) and source is None else smoke.beside_real_run(config, source, target)
+
+
+def _holds_other_run(target: Path | None, source: Path | None) -> bool:
+    if target is None or not folder.holds_run(target) or smoke.holds_smoke_run(target):
+        return False
+    return source is None or not _continues_in_place(source, target)
 
 
 def _continues_in_place(source: Path, target: Path) -> bool:
@@ -275,6 +312,8 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
                 partial.rename(partial.with_name(f"step-{step}"))
         run = start.parent.parent
         best_weights = [folder.BEST] if step_of_best(run) in best else []
-        for name in (METRICS, TIMING, *best_weights) if start.parent.name == CHECKPOINTS else ():
+        for name in (METRICS, TIMING, folder.LOGGED, *best_weights) if start.parent.name == CHECKPOINTS else ():
             if (run / name).is_file() and not leads_out(run / name, run):
                 shutil.copyfile(run / name, target / name)
+        if start.parent.name == CHECKPOINTS:
+            copy_images(run, target, manifest["step"])

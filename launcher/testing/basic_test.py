@@ -53,7 +53,10 @@ def check_run(config: Config, result: Result) -> None:
     position = _check_checkpoint(result.run_dir / CHECKPOINTS / f"step-{summary['steps']}")
     for unit, asked in vars(config.max_length).items():
         done = position["epoch" if unit == "epochs" else unit]
-        _require(asked in (None, done) or bool(config.early_stop.patience), f"It ran {done} {unit}, not {asked}.")
+        _require(
+            asked in (None, done) or summary.get("ended_by", "max_length") != "max_length",
+            f"It ran {done} {unit}, not {asked}.",
+        )
 
 
 def _check_checkpoint(path: Path) -> dict[str, int]:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from launcher.config.schema import Config, Length
+from launcher.config.schema import ENDLESS, Config, Length
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.named_sets import UNNAMED, datasets_by_name
 from launcher.data.recipe_data import RecipeData
@@ -96,7 +96,7 @@ class _Builder:
             self._batcher("train"),
             self._context,
             config.loader,
-            length=config.max_length,
+            length=ENDLESS if config.max_time and config.max_length == Length() else config.max_length,
             aggregation_frequency=config.aggregation_frequency,
             shuffle=config.shuffle,
             order=_data_method(self._recipe, self._context, "order", "dataset", "epoch"),

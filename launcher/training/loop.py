@@ -1,5 +1,6 @@
 """The built-in training loop."""
 
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -111,4 +112,5 @@ class Loop:
             flags.timing_due = self._timing.is_due()
             flags.validation_due = self._validation.interval.time_is_up()
             flags.checkpoint_due = self._checkpointing.interval.time_is_up()
+            flags.out_of_time = time.monotonic() >= progress.deadline
         return flags

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.manager import Checkpoints
+from launcher.config.period import parse_duration
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed.context import Context
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
+from launcher.runs.logged.records import cut_logged
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import saved_form
 from launcher.training.build import build_engine, validation_loss
@@ -20,6 +22,8 @@ from launcher.training.callbacks.early_stop import EarlyStopping
 from launcher.training.callbacks.metrics import MetricsWriter
 from launcher.training.callbacks.profiler import Profiler
 from launcher.training.callbacks.skip_limit import SkipLimit
+from launcher.training.callbacks.smoke import SmokeLimit, with_short_validation
+from launcher.training.callbacks.time_limit import TimeLimit
 from launcher.training.callbacks.timing import Timing
 from launcher.training.callbacks.validation import Validation
 from launcher.training.consistency.code import SourceRecorder
@@ -35,9 +39,14 @@ from launcher.training.optimizers.plateau import Plateau
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Recipe, is_default
 
+FIRST_PART_DONE: Record = {"smoke": "first part"}
 
-def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
-    """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of the summary."""
+
+def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part: bool = False) -> Record:
+    """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of the summary.
+
+    The first part of a smoke run returns `FIRST_PART_DONE`. The caller then runs the second, with a new recipe.
+    """
     token = FolderToken.of_worker(Path(str(config.run_dir)))
     with ExitStack() as stack:
         with context.heartbeat.long_timeout():
@@ -46,7 +55,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             stack.callback(checkpoints.let_finish, config.grace_seconds)
             view = attached_to(recipe).view
             view.folder = token
-            engine, data, state, best = _build(recipe, config, context, checkpoints, token, stack)
+            engine, data, state, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
@@ -64,8 +73,11 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
         callbacks.append(Plateau(engine))
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
-        callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing))
-        stack.enter_context(user_hooks.explaining_errors())
+        if config.max_time is not None:
+            callbacks.append(time_limit := TimeLimit(parse_duration(config.max_time) or 0, seconds, context))
+            checkpointing.more_state.append(time_limit.state)
+        callbacks += [SmokeLimit(len(engine.phases))] if config.smoke else []
+        callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing, stack))
         counter = None
         if config.device == "simulated":
             from launcher.training.callbacks.device_calls import DeviceCallCounter
@@ -73,19 +85,28 @@ def run_recipe(recipe: Recipe, config: Config, context: Context) -> Record:
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
         if not progress.stop_signal:
+            if config.smoke and not is_second_part:
+                checkpointing.save_and_wait()
+                best.wait()
+                return FIRST_PART_DONE
             user_hooks.complete()
 
         ending = _finish(recipe, engine, progress, checkpointing, best)
+        if not progress.stop_signal:
+            user_hooks.write_logged("end")
         return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
 
 
 def _build(
     recipe: Recipe, config: Config, context: Context, checkpoints: Checkpoints, token: FolderToken, stack: ExitStack
-) -> tuple[Engine, RecipeData, LoopState, BestWeights]:
+) -> tuple[Engine, RecipeData, LoopState, BestWeights, float]:
+    """The last result is the time that counts towards `max_time` so far."""
     saved = checkpoints.read_latest(print)
     state = LoopState(**saved.own["loop"]) if saved else LoopState()
     if saved and config.micro_batch_size is None:
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
+    if config.smoke:
+        config = with_short_validation(config)
     engine, data = build_engine(recipe, config, context, saved is not None, state.schedule_steps)
     stack.callback(engine.close)
     state.schedule_steps = schedule_length(config.schedule, state.schedule_steps, data.train.total_steps)
@@ -100,7 +121,7 @@ def _build(
         load_hook_state(attached_to(recipe), saved.own, config, context.note)
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
-    return engine, data, state, best
+    return engine, data, state, best, saved.own.get("seconds", 0.0) if saved else 0.0
 
 
 def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: LoopState) -> Config:
@@ -130,6 +151,7 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Pr
         micro_batch_size=data.train.micro_batch_size,
         total_steps=progress.total_steps,
         exchange=engine.reducer_name,
+        logged_bytes=cut_logged(run_dir, progress.step, progress.is_validated),
     )
 
 
@@ -146,7 +168,7 @@ def _finish(
         if not is_default(recipe, "export"):
             model = engine.final_model() if engine.sharded or engine.context.rank == 0 else engine.model
             engine.context.run_alone("export()", lambda: _export(recipe, model, progress.run_dir))
-    return {"status": "completed", "checksum": checksum}
+    return {"status": "completed", "checksum": checksum, "ended_by": progress.ended_by or "max_length"}
 
 
 def _export(recipe: Recipe, model: Any, run_dir: Path) -> None:

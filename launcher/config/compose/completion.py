@@ -51,7 +51,7 @@ def complete(config: Config) -> Config:
     for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
         if recipe.get(key) is not None:
             recipe[key] = absolute(recipe[key])
-    unset = config.max_length == Length() and not config.script
+    unset = config.max_length == Length() and not config.script and config.max_time is None
     return replace(
         config,
         **paths,

@@ -30,6 +30,12 @@ class Logger(Protocol):
     def log(self, records: list[dict[str, Any]]) -> None:
         """The next lines of metrics.jsonl. After a restart, the steps since the checkpoint come again."""
 
+    def log_values(self, records: list[dict[str, Any]]) -> None:
+        """The next lines of logged.jsonl, which has the values of `progress.log`.
+
+        Without this method, `log` gets their numbers, in records of the kind "logged".
+        """
+
     def close(self, status: str) -> None:
         """Called last, with "completed", "failed" or "stopped"."""
 
@@ -44,9 +50,10 @@ class Loggers:
         specs = list(section.values()) if all(map(has_target, section.values())) else [section]
         self._threads = [LoggerThread(spec, folder, config, warn) for spec in specs]
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: dict[str, Any], is_logged: bool = False) -> None:
+        """`is_logged` if the record is from logged.jsonl."""
         for thread in self._threads:
-            thread.log(record)
+            thread.log(record, is_logged)
 
     def close(self, status: str) -> None:
         """Waits for the loggers to take what is left, for `CLOSE_SECONDS` at most in all."""
@@ -63,7 +70,8 @@ class LoggerThread:
     def __init__(self, spec: dict[str, Any], folder: Path, config: dict[str, Any], warn: Callable[[str], None]) -> None:
         self._name = spec.get("_target_", "without a _target_")
         self._warn = warn
-        self._waiting: deque[dict[str, Any]] = deque()
+        self._waiting: deque[tuple[bool, dict[str, Any]]] = deque()
+        self._takes_logged = True
         self._closing = threading.Event()
         self._status = "failed"
         self._warned = threading.Lock()
@@ -72,11 +80,11 @@ class LoggerThread:
         self._thread = threading.Thread(target=self._serve, args=(spec, folder, config), name="logger", daemon=True)
         self._thread.start()
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: dict[str, Any], is_logged: bool = False) -> None:
         if not self._accepting:
             return
         if len(self._waiting) < MAX_WAITING:
-            self._waiting.append(dict(record))
+            self._waiting.append((is_logged, dict(record)))
         else:
             self._give_up(f"fell {MAX_WAITING:,} records behind")
 
@@ -111,7 +119,38 @@ class LoggerThread:
         while not closing:
             closing = self._closing.wait(BATCH_SECONDS)
             while self._waiting:
-                logger.log([self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))])
+                batch = self._next_batch()
+                if records := [record for is_logged, record in batch if not is_logged]:
+                    logger.log(records)
+                if (logged := [record for is_logged, record in batch if is_logged]) and self._takes_logged:
+                    self._feed_logged(logger, logged)
+
+    def _next_batch(self) -> list[tuple[bool, dict[str, Any]]]:
+        """It ends at a restart. The logged values of a batch come last, and must not follow the repeated steps."""
+        batch: list[tuple[bool, dict[str, Any]]] = []
+        last_step = -1
+        while self._waiting and len(batch) < MAX_BATCH:
+            is_logged, record = self._waiting[0]
+            if not is_logged and record.get("kind") == "train":
+                if record["step"] <= last_step:
+                    break
+                last_step = record["step"]
+            batch.append(self._waiting.popleft())
+        return batch
+
+    def _feed_logged(self, logger: Logger, records: list[dict[str, Any]]) -> None:
+        """A logger that fails here still gets metrics.jsonl. It may be older than `progress.log`."""
+        try:
+            if hasattr(logger, "log_values"):
+                logger.log_values(records)
+            elif numbers := [{**r["numbers"], "kind": "logged", "step": r["step"]} for r in records if "numbers" in r]:
+                logger.log(numbers)
+        except Exception as error:
+            self._takes_logged = False
+            self._warn(
+                f"The logger {self._name} failed on the values of progress.log, with {type(error).__name__}: "
+                f"{redact(str(error).rstrip('.'))}. It gets no more of them; logged.jsonl has them all."
+            )
 
     def _fail(self, error: BaseException) -> None:
         self._give_up(f"failed with {type(error).__name__}: {redact(str(error).rstrip('.'))}")
@@ -123,14 +162,17 @@ class LoggerThread:
             self._warn(f"The logger {self._name} {reason}. It gets no more records; metrics.jsonl has them all.")
 
 
-def new_records(records: Iterable[dict[str, Any]], last_steps: dict[str, int]) -> Iterator[dict[str, Any]]:
+def new_records(
+    records: Iterable[dict[str, Any]], last_steps: dict[str, int], prefix: str = ""
+) -> Iterator[dict[str, Any]]:
     """The records that come after the last step of their kind, which this updates in `last_steps`.
 
     MLflow and W&B cannot replace a value, so a step that comes again after a restart would be drawn twice.
+    `prefix` keeps the kinds of logged.jsonl apart from those of metrics.jsonl.
     """
     for record in records:
-        if record["step"] > last_steps.get(record["kind"], -1):
-            last_steps[record["kind"]] = record["step"]
+        if record["step"] > last_steps.get(prefix + record["kind"], -1):
+            last_steps[prefix + record["kind"]] = record["step"]
             yield record
 
 
@@ -142,3 +184,10 @@ def scalars(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
         for name, value in fields.items():
             if name != "step" and isinstance(value, int | float) and math.isfinite(value):
                 yield f"{prefix}/{name}", float(value)
+
+
+def logged_values(record: dict[str, Any], section: str) -> Iterator[tuple[str, Any]]:
+    """One section of a line of logged.jsonl, with names like `logged/NAME`. Secrets in texts are hidden."""
+    for name, value in record.get(section, {}).items():
+        if value is not None:
+            yield f"logged/{name}", redact(value) if isinstance(value, str) else value

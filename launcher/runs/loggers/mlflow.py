@@ -4,12 +4,15 @@ import json
 import logging
 import os
 import re
+import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.loggers.forwarding import new_records, scalars
+from launcher.runs.logged.records import read_image
+from launcher.runs.loggers.forwarding import logged_values, new_records, scalars
 from launcher.runs.report.settings import flat_settings
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -38,7 +41,7 @@ class MLflow:
         self._experiment, self._run_name = str(experiment), run_name
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
-        folder = folder.resolve()
+        self._folder = folder = folder.resolve()
         with _SETTING_UP:
             self._client = self._mlflow.MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
         self._state_path = folder / "mlflow.json"
@@ -46,11 +49,35 @@ class MLflow:
             self._create_run(folder, config)
 
     def log(self, records: list[dict[str, Any]]) -> None:
+        new = new_records(records, self._last_steps)
+        self._log_numbers([(name, value, record["step"]) for record in new for name, value in scalars(record)])
+
+    def log_values(self, records: list[dict[str, Any]]) -> None:
+        """Texts, images and histograms become artifacts, named like `logged/NAME/step-7.png`."""
+        numbers = []
+        with tempfile.TemporaryDirectory() as temporary:
+            for record in new_records(records, self._last_steps, "logged "):
+                numbers += [(name, value, record["step"]) for name, value in logged_values(record, "numbers")]
+                for name, suffix, content in self._files_of(record):
+                    path = Path(temporary, _valid_name(name), f"step-{record['step']}.{suffix}")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+            if os.listdir(temporary):
+                self._client.log_artifacts(self._run_id, temporary)
+        self._log_numbers(numbers)
+
+    def _files_of(self, record: dict[str, Any]) -> Iterator[tuple[str, str, bytes]]:
+        for name, text in logged_values(record, "texts"):
+            yield name, "txt", text.encode()
+        for name, image in logged_values(record, "images"):
+            if png := read_image(self._folder, image):
+                yield name, "png", png
+        for name, histogram in logged_values(record, "histograms"):
+            yield name, "json", json.dumps(histogram).encode()
+
+    def _log_numbers(self, numbers: list[tuple[str, float, int]]) -> None:
         now = round(time.time() * 1000)
-        metrics = []
-        for record in new_records(records, self._last_steps):
-            for name, value in scalars(record):
-                metrics.append(self._mlflow.entities.Metric(_valid_name(name), value, now, record["step"]))
+        metrics = [self._mlflow.entities.Metric(_valid_name(name), value, now, step) for name, value, step in numbers]
         for start in range(0, len(metrics), _MAX_METRICS):
             self._client.log_batch(self._run_id, metrics=metrics[start : start + _MAX_METRICS], synchronous=True)
         self._save_state()

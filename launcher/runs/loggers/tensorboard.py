@@ -5,7 +5,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.loggers.forwarding import scalars
+from launcher.runs.logged.records import read_image
+from launcher.runs.loggers.forwarding import logged_values, scalars
 
 
 class TensorBoard:
@@ -22,6 +23,7 @@ class TensorBoard:
         self._last_step: int | None = None
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
+        self._folder = folder
         directory = folder / self._log_dir
         directory.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
@@ -41,6 +43,29 @@ class TensorBoard:
             event = self._events.Event(step=step)
             for name, value in scalars(record):
                 event.summary.value.add(tag=name, simple_value=value)
+            self._write(event)
+        self._writer.flush()
+
+    def log_values(self, records: list[dict[str, Any]]) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        for record in records:
+            event = self._events.Event(step=record["step"])
+            values = event.summary.value
+            for name, number in logged_values(record, "numbers"):
+                values.add(tag=name, simple_value=number)
+            for name, text in logged_values(record, "texts"):
+                # TensorBoard reads a text as Markdown, in which an indented block stays as it is.
+                values.extend(text_pb(name, "".join(f"    {line}\n" for line in text.splitlines())).value)
+            for name, image in logged_values(record, "images"):
+                if png := read_image(self._folder, image):
+                    size = {"width": image["width"], "height": image["height"]}
+                    values.add(tag=name, image={"encoded_image_string": png, **size})
+            for name, histogram in logged_values(record, "histograms"):
+                edges, counts = histogram["edges"], histogram["counts"]
+                totals = {"num": sum(counts), "sum": histogram["sum"], "sum_squares": histogram["sum_of_squares"]}
+                buckets = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": counts}
+                values.add(tag=name, histo=totals | buckets)
             self._write(event)
         self._writer.flush()
 

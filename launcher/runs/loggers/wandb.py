@@ -1,12 +1,15 @@
 """The Weights & Biases logger."""
 
+import html
+import io
 import os
 import uuid
 from pathlib import Path
 from typing import Any
 
 from launcher.runs.folder import read_json, write_json
-from launcher.runs.loggers.forwarding import CLOSE_SECONDS, new_records, scalars
+from launcher.runs.logged.records import read_image
+from launcher.runs.loggers.forwarding import CLOSE_SECONDS, logged_values, new_records, scalars
 
 STATE = "wandb.json"
 _SETTINGS = {
@@ -40,7 +43,7 @@ class WandB:
         self._options = {name: _as_text(name, value) for name, value in options.items() if value is not None}
 
     def start(self, folder: Path, config: dict[str, Any]) -> None:
-        folder = folder.resolve()
+        self._folder = folder = folder.resolve()
         environment = self._wandb.setup().settings
         self._require_login(self._options.get("mode", environment.mode))
         self._state_path = folder / STATE
@@ -68,9 +71,26 @@ class WandB:
 
     def log(self, records: list[dict[str, Any]]) -> None:
         for record in new_records(records, self._last_steps):
-            self._run.log({"step": record["step"], **dict(scalars(record))}, step=self._rows, commit=True)
-            self._rows += 1
+            self._add_row(record["step"], dict(scalars(record)))
         self._save_state()
+
+    def log_values(self, records: list[dict[str, Any]]) -> None:
+        wandb = self._wandb
+        for record in new_records(records, self._last_steps, "logged "):
+            row = dict(logged_values(record, "numbers"))
+            for name, histogram in logged_values(record, "histograms"):
+                row[name] = wandb.Histogram(np_histogram=(histogram["counts"], histogram["edges"]))
+            for name, text in logged_values(record, "texts"):
+                row[_folder_name(name)] = wandb.Html(io.StringIO(f"<pre>{html.escape(text)}</pre>"))
+            for name, image in logged_values(record, "images"):
+                if read_image(self._folder, image):
+                    row[_folder_name(name)] = wandb.Image(str(self._folder / image["file"]))
+            self._add_row(record["step"], row)
+        self._save_state()
+
+    def _add_row(self, step: int, values: dict[str, Any]) -> None:
+        self._run.log({"step": step, **values}, step=self._rows, commit=True)
+        self._rows += 1
 
     def close(self, status: str) -> None:
         self._run.summary["status"] = status
@@ -89,6 +109,11 @@ class WandB:
 
     def _save_state(self) -> None:
         write_json(self._state_path, {"run_id": self._run.id, "rows": self._rows, "last_steps": self._last_steps})
+
+
+def _folder_name(name: str) -> str:
+    """W&B makes a path from the name of a text or an image, so `..` would lead out of its folder."""
+    return name.replace("..", "__")
 
 
 def _as_text(name: str, value: Any) -> Any:

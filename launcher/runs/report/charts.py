@@ -96,6 +96,20 @@ def rank_chart(ranks: Sequence[int], seconds: dict[str, np.ndarray]) -> str:
     return _svg(chart, layers[::-1], 74 + max(min(40 * len(ranks), HEIGHT - 74), 16 * len(ranks)))
 
 
+def histogram_chart(histograms: Sequence[tuple[np.ndarray, np.ndarray]], colors: Sequence[str]) -> str:
+    """The outline of each histogram, given as its edges and counts. The height is the density, since bins differ."""
+    densities = [counts / counts.sum() / np.diff(edges) for edges, counts in histograms]
+    low, high = min(edges[0] for edges, _ in histograms), max(edges[-1] for edges, _ in histograms)
+    chart = leather.Chart()
+    chart.set_x_scale(_value_scale(float(low), 0, float(high), "linear"))
+    chart.set_y_scale(_value_scale(0, 0, float(max(map(np.max, densities))), "zero"))
+    layers: list[tuple[leather.Series, leather.Shape]] = []
+    for (edges, _), density, color in zip(histograms, densities, colors, strict=True):
+        outline = zip(edges.repeat(2).tolist(), np.pad(density.repeat(2), 1).tolist(), strict=True)
+        layers.append((leather.Series(list(outline)), _Line(color, 1.5)))
+    return _svg(chart, layers, HEIGHT)
+
+
 def _extremes(curve: Curve, buckets: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest point of each bucket, so that a spike of one step is still drawn."""
     count = len(curve.steps)

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from launcher.runs.report.charts import COLORS, GREY, PART_COLORS, RED, Trace, line_chart, rank_chart
-from launcher.runs.report.markup import Html, legend, tag
+from launcher.runs.report.logged import Logged, read_logged
+from launcher.runs.report.markup import Html, captioned, legend, tag
 from launcher.runs.report.records import Curve, Metrics, Timing, read_metrics, read_timing
 from launcher.runs.validation import set_names
 
@@ -36,10 +37,12 @@ class History:
     color: str
     metrics: Metrics
     timing: Timing
+    logged: Logged
 
 
 def read_history(folder: Path, label: str = "", color: str = COLORS[0]) -> History:
-    return History(label, color, read_metrics(folder / "metrics.jsonl"), read_timing(folder / "timing.jsonl"))
+    metrics, timing = read_metrics(folder / "metrics.jsonl"), read_timing(folder / "timing.jsonl")
+    return History(label, color, metrics, timing, read_logged(folder))
 
 
 def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
@@ -57,7 +60,7 @@ def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
         keys = [(line.color, line.label) for line in lines if len(lines) > 1 or line.label != "train"]
         keys += [(RED, f"skipped steps ({len(metrics.skipped):,})")] if len(marks.get("skipped", ())) else []
         keys += [(GREY, "resumed")] if marks.get("restarts") else []
-        return [_figure(title, legend(keys), Html(line_chart(lines, metrics.steps, axis=axis, **marks)))]
+        return [captioned(title, legend(keys), Html(line_chart(lines, metrics.steps, axis=axis, **marks)))]
 
     figures = []
     sets = _validation_sets(metrics)
@@ -96,7 +99,7 @@ def overlay_figures(histories: Sequence[History]) -> list[Html]:
             return []
         marked = axis == "log2" and len(skipped) > 0
         chart = line_chart(lines, last_step, axis=axis, skipped=skipped if marked else None)
-        return [_figure(title, legend([(RED, "skipped in any run")] if marked else []), Html(chart))]
+        return [captioned(title, legend([(RED, "skipped in any run")] if marked else []), Html(chart))]
 
     train = [history.metrics.train for history in histories]
     validation = [history.metrics.validation for history in histories]
@@ -105,6 +108,9 @@ def overlay_figures(histories: Sequence[History]) -> list[Html]:
         figures += figure(f"Validation {field}", [each.get(field) for each in validation], "points")
     for field, (title, style, axis) in _STEP_FIGURES.items():
         figures += figure(title, [each.get(field) for each in train], style, axis)
+    logged = [history.logged.numbers for history in histories]
+    for name in list(dict.fromkeys(name for each in logged for name in each))[:MAX_METRICS]:
+        figures += figure(f"Logged {name}", [each.get(name) for each in logged], "noisy")
     return figures + figure(_THROUGHPUT, [history.timing.throughput for history in histories], "noisy", "zero")
 
 
@@ -120,13 +126,9 @@ def rank_figure(title: str, timing: Timing) -> list[Html]:
         notes.append(f"These are the {MAX_RANKS} busiest of {len(busy):,} ranks.")
     keys = legend((color, part) for part, color in PART_COLORS.items())
     chart = Html(rank_chart(sorted(slowest[:MAX_RANKS]), timing.seconds))
-    return [_figure(title, keys, chart, *(tag("p", note) for note in notes))]
+    return [captioned(title, keys, chart, *(tag("p", note) for note in notes))]
 
 
 def _metric_names(sources: Sequence[dict[str, Curve]]) -> list[str]:
     names = dict.fromkeys(["loss", *(name for source in sources for name in source)])
     return [name for name in names if name not in (*_STEP_FIGURES, "skipped")][: 1 + MAX_METRICS]
-
-
-def _figure(title: str, *children: Html) -> Html:
-    return tag("figure", tag("figcaption", title), *children)

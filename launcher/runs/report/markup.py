@@ -32,10 +32,13 @@ th{font-size:12px;color:var(--soft);font-weight:600}td span{white-space:nowrap}
 dl{columns:340px;column-gap:36px;margin:0;font-size:13px}dl div{display:flex;gap:12px;justify-content:space-between;
 break-inside:avoid;padding:3px 0;border-bottom:1px solid var(--rule)}
 dt{color:var(--soft);overflow-wrap:anywhere}dd{margin:0;text-align:right;overflow-wrap:anywhere}
+.images{display:grid;grid-template-columns:repeat(2,minmax(0,1fr));gap:4px 8px;margin-top:6px}
+.images div:only-child{grid-column:span 2}.texts{max-height:340px;overflow-y:auto}
+img{display:block;width:100%;max-height:260px;object-fit:contain;object-position:left;image-rendering:pixelated}
 .status{font-size:12px;font-weight:600;padding:2px 9px;border-radius:10px;background:#8883;vertical-align:middle}
 .completed{background:#2a9d6238}.failed{background:#e02d2d40}.stopped,.refused{background:#ee8a1d40}
 """
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MAX_TEXT = 20_000
 
 
@@ -95,6 +98,10 @@ def pairs(values: dict[str, Any]) -> Html:
 def tiles(values: dict[str, Any]) -> Html:
     shown = (tag("div", name, tag("b", value), kind="tile") for name, value in values.items() if value is not None)
     return tag("div", *shown, kind="tiles")
+
+
+def captioned(title: str, *children: Html) -> Html:
+    return tag("figure", tag("figcaption", title), *children)
 
 
 def section(title: str, *children: Any) -> Html:

@@ -15,6 +15,7 @@ from launcher.runs.links import leads_out, links_out_of
 from launcher.runs.report.charts import COLORS, GREY
 from launcher.runs.report.figures import MAX_METRICS, History, overlay_figures, rank_figure, read_history, run_figures
 from launcher.runs.report.folders import UNFINISHED, Run, mapping, ranked, read_folders
+from launcher.runs.report.logged import logged_sections
 from launcher.runs.report.markup import Html, badge, duration, legend, page, pairs, section, swatch, table, tag, tiles
 from launcher.runs.report.records import Record, is_number, read_records
 from launcher.runs.report.settings import differing_keys
@@ -77,6 +78,7 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
     resumed = [start["step"] for start in starts[1:] if is_number(start.get("step"))]
     if figures := run_figures(history, resumed):
         yield tag("div", *figures, kind="charts")
+    yield from logged_sections(history.logged, folder, history.metrics.steps)
     if overflow := history.metrics.last_overflow:
         yield section("The last skipped step", pairs({"step": overflow.get("step"), **_listed(overflow["overflow"])}))
     yield from _device_calls(run.summary)
@@ -141,7 +143,7 @@ def _events(events: list[Record]) -> Html:
         details = (
             str(value) if key in ("reason", "status") else f"{key}={value}"
             for key, value in event.items()
-            if key not in ("kind", "time") and value is not None
+            if key not in ("kind", "time", "logged_bytes") and value is not None
         )
         return [tag("span", clock), event.get("kind"), redact(", ".join(details))]
 

@@ -52,7 +52,7 @@ def is_number(value: Any) -> bool:
 
 
 def read_records(path: Path) -> list[Record]:
-    return [record for chunk in _chunks(path) for record in chunk]
+    return [record for chunk in read_chunks(path) for record in chunk]
 
 
 def read_metrics(path: Path) -> Metrics:
@@ -60,7 +60,7 @@ def read_metrics(path: Path) -> Metrics:
     phases: dict[str, _Columns] = {}
     last_validation: Record = {}
     last_overflow: Record = {}
-    for chunk in _chunks(path):
+    for chunk in read_chunks(path):
         steps = [record for record in chunk if record.get("kind") == "train"]
         fields = train.add(steps)
         if "overflow" in fields:
@@ -89,7 +89,7 @@ def read_metrics(path: Path) -> Metrics:
 def read_timing(path: Path) -> Timing:
     rates = _Columns()
     seconds = {part: np.zeros(0) for part in ("data", "compute", "wait")}
-    for chunk in _chunks(path):
+    for chunk in read_chunks(path):
         timed = [r for r in chunk if is_number(r.get("examples")) and is_number(r.get("seconds")) and r["seconds"] > 0]
         rates.add([{"rate": record["examples"] / record["seconds"]} for record in timed], timed)
         for part in seconds:
@@ -143,7 +143,7 @@ def _floats(values: list[Any]) -> np.ndarray:
         return np.array([value if is_number(value) else math.nan for value in values], float)
 
 
-def _chunks(path: Path) -> Iterator[list[Record]]:
+def read_chunks(path: Path) -> Iterator[list[Record]]:
     if not path.is_file() or leads_out(path, path.parent):
         return
     with path.open("rb") as file:

@@ -16,6 +16,7 @@ from launcher.os_errors import refusing_os_errors
 from launcher.runs import folder as files
 from launcher.runs.folder import CHECKPOINTS, CONFIG, FORMAT, LOCK, UPLOAD, Record
 from launcher.runs.resume import LockedFolder, check_changes, check_folder, continued_folder, take_folder
+from launcher.runs.smoke import is_smoke
 from launcher.runs.upload.download import download_run
 from launcher.runs.upload.mirror import Downloaded, Mirror
 from launcher.runs.upload.stored_run import read_owner
@@ -36,6 +37,7 @@ class StoreCheck:
 
 def take_folder_and_store(config: Config, warn: Warn) -> tuple[LockedFolder, Uploader | None]:
     """`take_folder` for any job. The uploader is not started yet, so a refused job changes nothing there."""
+    config = _unless_smoke(config)
     found, downloaded = check_stores(config, warn), Downloaded()
     if found.source:
         folder, downloaded = _fetch(config, found.source, found, warn)
@@ -55,7 +57,15 @@ def take_folder_and_store(config: Config, warn: Warn) -> tuple[LockedFolder, Upl
 
 def check_folder_and_store(config: Config, warn: Warn) -> Config:
     """`check_folder` for any job."""
-    return config if check_stores(config, warn).source else check_folder(config, warn)
+    return config if check_stores(_unless_smoke(config), warn).source else check_folder(config, warn)
+
+
+def _unless_smoke(config: Config) -> Config:
+    """A smoke run uses no store, since the real run would find its URL taken."""
+    if config.smoke and is_url(config.resume):
+        why = "A smoke run does not fetch a run from a store."
+        raise refusal(f"smoke=true with resume={show(config.resume)}", why, "Give a local folder, or smoke=false.")
+    return replace(config, upload_to=None) if is_smoke(config) else config
 
 
 def make_mirror(config: Config, locate: Callable[[], Path], run_id: str, downloaded: Downloaded) -> Mirror:

@@ -1,5 +1,6 @@
 """The hooks of a callback, and the progress that all callbacks share."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +53,8 @@ class Progress:
         self.out_of_patience = False
         self.stop_signal = 0
         self.stop_requested = False  # by the user's code on any rank
+        self.limit: str | None = None  # "max_time" or "smoke", once that ends the run
+        self.deadline = math.inf  # of `max_time`, by this rank's `time.monotonic`
         self.view = RunView()  # what the user's code sees on this rank
 
     @property
@@ -65,7 +68,12 @@ class Progress:
 
     @property
     def should_stop(self) -> bool:
-        return bool(self.stop_signal) or self.out_of_patience or self.stop_requested
+        return bool(self.stop_signal or self.ended_by)
+
+    @property
+    def ended_by(self) -> str | None:
+        """What completes the run before its `max_length`."""
+        return "stop" if self.stop_requested else "early_stop" if self.out_of_patience else self.limit
 
     def begin_step(self, data: StepData) -> None:
         self.data, self.step, self.epoch, self.save_requested = data, data.number, data.epoch, False

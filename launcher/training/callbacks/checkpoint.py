@@ -9,7 +9,7 @@ import torch
 from launcher.checkpoint.manager import Checkpoints, RankState
 from launcher.checkpoint.weights import write_weights
 from launcher.data.step_loader import StepLoader
-from launcher.runs.folder import CONFIG, METRICS, MODEL, MODEL_STEP, write_json, write_text
+from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.interval import Interval
 from launcher.training.engine import Engine
@@ -78,7 +78,8 @@ class Checkpointing(Callback):
         if self._version() != self._saved:
             earlier = [each["best_step"] for each in state.earlier_bests]
             best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
-            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, [METRICS], wait)
+            records = [METRICS, *([LOGGED] if (self.progress.run_dir / LOGGED).exists() else [])]
+            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, records, wait)
             self._saved = self._version()
         self.interval.restart()
 

@@ -1,18 +1,20 @@
 """The place of the user's hooks in the built-in loop."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from launcher.config.schema import Config
+from launcher.errors import TrainingError
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.checkpoint import Checkpointing
 from launcher.training.callbacks.timing import Timing
 from launcher.training.engine import Engine
 from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.caller import HookCaller
+from launcher.training.hooks.log_writer import LogWriter
 from launcher.training.hooks.saved_state import hook_state
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
@@ -24,11 +26,23 @@ class UserHooks(Callback):
     """The last of the loop's callbacks, so that the built-in ones see the weights that the step or validation had."""
 
     def __init__(
-        self, recipe: Recipe, engine: Engine, config: Config, timing: Timing, checkpointing: Checkpointing
+        self,
+        recipe: Recipe,
+        engine: Engine,
+        config: Config,
+        timing: Timing,
+        checkpointing: Checkpointing,
+        stack: ExitStack,
     ) -> None:
         self._caller, self._context = HookCaller(recipe, engine), engine.context
         self._timing, self._checkpointing = timing, checkpointing
         checkpointing.more_state.append(lambda: hook_state(attached_to(recipe), self.progress.stop_requested, config))
+        self._log = LogWriter(self._context.note, stack)
+        view = self._caller.view
+        stack.callback(setattr, view, "log", view.log)  # The view outlives the run, and must not hold the recipe.
+        stack.enter_context(self._explaining_errors())
+        if self._context.rank == 0:
+            view.log = torch.compiler.disable(self._add_to_log) if config.compile else self._add_to_log
 
     def on_start(self, model: torch.nn.Module) -> None:
         progress, view = self.progress, self._caller.view
@@ -36,6 +50,7 @@ class UserHooks(Callback):
         if self._caller.has("on_start"):
             self._caller.call("on_start")
             self._agree_on_stop()
+            self.write_logged("start")
             self._timing.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
@@ -43,6 +58,7 @@ class UserHooks(Callback):
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         self._caller.after_step(self.progress.results)
+        self.write_logged("step")
         # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
         if self._caller.has("after_step"):
             self._agree_on_stop()
@@ -52,6 +68,7 @@ class UserHooks(Callback):
         with self._context.heartbeat.long_timeout():
             self._caller.call("after_validation", dict(metrics))
             self._agree_on_stop()  # Also without hooks, since summarize() may have called stop().
+        self.write_logged("validation")
         if self._caller.has("after_validation"):
             self._checkpointing.forget_final_weights()
             self._timing.restart()
@@ -66,8 +83,16 @@ class UserHooks(Callback):
                 self._caller.call("on_end")
             self._checkpointing.forget_final_weights()
 
+    def write_logged(self, kind: str) -> None:
+        if self._log.has_values:
+            self._log.write(self.progress.run_dir, kind, self.progress.step)
+
+    def _add_to_log(self, name: str, value: Any) -> None:
+        # The loss runs once per micro-batch. Its first value counts, since rank 0 has the first one on any slots.
+        self._log.add(name, value, replace=self._caller.running is not None)
+
     @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         """Adds to a hook's error where it was raised. Nothing is saved then, since the hook has done half its work."""
         try:
             yield
@@ -79,6 +104,8 @@ class UserHooks(Callback):
                     f"That happened in {self._caller.running}, at step {self.progress.step}. "
                     f"Correct it and resume the run, which {start}."
                 )
+                if isinstance(error, TrainingError):
+                    raise TrainingError(f"{error}\n  {note}") from None
                 vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11.
             raise
 

@@ -71,9 +71,12 @@ class Progress:
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """The optimizers by the names of their phases. A recipe without `phases` has the one phase "main"."""
+        """The optimizers by the names of their phases. A recipe without `phases` has the one phase "main".
+
+        Those of a list are `NAME.0`, `NAME.1` and so on.
+        """
         engine = self._view.engine()
-        return {name: phase.optimizer.optimizer for name, phase in engine.phases.items()} if engine else {}
+        return engine.optimizers if engine else {}
 
     @property
     def results(self) -> dict[str, StepResult]:

@@ -1,0 +1,1 @@
+"""The files of `progress.log`: logged.jsonl, and the images in media/."""
