@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from launcher import Callback, Recipe
-from tests.toys import HUGE, Toy
+from launcher import Callback, Phase, Recipe, Refusal
+from tests.toys import HUGE, Net, Points, Toy, Weight, column, printed, records, weight
 
 
 class Diary(Callback):
@@ -123,3 +123,138 @@ class MomentumTeacher(Recipe):
 def test_a_momentum_teacher_moves_once_per_step(train, overrides):
     run = train(MomentumTeacher, "global_batch_size=8", "optimizer=sgd", "optimizer.lr=0", *overrides.split())
     assert run.state_dict()["teacher.weight"].item() == pytest.approx(1.01981, abs=1e-5)
+
+
+class Clamping(Callback):
+    @torch.no_grad()
+    def after_step(self, model, result):
+        for parameter in model.parameters():
+            parameter.clamp_(-0.2, 0.2)
+
+    def on_end(self, model):
+        torch.save(self.progress.full_weights(), self.progress.run_dir / f"full-{self.progress.rank}.pt")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("more", ["exchange=ddp", "shard_optimizer=true"])
+def test_a_change_to_trained_weights_gives_the_plain_loops_result(train, more):
+    keys = ("slots=3", "global_batch_size=5", "aggregation_frequency=2", "shuffle=false", "optimizer=adam")
+    run = train(Net(size=40), *keys, "optimizer.lr=0.05", more, callbacks=[Clamping])
+
+    torch.manual_seed(0)
+    model = Net().build_model()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    for x, y in DataLoader(Points(40, 0.0), batch_size=10):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+        Clamping().after_step(model, None)
+    torch.testing.assert_close(run.state_dict(), dict(model.state_dict()))
+    torch.testing.assert_close(torch.load(run.run_dir / "full-2.pt", "cpu"), run.state_dict(), rtol=0, atol=0)
+
+
+class Nudging(Toy):
+    """Adds less to its weight than 16 bits can hold. Its gradient is -1/1024."""
+
+    def before_step(self, model):
+        model.w.data += 2**-14
+
+    def after_step(self, model, result):
+        self.progress.log("w", self.progress.full_weights()["w"])
+
+
+@pytest.mark.long
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_small_change_to_a_trained_weight_lasts_at_o2_through_a_skipped_step_and_a_resume(toy, sharded):
+    recipe = Nudging([-(2**-10)] * 2 + [60000] * 2 + [-(2**-10)] * 4, start=1.0)
+    keys = ("amp.level=O2", "amp.init_scale=8", "global_batch_size=2", f"shard_optimizer={sharded}", "device=cuda")
+    part = toy(recipe, *keys, "max_length.steps=3")
+    run = toy(recipe, *keys, "max_length.steps=4", resume=part.run_dir, slots=1)
+    logged = [record["numbers"]["w"] for record in records(run.run_dir, "logged.jsonl")]
+    assert logged == [1 + updates / 2**10 + step / 2**14 for step, updates in enumerate([1, 1, 2, 3], 1)]
+    assert weight(run) == logged[-1]
+
+
+class TwoPhases(Toy):
+    def build_model(self):
+        return nn.ModuleDict({"a": Weight(), "b": Weight()})
+
+    def phases(self, model):
+        first = Phase("a", model["a"], lambda model, x: model["a"](x).mean() + 1)
+        return [first, Phase("b", model["b"], lambda model, x: model["b"](x).mean() + 7, every=2)]
+
+    def after_step(self, model, result):
+        losses = {name: each.loss for name, each in self.progress.results.items()}
+        self.progress.log("seen", json.dumps([result.loss, losses]))
+        self.progress.optimizers["b"].param_groups[0]["weight_decay"] = self.progress.step - 1
+
+
+@pytest.mark.long
+def test_a_hook_has_the_result_and_the_optimizer_of_each_phase(toy):
+    run = toy(TwoPhases(), global_batch_size=2)
+    seen = [json.loads(record["texts"]["seen"]) for record in records(run.run_dir, "logged.jsonl")]
+    assert seen == [[1, {"a": 1}], [7, {"a": 0, "b": 7}], [-1, {"a": -1}], [6, {"a": -2, "b": 6}]]
+    assert run.state_dict()["b.w"] == 0  # -1 after step 2. In step 4, the gradient is 1 + 2 * -1.
+
+
+class Released(Toy):
+    """It was written before there were hooks, and uses their names for other things."""
+
+    on_start = "warm"
+
+    def __init__(self):
+        super().__init__(validation=[1])
+        self.before_step = lambda model: 1 / 0
+
+    @property
+    def on_end(self):
+        raise AssertionError
+
+    def loss(self, model, batch):
+        self.progress = getattr(self, "progress", 0) + 1
+        return model(batch).mean(), {"calls": self.progress}
+
+    def after_step(self, model, loss):
+        raise AssertionError
+
+    def after_validation(self):
+        raise AssertionError
+
+    def encode(self, model, batch):
+        raise AssertionError
+
+
+def test_a_released_recipe_keeps_its_own_use_of_the_hooks_names(toy):
+    run = toy(Released(), slots=1, global_batch_size=4)
+    assert weight(run) == -2 and column(run, "calls") == [1, 2]
+    assert "Released.after_step is not called as a hook" in printed(run)
+
+
+class FailingAtTheEnd(Callback):
+    def on_end(self, model):
+        raise KeyError("planted")
+
+
+@pytest.mark.long
+def test_an_error_in_on_end_loses_no_step(run, toy):
+    failed = run(Toy(), "optimizer=sgd", "optimizer.lr=1", global_batch_size=2, callbacks={"mine": FailingAtTheEnd})
+    assert "on_end of the callback mine, at step 4" in failed.error and "checkpoint of step 4" in failed.error
+    resumed = toy(Toy(), "shuffle=true", "callbacks.mine=null", resume=failed.run_dir)
+    starts = [event["step"] for event in records(resumed.run_dir, "events.jsonl") if event["kind"] == "start"]
+    assert weight(resumed) == -4 and starts == [0, 4]
+
+
+class WrongArguments(Callback):
+    def after_step(self, model):
+        pass
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("WrongArguments", r"Define it as after_step\(self, model, result\)"), ("Weight", "Weight is not a callback")],
+)
+def test_a_wrong_callback_is_refused(run, toys_on_path, name, message):
+    with pytest.raises(Refusal, match=message):
+        run(Toy(), f"callbacks.mine={__file__}:{name}")
