@@ -21,7 +21,7 @@ def beside_real_run(config: Config, source: Path | None, target: Path | None) ->
     """If the smoke run's folder holds a run, the config with a free folder beside it. A resume then uses a copy."""
     if not (is_smoke(config) and target and folder.holds_run(target)):
         return config
-    return replace(config, run_dir=str(_free_sibling(target)), resume=source and str(source))
+    return replace(config, run_dir=str(_free_sibling(target)), resume=str(source) if source else None)
 
 
 def holds_smoke_run(path: Path | None) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from launcher import Callback, Refusal
 from launcher.config.period import parse_duration
 from launcher.testing import load_config
-from tests.toys import HUGE, Toy, column, printed, records, target, weight
+from tests.toys import HUGE, Net, Toy, column, printed, records, target, weight
 
 
 class Exporting(Toy):
@@ -146,3 +146,18 @@ def test_a_smoke_run_works_under_torchrun(cli, tmp_path):
     status, output = cli.finish(cli.torchrun(2, *words))
     assert status == 0 and "Resuming from step 2" in output and "The smoke run passed" in output
     assert len(records(tmp_path / "run")) == 6
+
+
+@pytest.mark.long
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("sharding", ["shard_model", "shard_optimizer"])
+def test_a_smoke_run_is_the_start_of_the_real_run(train, sharding):
+    keys = ("device=cuda", "amp=bf16", "global_batch_size=4", "aggregation_frequency=2", f"{sharding}=true")
+    smoke, real = train(Net(dropout=0.5), *keys, "smoke=true"), train(Net(dropout=0.5), *keys, "max_length.steps=4")
+    assert smoke.summary["checksum"] == real.summary["checksum"]
+
+
+@pytest.mark.long
+def test_a_schedule_that_needs_a_length_is_refused_with_max_time_alone(run):
+    with pytest.raises(Refusal, match=r"(?s)with max_time alone.*scheduler.total_steps"):
+        run(Toy(), "max_time=1h", "scheduler=cosine", slots=1)

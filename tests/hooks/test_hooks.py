@@ -136,7 +136,7 @@ class Clamping(Callback):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("more", ["exchange=ddp", "shard_optimizer=true"])
+@pytest.mark.parametrize("more", ["exchange=ddp", "shard_optimizer=true", "shard_model=true"])
 def test_a_change_to_trained_weights_gives_the_plain_loops_result(train, more):
     keys = ("slots=3", "global_batch_size=5", "aggregation_frequency=2", "shuffle=false", "optimizer=adam")
     run = train(Net(size=40), *keys, "optimizer.lr=0.05", more, callbacks=[Clamping])
