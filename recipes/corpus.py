@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,8 @@ PADDING = -100
 # Raise it when the same files would give other tokens, so that old caches are not used.
 _CACHE_FORMAT = 1
 
+Tokens = np.ndarray | list[int]
+
 
 @dataclass(frozen=True)
 class Encoding:
@@ -27,7 +29,7 @@ class Encoding:
 
     name: str
     size: int
-    encode: Callable[[str], np.ndarray | list[int]]
+    encode: Callable[[str], Tokens]
     end: int | None
 
 
@@ -79,41 +81,62 @@ def describe(data: str | None, tokens: np.ndarray) -> str:
     return f"Using {data}, {len(tokens):,} tokens."
 
 
-def load_tokens(data: str | None, text_field: str, encoding: Encoding) -> np.ndarray:
-    """The tokens of a file or folder, or of Python's manual, memory-mapped. The first call converts the text."""
+def load_tokens(data: str | None, text_field: str, encoding: Encoding, key: str = "data") -> np.ndarray:
+    """The tokens of a file or folder, or of Python's manual, memory-mapped. The first call converts the text.
+
+    `recipe.KEY` has named the data.
+    """
     source: Iterable[Iterable[str]]
     if data is None:
         source = [list(document) for document in manual()]
         identity: object = source
     else:
-        files = find_files(data)
-        source = documents(files, text_field)
-        identity = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = hashlib.sha256(ascii((_CACHE_FORMAT, identity, text_field, encoding.name, encoding.end)).encode())
+        files = find_files(data, key)
+        source, identity = documents(files, text_field), identity_of(files)
     dtype = np.min_scalar_type(encoding.size - 1)
+    path = cached_file((identity, text_field, encoding.name, encoding.end), dtype, _encoded(source, encoding))
+    if path.stat().st_size < 2 * dtype.itemsize:
+        raise refusal(f"recipe.{key}={data}", "It holds no text to learn from.", "Give a file with text in it.")
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+def _encoded(source: Iterable[Iterable[str]], encoding: Encoding) -> Iterator[Tokens]:
+    for document in source:
+        length = 0
+        for tokens in map(encoding.encode, document):
+            length += len(tokens)
+            yield tokens
+        if length and encoding.end is not None:
+            yield [encoding.end]
+
+
+def identity_of(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Changes when one of the files does."""
+    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def cached_file(identity: tuple[object, ...], dtype: np.dtype, parts: Iterable[Tokens]) -> Path:
+    """The cache's file for `identity`. `parts` is read only if that file is not there yet."""
+    key = hashlib.sha256(ascii((_CACHE_FORMAT, *identity)).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "amp-launcher"
     path = cache / f"tokens-{key.hexdigest()[:32]}.{dtype}"
     if not path.exists():
         try:
-            _convert(source, encoding, dtype, path)
+            _write(parts, dtype, path)
         except OSError as error:
             fix = "Set XDG_CACHE_HOME to a folder with room for the text."
             raise refusal(f"{cache} cannot be written", f"{error.strerror}.", fix) from None
-    if path.stat().st_size < 2 * dtype.itemsize:
-        raise refusal(f"recipe.data={data}", "It holds no text to learn from.", "Give a file with text in it.")
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+    return path
 
 
-def _convert(source: Iterable[Iterable[str]], encoding: Encoding, dtype: np.dtype, path: Path) -> None:
+def _write(parts: Iterable[Tokens], dtype: np.dtype, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    end = b"" if encoding.end is None else np.array(encoding.end, dtype).tobytes()
     # Other nodes and jobs may be converting the same text: each writes a file of its own, with the same bytes.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with partial.open("wb") as file:
-            for document in source:
-                if sum(file.write(np.asarray(encoding.encode(piece), dtype).tobytes()) for piece in document):
-                    file.write(end)
+            for part in parts:
+                file.write(np.asarray(part, dtype).tobytes())
             file.flush()
             os.fsync(file.fileno())
         # On a network file system, replacing a file would break the processes that have mapped it.

@@ -4,7 +4,9 @@ import codecs
 import io
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from launcher.config.text import encoding_of
 from launcher.errors import refusal
@@ -19,8 +21,8 @@ _BAD_BYTES_TO_NUL = "amp-launcher.nul"
 codecs.register_error(_BAD_BYTES_TO_NUL, lambda error: ("\0", error.end))
 
 
-def find_files(data: str) -> list[Path]:
-    """The file `data`, or the text and JSON Lines files under that folder, by name."""
+def find_files(data: str, key: str = "data") -> list[Path]:
+    """The file `data`, or the text and JSON Lines files under that folder, by name. `recipe.KEY` has named it."""
     root = Path(data).expanduser()
     if root.is_file():
         return [root]
@@ -34,19 +36,33 @@ def find_files(data: str) -> list[Path]:
     ]
     if not files:
         why = f"No file in it ends in {', '.join(suffixes)}." if root.is_dir() else "There is no such file or folder."
-        raise refusal(f"recipe.data={data}", why, "Give a text or JSON Lines file, or a folder of them.")
+        raise refusal(f"recipe.{key}={data}", why, "Give a text or JSON Lines file, or a folder of them.")
     return files
 
 
 def documents(files: Iterable[Path], text_field: str) -> Iterator[Iterable[str]]:
     """Each text file and each JSON line as one document, in pieces of bounded size."""
     for path in files:
-        if path.suffix.lower() in (*JSON_LINES_SUFFIXES, ".json"):
-            for number, line in _lines(path):
-                if text := _text_of(line, text_field, f"{path}, line {number}"):
+        if is_json_lines(path):
+            for record in _records(path, {"text_field": text_field}):
+                if text := record.text("text_field"):
                     yield _pieces([text])
         else:
             yield _pieces(line for _, line in _lines(path))
+
+
+def text_pairs(
+    files: Iterable[Path], input_field: str, target_field: str, needs_target: bool
+) -> Iterator[tuple[str, str | None]]:
+    """The input and the target of each JSON line. Without `needs_target`, a missing or null target is None."""
+    for path in files:
+        for record in _records(path, {"input_field": input_field, "target_field": target_field}):
+            has_target = needs_target or record.values.get(target_field) is not None
+            yield record.text("input_field"), record.text("target_field") if has_target else None
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in (*JSON_LINES_SUFFIXES, ".json")
 
 
 def manual() -> Iterator[Iterable[str]]:
@@ -84,30 +100,53 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise refusal(f"{path} cannot be read", f"{error.strerror}.", "Check the file's permissions.") from None
 
 
-def _text_of(line: str, text_field: str, where: str) -> str:
-    fix = f'Write one object per line, such as {{"{text_field}": "..."}}.'
-    if line.lstrip().startswith("["):
-        fix += " If the file is one JSON array, convert it with: jq -c '.[]' FILE"
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise refusal(where, f"It is not JSON: {error.msg} (column {error.pos + 1}).", fix) from None
-    except (RecursionError, ValueError):
-        raise refusal(where, "It is nested too deeply, or holds too long a number.", fix) from None
-    if not isinstance(record, dict):
-        raise refusal(where, "It is not a JSON object.", fix)
-    if text_field not in record:
-        why = f"It has no field {text_field!r}; its fields are {list(record)[:10]}."
-        raise refusal(where, why, "Add the field, or name another with recipe.text_field.")
-    text = record[text_field]
-    if not isinstance(text, str):
-        raise refusal(where, f"Its field {text_field!r} is not a string.", fix)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        why = f"It holds {text[error.start]!a}, half of a surrogate pair."
-        raise refusal(where, why, "Remove that escape, or complete the pair.") from None
-    return text
+@dataclass(frozen=True)
+class _Record:
+    """The object on one line. `fields` has the names of the fields to read, by the recipe's argument for each."""
+
+    values: dict[str, Any]
+    fields: dict[str, str]
+    where: str
+
+    def text(self, argument: str) -> str:
+        field = self.fields[argument]
+        if field not in self.values:
+            why = f"It has no field {field!r}; its fields are {list(self.values)[:10]}."
+            fix = f"Add the field, or name another with recipe.{argument}."
+            if argument == "text_field" and len(self.values) > 1:
+                fix += " For pairs, recipe=finetune takes recipe.input_field and recipe.target_field."
+            raise refusal(self.where, why, fix)
+        text = self.values[field]
+        if not isinstance(text, str):
+            raise refusal(self.where, f"Its field {field!r} is not a string.", _how_to_write(self.fields))
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            why = f"It holds {text[error.start]!a}, half of a surrogate pair."
+            raise refusal(self.where, why, "Remove that escape, or complete the pair.") from None
+        return text
+
+
+def _records(path: Path, fields: dict[str, str]) -> Iterator[_Record]:
+    how_to_write = _how_to_write(fields)
+    for number, line in _lines(path):
+        where, fix = f"{path}, line {number}", how_to_write
+        if line.lstrip().startswith("["):
+            fix += " If the file is one JSON array, convert it with: jq -c '.[]' FILE"
+        try:
+            values = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise refusal(where, f"It is not JSON: {error.msg} (column {error.pos + 1}).", fix) from None
+        except (RecursionError, ValueError):
+            raise refusal(where, "It is nested too deeply, or holds too long a number.", fix) from None
+        if not isinstance(values, dict):
+            raise refusal(where, "It is not a JSON object.", fix)
+        yield _Record(values, fields, where)
+
+
+def _how_to_write(fields: dict[str, str]) -> str:
+    example = json.dumps(dict.fromkeys(fields.values(), "..."), ensure_ascii=False)
+    return f"Write one object per line, such as {example}."
 
 
 def _pieces(lines: Iterable[str]) -> Iterator[str]:

@@ -6,6 +6,16 @@ recipe:
   text_field: text
   context: 128
   validation_tokens: 4096
+  validation_data: null
+  test_data: null
+  input_field: null
+  target_field: null
+  new_tokens: null
+  lora_rank: 0
+  lora_alpha: null
+  lora_dropout: 0.0
+  lora_modules: all-linear
+  export_weights: best
 optimizer:
   _target_: torch.optim.AdamW
   lr: 0.00005

@@ -25,7 +25,7 @@ OPTIMIZER_ARGUMENTS = {
 }
 
 # The built-in recipes' arguments that name a file or folder.
-BUILT_IN_PATHS = ("data_dir", "data")
+BUILT_IN_PATHS = ("data_dir", "data", "validation_data", "test_data")
 
 # In a callback's section, this marks an object from Python, which the config alone cannot make again.
 FROM_PYTHON = "_from_python_"

@@ -51,7 +51,8 @@ class PlainLoop:
             for phase in self.recipe.phases(self.model)
             for each in [phase.parameters]
         ]
-        loader = DataLoader(self.recipe.dataset("train"), self.config["global_batch_size"], shuffle=True)
+        size, collate = self.config["global_batch_size"], self.recipe.collate
+        loader = DataLoader(self.recipe.dataset("train"), size, shuffle=True, collate_fn=collate)
         stream = (batch for _ in range(batches) for batch in loader)
         self.model.train()
         for _, batch in zip(range(batches), stream, strict=False):
@@ -65,7 +66,7 @@ class PlainLoop:
     @torch.no_grad()
     def validate(self):
         dataset = self.recipe.dataset("validation")
-        batch = next(iter(DataLoader(dataset, len(dataset))))
+        batch = next(iter(DataLoader(dataset, len(dataset), collate_fn=self.recipe.collate)))
         result = self.recipe.loss(self.model.eval(), batch)
         loss, metrics = result if isinstance(result, tuple) else (result, {})
         means = {name: float(value) for name, value in {"loss": loss, **metrics}.items()}

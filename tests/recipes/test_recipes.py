@@ -31,6 +31,10 @@ def test_the_yaml_lists_every_argument_with_its_default(plain_loop, name):
         ("gpt", "validation_tokens", -1),
         ("gan", "latent", -1),
         ("finetune", "context", 0),
+        ("finetune", "new_tokens", -1),
+        ("finetune", "lora_rank", -1),
+        ("finetune", "lora_dropout", 1),
+        ("finetune", "export_weights", "first"),
     ],
 )
 def test_a_value_out_of_range_is_refused(plain_loop, name, key, value):
