@@ -146,6 +146,20 @@ RULES = (
         "Leave those out, or use reproducible=false.",
     ),
     Rule(
+        "sharded-streams-auto",
+        ("loader.streams", "micro_batch_size"),
+        lambda c: c.loader.streams == "sharded" and c.micro_batch_size == "auto",
+        "The micro-batch size decides which files each shard has, so it cannot change during the run.",
+        "Give micro_batch_size a number.",
+    ),
+    Rule(
+        "sharded-streams-records",
+        ("loader.streams", "max_length.records"),
+        lambda c: c.loader.streams == "sharded" and c.max_length.records,
+        "Shards are read in whole batches, whose size is not known in advance.",
+        "Use max_length.batches, max_length.steps or max_length.epochs.",
+    ),
+    Rule(
         "ddp-cannot",
         ("exchange", "amp.level", "reproducible", "micro_batch_size"),
         lambda c: c.exchange == "ddp" and needs_flat_buffers(c),

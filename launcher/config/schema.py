@@ -87,7 +87,7 @@ class Loading:
     """`loader.*`: how the data are read."""
 
     workers: int = setting(0, whole_number(0, 256), "free")
-    streams: str = setting("auto", ("auto", "shared", "per_slot"), "free")
+    streams: str = setting("auto", ("auto", "shared", "per_slot", "sharded"), "free")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from launcher.data.micro_batches import MicroBatcher, collate
 from launcher.data.seeding import preserving_generators
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.team import Team, context_of
-from launcher.errors import Refusal
+from launcher.errors import Refusal, refusal
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ class Loader:
         }
         if problems := check_values(values):
             raise Refusal(*problems.values())
+        if streams == "sharded" and (micro_batch_size is None or records):
+            why = "The shards need a size that does not depend on the slots, and they are read in whole batches."
+            raise refusal('streams="sharded"', why, "Give micro_batch_size, and a length in epochs, steps or batches.")
         micro = micro_batch_size or math.ceil(global_batch_size / team.size)
         self._internal = StepLoader(
             dataset,

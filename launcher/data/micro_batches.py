@@ -36,6 +36,14 @@ class MicroBatcher:
     def dataset_name(self) -> str:
         return dataset_name(self.split, self.set_name)
 
+    @property
+    def micro_batches_per_batch(self) -> int:
+        return math.ceil(self.global_batch_size / self.micro_batch_size)
+
+    def size_of_micro_batch(self, index: int) -> int:
+        """In a full batch, whose last micro-batch may be smaller than the others."""
+        return min(self.micro_batch_size, self.global_batch_size - index * self.micro_batch_size)
+
     def local_ranges(self, size: int) -> list[range]:
         """This rank's examples in a batch of `size`, as one range per micro-step.
 

@@ -19,12 +19,24 @@ from launcher.data.own_order import OrderFunction
 from launcher.data.position import Bookmark, Position
 from launcher.data.prefetch import map_ahead
 from launcher.data.streams import is_stream
+from launcher.data.streams.sharded.shards import Shards, shards_of
+from launcher.data.streams.sharded.source import ShardedSource
 from launcher.data.streams.source import StreamSource
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 
 _ONE_EPOCH = Length(epochs=1)
+
+Source = StreamSource | ShardedSource
+
+
+def _open_stream(stream: Any, batcher: MicroBatcher, context: Context, loading: Loading, drop_last: bool) -> Source:
+    if loading.streams == "sharded":
+        if shards := stream if isinstance(stream, Shards) else shards_of(stream, batcher, context):
+            return ShardedSource(shards, batcher, context, loading.workers, drop_last)
+        loading = replace(loading, streams="auto")
+    return StreamSource(stream, batcher, context, loading, drop_last)
 
 
 class StepLoader:
@@ -61,13 +73,13 @@ class StepLoader:
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         # One of the two is None.
         self._indexed: IndexedSource | None = None
-        self._stream: StreamSource | None = None
+        self._stream: Source | None = None
         if is_stream(dataset):
             if order is not None:
                 why = f"{self.name} is a stream, which has no indices."
                 fix = "Return a dataset with __len__ and __getitem__, or let the stream choose its order itself."
                 raise refusal("order() with a stream", why, fix)
-            self._stream = StreamSource(dataset, batcher, context, loading, drop_last)
+            self._stream = _open_stream(dataset, batcher, context, loading, drop_last)
             needs_size = batcher.split == "train" and (self._length.epochs or self._length.records)
             self._epoch_size = self._stream.stated_epoch_size() if needs_size else None
         else:
@@ -89,7 +101,7 @@ class StepLoader:
                 self._seek(self._bookmark)  # This ends a stream's loader process.
                 return
             self.position = self.position.after_step()
-            per_batch = math.ceil(self._batcher.global_batch_size / self._batcher.micro_batch_size)
+            per_batch = self._batcher.micro_batches_per_batch
             default_size = self.micro_batch_size if self.micro_batch_size_is_default else None
             yield StepData(self.position.steps, batches[-1].epoch, batches, per_batch, default_size)
 
@@ -143,26 +155,33 @@ class StepLoader:
             self._epoch_goes_on(self._stream)
 
     def state_dict(self) -> dict[str, Any]:
+        """With a sharded stream, all ranks must call this and `load_state_dict`."""
+        sharded = self._sharded
+        bookmark = Bookmark() if sharded else self._bookmark
         return {
             "position": asdict(self.position),
-            "stream_state": self._bookmark.state,
-            "stream_checksum": self._bookmark.checksum,
+            "stream_state": bookmark.state,
+            "stream_checksum": bookmark.checksum,
             "dataset_state": self._indexed and self._indexed.state(),
             "examples": self._examples,
             "micro_batch_size": self.micro_batch_size,
             "own_streams": 0 if self.is_shared else self._context.size,
             **(self._indexed.order_state(self.position) if self._indexed else {}),
+            **({"shards": sharded.saved_places()} if sharded else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["examples"] != self._examples:
             why = f"It had {state['examples']} training examples, and now there are {self._examples}."
             raise refusal("the run cannot be resumed", why, "Restore the data, or start a new run with init_from=.")
+        self._require_same_shards(state)
         if state["own_streams"] != (0 if self.is_shared else self._context.size):
             why = "When each slot has its own stream, the saved position is valid only for the same number of slots."
             raise refusal(f"resuming on {self._context.size} slots", why, "Resume on as many slots as the run had.")
         self.position = Position(**state["position"])
         self._seek(Bookmark(state["stream_state"], state.get("stream_checksum")))
+        if self._sharded:
+            self._sharded.load_places(state["shards"])
         if self._indexed:
             self._indexed.load_order_state(self.position, state)
             self._indexed.load_state(self._batcher, self.position, state.get("dataset_state"))
@@ -179,11 +198,30 @@ class StepLoader:
 
     def first_micro_batch(self) -> MicroBatch:
         """The first micro-batch with items in the unshuffled data, whichever rank calls it."""
+        if self._sharded:  # Only rank 0 has the first shard, so all ranks must call this.
+            return self._context.run_on_rank_0(self._first_micro_batch)
+        return self._first_micro_batch()
+
+    def _first_micro_batch(self) -> MicroBatch:
         with closing(self._unshuffled(replace(self._batcher, rank=0, ranks=1), ahead=False)) as micro_batches:
             first = next((micro for micro in micro_batches if micro.count), None)
         if first is None:
             raise TrainingError(f"{self.name} has no items to train on.")
         return first
+
+    def _require_same_shards(self, state: dict[str, Any]) -> None:
+        if ("shards" in state) != (self._sharded is not None):
+            why = "The saved position is that of a stream " + ("in shards." if "shards" in state else "without shards.")
+            fix = "Keep loader.streams as the run had it, or start a new run with init_from=."
+            raise refusal("the run cannot be resumed", why, fix)
+        if self._sharded and state["micro_batch_size"] != self.micro_batch_size:
+            why = "With loader.streams=sharded, it decides which files each shard has."
+            fix = f"Use micro_batch_size={state['micro_batch_size']}, or start a new run with init_from=."
+            raise refusal(f"resuming with micro_batch_size={self.micro_batch_size}", why, fix)
+
+    @property
+    def _sharded(self) -> ShardedSource | None:
+        return self._stream if isinstance(self._stream, ShardedSource) else None
 
     @property
     def _examples(self) -> int | None:
@@ -234,7 +272,7 @@ class StepLoader:
                 self.position = self.position.after_epoch()
             yield batcher.whole_batch(local, counts, size, batch.epoch, pad=False)
 
-    def _streamed_batches(self, stream: StreamSource) -> Iterator[Batch]:
+    def _streamed_batches(self, stream: Source) -> Iterator[Batch]:
         batch_size = self._batcher.global_batch_size
         while not self.is_done:
             if self._epoch_goes_on(stream):
@@ -242,7 +280,7 @@ class StepLoader:
                 self.position = self.position.after_batch(batch.examples if self.is_shared else size, batch.examples)
                 yield batch
 
-    def _epoch_goes_on(self, stream: StreamSource) -> bool:
+    def _epoch_goes_on(self, stream: Source) -> bool:
         goes_on = stream.has_next(self._batcher, self.position, self.position.records_left(self._length))
         if not goes_on:
             self.position = self.position.after_epoch()

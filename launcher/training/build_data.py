@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from launcher.config.schema import ENDLESS, Config, Length
@@ -10,6 +11,7 @@ from launcher.data.named_sets import UNNAMED, datasets_by_name
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.data.step_loader import StepLoader
+from launcher.data.streams.sharded.shards import shards_from_recipe
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.training.consistency.nodes import require_same_data, require_same_stream_length
@@ -82,9 +84,17 @@ class _Builder:
     def datasets(self, *splits: str) -> list[dict[str, Any]]:
         """The datasets of each split, by name."""
         seed_generators(self._config.seed)
-        # Nothing may draw a random number between these calls, or a dataset of random examples would change.
-        given = [self._recipe.dataset(split) for split in splits]
-        by_split = [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
+        dataset: Callable[..., Any] = self._recipe.dataset
+        parameters = inspect.signature(dataset).parameters
+        of_shard = [parameters[name] for name in ("num_shards", "index") if name in parameters]
+        if len(of_shard) == 2 and self._config.loader.streams == "sharded":
+            by_split = [shards_from_recipe(dataset, self._batcher(split), self._context) for split in splits]
+        else:
+            if len(of_shard) == 2 and any(each.default is each.empty for each in of_shard):
+                dataset = partial(dataset, num_shards=1, index=0)
+            # Nothing may draw a random number between these calls, or a dataset of random examples would change.
+            given = [dataset(split) for split in splits]
+            by_split = [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
         for split, sets in zip(splits, by_split, strict=True):
             require_same_data(split, sets, self._config.loader.workers, self._context)
         return by_split

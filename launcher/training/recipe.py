@@ -35,7 +35,8 @@ class Phase:
 class Recipe(Callback):
     """A training job as one process would see it. Define `build_model`, `dataset` and `loss`; the rest is optional.
 
-    As a `Callback`, it also has the hooks, `progress`, and `state_dict` with `load_state_dict`.
+    As a `Callback`, it also has the hooks, `progress`, and `state_dict` with `load_state_dict`. It may define
+    `order(dataset, epoch)` and `make_batch(model, batch)` too, which have no default: see docs/data.md.
     """
 
     def build_model(self) -> torch.nn.Module:

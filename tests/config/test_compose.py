@@ -124,6 +124,8 @@ BREAKS = {
     "sync-batchnorm-cpu": "sync_batchnorm=true device=cpu drop_last=true",
     "sync-batchnorm-idle": "sync_batchnorm=true",
     "reproducible-slot-free": "reproducible=true micro_batch_size=auto",
+    "sharded-streams-auto": "loader.streams=sharded micro_batch_size=auto",
+    "sharded-streams-records": "loader.streams=sharded max_length.records=10",
     "ddp-cannot": "exchange=ddp amp.level=O2",
     "compression-ddp": "gradient_compression=fp16 amp.level=O2",
     "shard-model-torch": "shard_model=true",

@@ -1,7 +1,7 @@
 """Reading a dataset that can only be iterated.
 
 A shared stream is the same on every rank, and each rank keeps its own micro-batches from it. Otherwise each rank has a
-stream of its own, and uses all of it.
+stream of its own, and uses all of it. `sharded/` has the third way.
 """
 
 from typing import Any

@@ -14,7 +14,7 @@ from launcher.data.seeding import seed_generators
 from launcher.data.streams import hugging_face
 
 # This many examples of each batch go into the bookmark's checksum.
-_CHECKED_EXAMPLES = 2
+CHECKED_EXAMPLES = 2
 
 
 def read_stream(
@@ -55,7 +55,7 @@ def read_stream(
             read = list(itertools.chain(*local))
         if not read and (shared or any(ranges)):
             break
-        checksum = fingerprint(read[:_CHECKED_EXAMPLES], checksum)
+        checksum = fingerprint(read[:CHECKED_EXAMPLES], checksum)
         if skipping:
             other_order = bookmark.checksum not in (None, checksum)
         else:

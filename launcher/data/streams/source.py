@@ -20,7 +20,14 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 
-_SEED_THE_STREAM = "Give its shuffle a seed, or let it draw from torch's, NumPy's or Python's global generator"
+SEED_THE_STREAM = "Give its shuffle a seed, or let it draw from torch's, NumPy's or Python's global generator"
+
+
+def stated_length(stream: Any) -> int | None:
+    try:
+        return len(stream) or None
+    except (TypeError, NotImplementedError):
+        return None
 
 
 class StreamSource:
@@ -43,10 +50,7 @@ class StreamSource:
 
     @cached_property
     def _length(self) -> int | None:
-        try:
-            return len(self._stream) or None
-        except (TypeError, NotImplementedError):
-            return None
+        return stated_length(self._stream)
 
     def stated_epoch_size(self) -> int | None:
         """The examples per epoch by the stream's `len()`, on all ranks together. All ranks must call it."""
@@ -79,13 +83,13 @@ class StreamSource:
         if other_order:
             self._context.note(
                 f"{self._name} was read again up to the saved position, and came in another order or with other "
-                f"values. So the rest of this epoch may repeat some examples and miss others. {_SEED_THE_STREAM} "
+                f"values. So the rest of this epoch may repeat some examples and miss others. {SEED_THE_STREAM} "
                 "(for WebDataset, use .shuffle(n, rng=random)), or give it state_dict() and load_state_dict()."
             )
         if self.is_shared and checksums != checksum * self._context.size:
             self._context.note(
                 f"{self._name} is used as a shared stream, but the slots read different examples from it. So some may "
-                f"be repeated and others missed. {_SEED_THE_STREAM}. If it is split by rank, use "
+                f"be repeated and others missed. {SEED_THE_STREAM}. If it is split by rank, use "
                 "loader.streams=per_slot."
             )
         self._next = batcher.whole_batch(local, counts, int(examples), position.epoch, pad=True), local.bookmark

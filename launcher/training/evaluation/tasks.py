@@ -63,6 +63,9 @@ def predict(
     if is_default(recipe, "predict"):
         fix = "Add predict(self, model, batch), which returns a dict with one entry per example under each key."
         raise refusal(f"{type(recipe).__name__} does not define predict", "So there is nothing to write.", fix)
+    if config.loader.streams == "sharded":
+        # Shards would interleave the files, and the lines could not be matched with their examples.
+        config = replace(config, loader=replace(config.loader, streams="auto"))
     engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=False)
     if make_batch := make_batch_of(recipe, context):
         engine.batch_maker = BatchMaker(make_batch, lambda batch: 1, engine)  # The recipe's `count` may need labels.
