@@ -61,7 +61,9 @@ def build_model(
         model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     sharded = _shard(recipe, model, shards, config, context) if shards > 1 else None
     if initializer:
-        initializer.initialize(model, config.seed, has_weights or bool(init_from), only_unsaved=bool(init_from))
+        # `frozen` compares the weights of `init_from` with those that a resume would build.
+        only_unsaved = bool(init_from) and frozen is None
+        initializer.initialize(model, config.seed, has_weights or bool(init_from), only_unsaved)
     if init_from:
         with frozen.loading_initial_weights(model) if frozen else nullcontext():
             load_initial_weights(model, Path(init_from), context)

@@ -100,15 +100,17 @@ class ShardedOptimizer(ParallelOptimizer):
         return gradients
 
     def state_pieces(self) -> list[Piece]:
-        """All ranks save their shards. Of the parameters that stay whole, rank 0 saves the state."""
-        pieces = []
+        """All ranks save their shards. Of the parameters that stay whole, rank 0 saves the state.
+
+        Those come last, because a checkpoint joins the shards that have the same place in each rank's list.
+        """
+        in_shards, whole = list[Piece](), list[Piece]()
         for piece in self._local.state_pieces():
             weight = self.weights[piece["index"]]
             if piece["index"] in self._as_parts:
                 piece["state"] = {key: _as_shard(key, value, weight) for key, value in piece["state"].items()}
-            if isinstance(weight, DTensor) or self._context.rank == 0:
-                pieces.append(piece)
-        return pieces
+            (in_shards if isinstance(weight, DTensor) else whole).append(piece)
+        return in_shards + (whole if self._context.rank == 0 else [])
 
     def load_state_pieces(self, pieces: list[Piece], groups: list[dict[str, Any]]) -> None:
         local = [p | {"state": _parts_of(p["state"])} if p["index"] in self._as_parts else p for p in pieces]
