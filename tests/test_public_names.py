@@ -15,6 +15,7 @@ IMPORTED_BY_PATH = {
     "launcher.recipes.arguments": ["at_least", "fraction"],
     "launcher.recipes.digits": ["Digits", "check_digits"],
     "launcher.recipes.finetune": ["Finetune"],
+    "launcher.recipes.contrastive": ["Contrastive"],
     "launcher.recipes.gan": ["Gan"],
     "launcher.recipes.gpt": ["Gpt"],
     "launcher.recipes.mnist": ["Mnist"],

@@ -19,10 +19,10 @@ from launcher.data.batches import StepData
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.structure import map_tensors
+from launcher.training.batch_loss.functions import wrapped
+from launcher.training.batch_loss.scoring import scorer_for
 from launcher.training.build import build_engine, validation_loss
-from launcher.training.evaluation.validate import forward_without_gradients
 from launcher.training.hooks.caller import HookCaller
-from launcher.training.metrics import MetricSums
 from launcher.training.recipe import Recipe
 from launcher.training.step import StepResult
 
@@ -79,7 +79,7 @@ class Probe:
         self._engine, self._data = build_engine(recipe, config, context)
         if self._draws:
             for phase in self._engine.phases.values():
-                phase.compiled_loss = self._draws.watch(phase.compiled_loss)
+                phase.compiled_loss = wrapped(phase.compiled_loss, self._draws.watch)
         self._validation_loss = validation_loss(recipe, self._engine)
         self._hooks = HookCaller(recipe, self._engine)
         self._hooks.call("on_start")
@@ -149,13 +149,13 @@ class Probe:
         return tensors
 
     def _evaluate(self, step: StepData) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        sums = MetricSums()
+        scorer = scorer_for(self._engine, self._validation_loss)
         with self._engine.evaluating():
             for micro in map(self._engine.made, step.local_micro_batches()):
                 if micro.count:
-                    sums.add(*forward_without_gradients(self._engine, self._validation_loss, micro), micro.count)
-            sums.fetch()
-        total, items = self._context.sum(sums.totals.get("loss", [0.0, 0]))
+                    scorer.add(micro)
+            scorer.end_group()
+        total, items = self._context.sum(scorer.sums.totals.get("loss", [0.0, 0]))
         return {f"{OUTPUT}loss": torch.tensor(total / items)} if items else {}, {}
 
     def _keep_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:

@@ -3,8 +3,8 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -118,18 +118,13 @@ class Context:
         """
         if self.size == 1:
             return function()
-        if self._own_group is None:
-            # Every rank makes a group of itself, so that later groups get the same names on all ranks.
-            self._own_group = dist.new_group([self.rank], backend="gloo", use_local_synchronization=True)
+        self._make_own_group()
 
         def call() -> Any:
-            world, dist.group.WORLD = dist.group.WORLD, self._own_group
-            try:
+            with self.alone():
                 before = collectives_so_far()
                 result = function()
                 ran_collective = collectives_so_far() != before
-            finally:
-                dist.group.WORLD = world
             if ran_collective:
                 self.note(
                     f"{name} ran a collective. It runs on rank 0 alone, so the collective had only that rank. That is "
@@ -138,6 +133,24 @@ class Context:
             return result
 
         return self.run_on_rank_0(call)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside, torch's default process group has only this rank. The first time, all ranks must enter it."""
+        if self.size == 1:
+            yield
+            return
+        self._make_own_group()
+        world, dist.group.WORLD = dist.group.WORLD, self._own_group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
+
+    def _make_own_group(self) -> None:
+        if self._own_group is None:
+            # Every rank makes a group of itself, so that later groups get the same names on all ranks.
+            self._own_group = dist.new_group([self.rank], backend="gloo", use_local_synchronization=True)
 
     def note(self, text: str) -> None:
         """Tells the user once, on rank 0."""

@@ -64,6 +64,7 @@ class ForwardState:
         self._search: Search | None = None
         self._has_searched = False
         self._found: set[str] = set()  # in this step
+        self._is_rewound = self._has_whole_step_pass = False
 
     def _first_findings(self) -> _Findings:
         return _Findings(changing=dict.fromkeys(self._embeddings, ""), times_found=dict.fromkeys(self._embeddings, 2))
@@ -118,8 +119,35 @@ class ForwardState:
             broadcast(places, source, context)
 
     def after_micro_step(self, ran: bool) -> None:
-        if self._averaged:
+        if self._averaged and self._is_rewound:
+            self._averaged.undo()
+        elif self._averaged:
             self._averaged.after_micro_step(ran)
+
+    def after_whole_step_pass(self) -> None:
+        """Comes after a pass that all ranks run on the same input, once per step."""
+        self._has_whole_step_pass = True
+        if self._averaged:
+            self._averaged.after_whole_step_pass()
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """For running the step's micro-batches again. They start as they did, and what they change now is undone."""
+        start, search = dict(self._start), self._search
+        for key in search.changed() - start.keys() if search else ():
+            assert search is not None
+            if key in search.old or not self._place(key).is_parameter:
+                start[key] = search.old_value(key)
+        end = {key: self._place(key).copy() for key in start}
+        for key, value in start.items():
+            self._place(key).put(value)
+        self._is_rewound = True
+        try:
+            yield
+        finally:
+            self._is_rewound = False
+            for key, value in end.items():
+                self._place(key).put(value)
 
     def has_news(self) -> bool:
         """Whether this rank has found changes. If any rank has, all must call `share_news`."""
@@ -205,7 +233,8 @@ class ForwardState:
         keys = [key for key in findings.changing if self.takes_turns or key not in self._embeddings]
         if not any(findings.times_found.get(key, 0) > 1 or self._place(key).is_in_state_dict for key in keys):
             return
-        if self._collectives.seen:  # The model may keep its state equal by itself.
+        # The model may keep its state equal by itself.
+        if self._collectives.seen or (self._has_whole_step_pass and not self.takes_turns):
             if not self._found:
                 return
             values = [self._place(key).get() for key in keys]

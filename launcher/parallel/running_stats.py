@@ -22,16 +22,25 @@ class AveragedStats:
         self._places, self._context = places, context
         self._start: list[torch.Tensor] = []
         self._changes: list[torch.Tensor] = []
+        self._of_whole_step: torch.Tensor | None = None
 
     def begin(self, start: list[torch.Tensor]) -> None:
-        self._start, self._changes = start, []
+        self._start, self._changes, self._of_whole_step = start, [], None
 
     def after_micro_step(self, ran: bool) -> None:
-        now, start = _flatten([place.get() for place in self._places]), _flatten(self._start)
-        change = torch.where(now == start, 0.0, now - start)  # inf minus inf would be NaN.
+        change = self.undo()
         self._changes.append(torch.cat([change, change.new_tensor([ran])]))
+
+    def after_whole_step_pass(self) -> None:
+        """That pass is the same on all ranks and runs once, so its change counts in full."""
+        self._of_whole_step = self.undo()
+
+    def undo(self) -> torch.Tensor:
+        """Goes back to the step's start, and returns the change since then."""
+        now, start = _flatten([place.get() for place in self._places]), _flatten(self._start)
         for place, value in zip(self._places, self._start, strict=True):
             place.put(value)
+        return torch.where(now == start, 0.0, now - start)  # inf minus inf would be NaN.
 
     def commit(self) -> None:
         rows = [torch.stack(self._changes)]
@@ -42,7 +51,10 @@ class AveragedStats:
         total = torch.zeros_like(self._changes[0])
         for change in torch.stack(rows, dim=1).flatten(0, 1):
             total += change
-        means = (total[:-1] / total[-1]).split([_flatten([start]).numel() for start in self._start])
+        total = total[:-1] / total[-1]
+        if self._of_whole_step is not None:
+            total += self._of_whole_step
+        means = total.split([_flatten([start]).numel() for start in self._start])
         for place, start, mean in zip(self._places, self._start, means, strict=True):
             change = torch.view_as_complex(mean.view(-1, 2).clone()) if start.is_complex() else mean
             change = change if start.is_floating_point() or start.is_complex() else change.round().long()

@@ -15,6 +15,7 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.training.batch_loss.functions import describe_unused_batch_loss, loss_of, phases_of
 from launcher.training.build_data import build_data, count_of, make_batch_of
 from launcher.training.build_model import build_model
 from launcher.training.classes import check_call, load_class
@@ -49,10 +50,11 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
         raise refusal(
             f"recipe={config.recipe['_target_']}", f"{name} is not a recipe.", "Derive it from launcher.Recipe."
         )
-    needed = ["build_model", "dataset", *(["loss"] if is_default(recipe, "phases") else [])]
+    needed = ["build_model", "dataset", *(["loss"] if is_default(recipe, "phases") and not loss_of(recipe) else [])]
     if missing := [method for method in needed if is_default(recipe, method)]:
         why = f"{name} does not define {' or '.join(missing)}."
-        raise refusal(f"recipe={config.recipe['_target_']}", why, "A recipe needs build_model, dataset and loss.")
+        fix = "A recipe needs build_model, dataset and loss. Both encode and batch_loss may take the place of loss."
+        raise refusal(f"recipe={config.recipe['_target_']}", why, fix)
     attach_callbacks(recipe, config, given.callbacks)
     return recipe
 
@@ -70,7 +72,9 @@ def build_engine(
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
     model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
-    phases = _check_phases(recipe.phases(model))
+    phases = _check_phases(phases_of(recipe, model))
+    if note := describe_unused_batch_loss(recipe):
+        context.note(note)
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
     specs = build_phases(phases, config, context, data, steps)
     engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded), context)
@@ -104,10 +108,10 @@ def _with_batch_maker(recipe: Recipe, engine: Engine, context: Context) -> Engin
 
 
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
-    """The recipe's `loss`, or the loss of its first phase if it defines none."""
-    if not is_default(recipe, "loss"):
-        return recipe.loss
-    return engine.loss_function() if engine.phases else _check_phases(recipe.phases(engine.model))[0].loss
+    """The recipe's own loss, or the loss of its first phase if it defines none."""
+    if loss := loss_of(recipe):
+        return loss
+    return engine.loss_function() if engine.phases else _check_phases(phases_of(recipe, engine.model))[0].loss
 
 
 def _configure_torch(config: Config, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from launcher.parallel.sharded.mesh import count_shards
 from launcher.parallel.sharded.meta_device import MetaInitializer, allocate, has_meta_tensors
 from launcher.precision.levels import Precision
 from launcher.structure import copy_batch
+from launcher.training.batch_loss.functions import phases_of
 from launcher.training.blocks import blocks_of
 from launcher.training.build_data import make_batch_of
 from launcher.training.loss import call_loss, eval_mode, start_training
@@ -88,7 +89,7 @@ def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any, 
         if make_batch := make_batch_of(recipe, context):
             with torch.no_grad():
                 batch = copy_batch(make_batch(model, batch), context.device)
-        for phase in recipe.phases(model):
+        for phase in phases_of(recipe, model):
             call_loss(phase.loss, model, batch)
     if lazy := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
         why = "It is lazy, and a forward pass in eval mode did not reach it."

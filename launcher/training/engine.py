@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -23,8 +23,19 @@ from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
+from launcher.training.batch_loss.accumulate import WholeStepAccumulator
+from launcher.training.batch_loss.functions import BatchLoss, wrapped
+from launcher.training.batch_loss.rows import StepRows, joined
 from launcher.training.hooks.make_batch import BatchMaker
-from launcher.training.loss import LossAndMetrics, LossFunction, LossModule, describe_eval_modules, eval_mode
+from launcher.training.loss import (
+    LossAndMetrics,
+    LossFunction,
+    LossModule,
+    call_loss,
+    call_model,
+    describe_eval_modules,
+    eval_mode,
+)
 from launcher.training.optimizers.managed import ManagedOptimizer
 from launcher.training.optimizers.scheduling import Schedule, describe_unused_lr_scale
 from launcher.training.overflow.watch import OverflowWatch
@@ -33,6 +44,8 @@ from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accum
 
 if TYPE_CHECKING:
     from launcher.parallel.sharded.model import ShardedModel
+
+T = TypeVar("T")
 
 
 def _no_loss(model: Any, batch: Any) -> Any:
@@ -57,7 +70,7 @@ class PhaseSpec:
 class Engine:
     """Joins a root module whose `forward` is the loss, a parallel strategy, and the phases.
 
-    All ranks must make the same calls. Only `step.py` and `overflow/` use `strategy`, and the insides of `phases`.
+    All ranks must make the same calls. Only the parts of a step use `strategy`, and the insides of `phases`.
     """
 
     def __init__(
@@ -96,11 +109,11 @@ class Engine:
             name=spec.name,
             every=spec.every,
             loss=spec.loss,
-            compiled_loss=torch.compile(spec.loss) if self.settings.compile else spec.loss,
+            compiled_loss=wrapped(spec.loss, torch.compile) if self.settings.compile else spec.loss,
             scale=LossScale.initial(self.settings.amp),
             optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
             other_parameters=_without(trained, parallel.parameters),
-            accumulate=accumulate_gradients,
+            accumulate=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else accumulate_gradients,
         )
 
     def adopt_new_parameters(self) -> None:
@@ -158,9 +171,22 @@ class Engine:
 
     def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
         self.current_micro_batch = micro
-        seed_generators(micro.seed, self.context.device)
+        return self._run(partial(self._root, loss, micro.on(self.context.device)), micro.seed)
+
+    def call(self, function: Callable[[Any, Any], T], micro: MicroBatch) -> T:
+        """`forward` for a function that returns something else than a loss."""
+        self.current_micro_batch = micro
+        return self._run(partial(call_model, function, self.model, micro.on(self.context.device)), micro.seed)
+
+    def whole_step_loss(self, functions: BatchLoss, rows: StepRows, seed: int) -> LossAndMetrics:
+        self.current_micro_batch = None
+        encoded = joined([*rows.values()], self.context)
+        return self._run(partial(call_loss, functions.batch_loss, self.model, encoded, "batch_loss()"), seed)
+
+    def _run(self, function: Callable[[], T], seed: int) -> T:
+        seed_generators(seed, self.context.device)
         with self.precision.forward():
-            return self.strategy.run(partial(self._root, loss, micro.on(self.context.device)))
+            return self.strategy.run(function)
 
     def train_step(
         self,

@@ -27,10 +27,9 @@ class LossModule(torch.nn.Module):
         return call_loss(loss_function, self.model, batch)
 
 
-def call_loss(loss_function: LossFunction, model: torch.nn.Module, batch: Any) -> LossAndMetrics:
-    """The loss as a scalar in fp32 or better, and the metrics."""
+def call_model(function: Callable[[Any, Any], Any], model: torch.nn.Module, batch: Any) -> Any:
     try:
-        result = loss_function(model, batch)
+        return function(model, batch)
     except ValueError as error:
         if "Expected more than 1 value per channel" not in str(error):
             raise
@@ -38,12 +37,19 @@ def call_loss(loss_function: LossFunction, model: torch.nn.Module, batch: Any) -
             f"BatchNorm cannot train on a micro-batch of one example ({error}).\n"
             "  If this is the short last batch of an epoch, use drop_last=true. Otherwise raise micro_batch_size."
         ) from None
+
+
+def call_loss(function: LossFunction, model: torch.nn.Module, batch: Any, source: str = "loss()") -> LossAndMetrics:
+    """The loss as a scalar in fp32 or better, and the metrics. `source` is the function's name for messages."""
+    result = call_model(function, model, batch)
     loss, metrics = result if isinstance(result, tuple | list) and len(result) == 2 else (result, {})
     if not isinstance(loss, torch.Tensor) or not isinstance(metrics, Mapping):
         got = type(result).__name__ if isinstance(metrics, Mapping) else f"a pair with a {type(metrics).__name__}"
-        raise TrainingError(f"loss() returned {got}. Return the mean loss as a tensor, or (loss, {{name: mean}}).")
+        raise TrainingError(f"{source} returned {got}. Return the mean loss as a tensor, or (loss, {{name: mean}}).")
     if loss.numel() != 1:
-        raise TrainingError(f"loss() returned a tensor of shape {tuple(loss.shape)}, not a scalar. Return its .mean().")
+        raise TrainingError(
+            f"{source} returned a tensor of shape {tuple(loss.shape)}, not a scalar. Return its .mean()."
+        )
     loss = loss.reshape(()) if loss.dim() else loss
     return (loss.float() if loss.element_size() < 4 else loss), metrics
 

@@ -49,10 +49,10 @@ class MetricSums:
         self.totals: dict[str, list[float]] = {}  # by name: the sum over the items, and their number
         self._pending: list[tuple[str, Any, float]] = []
 
-    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: float) -> None:
+    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: float, source: str = "loss()") -> None:
         self._pending.append(("loss", loss.detach(), count))
         for name, value in metrics.items():
-            check_metric(name, value, "loss()")
+            check_metric(name, value, source)
             # A copy, since the next pass may change the value in place, as it would a counter in a buffer.
             if isinstance(value, torch.Tensor) and not value.is_cpu:
                 self._pending.append((name, value.detach().clone(), count))

@@ -48,7 +48,11 @@ class Recipe(Callback):
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> Any:
-        """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false."""
+        """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false.
+
+        A loss that couples the examples of a step is written as `encode(model, batch)` and `batch_loss(model, encoded)`
+        in its place.
+        """
         raise NotImplementedError
 
     def count(self, batch: Any) -> float:

@@ -18,6 +18,7 @@ class Settings:
     amp: AMPConfig  # with its dtype and loss scale filled in
     micro_batch_size: int  # at the start
     shrink_on_out_of_memory: bool  # `micro_batch_size=auto`
+    aggregation_frequency: int
     average_aggregated_gradients: bool
     clip_norm: float  # infinite for no clipping
     use_ema: bool
@@ -44,6 +45,7 @@ def resolve_settings(config: Config, context: Context) -> Settings:
         amp=resolve_amp(config.amp, context.device),
         micro_batch_size=micro_batch_size,
         shrink_on_out_of_memory=config.micro_batch_size == "auto",
+        aggregation_frequency=config.aggregation_frequency,
         average_aggregated_gradients=config.average_aggregated_gradients,
         clip_norm=math.inf if config.clip_norm is None else config.clip_norm,
         use_ema=config.ema.decay is not None,

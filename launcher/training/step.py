@@ -120,54 +120,71 @@ def accumulation_scale(settings: Settings, step: StepData) -> int:
 
 def accumulate_gradients(engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
     """Runs the forward and backward pass of this rank's micro-batches, each weighted by its share of the items."""
-    reducer, settings = phase.optimizer.parallel.reducer, engine.settings
-    state, collectives = engine.strategy.state, engine.strategy.collectives
-    step_count, local = step.count, Accumulated(MetricSums(), out_of_memory=False)
-    micro_steps = [
-        (micro, step_count if settings.average_aggregated_gradients else batch.count)
-        for batch in step.batches
-        for micro in batch.micro_batches
-    ]
+    reducer, local = phase.optimizer.parallel.reducer, Accumulated(MetricSums(), out_of_memory=False)
+    totals = total_counts(engine.settings, step)
 
-    def weighted_loss(micro: MicroBatch | None, total_count: float) -> torch.Tensor | None:
-        if micro is None or local.out_of_memory:
-            return None
+    def weighted_loss(place: int, micro: MicroBatch) -> torch.Tensor | None:
         loss, metrics = engine.forward(phase.compiled_loss, micro)
         local.sums.add(loss, metrics, micro.count)
-        weight = scale * micro.count / total_count
-        return _if_differentiable(engine, loss if weight == 1.0 else loss * weight)
+        weight = scale * micro.count / totals[place]
+        return if_differentiable(engine, loss if weight == 1.0 else loss * weight)
 
     reducer.begin()
-    for micro_step, (micro, total_count) in enumerate(micro_steps, 1):
-        last = micro_step == len(micro_steps)
+    run_micro_steps(engine, phase, step, local, weighted_loss, reducer.backward)
+    return local
+
+
+def total_counts(settings: Settings, step: StepData) -> list[float]:
+    """For each micro-step, the number of items of which its loss is a share."""
+    step_count = step.count
+    averages = settings.average_aggregated_gradients
+    return [step_count if averages else batch.count for batch in step.batches for _ in batch.micro_batches]
+
+
+def run_micro_steps(
+    engine: Engine,
+    phase: TrainingPhase,
+    step: StepData,
+    local: Accumulated,
+    forward: Callable[[int, MicroBatch], torch.Tensor | None],
+    backward: Callable[[torch.Tensor | None, bool], None],
+) -> None:
+    """Calls `forward(place, micro)` for each of this rank's micro-batches, and `backward(loss, last)` even if idle."""
+    state, collectives = engine.strategy.state, engine.strategy.collectives
+    micro_steps = [micro for batch in step.batches for micro in batch.micro_batches]
+
+    def loss_of(place: int, micro: MicroBatch | None) -> torch.Tensor | None:
+        return None if micro is None or local.out_of_memory else forward(place, micro)
+
+    for place, micro in enumerate(micro_steps):
+        last = place == len(micro_steps) - 1
         try:
             if state.takes_turns:
                 with state.turn():
-                    if (loss := weighted_loss(micro, total_count)) is not None:
+                    if (loss := loss_of(place, micro)) is not None:
                         loss.backward()
                 loss = None
             else:
                 with collectives.micro_step(phase.name, step.number, is_idle=micro is None):
-                    loss = weighted_loss(micro, total_count)
-            reducer.backward(loss, last)
+                    loss = loss_of(place, micro)
+            backward(loss, last)
         except (RuntimeError, MemoryError) as error:
-            if collectives.seen or not (settings.shrink_on_out_of_memory and is_out_of_memory(error)):
+            if collectives.seen or not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                 raise
             # This rank stays idle for the rest of the step, so that the other ranks do not wait for it.
             local.out_of_memory = True
-            reducer.backward(None, last)
+            backward(None, last)
         state.after_micro_step(ran=micro is not None)
         engine.context.heartbeat.beat()
-    return local
 
 
-def _if_differentiable(engine: Engine, loss: torch.Tensor) -> torch.Tensor | None:
+def if_differentiable(engine: Engine, loss: torch.Tensor, source: str = "loss()") -> torch.Tensor | None:
     """With several phases, one of them may have nothing to train in a micro-batch. With one, that is a mistake."""
     if loss.requires_grad:
         return loss
     if len(engine.phases) == 1:
         raise TrainingError(
-            "loss() returned a tensor that does not depend on any trained parameter. "
+            f"{source} returned a tensor that does not depend on any trained parameter. "
             "Look for .detach(), .item() or torch.no_grad() in the code that computes it."
         )
     return None

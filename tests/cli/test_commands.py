@@ -58,7 +58,10 @@ def test_hydras_flags(command):
         "lr": 0.01,
     }
     assert yaml.safe_load(command("--cfg hydra")[1])["hydra"]["launcher"]["_target_"].endswith("SlotLauncher")
-    assert "recipe: finetune, gan, gpt, mnist" in command("--help")[1] and "hydra/sweeper" in command("--hydra-help")[1]
+    assert (
+        "recipe: contrastive, finetune, gan, gpt, mnist" in command("--help")[1]
+        and "hydra/sweeper" in command("--hydra-help")[1]
+    )
 
 
 def test_new_writes_a_recipe_that_runs_at_once_and_fills_the_run_folder(cli, command):

@@ -11,7 +11,7 @@ from launcher.recipes import corpus
 from launcher.recipes.pictures import save_sheet
 
 
-@pytest.mark.parametrize("name", ["mnist", "gpt", "gan", "finetune"])
+@pytest.mark.parametrize("name", ["mnist", "gpt", "gan", "finetune", "contrastive"])
 def test_the_yaml_lists_every_argument_with_its_default(plain_loop, name):
     if name == "finetune":
         pytest.importorskip("transformers")
@@ -30,6 +30,7 @@ def test_the_yaml_lists_every_argument_with_its_default(plain_loop, name):
         ("gpt", "width", 30),
         ("gpt", "validation_tokens", -1),
         ("gan", "latent", -1),
+        ("contrastive", "embedding", 0),
         ("finetune", "context", 0),
         ("finetune", "new_tokens", -1),
         ("finetune", "lora_rank", -1),

@@ -123,6 +123,7 @@ def test_a_hand_written_loop(train):
         "recipe=mnist recipe.n_filters1=4 recipe.n_filters2=8",
         "recipe=gpt global_batch_size=4",
         "recipe=gan recipe.width=16",
+        pytest.param("recipe=contrastive recipe.width=4", marks=pytest.mark.long),
     ],
 )
 def test_built_in_recipes_wait_for_the_device_once_per_optimizer(train, job):

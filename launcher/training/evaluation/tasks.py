@@ -18,6 +18,7 @@ from launcher.runs.folder import EVENTS, TIMING, JsonLinesWriter, Record, writin
 from launcher.runs.report.records import read_records
 from launcher.runs.sources import changed_files, current_sources, read_record
 from launcher.runs.weights import ChosenWeights
+from launcher.training.batch_loss.functions import BatchLoss
 from launcher.training.build import build_engine_without_optimizers, validation_loss
 from launcher.training.build_data import make_batch_of
 from launcher.training.engine import Engine
@@ -112,7 +113,7 @@ def _prepare(
             context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
     for loader in loaders.values():
         # A loss over the whole batch depends on the batch's size.
-        if not (counted and hasattr(recipe, "batch_loss")):
+        if not (counted and isinstance(validation_loss(recipe, engine), BatchLoss)):
             loader.keep_all_ranks_busy()
         if (busy := -(-loader.batch_size // loader.micro_batch_size)) < context.size:
             context.note(

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -18,9 +18,11 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.structure import map_tensors
+from launcher.training.batch_loss.rows import concatenated
+from launcher.training.batch_loss.scoring import scorer_for
 from launcher.training.engine import Engine
 from launcher.training.evaluation.rows import check_predictions
-from launcher.training.loss import LossAndMetrics, LossFunction
+from launcher.training.loss import LossFunction
 from launcher.training.metrics import MetricSums, check_metric
 from launcher.training.recipe import Recipe
 
@@ -50,7 +52,7 @@ def validate(
     engine: Engine, loader: StepLoader, loss: LossFunction, recipe: Recipe | None = None
 ) -> dict[str, Any] | None:
     """Returns `loss`, `count` and the metrics, the same on all ranks. Returns None if a stop signal interrupted it."""
-    context, sums = engine.context, MetricSums()
+    context, scorer = engine.context, scorer_for(engine, loss)
     predicts = recipe is not None and type(recipe).predict is not Recipe.predict
     predictions: Predictions = []
     has_examples = False
@@ -59,7 +61,7 @@ def validate(
         if recipe is not None and predicts:
             predictions.append((micro.offset, _predict(engine, recipe, micro)))
 
-    def with_items(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    def with_items(micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """The loss of a micro-batch without items is undefined, but it still has examples to predict."""
         nonlocal has_examples
         for micro in micro_batches:
@@ -71,16 +73,18 @@ def validate(
                 with ForwardCollectives.forbidden(_COLLECTIVE_WITHOUT_ITEMS) if context.size > 1 else nullcontext():
                     keep_predictions(micro)
 
-    with engine.evaluating(), closing(loader.one_epoch()) as epoch, engine.for_validation(with_items(epoch)) as micros:
-        for number, micro in enumerate(map(engine.made, micros), 1):
-            if micro.count:
-                sums.add(*forward_without_gradients(engine, loss, micro), micro.count)
-            keep_predictions(micro)
-            if number % _FETCH_EVERY == 0:
-                sums.fetch()
-            context.heartbeat.beat()
-        sums.fetch()
-    reports = context.gather(None if context.heartbeat.stop_signal else (sums.totals, has_examples))
+    with engine.evaluating(), closing(loader.one_epoch()) as epoch:
+        for group in scorer.groups(epoch, loader.batch_size):
+            with engine.for_validation(with_items(group)) as micros:
+                for number, micro in enumerate(map(engine.made, micros), 1):
+                    if micro.count:
+                        scorer.add(micro)
+                    keep_predictions(micro)
+                    if number % _FETCH_EVERY == 0:
+                        scorer.sums.fetch()
+                    context.heartbeat.beat()
+            scorer.end_group()
+    reports = context.gather(None if context.heartbeat.stop_signal else (scorer.sums.totals, has_examples))
     if None in reports:
         return None
     if not any(had_examples for _, had_examples in reports):
@@ -105,17 +109,6 @@ def validate(
     return {"loss": means.pop("loss"), "count": whole_if_possible(totals["loss"][1]), **means}
 
 
-def forward_without_gradients(engine: Engine, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
-    try:
-        with torch.no_grad():
-            return engine.forward(loss, micro)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    # This loss takes a derivative itself, as a gradient penalty does, so it needs autograd.
-    return engine.forward(loss, micro)
-
-
 def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, Any]:
     def keep(tensor: torch.Tensor) -> torch.Tensor:
         # Copy each tensor, because a view would keep all the memory of its base alive.
@@ -131,23 +124,7 @@ def _join(name: str, parts: list[Any], context: Context) -> torch.Tensor | list[
     """Concatenates one key's predictions. Those of different widths are padded with zeros at the end."""
     if any(isinstance(part, list) for part in parts):
         return [row for part in parts for row in part]
-    shapes = {part.shape[1:] for part in parts}
-    if len(dimensions := sorted({len(shape) + 1 for shape in shapes})) > 1:
-        raise TrainingError(
-            f"predict() returned {name!r} with {dimensions[0]} and with {dimensions[1]} dimensions, so the "
-            "micro-batches cannot be joined.\n  Look for a squeeze() that drops the dimension of a single example."
-        )
-    if len(shapes) > 1:
-        context.note(
-            f"predict() returns {name!r} in different sizes, so summarize() gets it padded with zeros. If 0 is a "
-            "real value there, also return a mask, or return only the real items, as in values[mask]."
-        )
-        widest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        padded = [part.new_zeros((len(part), *widest)) for part in parts]
-        for target, part in zip(padded, parts, strict=True):
-            target[tuple(map(slice, part.shape))] = part
-        parts = padded
-    joined = torch.cat(parts)
+    joined = concatenated(parts, name, "predict()", "summarize()", context)
     # As without AMP. NumPy has no bf16, and sums in 16 bits are inexact.
     return joined.float() if joined.is_floating_point() and joined.element_size() < 4 else joined
 

@@ -16,8 +16,9 @@ from launcher.precision.diagnose.fixes import lower_scales
 from launcher.precision.diagnose.isolation import frozen, restoring_attributes
 from launcher.precision.diagnose.replay import Pass, ReplayFailed, StepReplay
 from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
-from launcher.training.loss import call_loss
-from launcher.training.step import StepResult, TrainingPhase, accumulation_scale
+from launcher.training.batch_loss.accumulate import WholeStepAccumulator, whole_step_weight
+from launcher.training.loss import LossFunction, call_loss
+from launcher.training.step import StepResult, TrainingPhase, accumulation_scale, total_counts
 
 if TYPE_CHECKING:
     from launcher.training.engine import Engine
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 def trace_ops(engine: Engine, name: str, micro: MicroBatch) -> list[OpRecord]:
     """The ops that the phase's loss runs on one micro-batch, with their dtypes and magnitudes."""
-    return trace(engine.model, engine.precision, partial(_bare_loss, engine, engine.phases[name], micro))
+    return trace(engine.model, engine.precision, partial(_bare_loss, engine, engine.phases[name].loss, micro))
 
 
 def find_cause(engine: Engine, phase: TrainingPhase, step: StepData, result: StepResult, recipe: Any) -> str:
@@ -46,20 +47,24 @@ def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any
     """All ranks must enter it together. The run stays as it was."""
     settings, context = engine.settings, engine.context
 
-    def replayed_loss(micro: MicroBatch) -> torch.Tensor:
+    def replayed_loss(loss: LossFunction, micro: MicroBatch) -> torch.Tensor:
         with restoring_attributes(recipe), restoring_attributes(getattr(phase.loss, "__self__", None)):
-            return _bare_loss(engine, phase, micro)
+            return _bare_loss(engine, loss, micro)
 
     def gather(value: Any) -> list[Any]:
         context.heartbeat.beat()
         return context.gather(value)
 
     passes: list[Pass | None] = []
-    for batch in step.batches:
-        total = step.count if settings.average_aggregated_gradients else batch.count
-        for micro in batch.micro_batches:
-            weight = accumulation_scale(settings, step) * micro.count / total if micro else 0.0
-            passes.append(Pass(partial(replayed_loss, micro), weight) if micro else None)
+    micro_steps = (micro for batch in step.batches for micro in batch.micro_batches)
+    for place, (micro, total) in enumerate(zip(micro_steps, total_counts(settings, step), strict=True)):
+        if micro is None:
+            passes.append(None)
+            continue
+        loss, share = phase.loss, micro.count / total
+        if isinstance(phase.accumulate, WholeStepAccumulator):
+            loss, share = phase.accumulate.replayed_loss(engine, phase, place), whole_step_weight(settings, step)
+        passes.append(Pass(partial(replayed_loss, loss, micro), accumulation_scale(settings, step) * share))
     passes += [None] * (max(gather(len(passes))) - len(passes))
     inside = {id(parameter) for parameter in engine.model.parameters()}
     outside = [parameter for parameter in phase.optimizer.parallel.parameters if id(parameter) not in inside]
@@ -75,7 +80,7 @@ def _restoring_state(recipe: Any) -> Iterator[None]:
         recipe.load_state_dict(state)
 
 
-def _bare_loss(engine: Engine, phase: TrainingPhase, micro: MicroBatch) -> torch.Tensor:
+def _bare_loss(engine: Engine, loss: LossFunction, micro: MicroBatch) -> torch.Tensor:
     """The loss without compilation and without autocast, since a diagnosis tries several precisions."""
     seed_generators(micro.seed, engine.context.device)
-    return engine.strategy.run(partial(call_loss, phase.loss, engine.model, micro.on(engine.context.device)))[0]
+    return engine.strategy.run(partial(call_loss, loss, engine.model, micro.on(engine.context.device)))[0]
