@@ -96,9 +96,9 @@ class ReplicatedStrategy:
         """Goes around a pass that a diagnosis runs again. The list gets what is not finite of sharded gradients."""
         return nullcontext([])
 
-    def whole(self, tensors: Tensors) -> Tensors:
-        """The tensors of `weights.state`, with any that are sharded gathered. All ranks must call it."""
-        return tensors
+    def whole_weights(self) -> Tensors:
+        """The tensors of `weights.state`, with any that are sharded gathered. One rank may call it alone."""
+        return self.weights.state({})[0]
 
     def check_replicas(self, tensors: Tensors, step: int) -> None:
         check_replicas(tensors, step, self._context)

@@ -13,7 +13,10 @@ _FIX = "Return a list of modules that the model calls, such as list(model.layers
 
 def blocks_of(recipe: Recipe, model: nn.Module) -> list[nn.Module]:
     """What `recipe.blocks(model)` gives, checked, each module once and in the model's order. It may be empty."""
-    given = (own_method(recipe, "blocks", "model") or repeated_modules)(model)
+    return checked_blocks((own_method(recipe, "blocks", "model") or repeated_modules)(model), model)
+
+
+def checked_blocks(given: object, model: nn.Module) -> list[nn.Module]:
     if not isinstance(given, Iterable):
         raise refusal("blocks() is wrong", f"It returned {type(given).__name__}.", _FIX)
     names = {module: name for name, module in model.named_modules()}

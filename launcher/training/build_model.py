@@ -14,7 +14,7 @@ from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import refusal
-from launcher.parallel.sharded.mesh import count_shards
+from launcher.parallel.sharded.mesh import count_shards, require_unsharded
 from launcher.parallel.sharded.meta_device import MetaInitializer, allocate, has_meta_tensors
 from launcher.precision.levels import Precision
 from launcher.structure import copy_batch
@@ -48,6 +48,7 @@ def build_model(
     if not isinstance(model, torch.nn.Module):
         fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
         raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
+    require_unsharded(model)
     is_lazy = any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
     initializer = MetaInitializer(model, blocks_of(recipe, model)) if not is_lazy and has_meta_tensors(model) else None
     if shards == 1 or is_lazy:

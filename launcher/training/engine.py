@@ -303,6 +303,10 @@ class Engine:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
         return self.strategy.weights.in_fp32(self.context.note)
 
+    def wait_for_passes(self) -> None:
+        """After the user's code, which may have used a sharded model on some ranks only. All ranks must call it."""
+        self.strategy.wait_for_passes()
+
     def model_state(self, ema: bool = False, widen: bool = True) -> tuple[Tensors, dict[str, Any]]:
         """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
 
@@ -311,9 +315,13 @@ class Engine:
         """
         return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {}, widen)
 
-    def whole_weights(self, ema: bool = False) -> Tensors:
+    def whole_weights(self) -> Tensors:
         """The tensors of `model_state`, gathered if they are sharded."""
-        return self.strategy.whole(self.model_state(ema)[0])
+        return self.strategy.whole_weights()
+
+    def other_state(self) -> dict[str, Any]:
+        """The second part of `model_state`. One rank may ask for it alone."""
+        return self.strategy.weights.state({})[1]
 
     def load_model_state(self, state: dict[str, Any], source: Path, resizable: Collection[str] = ()) -> None:
         self.strategy.weights.load(load_into(self.model, state, source, resizable))

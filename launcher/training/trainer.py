@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,16 +14,24 @@ from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
 from launcher.data.loader import Loader, Step, internal_of
 from launcher.data.seeding import preserving_generators
+from launcher.distributed.context import Context
 from launcher.distributed.team import Team, context_of
 from launcher.errors import Refusal, refusal
+from launcher.parallel.blocks import repeated_modules
 from launcher.parallel.optimizer_list import join_optimizers
+from launcher.parallel.sharded.mesh import count_shards, require_unsharded
+from launcher.precision.levels import Precision
 from launcher.runs.progress import describe_missing_size
+from launcher.training.blocks import checked_blocks
 from launcher.training.engine import Engine, PhaseSpec
 from launcher.training.evaluation.validate import validate
 from launcher.training.loss import LossFunction
 from launcher.training.optimizers.scheduling import Schedule
 from launcher.training.settings import resolve_settings
 from launcher.training.step import StepResult
+
+if TYPE_CHECKING:
+    from launcher.parallel.sharded.model import ShardedModel
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -34,7 +42,8 @@ class Trainer:
     """Trains `model`, which must be on `team.device`. The model, optimizer and scheduler stay your own objects.
 
     For several optimizers, give `optimizer` and `scheduler` as dicts by name if each has its own loss, or as lists if
-    they share one. Every rank must make the same calls.
+    they share one. With `shard_model`, the model may be on the CPU, and it is sharded in place, by its `blocks`.
+    Every rank must make the same calls.
     """
 
     def __init__(
@@ -49,6 +58,8 @@ class Trainer:
         average_aggregated_gradients: bool = True,
         reproducible: bool = False,
         seed: int = 0,
+        shard_model: bool | str = False,
+        blocks: Iterable[torch.nn.Module] | None = None,
     ) -> None:
         config = Config(
             amp=amp or AMPConfig(),
@@ -56,12 +67,15 @@ class Trainer:
             average_aggregated_gradients=average_aggregated_gradients,
             reproducible=reproducible,
             seed=seed,
+            shard_model=shard_model,
             # Sharding would replace the parameters with slices, in an optimizer that the caller still uses.
             shard_optimizer=False,
         )
         if problems := check_rules(config):
             raise Refusal(*problems)
-        if elsewhere := [name for name, p in model.named_parameters() if p.device != team.device]:
+        require_unsharded(model)
+        allowed = (team.device, torch.device("cpu")) if shard_model else (team.device,)
+        if elsewhere := [name for name, p in model.named_parameters() if p.device not in allowed]:
             fix = "Call model.to(team.device) before making the optimizer."
             raise refusal(f"{elsewhere[0]} is not on {team.device}", "Each rank trains on its own device.", fix)
         optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {_MAIN: optimizer}
@@ -69,8 +83,9 @@ class Trainer:
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
             raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Give it its optimizer's name.")
         self._context = context_of(team)
+        sharded = _place(model, optimizers.values(), blocks, config, self._context) if shard_model else None
         specs = [_phase_spec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
-        self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context)
+        self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context, sharded)
         self._warn_of_default_size = reproducible and team.rank == 0
         self._checkpoints: dict[Path, Checkpoints] = {}
 
@@ -87,6 +102,7 @@ class Trainer:
         if self._warn_of_default_size and data.default_micro_batch_size:
             self._warn_of_default_size = False
             print(describe_missing_size(data.default_micro_batch_size), file=sys.stderr)
+        self._engine.wait_for_passes()
         self._engine.adopt_new_parameters()
         with preserving_generators(self._context.device):
             return self._engine.train_phase(optimizer, data, loss)
@@ -101,6 +117,8 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` with floats in fp32; at O2, the master weights."""
+        if self._engine.sharded:  # One rank may call this alone, and an optimizer's eval() would need all.
+            return self._engine.whole_weights() | self._engine.other_state()
         tensors, others = self._engine.model_state(ema=True)
         return tensors | others
 
@@ -134,6 +152,31 @@ class Trainer:
     def _checkpoints_in(self, folder: str | os.PathLike[str]) -> Checkpoints:
         path = Path(folder).absolute()
         return self._checkpoints.setdefault(path, Checkpoints(path, self._context, keep=2))
+
+
+def _place(
+    model: torch.nn.Module,
+    optimizers: Iterable[Optimizers],
+    blocks: Iterable[torch.nn.Module] | None,
+    config: Config,
+    context: Context,
+) -> "ShardedModel | None":
+    """Puts the model and its optimizers' state on the device: sharded, or whole if there is only one shard."""
+    members = [member for each in optimizers for member in (each if isinstance(each, Sequence) else [each])]
+    chosen = repeated_modules(model) if blocks is None else checked_blocks(blocks, model)
+    sharded = None
+    if (shards := count_shards(config.shard_model, context)) > 1:
+        from launcher.parallel.sharded.model import ShardedModel  # Importing FSDP2 is slow.
+
+        sharded = ShardedModel(model, chosen, shards, Precision(config.amp, context.device), context)
+        for member in members:
+            sharded.adopt(member)
+    else:
+        model.to(context.device)
+    for member in members:
+        if member.state:  # Loading moves the state to its parameters' device.
+            member.load_state_dict(member.state_dict())
+    return sharded
 
 
 def _phase_spec(name: str, optimizers: Optimizers, schedulers: Any) -> PhaseSpec:

@@ -85,3 +85,9 @@ def plain_loop(recipe, make_optimizer, steps, batch_size, micro_batch_size, clip
 def largest_difference(a, b):
     assert a.keys() == b.keys()
     return max(float((a[name].cpu().double() - b[name].cpu().double()).abs().max()) for name in a)
+
+
+def plain_loss(recipe, model):
+    """The validation loss."""
+    batches = recipe.dataset("validation").split(2)
+    return sum(recipe.loss(model.eval(), b).item() * recipe.count(b) for b in batches) / sum(map(recipe.count, batches))

@@ -10,6 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.structure import is_dtensor
+
+
+def require_unsharded(model: torch.nn.Module) -> None:
+    if names := [name for name, parameter in model.named_parameters() if is_dtensor(parameter)]:
+        why = "The launcher must shard the model itself, to weight, check and clip the gradients."
+        raise refusal(f"{names[0]} is a DTensor", why, "Remove the calls of fully_shard, and set shard_model=true.")
 
 
 def count_shards(shard_model: bool | str, context: Context) -> int:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
@@ -74,6 +74,17 @@ class ShardedModel:
                 keep(module.register_forward_pre_hook(self._enter_directly, prepend=True))
                 keep(module.register_forward_hook(self._leave_directly, always_call=True))
         self._context.before_waiting = self.requests.serve
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """For an optimizer that was built before the sharding: gives it the parameters that have replaced its own."""
+        for group in optimizer.param_groups:
+            group["params"] = [self.replaced.get(parameter, parameter) for parameter in group["params"]]
+        for old in [parameter for parameter in optimizer.state if parameter in self.replaced]:
+            new: Any = self.replaced[old]
+            optimizer.state[new] = state = optimizer.state.pop(old)
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.shape == new.shape:
+                    state[key] = distribute_tensor(value, new.device_mesh, new.placements, src_data_rank=None)
 
     def run(self, function: Callable[[], T]) -> T:
         """Calls `function`, which may call the model or any part of it. With gradients, a backward pass may follow."""

@@ -16,7 +16,7 @@ from launcher.parallel.reducer import Gradients
 from launcher.parallel.replicated import ParallelOptimizer
 from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.sharded.reducer import ShardedReducer
-from launcher.parallel.sharded.wrapping import gathered
+from launcher.parallel.sharded.requests import gathered
 
 
 class ShardedOptimizer(ParallelOptimizer):

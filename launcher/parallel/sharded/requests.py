@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
@@ -27,10 +28,11 @@ class _Kind(IntEnum):
 
     NOTHING = 0
     START_BACKWARD = 1
-    FORWARD_GATHER = 2
+    COPY = 2
+    FORWARD_GATHER = 3
     # FSDP2 is already inside these when they are announced, so the rank cannot serve another request first.
-    BACKWARD_GATHER = 3
-    REDUCE = 4
+    BACKWARD_GATHER = 4
+    REDUCE = 5
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class Unit:
     @property
     def is_gathered(self) -> bool:
         return not self.places or getattr(*self.places[0][0]) is not self.parameters[0]
+
+
+def gathered(tensor: torch.Tensor, context: Context) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with context.collective:
+        return tensor.full_tensor()
 
 
 class Requests:
@@ -75,6 +84,11 @@ class Requests:
     def before_backward(self) -> None:
         """Returns when no rank is in a forward pass."""
         self._wait_for(_Kind.START_BACKWARD)
+
+    def whole_copies(self, index: int) -> list[torch.Tensor]:
+        """A unit's parameters as plain tensors, without rounding. The other ranks need not ask for them too."""
+        self._wait_for(_Kind.COPY, index)
+        return self._join_copy(self._units[index])
 
     def serve(self) -> None:
         """Joins the other ranks' collectives until all ranks have called this."""
@@ -112,8 +126,13 @@ class Requests:
             if chosen[0] == _Kind.REDUCE:
                 self._is_announced = self._has_served_reduce = True
                 reduce_fsdp_gradients(self._units[chosen[1]].module)
+            elif chosen[0] == _Kind.COPY:
+                self._join_copy(self._units[chosen[1]])
             elif chosen[0] != _Kind.START_BACKWARD:
                 self._join_gather(self._units[chosen[1]])
+
+    def _join_copy(self, unit: Unit) -> list[torch.Tensor]:
+        return [gathered(parameter.detach(), self._context) for parameter in unit.parameters]
 
     def _join_gather(self, unit: Unit) -> None:
         is_needed_here = unit.is_gathered

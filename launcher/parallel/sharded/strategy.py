@@ -21,7 +21,7 @@ from launcher.parallel.sharded.layout import fp32_parameters
 from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.sharded.optimizer import ShardedOptimizer
 from launcher.parallel.sharded.requests import Unit
-from launcher.parallel.sharded.wrapping import device_for_whole_model, gathered
+from launcher.parallel.sharded.wrapping import device_for_whole_model
 from launcher.precision.levels import Precision
 from launcher.torch_private import set_parameter
 
@@ -91,10 +91,18 @@ class ShardedStrategy(ReplicatedStrategy):
             stack.callback(sharded.root.reset_iter_state)
             yield not_finite
 
-    def whole(self, tensors: Tensors) -> Tensors:
-        self.wait_for_passes()
-        device = device_for_whole_model(self._model, self._context)
-        return {name: gathered(tensor, self._context).to(device) for name, tensor in tensors.items()}
+    def whole_weights(self) -> Tensors:
+        sharded, device = self.sharded, device_for_whole_model(self._model, self._context)
+        if sharded.requests.in_forward:
+            raise TrainingError(
+                "With shard_model, full_weights() cannot be called during a pass through the model.\n"
+                "  Call it in a hook, such as before_step()."
+            )
+        whole: dict[int, torch.Tensor] = {}
+        for index, unit in enumerate(sharded.units):
+            for parameter, copy in zip(unit.parameters, sharded.requests.whole_copies(index), strict=True):
+                whole[id(parameter)] = copy.to(device)
+        return {name: tensor.to(device) for name, tensor in self.weights.state(whole)[0].items()}
 
     def check_replicas(self, tensors: Tensors, step: int) -> None:
         check_replicas({name: t for name, t in tensors.items() if not isinstance(t, DTensor)}, step, self._context)

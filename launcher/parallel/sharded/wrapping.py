@@ -7,13 +7,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.parallel.sharded.layout import fp32_parameters, group_parameters
 from launcher.parallel.sharded.meta_device import allocate
-from launcher.parallel.sharded.requests import Unit
+from launcher.parallel.sharded.requests import Unit, gathered
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
 from launcher.torch_private import undo_fully_shard
@@ -87,13 +86,6 @@ def shard(
         if tensor.device != device:
             tensor.data = tensor.data.to(device)
     return units, replaced
-
-
-def gathered(tensor: torch.Tensor, context: Context) -> torch.Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    with context.collective:
-        return tensor.full_tensor()
 
 
 def device_for_whole_model(model: nn.Module, context: Context) -> torch.device:

@@ -50,5 +50,6 @@ class HookCaller:
                 # Its draws depend neither on the rank, nor on which other callbacks there are.
                 seed_generators(derive_seed(engine.settings.seed, hook, owner, self.view.step), context.device)
                 method(engine.model, *arguments)
+                engine.wait_for_passes()
                 context.heartbeat.beat()
         self.running = None

@@ -92,7 +92,8 @@ class Progress:
         self._view.log(name, value)
 
     def full_weights(self) -> dict[str, torch.Tensor]:
-        """A copy of the model's `state_dict` as whole tensors, with floats in fp32. All ranks must call it."""
+        """A copy of the model's `state_dict` as whole tensors, with floats in fp32."""
         if (engine := self._view.engine()) is None:
             raise TrainingError("progress.full_weights() was called before the model was ready. Call it in a hook.")
-        return {name: tensor.clone() for name, tensor in engine.whole_weights().items()}
+        weights = engine.whole_weights()
+        return {name: weights.pop(name).clone() for name in list(weights)}
