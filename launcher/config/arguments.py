@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.config.schema import Config, show
 from launcher.config.setting import NOT_NEGATIVE
-from launcher.config.targets import arguments_of, source_file, split_target
+from launcher.config.targets import arguments_of, has_target, source_file, split_target
 from launcher.errors import Problem, nearest
 
 _SHARED = ("lr", "weight_decay", "maximize", "foreach", "differentiable")
@@ -138,7 +138,7 @@ def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
     yield from unknown_arguments(group, name, arguments, annotations)
     for key, value in arguments.items():
         types, words = _TYPES.get(annotations.get(key, "").removesuffix(" | None"), ((), ""))
-        if types and value is not None and type(value) not in types:
+        if types and value is not None and type(value) not in types and not has_target(value):
             yield Problem(
                 f"{group}.{key}={show(spec[key])}", f"{name} takes {words} there.", f"Give {group}.{key} {words}."
             )

@@ -9,6 +9,7 @@ from launcher.config.amp import LEVELS, MODES
 from launcher.config.op_lists import check_moves
 from launcher.config.schema import ENTRIES, Config, flatten, show
 from launcher.config.stores import check_url
+from launcher.config.targets import is_module, script_file
 from launcher.errors import Problem, nearest
 from launcher.object_store import is_url
 
@@ -269,6 +270,10 @@ def check_values(values: dict[str, Any]) -> dict[str, Problem]:
             problems |= {key: problem} if (problem := check_url(key, value)) else {}
         elif key == "storage_options":
             problems[key] = Problem(key, "It is a section.", "Set its keys, such as storage_options.endpoint_url=URL.")
+        elif key == "script" and is_module(value):
+            if not script_file(value, values.get("python_path", ())):
+                why = "There is no such file, no such module, and no such package with a __main__.py."
+                problems[key] = Problem(what, why, "Check the name, and start in the folder that holds the package.")
         elif key == "script" and os.path.isdir(value):
             problems[key] = Problem(what, "That is a folder.", "Give the Python file to run.")
         elif key in PATHS and (key, value) != ("resume", "auto") and not os.path.exists(value):

@@ -203,6 +203,7 @@ class Config:
     rules: str = setting("native", ("native", "determined"), "free")
     determined: str | None = setting(None, on_resume="free")
     simulated_memory_gb: float = setting(80.0, positive_up_to(10**6), "free")
+    python_path: list[str] = field(default_factory=list, metadata={"on_resume": "free"})
 
     @property
     def node_range(self) -> tuple[int, int]:

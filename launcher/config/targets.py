@@ -3,14 +3,19 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from launcher.config.secrets import plain_values
+
+_NOT_ARGUMENTS = ("_target_", "_recursive_", "_convert_")
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,31 @@ def has_target(value: Any) -> bool:
 
 
 def arguments_of(spec: dict[str, Any]) -> dict[str, Any]:
-    return plain_values({key: value for key, value in spec.items() if key != "_target_"})
+    return plain_values({key: value for key, value in spec.items() if key not in _NOT_ARGUMENTS})
+
+
+def targets_in(value: Any) -> Iterator[str]:
+    """Every `_target_` in a value, at any depth."""
+    if has_target(value):
+        yield str(value["_target_"])
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from targets_in(item)
+
+
+def locate_target(target: str, folders: Sequence[str]) -> str:
+    """A target whose file has a relative path, with the first of the folders that has this file."""
+    source, name = split_target(target)
+    found = [path for folder in folders if source.endswith(".py") and (path := Path(folder, source)).is_file()]
+    return f"{found[0]}:{name}" if found else absolute_target(target)
+
+
+def is_found_in(folder: str, target: str) -> bool:
+    """Whether the target's file or package is in the folder, and its name alone does not say so."""
+    source, _ = split_target(target)
+    if source.endswith(".py"):
+        return not os.path.isabs(source) and os.path.isfile(os.path.join(folder, source))
+    top = source.partition(".")[0]
+    return top.isidentifier() and top != "launcher" and PathFinder.find_spec(top, [folder]) is not None
 
 
 def absolute_target(target: str) -> str:
@@ -41,14 +70,32 @@ def absolute_target(target: str) -> str:
     return f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else target
 
 
-def source_file(target: str) -> Path | None:
-    """The file that defines the target, found without importing anything."""
+def is_module(script: str | None) -> bool:
+    """Whether the value of `script` is a module's name, such as `pkg.train`, and not a file."""
+    if not script or script.endswith(".py") or os.path.isfile(script):
+        return False
+    return all(part.replace("-", "_").isidentifier() for part in script.split("."))
+
+
+def script_file(script: str | None, folders: Sequence[str]) -> str:
+    """The file that `script` runs: for a package, its `__main__.py`. Empty if there is none. Imports nothing."""
+    if not is_module(script):
+        return script or ""
+    path = source_file(f"{script}:", folders)
+    if path is None or path.name == "__init__.py":
+        path = source_file(f"{script}.__main__:", folders)
+    return str(path or "")
+
+
+def source_file(target: str, folders: Sequence[str] = ()) -> Path | None:
+    """The file that defines the target, found without importing anything. `folders` are searched first."""
     source, _ = split_target(target)
     if source.endswith(".py"):
         return Path(source)
     top, *rest = source.split(".")
     try:
-        spec = importlib.util.find_spec(top)
+        nearby = PathFinder.find_spec(top, [*folders, *sys.path]) if folders else None
+        spec = nearby or importlib.util.find_spec(top)
     except (ImportError, ValueError):
         return None
     if spec is None:
@@ -56,7 +103,8 @@ def source_file(target: str) -> Path | None:
     if not rest:
         return Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
     # A package that is already imported may have extended its path.
-    for root in getattr(sys.modules.get(top), "__path__", None) or spec.submodule_search_locations or ():
+    extended = None if nearby else getattr(sys.modules.get(top), "__path__", None)
+    for root in extended or spec.submodule_search_locations or ():
         base = Path(root, *rest)
         for candidate in (base / "__init__.py", base.with_suffix(".py")):
             if candidate.is_file():

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,8 @@ class Plan:
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
 
     def enter_working_folder(self) -> None:
-        """With `chdir=true`, moves this process into the run folder. A job that is only checked has none."""
+        """Applies `python_path`. With `chdir=true`, moves into the run folder; a job that is only checked has none."""
+        sys.path += [folder for folder in self.config.python_path if folder not in sys.path]
         if self.config.chdir and os.path.isdir(self.config.run_dir or ""):
             # Imported here, so that other jobs' workers do not wait for Hydra.
             from launcher.config.compose.hydra_job import enter_run_folder

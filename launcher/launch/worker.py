@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import faulthandler
 import gc
+import importlib.util
 import mmap
 import os
 import signal
@@ -19,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.config.targets import load_target
+from launcher.config.targets import is_module, load_target
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, connect_store, open_context
 from launcher.distributed.debugger import send_pdb_to
@@ -136,13 +137,14 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
     # Every child has the server's random state, where a new interpreter would have its own.
     torch.default_generator.seed()
     np.random.seed()
+    folders = plan.config.python_path if is_module(path) else [str(Path(path).resolve().parent)]
     sys.argv = [path, *plan.config.script_args]
-    sys.path.insert(0, str(Path(path).resolve().parent))
-    hidden = _hide_shadowed_modules(sys.path[0])
-    # runpy would drop the script's globals as it returns, where DDP's destructor can deadlock with gloo's threads.
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = path
+    sys.path[:0] = folders
+    hidden = {name: module for folder in folders for name, module in _hide_shadowed_modules(folder).items()}
     try:
+        # runpy would drop the script's globals as it returns, where DDP's destructor can deadlock with gloo's threads.
+        main = sys.modules["__main__"] = _main_module(path)
+        sys.argv[0] = path = str(main.__file__)
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit:
         raise
@@ -154,6 +156,22 @@ def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) 
         sys.exit(1)
     # Exit through the interpreter, so that the script's files are flushed and its exit handlers run.
     sys.exit(0)
+
+
+def _main_module(script: str) -> ModuleType:
+    """The script's empty `__main__`. For a module's name, this imports the packages above it, as `python -m` does."""
+    if not is_module(script):
+        main = ModuleType("__main__")
+        main.__file__ = script
+        return main
+    spec = importlib.util.find_spec(script)
+    if spec is None:
+        raise ModuleNotFoundError(f"No module named {script}")
+    if spec.submodule_search_locations is not None:
+        return _main_module(f"{script}.__main__")
+    main = importlib.util.module_from_spec(spec)
+    main.__name__ = "__main__"
+    return main
 
 
 def _hide_shadowed_modules(folder: str) -> dict[str, ModuleType]:

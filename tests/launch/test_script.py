@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher import Refusal
 from tests.toys import summary, until
 
 ENVIRONMENT = """
@@ -96,3 +97,53 @@ def test_a_script_imports_its_own_launcher_and_still_reports_its_error(run):
     Path("code/train.py").write_text(f"{imports}raise KeyError(launcher.NAME, omegaconf.NAME, numpy.e, sys.argv[1:])")
     error = run("script=code/train.py", slots=1).error
     assert error.startswith("Rank 0 failed:") and f"('own launcher', 'own omegaconf', {math.e}, [])" in error
+
+
+MODULE = """
+import json, os, sys, torch
+from . import NAME
+
+facts = [__name__, __package__, __spec__.name, sys.argv, NAME, torch.cuda.device_count()]
+with open(os.path.join(os.environ["LAUNCHER_RUN_DIR"], f"facts-{os.environ['RANK']}.json"), "w") as file:
+    json.dump(facts, file)
+"""
+
+
+@pytest.fixture
+def package():
+    Path("pkg/sub").mkdir(parents=True)
+    for folder in ("pkg", "pkg/sub"):
+        Path(folder, "__init__.py").write_text(f"NAME = {folder!r}")
+    for name in ("pkg/train.py", "pkg/sub/__main__.py"):
+        Path(name).write_text(MODULE)
+    return Path("pkg").absolute()
+
+
+def facts(folder, rank=0):
+    return json.loads(Path(folder, f"facts-{rank}.json").read_text())
+
+
+def test_a_module_runs_as_under_python_m_and_resumes_from_another_folder(train, package, monkeypatch):
+    first = train("script=pkg.train", "script_args=[--lr,1]")
+    expected = ["__main__", "pkg", "pkg.train", [str(package / "train.py"), "--lr", "1"], "pkg"]
+    assert facts(first.run_dir, 0)[:5] == facts(first.run_dir, 1)[:5] == expected
+    monkeypatch.chdir(first.run_dir)
+    train("script=pkg.sub", "chdir=true", resume=first.run_dir, slots=1)
+    main = str(package / "sub/__main__.py")
+    assert facts(first.run_dir)[:5] == ["__main__", "pkg.sub", "pkg.sub.__main__", [main, "--lr", "1"], "pkg/sub"]
+
+
+@pytest.mark.parametrize("name", ["pkg.trian", "pgk.train", "pkg", "pkg.train.main"])
+def test_a_missing_module_is_refused_before_anything_starts(run, package, name):
+    with pytest.raises(Refusal, match="no such module"):
+        run(f"script={name}")
+    assert list(Path().iterdir()) == [Path("pkg")]
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_a_sweep_of_modules_on_simulated_gpus(cli, package):
+    code, output = cli("-m", "script=pkg.train,pkg.sub", "device=simulated", "slots=2", "run_dir=grid", "--", "a b")
+    assert code == 0, output
+    assert [facts(f"grid/{job}", 1)[2] for job in (0, 1)] == ["pkg.train", "pkg.sub.__main__"]
+    assert facts("grid/1")[3][1:] == ["a b"] and facts("grid/1")[5] >= 2

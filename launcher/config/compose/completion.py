@@ -11,12 +11,13 @@ from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import PLATEAU, Config, Length, flatten, show
 from launcher.config.stores import absolute_url
+from launcher.config.targets import is_found_in, is_module, targets_in
 from launcher.errors import refusal
 from launcher.object_store import is_url
 
 _SCRIPT_KEYS = (
     *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
-    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir"),
+    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir", "python_path"),
 )
 
 
@@ -47,6 +48,8 @@ def complete(config: Config) -> Config:
     paths: Tree = {key: getattr(config, key) for key in (*PATHS, "run_dir")}
     paths = {key: absolute(value) for key, value in paths.items() if value and (key, value) != ("resume", "auto")}
     paths |= {"resume": absolute_url(config.resume)} if is_url(config.resume) else {}
+    if is_module(config.script):
+        del paths["script"]
     recipe = dict(config.recipe) if not config.script else {}
     for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
         if recipe.get(key) is not None:
@@ -58,6 +61,7 @@ def complete(config: Config) -> Config:
         env_set=config.env_set or {},
         upload_to=absolute_url(config.upload_to),
         storage_options=config.storage_options or {},
+        python_path=list(dict.fromkeys(map(absolute, [*_working_folder(config), *config.python_path]))),
         recipe=recipe,
         logger=finish_loggers(config.logger),
         callbacks={name: spec for name, spec in (config.callbacks or {}).items() if spec is not None},
@@ -72,6 +76,12 @@ def _lacks_validations(config: Config) -> bool:
     """A plateau scheduler acts only after validations, so such a run validates after each epoch by default."""
     is_plateau = isinstance(config.scheduler, dict) and config.scheduler["_target_"] == PLATEAU
     return is_plateau and config.validate.every is None and not config.script
+
+
+def _working_folder(config: Config) -> list[str]:
+    """The working folder, if the job's code is found through it. A resume from another folder then finds it too."""
+    targets = [*targets_in(list(vars(config).values())), *([f"{config.script}:"] if is_module(config.script) else [])]
+    return ["."] if any(is_found_in(os.getcwd(), target) for target in targets) else []
 
 
 def notes_on_ignored_keys(config: Config) -> list[str]:

@@ -22,6 +22,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
 from launcher.config.schema import Config
+from launcher.config.targets import script_file
 from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WorkersStarting
@@ -168,7 +169,8 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
-        self._script_digest = digest_of(plan.config.script or "")
+        self._script = script_file(plan.config.script, plan.config.python_path)
+        self._script_digest = digest_of(self._script)
         spec = WorkerSpec(
             "default",
             int(plan.config.slots or 1),
@@ -197,7 +199,7 @@ class Agent(SimpleElasticAgent):
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
         assert group.store is not None
         token = self._renew_folder_token(group.store)
-        if (digest := digest_of(self._config.script or "")) != self._script_digest:
+        if (digest := digest_of(self._script)) != self._script_digest:
             self._launcher.note(f"{self._config.script} has changed. The workers restart with the new version.")
             self._script_digest = digest
         self._launcher.has_workers = True

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import shown_values, with_own_secrets
+from launcher.config.targets import script_file
 from launcher.config.typed import build_config
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch import network
@@ -112,7 +113,7 @@ class Nodes:
 
     def agree(self, asked: Config, config: Config) -> Config:
         """Returns the host's config. Raises `Refusal` if this node was asked for another job, or lacks the folder."""
-        script = digest_of(config.script or "")
+        script = digest_of(script_file(config.script, config.python_path))
         if self.is_host:
             # The store answers anyone who can reach it, so each node brings its own secrets.
             job = {"asked": shown_values(asdict(asked)), "config": shown_values(asdict(config)), "script": script}
@@ -132,7 +133,7 @@ class Nodes:
             self.give_up(ExitStatus.of(error, ""))
             raise
         self.store.set("host_address", self._ip)
-        return replace(theirs, rendezvous=config.rendezvous)
+        return replace(theirs, rendezvous=config.rendezvous, python_path=config.python_path)
 
     def announce_members(self, names: list[str]) -> None:
         if self.is_host:
@@ -203,7 +204,7 @@ def _differences(asked: Config, *host_configs: dict) -> list[Problem]:
     theirs = [flatten(config) for config in host_configs]
     problems = []
     for key in dict.fromkeys([*ours, *theirs[0]]):
-        may_differ = key == "rendezvous" or (key in ("run_dir", "resume") and ours[key] is None)
+        may_differ = key in ("rendezvous", "python_path") or (key in ("run_dir", "resume") and ours[key] is None)
         if not may_differ and all(ours.get(key) != config.get(key) for config in theirs):
             why = f"The nodes disagree: the rendezvous host has {key}={show(theirs[0].get(key))}."
             what = f"{key}={show(ours.get(key))} on {socket.gethostname()}"
