@@ -30,6 +30,7 @@ from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
 from launcher.training.settings import resolve_settings
+from launcher.training.targets.nested import build_arguments
 
 
 def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
@@ -44,7 +45,7 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
         check_call("recipe", found, arguments_of(config.recipe))
         if check_resume:
             check_against_defaults(config, "recipe", found)
-        recipe = found(**arguments_of(config.recipe))
+        recipe = found(**build_arguments("recipe", found, config.recipe, config.python_path))
     name = type(recipe).__name__
     if not isinstance(recipe, Recipe):
         raise refusal(

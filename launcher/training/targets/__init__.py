@@ -1,0 +1,1 @@
+"""Building the objects that the config names with `_target_`."""
