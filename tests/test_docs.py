@@ -171,6 +171,35 @@ def test_moving_from_a_torchrun_script_keeps_the_weights(train):
     assert distance(train(*as_recipe).state_dict(), torch.load("model.pt")) < 1e-6
 
 
+def save_files_of(name):
+    for path, text in re.findall(r"`([\w./]+)`:\n\n```(?:yaml|python)\n(.*?)^```", page(name), re.S | re.M):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text)
+
+
+@pytest.mark.long
+def test_moving_from_lightning_keeps_the_weights(cli):
+    pytest.importorskip("lightning")
+    save_files_of("lightning")
+    before, after, others = blocks("lightning", "sh")
+    status, output = cli(*shlex.split(before)[1:], module=None)
+    assert status == 0, output
+    status, output = cli(*arguments(after))
+    assert status == 0 and blocks("lightning", "text")[0] in output, output
+    torch.testing.assert_close(load_file("runs/first/model.safetensors"), dict(torch.load("net.pt")))
+    for command in others.splitlines():
+        status, output = cli(*arguments(command))
+        assert status == 0, output
+
+
+@pytest.mark.long
+def test_the_hydra_tree_builds_its_network(cli):
+    save_files_of("hydra")
+    status, output = cli(*arguments(blocks("hydra", "sh")[0]), "run_dir=run")
+    assert status == 0 and "effective batch 32" in output, output
+    assert load_file("run/model.safetensors")["0.weight"].shape == (128, 4)
+
+
 @pytest.mark.long
 def test_the_callback_example_clips_logs_and_stops():
     Path("line.py").write_text(blocks("README")[0])

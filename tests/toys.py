@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import socket
+import textwrap
 import time
 from pathlib import Path
 
@@ -169,3 +170,10 @@ def summary(folder):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def write_files(files):
+    """Writes each text, without its indentation, to its path."""
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text).lstrip("\n"))

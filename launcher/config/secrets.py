@@ -95,8 +95,11 @@ def read_stored_values(tree: Tree) -> Tree:
     return _map(tree, read)
 
 
-def mark_secrets(written: Tree, resolved: Tree) -> Tree:
-    """`resolved` with each secret as a `Secret`. `written` is the same tree before its interpolation."""
+def mark_secrets(written: Tree, resolved: Tree, elsewhere: Tree | None = None) -> Tree:
+    """`resolved` with each secret as a `Secret`. `written` is the same tree before its interpolation.
+
+    `elsewhere` has more keys as they were written, from which interpolations may have copied a secret.
+    """
     sources = {path: value for _, value, path in _leaves(written)}
 
     def mark(key: str, value: Any, path: TreePath) -> Any:
@@ -107,18 +110,24 @@ def mark_secrets(written: Tree, resolved: Tree) -> Tree:
             if isinstance(typed, Secret) or _secret_variables(key, source) or any(part in value for part in found):
                 return Secret(value, hide(key, source), source)
         elif source is None and (part := next((part for part in found if part in value), None)):
-            # The value is in a list or a dict that an interpolation has copied from somewhere else.
+            # An interpolation has copied the value from `elsewhere`, or with the list or dict that holds it.
             source = found[part].join(map(escape, value.split(part)))
             return Secret(value, source if found[part] != part else source.replace(part, HIDDEN), source)
         return typed
 
     # The second pass finds the values that contain a secret of the first pass. `found` has each one as it was written.
     found: dict[str, str] = {}
-    for key, value, path in _leaves(_map(_own_sections(resolved), mark)):
+    marked = _map(_own_sections(resolved), mark)
+    origins = [
+        (key, None if "${" in str(value) else _mark_typed(key, value), value)
+        for key, value, _ in _leaves(elsewhere or {})
+    ]
+    origins += [(key, value, sources.get(path)) for key, value, path in _leaves(marked) if isinstance(value, Secret)]
+    for key, value, source in origins:
         if isinstance(value, Secret):
             found = {part: part for part in hidden_parts(value.shown, value) or () if len(part) >= 6} | found
-            names = [name for name in _secret_variables(key, str(sources.get(path))) if len(os.getenv(name, "")) >= 6]
-            found |= {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
+        names = [name for name in _secret_variables(key, str(source)) if len(os.getenv(name, "")) >= 6]
+        found |= {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
     return resolved | _map(_own_sections(resolved), mark)
 
 

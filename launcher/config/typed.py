@@ -121,13 +121,17 @@ def _unknown(key: str, value: Any) -> Problem:
     if key.startswith("scheduler.") and not nearest(key, known, 0.9):
         fix = "To give a class its arguments, choose it with scheduler=MODULE.CLASS, or use scheduler=plateau."
         return Problem(key, f"There is no key {key} for a built-in schedule.", fix)
-    guess = _translate(key, value) or nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
+    guess = translate(key, value) or nearest(key, known, 0.75) or next(iter(by_last_word), None) or nearest(key, known)
     fix = f"Did you mean {guess}?" if guess else "`python -m launcher --help` lists the keys."
+    is_own = key.partition(".")[0] not in {name.partition(".")[0] for name in known}
+    if is_own and not guess:
+        fix = f"Remove it, or use it as ${{{key}}}. {fix}"
+    why = f"There is no key {key}.{' No interpolation uses it either.' if is_own else ''}"
     # The value is left out, since a key with a typo may hold a secret that its name no longer shows.
-    return Problem(key, f"There is no key {key}.", fix)
+    return Problem(key, why, fix)
 
 
-def _translate(key: str, value: Any) -> str | None:
+def translate(key: str, value: Any) -> str | None:
     """Our name for another trainer's key, such as `trainer.devices`."""
     word, text = key.rpartition(".")[2], show(value).lower()
     if word in ("precision", "mixed_precision") and re.fullmatch(r"o[0-3]", text):

@@ -82,7 +82,8 @@ class TrainedRun:
         read_saved_config(self._folder)
         self._split, self._weights = split, choose_weights(self._folder, weights, display.warn)
         self._config = inference_config(self._folder, request, display.warn)
-        self._packed_recipe = packed_recipe or class_from_this_process(self._config.recipe["_target_"])
+        target, folders = self._config.recipe["_target_"], self._config.python_path
+        self._packed_recipe = packed_recipe or class_from_this_process(target, folders)
         self._is_given = packed_recipe is not None
         step = "" if self._weights.step is None else f" (step {self._weights.step:,})"
         self._subject = f"the {printable(split)} split with the {weights} weights{step} of {self._folder}"

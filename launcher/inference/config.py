@@ -22,7 +22,7 @@ from launcher.runs.folder import CONFIG
 _EFFECTIVE = (
     *("slots", "device", "recipe", "env_set", "chdir", "amp", "tf32", "shard_model", "seed", "reproducible"),
     *("global_batch_size", "aggregation_frequency", "micro_batch_size", "loader", "validate"),
-    *("timeout", "startup_timeout", "simulated_memory_gb"),
+    *("timeout", "startup_timeout", "simulated_memory_gb", "python_path"),
 )
 
 
@@ -85,10 +85,10 @@ def _require_source(target: str) -> None:
         raise refusal(f"recipe={target}", f"There is no file {source}.", f"If it has moved, add recipe=FILE.py:{name}.")
 
 
-def class_from_this_process(target: str) -> bytes | None:
+def class_from_this_process(target: str, folders: list[str]) -> bytes | None:
     """The pickled class of a recipe from a script or a notebook, which no worker can import. Otherwise None."""
     source, name = split_target(target)
-    if source.endswith(".py") or (source != "__main__" and "<locals>" not in name and source_file(target)):
+    if source.endswith(".py") or (source != "__main__" and "<locals>" not in name and source_file(target, folders)):
         return None
     try:
         kind = reduce(getattr, name.split("."), sys.modules[source])

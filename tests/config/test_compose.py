@@ -226,12 +226,15 @@ def test_a_bad_file_is_named(text, words):
     assert words in str(refused("config=bad.yaml"))
 
 
-def test_a_users_config_name_works_unless_it_would_be_shadowed():
+def test_a_users_root_config_may_have_any_name():
     Path("conf").mkdir()
     Path("conf/train.yaml").write_text("defaults:\n  - recipe: gpt\n  - _self_\nslots: 3\n")
     assert config(config_dirs=[Path("conf")], config_name="train") == config("recipe=gpt", "slots=3")
     Path("conf/config.yaml").write_text("slots: 3\n")
-    assert "shadow" in str(refused(config_dirs=[Path("conf")], config_name="config"))
+    for name in ("config", "config.yaml", None):
+        assert config(config_dirs=[Path("conf")], config_name=name) == config("slots=3")
+    Path("conf/train.yaml").write_text("defaults: [config, _self_]\nseed: 2\n")
+    assert config(config_dirs=[Path("conf")], config_name="train") == config("slots=3", "seed=2")
 
 
 def test_a_saved_config_starts_the_same_run_in_another_folder():

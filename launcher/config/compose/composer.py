@@ -36,6 +36,13 @@ from launcher.config.compose.hydra_settings import (
 )
 from launcher.config.compose.interpolation import interpolate
 from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
+from launcher.config.compose.own_keys.accept import accept_own_keys
+from launcher.config.compose.own_keys.values import (
+    expand_aliases,
+    with_own_values,
+    without_bases,
+    without_own_references,
+)
 from launcher.config.compose.stored_config import read_stored_config
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
@@ -93,7 +100,7 @@ def compose(request: Request, check: bool = True) -> Composed:
     """Precedence: schema, the recipe's YAML, the user's files, the command line. Raises `Refusal`."""
     with hydra_errors():
         notes: list[str] = []
-        tree, own = _stack_layers(request, notes)
+        tree, own = _resolve(request, notes)
         config, problems = build_config(tree)
     problems += missing_secrets(tree) if check else []
     config, conflicts = adopt_cluster(unquote_numbers(complete(config)), request.cluster)
@@ -179,24 +186,38 @@ def open_files(request: Request, overrides: Sequence[Override]) -> tuple[ConfigF
             if {"defaults", "hydra"}.isdisjoint(read_yaml(path)):
                 plain.append(path)
             else:
-                folders.append(path.parent)
+                # Several folders may have a config.yaml, and the first one is used.
+                folders.insert(0 if path.stem == "config" else len(folders), path.parent)
                 names.append(path.name.removesuffix(".yaml"))
-    if "config" in names or (request.config_name is None and any((f / "config.yaml").exists() for f in folders)):
-        for folder in folders:
-            if (folder / "config.yaml").exists() and folder.resolve() != BUILT_IN.resolve():
-                fix = "Rename it, for instance to train.yaml, and use --config-name train."
-                raise refusal(str(folder / "config.yaml"), "The built-in config of that name would shadow it.", fix)
-    return ConfigFiles(folders, [name for name in names if name != "config"]), plain
+    folders = [folder for folder in folders if folder.resolve() != BUILT_IN.resolve()]
+    with_root = [folder for folder in folders if (folder / "config.yaml").is_file()]
+    if not with_root:
+        names = [name for name in names if name != "config"]
+    elif request.config_name is None and with_root[0] in request.config_dirs:
+        names.insert(0, "config")
+    return ConfigFiles(folders, list(dict.fromkeys(names))), plain
 
 
 def is_hydra_choice(files: ConfigFiles, override: Override) -> bool:
     """Whether the override is for Hydra itself: its own settings, or a group other than the schema's."""
     key = override.key_or_group
-    return key.startswith(("hydra.", "hydra/")) or (key not in GROUPS and bool(files.options(key)))
+    is_own_group = key not in GROUPS or override.package is not None
+    return key.startswith(("hydra.", "hydra/")) or (is_own_group and bool(files.options(key)))
 
 
-def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None]:
-    """The config's values, and Hydra's own settings if they were needed."""
+@dataclass(frozen=True)
+class Merged:
+    """All layers of a request in one tree, whose interpolations are not resolved yet."""
+
+    tree: Tree
+    own_keys: Tree  # the part of the tree that only interpolations use
+    typed: Tree  # the part that the command line or Python gave
+    files: ConfigFiles
+    overrides: list[Override]
+    saved_runs: list[Path]
+
+
+def merge_layers(request: Request, notes: list[str]) -> Merged:
     overrides = parse_overrides(request.overrides)
     for override in overrides:
         if override.is_sweep_override():
@@ -221,6 +242,7 @@ def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig 
     given = stack([*from_files, *from_command])
     require_local("determined", given.get("determined"))
     base = expand_choices(files, _resumed_config(given, request.cluster))
+    from_files, from_command = (expand_aliases(layers, given) for layers in (from_files, from_command))
     chosen = stack([*base, *from_files, *from_command])
     defaults = default_layers(files, chosen)
     if given.get("determined"):
@@ -228,18 +250,29 @@ def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig 
         experiment = import_experiment(path, stack([*defaults, given]), flatten(typed), notes, _as_words(request))
         from_files += expand_choices(files, [experiment])
     target = chosen.get("recipe", {}).get("_target_")
-    tree = stack([*defaults, *without_other_recipes([*base, *from_files, *from_command], target)])
+    layers = [*defaults, *without_other_recipes([*base, *from_files, *from_command], target)]
+    tree = stack(layers)
+    # Again, for the keys that the recipe's own YAML has.
+    tree = stack(expand_aliases(layers, tree)) if "${" in str(tree) else tree
     tree.pop(RECIPE_YAML, None)
     for item in values:
         if item.is_delete():
             delete(tree, item.key_or_group)
+    own_keys = accept_own_keys(tree, [*defaults, *from_files], from_command, files.packages, notes)
+    return Merged(tree, own_keys, stack(from_command), files, overrides, _saved_run_folders(given, plain))
 
+
+def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None]:
+    """The config's values, and Hydra's own settings if they were needed."""
+    merged = merge_layers(request, notes)
+    tree, files, overrides = merged.tree, merged.files, merged.overrides
     own = None
     layer = tree.pop("hydra", None) or {}
     if not isinstance(layer, dict):
         raise refusal(f"hydra={show(layer)}", "hydra is a section.", "Set its keys, such as hydra.job.name.")
-    others = [item for item in overrides if item.input_line not in for_hydra]
-    for_hydra = [*request.hydra_overrides, *for_hydra]
+    layer |= {name: with_own_values(layer[name], tree) for name in ("job", "callbacks") if name in layer}
+    others = [item for item in overrides if not is_hydra_choice(files, item)]
+    for_hydra = [*request.hydra_overrides, *(str(item.input_line) for item in overrides if item not in others)]
     is_set = layer or any(text.lstrip("+~").startswith("hydra") for text in for_hydra)
     # Asking Hydra takes a tenth of a second, which a sweep would spend on each job.
     if "${hydra:" in str(tree) or (concerns_one_job(layer, for_hydra) if request.in_sweep else is_set):
@@ -247,17 +280,17 @@ def _stack_layers(request: Request, notes: list[str]) -> tuple[Tree, DictConfig 
         # With `hydra.mode=MULTIRUN`, the sweep composes each of its jobs anew.
         if is_set and (request.in_sweep or own.hydra.mode != RunMode.MULTIRUN):
             notes += notes_on_unused_settings(own)
-            typed_keys = {key: value for key, value in stack(from_command).items() if key in ("env_set", "chdir")}
+            typed_keys = {key: value for key, value in merged.typed.items() if key in ("env_set", "chdir")}
             tree = merge(merge(tree, as_layer(own, request.in_sweep or bool(tree.get("run_dir")))), typed_keys)
         tree = with_output_dir(own, tree, request.in_sweep or own.hydra.mode == RunMode.MULTIRUN)
     if request.job_folder and isinstance(tree.get("upload_to"), str):
         tree["upload_to"] = join_url(tree["upload_to"], escape(request.job_folder))
-    tree = restore_typed_secrets(tree, _saved_run_folders(given, plain))
-    resolved = interpolate(tree)
+    tree = restore_typed_secrets(tree, merged.saved_runs)
+    resolved = without_bases(interpolate(tree, merged.own_keys))
     if request.script_args:
         # What follows `--` belongs to the script, and has no interpolations.
         tree["script_args"], resolved["script_args"] = [], list(request.script_args)
-    tree = mark_secrets(tree, resolved)
+    tree = mark_secrets(without_own_references(tree, merged.own_keys), resolved, merged.own_keys)
     notes += notes_on_typed_secrets(tree)
     refuse_urls(tree)
     return tree, own

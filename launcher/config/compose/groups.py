@@ -105,7 +105,7 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
         return _defer_recipe(files, files.option(group, option))
     if option is not None:
         return expand_choices(files, [_mark_option(f"{group}/", tree) for tree in files.option(group, option)])
-    if group in TARGETED and re.search(r"[.:]", name):
+    if group in TARGETED and re.search(r"[.:]|\$\{", name):
         return [{group: {"_target_": absolute_target(name)}}]
     guess = nearest(name, options)
     other = ", or FILE.py:CLASS or MODULE:CLASS" if group in TARGETED else ""
@@ -165,7 +165,9 @@ def _class_defaults(files: ConfigFiles, target: str) -> list[Tree]:
         if beside.is_file():
             own = [read_yaml(beside)]
             if "defaults" in own[0]:
-                own = [tree for _, tree in ConfigFiles([beside.parent], [beside.name]).layers([])]
+                nearby = ConfigFiles([beside.parent], [beside.name])
+                own = [tree for _, tree in nearby.layers([])]
+                files.packages |= nearby.packages
             for tree in own:
                 if isinstance(tree.get("recipe"), dict):
                     tree["recipe"]["_target_"] = target

@@ -1,5 +1,6 @@
 """Finding config files and groups through Hydra. All use of Hydra's internals is here."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -29,9 +30,15 @@ BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
 GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _ROOT = "_amp_launcher_root_"
+# The built-in config.yaml is loaded under this name, which leaves `config` to the user.
+_BASE = "_amp_launcher_base_"
 # Hydra would merge a list of loggers into one. So the list becomes the name of an option, which needs no file.
 _LOGGER_LIST = re.compile(r"logger/\[(.*)\]")
 _HYDRA_OPTION = r"hydra/(?!launcher/|sweeper/)\w+/(?!default$)"
+# Not the user's hydra/NAME.yaml, which has settings as a `hydra` section does.
+_HYDRAS_OWN = r"hydra/(config$|.*/)"
+# The configs of `_as_first_entry`, by name. Hydra composes with a copy of its ConfigStore, which would not get them.
+_CHOICES: dict[str, list[Any]] = {}
 
 
 class TextSource(FileConfigSource):
@@ -42,38 +49,60 @@ class TextSource(FileConfigSource):
         return "text"
 
     def is_config(self, config_path: str) -> bool:
-        return bool(_LOGGER_LIST.fullmatch(config_path)) or self._file(config_path).is_file()
+        return bool(config_path in _CHOICES or _LOGGER_LIST.fullmatch(config_path)) or self._file(config_path).is_file()
 
     def load_config(self, config_path: str) -> ConfigResult:
+        if config_path in _CHOICES:
+            choices = OmegaConf.create({"defaults": _CHOICES[config_path]})
+            return ConfigResult(self.provider, self.full_path(), choices, {"package": "_global_"})
         if listed := _LOGGER_LIST.fullmatch(config_path):
             choice = OmegaConf.create({"logger": [name for name in listed[1].split(",") if name]})
             return ConfigResult(self.provider, self.full_path(), choice, {"package": "_global_"})
         path = self._file(config_path)
         tree = read_yaml(path)
-        if isinstance(tree.get("defaults"), list) and path != BUILT_IN / "config.yaml":
-            tree["defaults"] = _as_overrides(tree["defaults"], group=Path(config_path).parent.name)
         header = self._get_header_dict(read_config_text(path).lstrip().removeprefix("---"))
+        if isinstance(tree.get("defaults"), list) and config_path != _BASE:
+            is_global = (header["package"] or ("_group_" if "/" in config_path else "_global_")) == "_global_"
+            tree["defaults"] = self._with_overrides(tree["defaults"], path, is_global)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
 
     def _file(self, config_path: str) -> Path:
+        if config_path == _BASE and Path(self.path) == BUILT_IN:
+            return BUILT_IN / "config.yaml"
         return Path(self.path, config_path if config_path.lower().endswith(_SUFFIXES) else f"{config_path}.yaml")
 
+    def _with_overrides(self, defaults: list[Any], path: Path, is_global: bool) -> list[Any]:
+        """A defaults list with its choices in built-in groups as overrides, since the built-in config has those."""
+        entries: list[Any] = []
+        choices: list[Any] = []
+        overrides: list[Any] = []
+        in_group, own_root = path.parent != Path(self.path), self._file("config")
+        for entry in defaults:
+            key = str(next(iter(entry))) if isinstance(entry, dict) and len(entry) == 1 else ""
+            written = key.removeprefix("override ")
+            name = written.lstrip("/")
+            # In model/net.yaml, `optimizer: adam` fills `model.optimizer`, from model/optimizer/.
+            is_nested = not is_global or (in_group and written == name and (path.parent / name).is_dir())
+            if (name in GROUPS and not is_nested) or name in ("hydra/launcher", "hydra/sweeper"):
+                is_list = name == "logger" and isinstance(entry[key], list)
+                choice = f"[{','.join(map(str, entry[key]))}]" if is_list else entry[key]
+                (choices if key == written else overrides).append({f"override /{name}": choice})
+            elif key != written:
+                overrides.append(entry)
+            elif entry not in ("/config", *([] if in_group else ["config"])) or (
+                own_root.is_file() and own_root != path
+            ):
+                entries.append(entry)
+        return [*_as_first_entry(choices), *entries, *overrides, *([] if "_self_" in entries else ["_self_"])]
 
-def _as_overrides(defaults: list[Any], group: str) -> list[Any]:
-    """A defaults list with its choices in built-in groups as overrides, since the built-in config is always loaded."""
-    entries, overrides = [], []
-    for entry in defaults:
-        key = next(iter(entry)) if isinstance(entry, dict) and len(entry) == 1 else ""
-        name = key.removeprefix("override ").lstrip("/")
-        if name == "logger" and isinstance(entry[key], list):
-            overrides.append({"override /logger": f"[{','.join(map(str, entry[key]))}]"})
-        elif name in GROUPS or name in ("hydra/launcher", "hydra/sweeper"):
-            overrides.append({f"override /{name}": entry[key]})
-        elif key.startswith("override "):
-            overrides.append(entry)
-        elif entry != "/config" and (group or entry != "config"):
-            entries.append(entry)
-    return [*entries, *overrides, *([] if "_self_" in entries else ["_self_"])]
+
+def _as_first_entry(overrides: list[Any]) -> list[str]:
+    """The overrides in a config of their own. In the file itself, they would win over those of its `experiment`."""
+    if not overrides:
+        return []
+    name = f"{_ROOT}{hashlib.sha1(repr(overrides).encode()).hexdigest()}"
+    _CHOICES[name] = overrides
+    return [f"/{name}"]
 
 
 class ConfigFiles(ConfigLoaderImpl):
@@ -88,10 +117,11 @@ class ConfigFiles(ConfigLoaderImpl):
         for folder in folders:
             if not folder.is_dir():
                 raise refusal(f"--config-dir {folder}", "There is no such folder.", "Check the path.")
-            # Hydra requires its schema source to be the last one.
-            search_path.prepend("user", f"text://{folder.absolute()}", SearchPathQuery(provider="schema"))
+            # The user's optimizer/adam.yaml is used in place of the built-in one.
+            search_path.prepend("user", f"text://{folder.absolute()}", SearchPathQuery(provider="main"))
         super().__init__(search_path)
         self.names = list(names)
+        self.packages: set[str] = set()  # the top-level keys that defaults lists have filled, as `layers` finds them
 
     def options(self, group: str) -> list[str]:
         return self.get_group_options(group) if self.repository.group_exists(group) else []
@@ -103,7 +133,11 @@ class ConfigFiles(ConfigLoaderImpl):
             return []
         defaults = self.compute_defaults_list(self._root(), list(choices), RunMode.RUN).defaults
         files = [(str(item.config_path), item.package) for item in defaults]
-        found = [(path, self._load(path, package)) for path, package in files if not path.startswith(("hydra/", _ROOT))]
+        used = [(path, package) for path, package in files if not re.match(f"{_HYDRAS_OWN}|{_ROOT}", path)]
+        found = [(path, self._load(path, package)) for path, package in used]
+        self.packages |= {
+            (package or path).replace("/", ".").split(".")[0] for path, package in used if package or "/" in path
+        }
         # An option for Hydra itself is read by `hydra_node`. Its empty layer shows that there is one.
         return found + [(path, {"hydra": {"job": {}}}) for path, _ in files if re.match(_HYDRA_OPTION, path)]
 
@@ -135,7 +169,7 @@ class ConfigFiles(ConfigLoaderImpl):
         return HydraContext(self, HydraCallbacks(config))
 
     def _root(self, hydra: dict[str, Any] | None = None) -> str:
-        root = {"defaults": ["config", *self.names, "_self_"]} | ({"hydra": hydra} if hydra else {})
+        root = {"defaults": [_BASE, *self.names, "_self_"]} | ({"hydra": hydra} if hydra else {})
         ConfigStore.instance().store(_ROOT, root)
         return _ROOT
 

@@ -6,6 +6,7 @@ import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -20,6 +21,7 @@ from launcher.config.compose.composer import (
     Request,
     hydra_errors,
     is_hydra_choice,
+    merge_layers,
     open_files,
     parse_overrides,
     reason_of,
@@ -27,6 +29,9 @@ from launcher.config.compose.composer import (
 from launcher.config.compose.hydra_files import ConfigFiles, HydraCallbacks
 from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_settings import notes_on_unused_settings, override_dirname
+from launcher.config.compose.layers import is_own_key
+from launcher.config.compose.own_keys.references import referred_keys
+from launcher.config.compose.own_keys.values import with_own_values
 from launcher.config.secrets import shown_values
 from launcher.errors import Refusal, TrainingError, refusal
 
@@ -81,6 +86,8 @@ class HydraSweep:
                 self._config = self._loader.hydra_node(self._typed, RunMode.MULTIRUN)
                 HydraConfig.instance().set_config(self._config)
                 given = OmegaConf.to_container(self._config.hydra.sweep)["dir"]  # type: ignore[index, call-overload]
+                if any(is_own_key(key[0]) for key in referred_keys(given)):
+                    self._set_folder_from_own_keys(request, given)
                 self.folder = None if given.startswith("multirun/${now:") else str(self._config.hydra.sweep.dir)
                 self._check_size()
                 self._other: Any = (
@@ -99,6 +106,16 @@ class HydraSweep:
             )
         self.folder = str(named[-1].value()) if named else self.folder
         require_local("run_dir" if named else "hydra.sweep.dir", self.folder)
+
+    def _set_folder_from_own_keys(self, request: Request, folder: str) -> None:
+        """For a `hydra.sweep.dir` such as `${paths.logs}/sweeps`. A swept group counts with its first option."""
+        groups = [item for item in self._arguments if item.is_sweep_override() and is_hydra_choice(self._loader, item)]
+        for item in groups:
+            item.config_loader = self._loader
+        first = [f"{item.get_key_element()}={next(item.sweep_string_iterator())}" for item in groups]
+        tree = merge_layers(replace(request, overrides=[*self.fixed_overrides(), *first]), []).tree
+        with read_write(self._config.hydra):
+            self._config.hydra.sweep.dir = with_own_values(folder, tree)
 
     @property
     def uses_pool(self) -> bool:

@@ -1,8 +1,13 @@
 """Resolving `${...}` in a config, with a limit on how much work that may take."""
 
+import os
 import re
+import sys
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 from hydra.core.utils import env_override
@@ -12,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.config.compose.layers import Tree, merge
 from launcher.config.schema import Config, show
 from launcher.config.secrets import escape
+from launcher.config.targets import import_source, locate_target, split_target, targets_in
 from launcher.errors import refusal
 
 MAX_LOOKUPS, MAX_CHARACTERS = 5_000, 1 << 20
@@ -36,20 +42,44 @@ class _Work:
 _work: ContextVar[_Work] = ContextVar("work")
 
 
-def interpolate(tree: Tree) -> Tree:
-    """The tree with its interpolations resolved. They can also refer to keys that are left at their defaults."""
+def interpolate(tree: Tree, left_out: Collection[str] = ()) -> Tree:
+    """The tree with its interpolations resolved. They can also refer to keys that are left at their defaults.
+
+    The keys `left_out` are resolved only as far as others refer to them, and are not in the result.
+    """
+    keys = [key for key in tree if key not in left_out]
     if not tree.get("env_set"):
-        return _resolve(tree, list(tree))
+        return _resolve(tree, keys)
     # `${oc.env:...}` sees these variables, as it would in a job that Hydra runs.
     variables = _as_variables(interpolate_key(tree, "env_set"))
     with env_override(variables):
         escaped = {name: escape(text) for name, text in variables.items()}
-        return _resolve(tree | {"env_set": escaped}, list(tree))
+        return _resolve(tree | {"env_set": escaped}, keys)
 
 
 def interpolate_key(tree: Tree, key: str) -> Any:
     """The resolved value of one top-level key."""
     return _resolve(tree, [key])[key]
+
+
+def _import_resolver(name: str, tree: Tree, key: str) -> None:
+    """Imports the code that the config names, the recipe first, until it has registered the resolver.
+
+    That code then runs in this process, as it would with Hydra's `main`. No other job imports it here.
+    """
+    folders = [".", *map(str, tree["python_path"] if isinstance(tree.get("python_path"), list) else ())]
+    sys.path += [path for path in map(os.path.abspath, folders) if path not in sys.path]
+    failures = []
+    for target in dict.fromkeys([*targets_in(tree.get("recipe")), *targets_in(tree)]):
+        source = split_target(locate_target(target, folders))[0]
+        try:
+            import_source(source)
+        except (Exception, SystemExit) as error:
+            failures.append(f" Importing {source} failed with {type(error).__name__}: {error}")
+        if OmegaConf.has_resolver(name):
+            return
+    why = f"There is no resolver {name}, and importing the config's classes did not register it.{''.join(failures[:1])}"
+    raise refusal(key, why, "Correct its name, or call OmegaConf.register_new_resolver in the recipe's module.")
 
 
 def _as_variables(values: Any) -> dict[str, str]:
@@ -86,12 +116,34 @@ def _resolve(tree: Tree, keys: list[str]) -> Tree:
         if unset := re.search(r"Environment variable '(\w+)' not found", str(error)):
             why = f"It is read from the environment variable {unset[1]}, which is not set."
             raise refusal(str(error.full_key), why, f"Run: export {unset[1]}=VALUE") from None
-        raise
+        unknown = re.search(r"Unsupported interpolation type (\S+)", str(error))
+        if unknown is None or OmegaConf.has_resolver(unknown[1]):
+            raise
+        _import_resolver(unknown[1], tree, str(error.full_key))
+        return _resolve(tree, keys)
 
-    def pick(given: Tree, values: Tree) -> Tree:
-        return {k: pick(v, values[k]) if isinstance(v, dict) else values[k] for k, v in given.items()}
+    def pick(given: Any, value: Any, key: str) -> Any:
+        if isinstance(given, dict):
+            return {name: pick(item, value[name], f"{key}.{name}".lstrip(".")) for name, item in given.items()}
+        return _as_plain(value, key) if "${" in str(given) else value
 
-    return pick(asked, resolved)
+    return pick(asked, resolved, "")
+
+
+def _as_plain(value: Any, key: str) -> Any:
+    """A resolver's result as a value that config.yaml can hold."""
+    if isinstance(value, dict):
+        return {name: _as_plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain(item, key) for item in value]
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str | bytes | Enum):
+        return value
+    why = f"Its resolver gives a value of type {type(value).__name__}, which a saved config cannot hold."
+    raise refusal(key, why, "Build the object with a _target_, such as {_target_: hydra.utils.get_object, path: NAME}.")
 
 
 def _counted(value: Any) -> Any:

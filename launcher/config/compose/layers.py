@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import fields
 from typing import Any
 
 from launcher.config.amp import AMPConfig
 from launcher.config.arguments import FROM_PYTHON
+from launcher.config.compose.own_keys.references import alias_of
+from launcher.config.schema import Config
 from launcher.config.targets import has_target
 
 Tree = dict[str, Any]
@@ -13,6 +16,14 @@ Tree = dict[str, Any]
 # The groups that name a class in `_target_`.
 TARGETED = ("recipe", "optimizer", "scheduler", "logger")
 _DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level")
+# In a section, this key has the `${...}` that the section's other keys are laid over, once it is resolved.
+BASE = "_base_"
+_OUR_KEYS = {"hydra", *(item.name for item in fields(Config))}
+
+
+def is_own_key(name: Any) -> bool:
+    """Whether a top-level key is the user's own, and not the launcher's or Hydra's."""
+    return name not in _OUR_KEYS
 
 
 def nest(key: str, value: Any) -> Tree:
@@ -28,14 +39,22 @@ def merge(base: Tree, layer: Tree, path: tuple[Any, ...] = ()) -> Tree:
     """
     merged = dict(base)
     in_argument = (len(path) > 1 and path[0] in TARGETED) or (len(path) > 2 and path[0] == "callbacks")
+    in_argument = in_argument or bool(path and is_own_key(path[0]))
     for key, value in _match_dotted_keys(base, layer) if in_argument else layer.items():
         if isinstance(key, str) and "." in key.strip(".") and not in_argument:
             merged = merge(merged, nest(key, value), path)
         elif isinstance(value, dict):
-            merged[key] = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value, (*path, key))
+            merged[key] = merge(_section_below(merged.get(key), value), value, (*path, key))
         else:
             merged[key] = deepcopy(value)
     return merged
+
+
+def _section_below(earlier: Any, later: Tree) -> Tree:
+    """What `later` is merged into. After `recipe.net: ${model}`, `recipe.net.width=8` keeps the model's other keys."""
+    if (alias := alias_of(earlier)) and is_own_key(alias.partition(".")[0]) and not has_target(later):
+        return {BASE: earlier}
+    return earlier if isinstance(earlier, dict) else {}
 
 
 def _match_dotted_keys(base: Tree, layer: Tree, prefix: str = "") -> Iterator[tuple[Any, Any]]:

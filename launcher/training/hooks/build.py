@@ -11,6 +11,7 @@ from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.callback import Callback
 from launcher.training.hooks.recognition import methods_with_other_arguments, usage
 from launcher.training.recipe import Recipe
+from launcher.training.targets.nested import build_arguments
 
 
 def attach_callbacks(recipe: Recipe, config: Config, given: dict[str, Any]) -> None:
@@ -19,22 +20,23 @@ def attach_callbacks(recipe: Recipe, config: Config, given: dict[str, Any]) -> N
     if config.run_dir:
         attached.view.folder = config.run_dir
     for name, spec in config.callbacks.items():
-        attached.callbacks[name] = callback = _build(name, spec, given.get(name))
+        attached.callbacks[name] = callback = _build(name, spec, given.get(name), config.python_path)
         attached.share_progress(callback)
 
 
-def _build(name: str, spec: dict[str, Any], given: Any) -> Callback:
-    key, arguments = f"callbacks.{name}", arguments_of(spec)
+def _build(name: str, spec: dict[str, Any], given: Any, folders: list[str]) -> Callback:
+    key, spec = f"callbacks.{name}", dict(spec)
     what = f"{key}={spec['_target_']}"
-    if arguments.pop(FROM_PYTHON, False) and given is None:
+    if spec.pop(FROM_PYTHON, False) and given is None:
         why = "It was given as an object from Python, so the config does not have its arguments."
         raise refusal(what, why, f"Give it to launcher.train again, or remove it with {key}=null.")
+    arguments = arguments_of(spec)
     callback = load_class(key, spec["_target_"]) if given is None else given
     if isinstance(callback, type) and not issubclass(callback, Callback):
         raise refusal(what, f"{callback.__name__} is not a callback.", "Derive it from launcher.Callback.")
     if not isinstance(callback, Callback):
         check_call(key, callback, arguments)
-        callback = callback(**arguments)
+        callback = callback(**build_arguments(key, callback, spec, folders))
     elif arguments:
         why = "The callback is an object, which has its arguments already."
         raise refusal(f"{key}.{next(iter(arguments))}", why, "Give its class, or pass the argument to its constructor.")
