@@ -127,7 +127,7 @@ def sharded_tensors(files: Iterable[TensorFile]) -> dict[str, SavedTensor]:
     """The tensors that were DTensors, each with its shards from all these files."""
     found: dict[str, SavedTensor] = {}
     for file in files:
-        for name, place in json.loads(file.metadata.get(_SHARDS, "{}")).items():
+        for name, place in file.table(_SHARDS).items():
             saved = found.setdefault(name, SavedTensor(torch.Size(place["shape"]), file.dtype(name)))
             saved.shards.append(StoredShard(file, name, tuple(place["offsets"])))
     return found

@@ -86,6 +86,11 @@ class TensorFile:
         if unknown := {entry["dtype"] for entry in self._entries.values()} - _DTYPES.keys():
             raise SafetensorError(f"torch has no dtype for {unknown.pop()}")
 
+    def table(self, key: str) -> dict[str, Any]:
+        """The JSON object under `key` in the metadata. Empty if it has none: other tools may use the same key."""
+        text = self.metadata.get(key, "")
+        return json.loads(text) if text.startswith("{") else {}
+
     def dtype(self, name: str) -> torch.dtype:
         return _DTYPES[self._entries[name]["dtype"]]
 

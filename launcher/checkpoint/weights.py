@@ -163,5 +163,5 @@ def _names_in_index(index: Path) -> list[str]:
 def _open_files(paths: Iterable[Path]) -> SavedWeights:
     files = [TensorFile(path) for path in paths]
     whole = {name: SavedTensor.whole(file, name) for file in files for name in file.names}
-    left_out = {name: value for file in files for name, value in json.loads(file.metadata.get(_LEFT_OUT, "{}")).items()}
+    left_out = {name: value for file in files for name, value in file.table(_LEFT_OUT).items()}
     return SavedWeights(whole | sharded_tensors(files), left_out)

@@ -86,7 +86,7 @@ def test_init_from_takes_a_folder_of_hugging_face_shards_without_the_second_name
     model[1].weight = model[0].weight
     Path("hub").mkdir()
     save_file({"0.weight": torch.eye(2, dtype=torch.bfloat16)}, "hub/a.safetensors")
-    save_file({"1.bias": torch.full([2], 3.0)}, "hub/b.safetensors")
+    save_file({"1.bias": torch.full([2], 3.0)}, "hub/b.safetensors", {"shards": "2", "left_out": "none"})
     index = Path("hub/model.safetensors.index.json")
     index.write_text(json.dumps({"weight_map": {"0.weight": "a.safetensors", "1.bias": "b.safetensors"}}))
     load = partial(load_initial_weights, model, Path("hub"), Context(torch.device("cpu")))
