@@ -80,6 +80,16 @@ def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return dict(module._buffers.items())
 
 
+def buffer_slots(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The dict itself in which the module keeps its buffers."""
+    return module._buffers
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that rises when the tensor is changed in place."""
+    return tensor._version
+
+
 def module_attribute(module: torch.nn.Module, name: str) -> Any:
     """`getattr(module, name, None)`, which is slow for a buffer."""
     buffers = module._buffers

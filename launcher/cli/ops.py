@@ -56,6 +56,8 @@ def _trace(config: Config, scratch: str) -> None:
     hooks.view.step = 1
     hooks.call("before_step")
     micro = engine.made(data.train.first_micro_batch())
+    if engine.precision.note:
+        print(engine.precision.note)
     for name in engine.phases:
         which = f", phase {name}" if len(engine.phases) > 1 else ""
         print(f"One micro-batch on {config.device}, {engine.dtype_name} at {config.amp.level}{which}:")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
-from launcher.config.amp import dtype_of
+from launcher.config.amp import dtype_of, lowest_dtype
 from launcher.config.schema import Config
 
 # The error of all weights together, and after `grad:` of all gradients.
@@ -16,7 +16,7 @@ WHOLE = "(all)"
 # The largest relative errors that pass in one step, by the less precise dtype: for the whole model, for one tensor in
 # `_STEPS_IN_A_ROW` steps, and for one tensor once. One tensor gets more room, because rounding can flip the sign of
 # many inputs of a ReLU at once, which changes a small tensor a lot. docs/compare.md has the measurements.
-TOLERANCES = {"fp32": (0.005, 0.01, 0.05), "fp16": (0.1, 0.2, 0.75), "bf16": (0.2, 0.3, 0.75)}
+TOLERANCES = {"fp32": (0.005, 0.01, 0.05), "fp16": (0.1, 0.2, 0.75), "bf16": (0.2, 0.3, 0.75), "fp8": (0.4, 0.6, 0.9)}
 
 _STEPS_IN_A_ROW = 3
 _EPSILON = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
@@ -50,7 +50,7 @@ class ToleranceCheck:
 
     def __init__(self, baseline: Config, variant: Config, tolerance: float | None = None) -> None:
         pair = (baseline, variant)
-        by_dtype = max(TOLERANCES[dtype_of(config.amp)] for config in pair)
+        by_dtype = max(TOLERANCES[lowest_dtype(config.amp)] for config in pair)
         self.tolerance, self._repeated_limit, self._single_limit = by_dtype if tolerance is None else (tolerance,) * 3
         self._streaks: dict[str, int] = {}
         # Weights are rounded as they are stored, which at O3 is in the low dtype.

@@ -59,6 +59,8 @@ class AMPConfig:
     precision_mode: str | None = setting(None, tuple(MODES), "reported")
     ops: OpMoves = field(default_factory=OpMoves)
     keep_fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    fp8: bool = setting(False, on_resume="reported")
+    keep_bf16: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
 
     def __post_init__(self) -> None:
         def put(name: str, value: Any) -> None:
@@ -71,7 +73,7 @@ class AMPConfig:
         if self.dtype is not None:
             name = str(self.dtype).lower().removeprefix("torch.")
             put("dtype", _DTYPE_SPELLINGS.get(name, name))
-        asked = self.enabled or self.dtype or self.precision_mode
+        asked = self.enabled or self.dtype or self.precision_mode or self.fp8
         put("level", str(self.level).upper() if self.level is not None else "O1" if asked else "O0")
         if self.enabled is False and self.level in LEVELS:
             put("level", "O0")
@@ -80,7 +82,7 @@ class AMPConfig:
         if self.dtype is None:
             if self.precision_mode == "allow_mix_precision":
                 return
-            put("dtype", MODES.get(self.precision_mode or "") or "fp16")
+            put("dtype", MODES.get(self.precision_mode or "") or ("bf16" if self.fp8 else "fp16"))
         scaled = self.dtype == "fp16" and self.level != "O3" and self.precision_mode != "must_keep_origin_dtype"
         if self.dynamic_loss_scaling is None:
             put("dynamic_loss_scaling", scaled)
@@ -107,6 +109,15 @@ class AMPConfig:
 def casts(amp: AMPConfig) -> bool:
     """Whether any op runs in a low-precision dtype."""
     return amp.level != "O0" and amp.precision_mode != "must_keep_origin_dtype"
+
+
+def uses_fp8(amp: AMPConfig) -> bool:
+    return amp.fp8 and casts(amp)
+
+
+def lowest_dtype(amp: AMPConfig) -> str:
+    """As `dtype_of`, but "fp8" if the linear layers compute in that."""
+    return "fp8" if uses_fp8(amp) else dtype_of(amp)
 
 
 def dtype_of(amp: AMPConfig) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.config.amp import LEVELS, MODES
-from launcher.config.op_lists import check_moves
+from launcher.config.amp import LEVELS, MODES, uses_fp8
+from launcher.config.op_lists import check_moves, moved
 from launcher.config.schema import ENTRIES, Config, flatten, show
 from launcher.config.stores import check_url
 from launcher.config.targets import is_module, script_file
@@ -84,6 +84,27 @@ RULES = (
         lambda c: c.amp.level == "O3" and c.amp.keep_fp32,
         "O3 keeps nothing in fp32.",
         "Use amp.level=O2.",
+    ),
+    Rule(
+        "fp8-dtype",
+        ("amp.fp8", "amp.dtype"),
+        lambda c: uses_fp8(c.amp) and c.amp.dtype == "fp16",
+        "Around the float8 products, the model computes in bf16.",
+        "Add amp=bf16, or use amp.fp8=false.",
+    ),
+    Rule(
+        "fp8-ops",
+        ("amp.fp8", "amp.precision_mode"),
+        lambda c: c.amp.enabled and c.amp.fp8 and (c.amp.precision_mode or "linear" in moved(c.amp.ops)),
+        "A precision mode, or linear in amp.ops, chooses the dtype of linear layers too.",
+        "Leave that out. amp.keep_bf16 and amp.keep_fp32 keep single layers out of float8.",
+    ),
+    Rule(
+        "keep-bf16-fp8",
+        ("amp.keep_bf16",),
+        lambda c: c.amp.enabled and c.amp.keep_bf16 and not c.amp.fp8 and c.amp.dtype != "bf16",
+        "amp.keep_bf16 keeps layers out of float8, and this job uses neither float8 nor bf16.",
+        "Add amp=bf16 amp.fp8=true, or use 'amp.keep_bf16=[]'.",
     ),
     Rule(
         "scale-bounds",

@@ -119,12 +119,14 @@ def gpu_name(device: torch.device) -> str:
 
 
 def gpu_formats(device: torch.device) -> dict[str, bool]:
-    """Whether the GPU has instructions for "fp16", "bf16" and "tf32"."""
+    """Whether the GPU has instructions for "fp16", "bf16", "tf32" and "fp8"."""
     start_driver()
     if torch.version.hip:
-        return {"fp16": True, "bf16": True, "tf32": False}
+        has_fp8 = torch.cuda.get_device_properties(device).gcnArchName.startswith(("gfx94", "gfx95", "gfx12"))
+        return {"fp16": True, "bf16": True, "tf32": False, "fp8": has_fp8}
     capability = torch.cuda.get_device_capability(device)
-    return {"fp16": capability >= (5, 3), "bf16": capability >= (8, 0), "tf32": capability >= (8, 0)}
+    since = {"fp16": (5, 3), "bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
+    return {name: capability >= first for name, first in since.items()}
 
 
 def seed(device: torch.device, value: int) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import launcher
-from launcher.config.amp import dtype_of
+from launcher.config.amp import lowest_dtype
 from launcher.config.compose.quoting import path_override
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError
@@ -195,7 +195,7 @@ class RunMonitor:
             # This resume ended before its first step, so the earlier summary's numbers still hold.
             earlier = files.read_json(self.folder / files.SUMMARY)
             progress = {key: earlier.get(key, value) for key, value in progress.items()}
-        dtype = None if self.config.script else dtype_of(self.config.amp)
+        dtype = None if self.config.script else lowest_dtype(self.config.amp)
         hardware = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
         summary = {
             "format": files.FORMAT,

@@ -9,12 +9,12 @@ from functools import cache
 import torch
 
 from launcher.config import op_lists
-from launcher.config.amp import DTYPES, AMPConfig, casts, dtype_of
+from launcher.config.amp import DTYPES, AMPConfig, casts, dtype_of, uses_fp8
 from launcher.distributed import accelerator
 from launcher.errors import Problem, Refusal, nearest
-from launcher.precision import casting, cpu_kernels, modules, registry
+from launcher.precision import casting, cpu_kernels, float8, modules, registry
 from launcher.precision.dtype_errors import explain_dtype_error
-from launcher.precision.policy import policy_for
+from launcher.precision.policy import FLOAT8_LINEAR, policy_for
 from launcher.torch_private import cpu_has
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -60,6 +60,7 @@ def resolve_amp(amp: AMPConfig, device: torch.device) -> AMPConfig:
             fix = f"Use amp.dtype=fp16{f' amp.precision_mode={mode}' if mode else ''}, or amp.level=O0."
         what = f"amp.dtype={amp.dtype} on {accelerator.gpu_name(device)}"
         problems.append(Problem(what, f"This GPU has no {amp.dtype} instructions.", fix))
+    problems += float8.float8_problems(device) if amp.fp8 else []
     if problems:
         raise Refusal(*problems)
     return amp
@@ -96,6 +97,7 @@ class Precision:
         owner = f"{self.policy.tag}-{next(_serial)}"
         self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
         self._model: torch.nn.Module | None = None
+        self.note = ""  # for the user, about what `apply` has done
 
     def apply(self, model: torch.nn.Module, round_weights: bool = True) -> None:
         """Prepares the model, once it is on its device. At O2 and O3 this rounds its weights, in place."""
@@ -103,8 +105,12 @@ class Precision:
             return
         self._model = model
         kept = modules.kept_modules(model, self.amp.keep_fp32)
+        in_float8: set[torch.nn.Module] = set()
+        if uses_fp8(self.amp):
+            in_bf16 = modules.kept_modules(model, self.amp.keep_bf16, "amp.keep_bf16")
+            in_float8, self.note = float8.choose_layers(model, kept | in_bf16)
         if casts(self.amp):
-            modules.prepare(model, self._scope, str(self.amp.level), kept, round_weights)
+            modules.prepare(model, self._scope, str(self.amp.level), kept, in_float8, round_weights)
 
     @contextmanager
     def forward(self, observer: casting.Observer | None = None) -> Iterator[None]:
@@ -139,6 +145,9 @@ class Precision:
 
     def _install(self, observer: casting.Observer | None) -> None:
         kind = self.device.type
+        if uses_fp8(self.amp):
+            product = float8.float8_product()
+            self._scope.float8_product = observer(FLOAT8_LINEAR, product) if observer else product
         kernels = casting.kernels(self.policy, kind, self.dtype, observer)
         fast = cpu_kernels.kernels(self.dtype, native_dtypes(self.device)[self.dtype_name]) if kind == "cpu" else []
         registry.install(self._scope.owner, self.policy.tag, casting.KEYS[kind], kernels, fast)

@@ -12,6 +12,7 @@ from torch import nn
 
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision.casting import LOW_DTYPES
+from launcher.precision.float8 import Product, weight_by_inputs
 from launcher.precision.registry import installed
 from launcher.structure import is_dtensor, map_tensors
 from launcher.torch_private import BatchNorm, in_backward
@@ -30,6 +31,7 @@ class Scope:
     low_model: bool
     in_forward: bool = False
     in_model: bool = False
+    float8_product: Product | None = None
     forwards: list["CastForward"] = field(default_factory=list)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
@@ -87,6 +89,8 @@ class CastForward:
         return self.was_outermost
 
     def _run(self, args: Any, kwargs: Any) -> Any:
+        if self.role == "float8":
+            return self._run_in_float8(*args, *kwargs.values())
         if self.role == "low_norm":
             args, kwargs = map_tensors(self.scope.lower, (args, kwargs))
         elif self.role:
@@ -95,6 +99,14 @@ class CastForward:
                 result = self.inner(*args, **kwargs)
             return result if self.role == "kept" else map_tensors(self.scope.lower, result)
         return self.inner(*args, **kwargs)
+
+    def _run_in_float8(self, rows: torch.Tensor) -> torch.Tensor:
+        # The scale comes from the largest value. An expert that gets no token has none.
+        if rows.is_nested or rows.layout is not torch.strided or not rows.numel():
+            return self.inner(rows)
+        assert self.scope.float8_product is not None
+        layer: Any = self.module
+        return self.scope.float8_product(rows, weight_by_inputs(layer), layer.bias)
 
 
 def running_modules(error: BaseException) -> list[tuple[nn.Module, bool]]:
@@ -107,8 +119,8 @@ def running_modules(error: BaseException) -> list[tuple[nn.Module, bool]]:
     return [(call["self"].module, call["is_cast"]) for call in calls]
 
 
-def kept_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
-    """The modules that `amp.keep_fp32` names, and all inside them."""
+def kept_modules(model: nn.Module, patterns: Sequence[str], key: str = "amp.keep_fp32") -> set[nn.Module]:
+    """The modules that the patterns of `key` name, and all inside them."""
     named = dict(model.named_modules(remove_duplicate=False)) if patterns else {}
     kept: set[nn.Module] = set()
     problems = []
@@ -118,7 +130,7 @@ def kept_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
         if not matches:
             guess = nearest(pattern, filter(None, named), cutoff=0.3)
             fix = (f"Did you mean {guess}? " if guess else "") + "`python -m launcher ops` prints the modules' names."
-            problems.append(Problem(f"amp.keep_fp32 names {pattern}", "No module of the model matches it.", fix))
+            problems.append(Problem(f"{key} names {pattern}", "No module of the model matches it.", fix))
     if problems:
         raise Refusal(*problems)
     return kept
@@ -129,7 +141,9 @@ def fp32_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
     return kept_modules(model, patterns) | set(filter(_is_norm, model.modules()))
 
 
-def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module], round_weights: bool = True) -> None:
+def prepare(
+    model: nn.Module, scope: Scope, level: str, kept: set[nn.Module], in_float8: set[nn.Module], round_weights: bool
+) -> None:
     """Casts the weights as the level asks, and wraps every module's `forward`."""
     modules = list(model.modules())
     norms = {module for module in modules if _is_norm(module)} if scope.low_model else set()
@@ -141,6 +155,8 @@ def prepare(model: nn.Module, scope: Scope, level: str, kept: set[nn.Module], ro
         role = ""
         if module in kept:
             role = "kept"
+        elif module in in_float8:
+            role = "float8"
         elif module in norms and level == "O3":
             role = "low_norm"
         elif module in norms and not isinstance(module, BatchNorm):

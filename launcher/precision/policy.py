@@ -12,6 +12,9 @@ from launcher.config.amp import AMPConfig, casts
 # as_is: cast nothing, nor anything that the op calls. native: leave the op to torch.
 Action = Literal["low", "fp32", "widest", "round_trip", "as_is", "native"]
 
+# The name under which a linear layer's product is recorded with `amp.fp8`. No list of torch's ops has it.
+FLOAT8_LINEAR = "float8_linear"
+
 _MOVES: dict[str, Action] = {"low": "low", "fp32": "fp32", "widest": "widest", "follow": "as_is"}
 
 
@@ -26,7 +29,7 @@ class Policy:
         """The list that `op` is in under this policy, or "" if it is in none."""
         action = self.actions.get(op)
         if action is None:
-            return ""
+            return "fp8" if op == FLOAT8_LINEAR else ""
         if action == "native" and op in lists.PROMOTING:
             return "widest"
         return {"native": "follow", "as_is": "follow", "round_trip": "low"}.get(action, action)

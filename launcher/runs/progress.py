@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from launcher.config.amp import dtype_of
+from launcher.config.amp import dtype_of, uses_fp8
 from launcher.config.schema import Config
 from launcher.config.targets import split_target
 from launcher.redaction import redact
@@ -44,7 +44,8 @@ def describe_job(config: Config, world_size: int = 1) -> str:
 
 def describe_hardware(config: Config) -> str:
     """Such as "2 slots, cuda, fp16 at O1"."""
-    dtype, device = dtype_of(config.amp), "simulated GPUs" if config.device == "simulated" else config.device
+    dtype = "fp8 with bf16" if uses_fp8(config.amp) else dtype_of(config.amp)
+    device = "simulated GPUs" if config.device == "simulated" else config.device
     precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
     return f"{_describe_slots(config)}, {device}, {precision}"
 

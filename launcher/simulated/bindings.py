@@ -73,7 +73,7 @@ def _properties(index: int) -> SimpleNamespace:
     return SimpleNamespace(
         name="Simulated GPU",
         major=8,
-        minor=0,
+        minor=9,
         total_memory=_C._accelerator_getMemoryInfo(index)[1],
         multi_processor_count=108,
         warp_size=32,

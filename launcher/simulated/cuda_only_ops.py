@@ -109,11 +109,34 @@ def record_stream(tensor: Tensor, stream: Any) -> None:
     """Memory is never in use by work that is still queued, so there is nothing to record."""
 
 
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """The float8 product. The CPU has a kernel, but that takes operands which cuBLAS does not."""
+    if any(size % 16 for size in b.shape):
+        raise RuntimeError(f"mat2 shape ({b.shape[0]}x{b.shape[1]}) must be divisible by 16")
+    if a.stride(1) != 1 or b.stride(0) != 1:
+        raise RuntimeError("Only multiplication of row-major and column-major matrices is supported by cuBLASLt")
+    if a.dtype is b.dtype is torch.float8_e5m2:
+        raise RuntimeError("Multiplication of two Float8_e5m2 matrices is not supported")
+    with torch.autocast("cuda", enabled=False):
+        result = (a.float() * scale_a) @ (b.float() * scale_b)
+    return (result if bias is None else result + bias).to(out_dtype or a.dtype)
+
+
 def register() -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     kernels = (batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt, histc, record_stream)
     for kernel in (*kernels, batch_norm_backward_reduce, batch_norm_backward_elemt):
         library.impl(kernel.__name__, kernel, "CUDA")
+    library.impl("_scaled_mm", scaled_mm, "CUDA")
     # CTC loss asks whether a library should compute it. There is none.
     for question in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
         for overload in ("", ".Tensor"):

@@ -15,7 +15,9 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
+from launcher.precision.recompute import checkpoint_blocks
 from launcher.training.batch_loss.functions import describe_unused_batch_loss, loss_of, phases_of
+from launcher.training.blocks import blocks_of
 from launcher.training.build_data import build_data, count_of, make_batch_of
 from launcher.training.build_model import build_model
 from launcher.training.classes import check_call, load_class
@@ -73,6 +75,8 @@ def build_engine(
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
     model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
+    if config.activation_checkpointing:
+        checkpoint_blocks(model, blocks_of(recipe, model), context.device)
     phases = _check_phases(phases_of(recipe, model))
     if note := describe_unused_batch_loss(recipe):
         context.note(note)

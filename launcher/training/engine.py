@@ -14,6 +14,7 @@ from launcher.checkpoint.manager import LoadedCheckpoint, RankState
 from launcher.checkpoint.serialization import Tensors
 from launcher.checkpoint.shards import is_dtensor
 from launcher.checkpoint.weights import load_into, with_plain_names
+from launcher.config.amp import lowest_dtype
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
@@ -21,6 +22,7 @@ from launcher.errors import TrainingError, refusal
 from launcher.memory import reuse_freed_memory
 from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
+from launcher.precision.recompute import stop_checkpointing
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import ControlFlags, FlagSource
 from launcher.training.batch_loss.accumulate import WholeStepAccumulator
@@ -134,7 +136,7 @@ class Engine:
 
     @property
     def dtype_name(self) -> str:
-        return self.precision.dtype_name
+        return lowest_dtype(self.precision.amp)
 
     @property
     def reducer_name(self) -> str:
@@ -260,6 +262,8 @@ class Engine:
             trained = {id(p) for each in self.phases.values() for p in each.optimizer.parallel.parameters}
             if note := describe_eval_modules(self.model, trained):
                 print(note)
+            if self.precision.note:
+                print(self.precision.note)
             for each in self.phases.values():
                 if note := describe_unused_lr_scale(each.optimizer.members, each.optimizer.scheduler):
                     print(note)
@@ -393,5 +397,6 @@ class Engine:
         return self.model.eval()
 
     def close(self) -> None:
-        """Restores torch's own autocast lists."""
+        """Restores torch's own autocast lists, and the `forward` of the model's modules."""
         self.precision.close()
+        stop_checkpointing(self.model)

@@ -26,7 +26,7 @@ def accuracy(flags: argparse.Namespace) -> None:
 
 def tolerances(flags: argparse.Namespace) -> None:
     """the comparer's largest error against fp32 on one slot, over 20 steps and --seeds seeds"""
-    variants = ["slots=2", "slots=2 amp.level=O1", "slots=2 amp=bf16"]
+    variants = ["slots=2", "slots=2 amp.level=O1", "slots=2 amp=bf16", "slots=2 amp.fp8=true"]
 
     def rows() -> Iterator[list[object]]:
         for recipe in flags.recipes:

@@ -129,9 +129,9 @@ def as_built_in_schedule(layer: Tree) -> Tree:
 def _drop_overridden_switch(earlier: Tree, later: Tree) -> Tree:
     """Drops an earlier `amp.enabled` or `amp.level=O0` that would silently turn off the later settings."""
     kept = dict(earlier)
-    if later.get("level") or later.get("precision_mode"):
+    if later.get("level") or later.get("precision_mode") or later.get("fp8") is True:
         kept.pop("enabled", None)
-    if later.get("enabled") is True and str(kept.get("level")).upper() == "O0":
+    if True in (later.get("enabled"), later.get("fp8")) and str(kept.get("level")).upper() == "O0":
         del kept["level"]
     return kept
 
@@ -143,7 +143,8 @@ def without_derived_values(saved: Tree) -> Tree:
     """
     tree = {key: value for key, value in saved.items() if key != "run_dir"}
     amp = tree.get("amp")
-    if isinstance(amp, dict) and amp.keys() == vars(AMPConfig()).keys():
+    # The first release did not save the keys of fp8.
+    if isinstance(amp, dict) and amp.keys() | {"fp8", "keep_bf16"} == vars(AMPConfig()).keys():
         try:
             whole = AMPConfig(**amp)
             for name in _DERIVED_AMP:

@@ -15,6 +15,7 @@ from launcher.precision.levels import TORCH_DTYPES, Precision
 from launcher.torch_private import TorchDispatchMode, next_node_number, running_node, schema, tree_leaves
 
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.float64: "fp64"}
+_NAMES |= {getattr(torch, f"float8_{kind}"): "fp8" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")}
 
 # The worst kind of value in a tensor. Attention masks hold -inf on purpose, so that counts as the mildest.
 _FINITE, _MINUS_INF, _INF, _NAN = range(4)
@@ -59,7 +60,7 @@ def _floats(value: Any) -> list[torch.Tensor]:
 
 def _measure(tensor: torch.Tensor) -> tuple[int, float]:
     """The worst kind of value in the tensor, and its largest magnitude."""
-    low, high = map(float, torch.aminmax(tensor.detach()))
+    low, high = map(float, torch.aminmax(tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()))
     if math.isnan(low) or math.isnan(high):
         return _NAN, math.nan
     return _INF if high == math.inf else _MINUS_INF if low == -math.inf else _FINITE, max(abs(low), abs(high))
@@ -108,6 +109,8 @@ class Recorder(TorchDispatchMode):
         return self._origins.get(tensor.untyped_storage().data_ptr(), Origin(order=-1))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__module__.startswith("torchao.float8") for kind in types):
+            return NotImplemented  # That tensor is a wrapper. The ops on its values and its scale come here next.
         name = plain_name(schema(func).name)
         moves_shards = func.namespace in ("fsdp", "c10d")  # Their inputs include memory that is not yet written.
         if self._busy or func.is_view or "empty" in name or name == "_unsafe_view" or moves_shards:
