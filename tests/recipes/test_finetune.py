@@ -224,3 +224,25 @@ def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train, tiny
     outputs = [merged.generate(**tokenizer(pair["input"], return_tensors="pt"), max_new_tokens=8) for pair in PAIRS[:5]]
     texts = [tokenizer.decode(output[0], skip_special_tokens=True) for output in outputs]
     assert records(".", "p.jsonl") == [pair | {"prediction": text} for pair, text in zip(PAIRS, texts, strict=False)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "device", "switches"),
+    [
+        ("t5", "cpu", ("amp=bf16",)),
+        pytest.param(
+            "llama", "cuda", ("recipe.lora_rank=2", "amp.level=O2", "amp.init_scale=256"), marks=pytest.mark.gpus(2)
+        ),
+    ],
+)
+def test_a_sharded_run_leaves_its_best_model(train, tiny, name, device, switches):
+    job = ("max_length.steps=4", "validate.every=2", "objective.mode=max", "optimizer.lr=0.02", "micro_batch_size=3")
+    memory = ("shard_model=true", "checkpoint.frozen=false")
+    run = train(*overrides(on_pairs(tiny(name))), *job, *memory, *switches, device=device)
+    best, last = column(run, "loss", "validation")
+    assert run.best_step == 2 and last < best - 0.02
+    exported = load(name, run.run_dir / "pretrained")
+    assert own_loss(exported, PAIRS[-4:]) == pytest.approx(best, abs=(best - last) / 10)
+    if name == "llama":  # What LoRA does not train has not been rounded to fp16.
+        assert exported.lm_head.weight.equal(load(name, tiny(name)).lm_head.weight)
