@@ -56,3 +56,7 @@ class Mnist(Recipe):
         images, labels = batch
         logits = model(images)
         return functional.cross_entropy(logits, labels), {"accuracy": (logits.argmax(1) == labels).float().mean()}
+
+    def predict(self, model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        probability, digit = model(batch[0]).float().softmax(1).max(1)
+        return {"prediction": digit, "probability": probability, "label": batch[1]}

@@ -201,3 +201,14 @@ def test_what_cannot_work_is_refused_before_any_worker_starts(trained, capsys, m
     Path("copy/best.safetensors").write_bytes((trained.run_dir / "best.safetensors").read_bytes()[:-4])
     assert "best.safetensors is damaged" in refused("evaluate", "copy")
     assert "It cannot be written" in refused("predict", trained.run_dir, "--out", "copy/config.yaml/p.jsonl")
+
+
+@pytest.mark.long
+def test_a_validation_calls_predict_even_without_summarize(train, tmp_path):
+    class Writes(Net):
+        def predict(self, model, batch):
+            (tmp_path / "called").touch()
+            return {}
+
+    train(Writes(), "max_length.steps=1", slots=1)
+    assert (tmp_path / "called").exists()

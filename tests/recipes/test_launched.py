@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.toys import column, same_weights
+import launcher
+from tests.toys import column, records, same_weights
 
 JOB = ("amp.level=O1", "aggregation_frequency=4")
 
@@ -19,6 +20,14 @@ def learn(train):
         return whole
 
     return learn
+
+
+@pytest.mark.long
+def test_mnists_predictions_give_its_accuracy(train):
+    run = train(None, "recipe.n_filters1=4", "recipe.n_filters2=4", "max_length.steps=10")
+    launcher.predict(run, out="p.jsonl", slots=1)
+    right = [line["prediction"] == line["label"] for line in records(".", "p.jsonl")]
+    assert len(right) == 1000 and sum(right) / 1000 == pytest.approx(run.validation["accuracy"])
 
 
 @pytest.mark.long

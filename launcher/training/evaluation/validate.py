@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from launcher.config.arguments import is_built_in
 from launcher.data.batches import MicroBatch
 from launcher.data.inspection import held_objects
 from launcher.data.micro_batches import whole_if_possible
@@ -24,7 +25,7 @@ from launcher.training.engine import Engine
 from launcher.training.evaluation.rows import check_predictions
 from launcher.training.loss import LossFunction
 from launcher.training.metrics import MetricSums, check_metric
-from launcher.training.recipe import Recipe
+from launcher.training.recipe import Recipe, is_default
 
 # Metrics stay on the device for this many micro-batches. That limits both their memory and the host syncs.
 _FETCH_EVERY = 256
@@ -53,13 +54,16 @@ def validate(
 ) -> dict[str, Any] | None:
     """Returns `loss`, `count` and the metrics, the same on all ranks. Returns None if a stop signal interrupted it."""
     context, scorer = engine.context, scorer_for(engine, loss)
-    predicts = recipe is not None and type(recipe).predict is not Recipe.predict
+    summarizes = recipe is not None and not is_default(recipe, "summarize")
+    predicts = recipe is not None and _calls_predict(recipe, summarizes)
     predictions: Predictions = []
     has_examples = False
 
     def keep_predictions(micro: MicroBatch) -> None:
         if recipe is not None and predicts:
-            predictions.append((micro.offset, _predict(engine, recipe, micro)))
+            values = _predict(engine, recipe, micro)
+            if summarizes:
+                predictions.append((micro.offset, values))
 
     def with_items(micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """The loss of a micro-batch without items is undefined, but it still has examples to predict."""
@@ -100,13 +104,19 @@ def validate(
     if not totals:
         return {"loss": None, "count": 0}
     means = {name: total / items for name, (total, items) in totals.items()}
-    if recipe is not None and getattr(recipe.summarize, "__func__", None) is not Recipe.summarize:
+    if recipe is not None and summarizes:
         gathered = [each for own in context.gather_on_rank_0(predictions) for each in own] if predicts else []
         seed_generators(derive_seed(engine.settings.seed, "summarize"), context.device)
         with context.heartbeat.long_timeout(), _guarding_metric_objects(recipe, engine):
             summarize = partial(_summarize, recipe, means, gathered, loader.set_name, context)
             means |= context.run_alone("summarize()", summarize)
     return {"loss": means.pop("loss"), "count": whole_if_possible(totals["loss"][1]), **means}
+
+
+def _calls_predict(recipe: Recipe, summarizes: bool) -> bool:
+    """Without `summarize` nothing reads the result. But a user's `predict` may have other effects, such as a file."""
+    predict = type(recipe).predict
+    return predict is not Recipe.predict and (summarizes or not is_built_in(getattr(predict, "__module__", "")))
 
 
 def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, Any]:
