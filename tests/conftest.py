@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -96,6 +97,32 @@ def toy(train):
         return train(recipe, "optimizer=sgd", "optimizer.lr=1", "shuffle=false", *overrides, **settings)
 
     return toy
+
+
+@pytest.fixture
+def two_hosts():
+    """Command prefixes for two namespaces of the test's own, at 10.77.0.1 and .2, which reach nothing else."""
+    names = [f"amp-{uuid.uuid4().hex[:8]}-{side}" for side in "ab"]
+    if not shutil.which("ip"):
+        pytest.skip("network namespaces need iproute2")
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    try:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+            ip(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
+        for number, name in enumerate(names, 1):
+            for line in (f"addr add 10.77.0.{number}/24 dev link0", "link set link0 up", "link set lo up"):
+                ip(f"-n {name} {line}")
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
 
 
 class Commands:

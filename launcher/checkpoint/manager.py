@@ -1,6 +1,6 @@
 """Saving and loading checkpoints. Training waits only for a copy in memory, which a thread on each rank then writes.
 
-Each file is written by one rank, and no rank reads another's file during a save. So the nodes need not share a disk.
+Each file is written by one rank, and no rank reads another's file during a save.
 """
 
 import shutil
@@ -21,6 +21,7 @@ from launcher.checkpoint.serialization import LARGE_STATE, encode
 from launcher.checkpoint.shards import is_dtensor, shards_to_store
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.tensor_file import Tensors, write_tensors
+from launcher.checkpoint.transfer import FileTransfer
 from launcher.checkpoint.weights import weights_metadata
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
@@ -69,9 +70,7 @@ class _Save:
 class Checkpoints:
     """The checkpoints in one folder. With a `token`, `folder` is relative to that token's run folder.
 
-    One rank per disk `manages_folder`: it makes, completes and removes the checkpoints there. By default that is only
-    rank 0, and all ranks must reach the same folder. Otherwise a checkpoint on each disk has the files of the ranks
-    that write to this disk, and a manifest that lists the files of all ranks.
+    Rank 0 makes, completes and removes the checkpoints. All ranks must reach its folder, unless there is a `transfer`.
     """
 
     def __init__(
@@ -80,10 +79,11 @@ class Checkpoints:
         context: Context,
         keep: int,
         token: FolderToken | None = None,
-        manages_folder: bool | None = None,
+        transfer: FileTransfer | None = None,
     ) -> None:
         self._path, self._context, self.keep, self._token = folder, context, keep, token
-        self._manages_folder = context.rank == 0 if manages_folder is None else manages_folder
+        self._transfer = transfer
+        self._remote = transfer if transfer and transfer.is_remote else None
         self._staging: dict[str, Staging] = defaultdict(Staging)
         self._thread: threading.Thread | None = None
         self._last_save: _Save | None = None
@@ -95,10 +95,6 @@ class Checkpoints:
     def _folder(self) -> Path:
         """Each use proves that the run folder still belongs to this worker."""
         return self._token.locate() / self._path if self._token else self._path
-
-    def _on_each_disk(self, function: Callable[[], Any]) -> Any:
-        """Calls `function` on the ranks that manage a folder. All ranks get the result of rank 0."""
-        return self._on_all_ranks(function if self._manages_folder else lambda: None)[0]
 
     def _on_all_ranks(self, function: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If a rank gets a refusal, all raise it."""
@@ -121,22 +117,27 @@ class Checkpoints:
             checkpoints.clean_up(self._folder)
             return [path.name for path in checkpoints.list_checkpoints(self._folder).values()]
 
-        paths = [self._folder / name for name in self._on_each_disk(list_names)]
+        paths = [self._folder / name for name in self._context.run_on_rank_0(list_names)]
         path = checkpoints.first_intact(paths, warn if self._context.rank == 0 else lambda _: None, self._find_damage)
         if path is None:
             return None
-        self._on_each_disk(lambda: checkpoints.set_aside_later(self._folder / path.name))
+        self._context.run_on_rank_0(lambda: checkpoints.set_aside_later(self._folder / path.name))
         loaded = self.read(path)
         self.latest_step = loaded.step
         return loaded
 
     def read(self, path: Path) -> LoadedCheckpoint:
         """One checkpoint that is known to be intact."""
+        if transfer := self._transfer:
+            self._on_all_ranks(lambda: transfer.fetch(path.name))
+            path = self._folder / path.name
         return LoadedCheckpoint(path, self._context)
 
     def _find_damage(self, path: Path) -> str | None:
         """Each rank checks the files that it has written, or its share of them if the number of ranks has changed."""
         context = self._context
+        if self._transfer:
+            return context.run_on_rank_0(lambda: checkpoints.find_damage(path))
         found = self._on_all_ranks(lambda: checkpoints.find_damage(path, context.rank, context.size))
         rank = next((rank for rank, damage in enumerate(found) if damage), 0)
         # A checkpoint is not set aside only because one node cannot see it.
@@ -194,7 +195,8 @@ class Checkpoints:
         if is_staged:
             files = {name: (self._staging[name].copy(tensors), metadata) for name, (tensors, metadata) in files.items()}
         partial = context.run_on_rank_0(lambda: checkpoints.partial_name(step))
-        self._on_each_disk(lambda: self._begin(step, partial))
+        makes_folder = self._remote.keeps_copies if self._remote else context.rank == 0
+        self._on_all_ranks(lambda: self._begin(step, partial) if makes_folder else None)
         save = _Save(step, partial, Receipts(partial, context), best or {"best_step": None}, config, records)
         self.latest_step, self._last_save = step, save
         names = list(files)
@@ -233,12 +235,19 @@ class Checkpoints:
         All workers are killed as soon as one reports its error, so this also waits for the other ranks' files.
         """
         deadline, save = time.monotonic() + seconds, self._last_save
-        with self._context.heartbeat.long_timeout(), suppress(OSError, TrainingError):
-            while self._thread and save and (self._folder / save.partial).exists() and time.monotonic() < deadline:
+        with self._context.heartbeat.long_timeout(), suppress(OSError, TrainingError, dist.DistError):
+            while self._thread and save and self._is_unfinished(save) and time.monotonic() < deadline:
                 time.sleep(10 * _POLL_SECONDS)
+
+    def _is_unfinished(self, save: _Save) -> bool:
+        if self._remote:
+            return self._remote.names_in(save.partial) is not None
+        return (self._folder / save.partial).exists()
 
     def _begin(self, step: int, partial: str) -> None:
         """Makes the temporary folder of a checkpoint."""
+        if self._remote:
+            self._remote.drop_copies()
         first_free = step + (step == self.latest_step)
         with writing(self._folder):
             found = checkpoints.list_checkpoints(self._folder)
@@ -281,7 +290,11 @@ class Checkpoints:
             records = [self._folder.parent / name for name in save.records if self._context.rank == 0]
             for path in (*(partial / name for name in own), *records):
                 sync(path)
-            return {name: checkpoints.describe_file(partial / name) for name in own}
+            described = {name: checkpoints.describe_file(partial / name) for name in own}
+            if self._remote:
+                for name in own:
+                    self._remote.send(save.partial, name)
+            return described
 
         written = self._attempt(save, write)
         if written is None:
@@ -289,7 +302,7 @@ class Checkpoints:
                 save.receipts.post(None)
             return
         self._attempt(save, lambda: save.receipts.post(written))
-        if self._manages_folder:
+        if self._context.rank == 0:
             self._attempt(save, lambda: self._complete(save))
 
     def _complete(self, save: _Save) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -29,10 +30,10 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
-from launcher.launch.shared_folder import check_marker, remove_marker, write_marker
+from launcher.launch.shared_folder import remove_marker, sees_run_folder, take_node_folder, write_marker
 from launcher.launch.watchdog import announce_end, stopping_in_time, watching
 from launcher.launch.worker import check_recipe, exit_status_of, log_failure, resume_smoke_run, watch_compiler
-from launcher.runs.folder import SUMMARY, holds_run, log_path, read_json
+from launcher.runs.folder import OWNER, SUMMARY, holds_run, log_path, read_json, write_text
 from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.progress import Display, Silent
@@ -148,13 +149,20 @@ def _share_folder(
         locked, uploader = _take_folder(config, job_store, key, restarts, warn)
         return locked.config, write_marker(locked.path), locked.token.value
 
+    asked = config.run_dir
     config, marker, os.environ[TOKEN_VARIABLE] = context.run_on_rank_0(take)
     problems: tuple[Problem, ...] = ()
+    node, own_folder = (socket.gethostname(), os.environ.get("GROUP_RANK")), None
     try:
-        check_marker(Path(str(config.run_dir)), marker)
+        if os.environ["LOCAL_RANK"] == "0" and not locked and not sees_run_folder(config, asked, marker):
+            own_folder = str(take_node_folder(asked or str(config.run_dir)))
+            write_text(Path(own_folder, OWNER), os.environ[TOKEN_VARIABLE])
     except Refusal as error:
         problems = error.problems
-    problems = next(filter(None, context.gather(problems)), ())
+    answers = context.gather((problems, node, own_folder))
+    problems = next((found for found, _, _ in answers if found), ())
+    own_folder = next((folder for _, other, folder in answers if other == node and folder), None)
+    config = replace(config, run_dir=own_folder or config.run_dir)
     if locked:
         remove_marker(locked.path)
     if problems:

@@ -14,7 +14,7 @@ from typing import Any
 import launcher
 from launcher.config.amp import lowest_dtype
 from launcher.config.compose.quoting import path_override
-from launcher.config.schema import Config
+from launcher.config.schema import Config, show
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
@@ -229,14 +229,18 @@ class RunMonitor:
             line(f"Per step on a simulated GPU: {', '.join(counts)}, {count(calls['collectives'], 'collective')}.")
         if exit_status.status == "stopped":
             saved = next(iter(list_checkpoints(self.folder / files.CHECKPOINTS)), None)
-            state = "" if script else f" Step {saved} is saved." if saved else " Nothing is saved yet."
+            is_remote = files.is_node_folder(self.folder)
+            state = "" if script or is_remote else f" Step {saved} is saved." if saved else " Nothing is saved yet."
             line(" ".join(filter(None, [f"Stopped by {signal_name(exit_status.signal)}.{state}", exit_status.error])))
-            words = ["python", "-m", "launcher", path_override("resume", self.folder)]
+            # The other nodes may not see this node's folder.
+            uses_store = self.config.upload_to and self.config.nodes != 1
+            place = f"resume={show(self.config.upload_to)}" if uses_store else path_override("resume", self.folder)
+            words = ["python", "-m", "launcher", place]
             if self.config.nodes != 1:
                 words += [f"nodes={self.config.nodes}", f"rendezvous={self.config.rendezvous}"]
             rejoin = "The other nodes go on. To rejoin them, run the same command again."
             line(rejoin if exit_status.others_go_on else f"To resume: {shlex.join(words)}")
-        line(f"Run folder: {self.folder}")
+        line(f"{'The logs of this node' if files.is_node_folder(self.folder) else 'Run folder'}: {self.folder}")
 
 
 def versions() -> dict[str, str]:

@@ -1,5 +1,9 @@
-"""Checking that all nodes see the same run folder: one writes a random token into it, and the others read it."""
+"""Whether a node sees the run folder: its owner writes a random token into it, and the others read it.
 
+With `upload_to`, a node that does not see it gets a folder on its own disk.
+"""
+
+import itertools
 import os
 import socket
 import time
@@ -7,8 +11,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.errors import refusal
-from launcher.runs.folder import SHARED_MARKER, write_text
+from launcher.config.schema import Config
+from launcher.errors import Refusal, refusal
+from launcher.runs.folder import LOCK, LOGS, NODE_FOLDERS, SHARED_MARKER, lock_folder, make_folder, write_text
 
 
 def write_marker(folder: Path) -> str:
@@ -28,7 +33,35 @@ def check_marker(folder: Path, token: str) -> None:
                 return
         time.sleep(0.3)
     why = f"The node {socket.gethostname()} cannot write to the folder that the first node made there."
-    raise refusal(f"run_dir={folder}", why, "Put run_dir on a disk that all nodes share, under the same path.")
+    fix = "Put run_dir on a disk that all nodes share, under the same path, or add upload_to=URL."
+    raise refusal(f"run_dir={folder}", why, fix)
+
+
+def sees_run_folder(config: Config, asked: str | None, token: str) -> bool:
+    """`asked` is the `run_dir` that this node was given. Raises `Refusal` if it must see the folder, and does not."""
+    if config.upload_to and asked not in (None, config.run_dir):
+        return False
+    try:
+        check_marker(Path(str(config.run_dir)), token)
+    except Refusal:
+        if config.upload_to:
+            return False
+        raise
+    return True
+
+
+def take_node_folder(run_dir: str) -> Path:
+    """A folder for this node's logs and temporary files. It stays locked until this process ends."""
+    for number in itertools.count(1):
+        folder = Path(run_dir, NODE_FOLDERS, socket.gethostname() + (f"-{number}" if number > 1 else ""))
+        make_folder(folder / LOGS)
+        try:
+            lock_folder(folder)
+            return folder
+        except Refusal:
+            if not os.access(folder / LOCK, os.W_OK):
+                raise
+    raise AssertionError
 
 
 def remove_marker(folder: Path) -> None:

@@ -27,6 +27,8 @@ OWNER, SOURCES = ".owner", "sources.json"
 MODEL_STEP, BEST = ".model.json", "best.safetensors"
 # The id of a run that is uploaded; the files that an upload is reading; and the nodes' test for a shared disk.
 UPLOAD, UPLOADING, SHARED_MARKER = ".upload.json", ".uploading", ".shared"
+# A node that cannot see the run folder keeps its logs in a folder under this one, on its own disk.
+NODE_FOLDERS = "this-node"
 
 Record = dict[str, Any]
 
@@ -36,6 +38,10 @@ _KIND_AND_STEP = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)'
 
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in _RUN_FILES)
+
+
+def is_node_folder(folder: Path) -> bool:
+    return folder.parent.name == NODE_FOLDERS and not (folder / CONFIG).exists()
 
 
 def log_path(folder: Path, rank: int) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoint.manager import Checkpoints
+from launcher.checkpoint.transfer import FileTransfer
 from launcher.config.period import parse_duration
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
@@ -51,7 +52,9 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
     with ExitStack() as stack:
         with context.heartbeat.long_timeout():
             sources = SourceRecorder(recipe, config, context, token)
-            checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token)
+            if transfer := FileTransfer.if_needed(context, token) if config.upload_to else None:
+                stack.callback(transfer.close)
+            checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token, transfer)
             stack.callback(checkpoints.let_finish, config.grace_seconds)
             view = attached_to(recipe).view
             view.folder = token

@@ -137,6 +137,7 @@ BREAKS = {
     "shard-model-o3": "shard_model=true amp.level=O3",
     "rendezvous-needed": "nodes=1..2",
     "resume-folder": "resume=auto",
+    "script-upload": f"script={__file__} upload_to=file:///store",
     "script-arguments": "script_args=[x]",
 }
 

@@ -35,7 +35,7 @@ from launcher.launch.forkserver.client import Child
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker
-from launcher.runs.folder import add_event
+from launcher.runs.folder import OWNER, add_event, write_text
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.sources import digest_of
 
@@ -165,6 +165,7 @@ class Agent(SimpleElasticAgent):
     ) -> None:
         self._launcher, self._requests, self._plan, self._config = launcher, requests, plan, plan.config
         self._is_host = nodes is None or nodes.is_host
+        self._has_own_folder = nodes is not None and nodes.has_own_folder
         self._token = FolderToken(Path(str(plan.config.run_dir)), plan.folder_token)
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
@@ -192,6 +193,9 @@ class Agent(SimpleElasticAgent):
         if self._is_host:
             store.set("folder", json.dumps([self._token.start_round(), str(self._token.locate())]))
         token, run_dir = json.loads(store.get("folder"))
+        if self._has_own_folder:
+            write_text(Path(str(self._config.run_dir), OWNER), token)
+            return token
         self._config = replace(self._config, run_dir=run_dir)  # The folder may have been renamed.
         self._plan = replace(self._plan, config=self._config)
         return token

@@ -20,7 +20,7 @@ from launcher.config.typed import build_config
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch import network
 from launcher.launch.exit_status import ExitStatus
-from launcher.launch.shared_folder import check_marker, write_marker
+from launcher.launch.shared_folder import sees_run_folder, take_node_folder, write_marker
 from launcher.runs.sources import digest_of
 
 _PING_SECONDS = 0.5
@@ -59,6 +59,7 @@ class Nodes:
         self._last_answer = time.monotonic()
         self.store = serve_store(listener, self.join_timeout) if listener else self._wait_for_host()
         self.is_spare = False  # The job was full when this node came, and still is.
+        self.has_own_folder = False  # It cannot see the run folder.
         self._clock_offset = 0.0
         self._sync_clock(self.store)
 
@@ -128,7 +129,9 @@ class Nodes:
             if script != job.get("script"):
                 why = f"{config.script} differs between the node {socket.gethostname()} and the rendezvous host."
                 raise refusal("the nodes have different code", why, "Copy the same files to all nodes.")
-            check_marker(Path(str(theirs.run_dir)), job["marker"])
+            if not sees_run_folder(theirs, asked.run_dir, job["marker"]):
+                theirs = replace(theirs, run_dir=str(take_node_folder(asked.run_dir or str(theirs.run_dir))))
+                self.has_own_folder = True
         except Refusal as error:
             self.give_up(ExitStatus.of(error, ""))
             raise
@@ -205,6 +208,7 @@ def _differences(asked: Config, *host_configs: dict) -> list[Problem]:
     problems = []
     for key in dict.fromkeys([*ours, *theirs[0]]):
         may_differ = key in ("rendezvous", "python_path") or (key in ("run_dir", "resume") and ours[key] is None)
+        may_differ |= key.startswith("storage_options.") or (key == "run_dir" and bool(asked.upload_to))
         if not may_differ and all(ours.get(key) != config.get(key) for config in theirs):
             why = f"The nodes disagree: the rendezvous host has {key}={show(theirs[0].get(key))}."
             what = f"{key}={show(ours.get(key))} on {socket.gethostname()}"

@@ -86,12 +86,14 @@ class Rendezvous(RendezvousHandler):
             info = elastic.next_rendezvous()
             info.store.set(f"member/{info.rank}", json.dumps(asdict(own)))
             members = [Member(**json.loads(info.store.get(f"member/{node}"))) for node in range(info.world_size)]
+        # Rank 0 writes to the run folder, which other nodes may not see. So the host comes first.
+        members.sort(key=lambda member: not member.is_host)
         self._round_store, self.address = info.store, nodes.address()
         self._names, self.restarts = [each.name for each in members], max(each.restarts for each in members)
         is_running = any(member.rounds for member in members)
         self.joiners = [each.name for each in members if each.is_joiner or (is_running and not each.rounds)]
         nodes.announce_members(self._names)
-        return info.rank
+        return members.index(own)
 
     @property
     def is_joiner(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from launcher.config.secrets import SECRETS_FILE
 from launcher.object_store import Store
 from launcher.runs.checkpoints import MANIFEST
-from launcher.runs.folder import CHECKPOINTS, CONFIG, LOCK, OWNER, SHARED_MARKER, UPLOAD, Record
+from launcher.runs.folder import CHECKPOINTS, CONFIG, LOCK, NODE_FOLDERS, OWNER, SHARED_MARKER, UPLOAD, Record
 
 _CHECKPOINT_FILE = re.compile(rf"{CHECKPOINTS}/(step-(\d+)(?:\.old)?)/(.+)")
 _NEVER_COPIED = (SECRETS_FILE, LOCK, OWNER, SHARED_MARKER, UPLOAD, "..")
@@ -52,7 +52,7 @@ def is_copied(name: str) -> bool:
 
 def is_result(name: str) -> bool:
     """Whether it is one of the files beside the checkpoints: the config, records, logs, weights and exports."""
-    return is_copied(name) and PurePosixPath(name).parts[:1] != (CHECKPOINTS,)
+    return is_copied(name) and PurePosixPath(name).parts[:1] not in ((CHECKPOINTS,), (NODE_FOLDERS,))
 
 
 def read_owner(store: Store) -> Record:
