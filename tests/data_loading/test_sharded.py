@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import launcher
-from launcher import Refusal
+from launcher import Recipe, Refusal
 from launcher.config.schema import Length, Loading
 from tests.data_loading.test_order import data_of, examples, rest_of
 from tests.toys import HUGE, Toy, column, rank, records, weight
@@ -224,3 +224,29 @@ def test_evaluate_reads_shards_and_predict_keeps_the_order_of_the_data(toy, tmp_
     assert sorted(example for reader, example in records(tmp_path, "read") if reader == 1) == [11, 12]
     launcher.predict(run, recipe=recipe, out="lines", slots=2)
     assert [line["x"] for line in records(".", "lines")] == [x for file in UNEQUAL for x in file]
+
+
+class Coupled(Recipe):
+    """The loss weights each row by its place in the step."""
+
+    def build_model(self):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        return model
+
+    def dataset(self, split):
+        return Files(UNEQUAL)
+
+    def encode(self, model, batch):
+        return {"y": model(batch.float()[:, None])[:, 0]}
+
+    def batch_loss(self, model, encoded):
+        return encoded["y"] @ torch.arange(len(encoded["y"])).float()
+
+
+@pytest.mark.long
+def test_batch_loss_gets_the_rows_in_the_order_of_the_shards_with_a_sharded_model(toy):
+    run = toy(Coupled(), *SETTINGS, shard_model=True, slots=2)
+    gradients = [sum(place * x for place, x in enumerate(batch)) for batch in BATCHES]
+    assert column(run, "grad_norm") == pytest.approx(gradients)
+    assert (run.state_dict()["weight"].item(), run.validation["count"]) == (pytest.approx(-sum(gradients)), 11)
