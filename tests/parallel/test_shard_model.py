@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import launcher
-from launcher import Callback, Phase, Recipe
+from launcher import Callback, Phase
 from launcher.compare import ModelComparer
+from tests.hooks.test_hooks import MomentumTeacher
 from tests.parallel.sharded_toys import Language, Words, largest_difference, plain_loop, plain_loss
 from tests.toys import column, free_port, rank, records, until
 
@@ -142,28 +143,10 @@ def test_the_other_features_give_the_run_that_they_give_without_sharding(train):
     assert len(means[0]) == 9 and means[0] == pytest.approx(means[1], abs=1e-5)
 
 
-class Teacher(Recipe):
-    def build_model(self):
-        model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("student", "teacher")})
-        nn.init.constant_(model["student"].weight, 2.0)
-        nn.init.constant_(model["teacher"].weight, 1.0).requires_grad_(False)
-        return model
-
-    def dataset(self, split):
-        return torch.randn(160, 1) if split == "train" else None
-
-    def loss(self, model, batch):
-        return (model["student"](batch) - model["teacher"](batch)).square().mean()
-
-    @torch.no_grad()
-    def after_step(self, model, result):
-        model["teacher"].weight.lerp_(model["student"].weight, 0.001)
-
-
 @long
 def test_a_hook_moves_a_sharded_teacher_by_small_amounts_at_o2(train):
     words = ("global_batch_size=8", "optimizer=sgd", "optimizer.lr=0", "amp.level=O2", "amp.dtype=bf16")
-    run = train(Teacher(), *words, shard_model=True)
+    run = train(MomentumTeacher(), *words, shard_model=True)
     assert run.state_dict()["teacher.weight"].item() == pytest.approx(2 - 0.999**20, abs=1e-5)
 
 
@@ -201,6 +184,7 @@ def test_a_compiled_loss_gives_the_same_weights(train):
 LOOP = """
 import torch, launcher
 from safetensors.torch import save_file
+from tests.hooks.test_hooks import MomentumTeacher
 from tests.parallel.sharded_toys import Language
 
 with launcher.join("cpu") as team:
