@@ -29,6 +29,7 @@ LAYERS = [
     "inference",
     "sweep",
     "compare",
+    "calibrate",
     "testing",
     "cli",
 ]

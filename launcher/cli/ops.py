@@ -1,7 +1,6 @@
 """`python -m launcher ops`: which op runs in which dtype."""
 
 import sys
-from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 from launcher.cli.ops_table import print_lists, print_trace
@@ -9,7 +8,6 @@ from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus
-from launcher.launch.plan import Plan
 from launcher.launch.simulation import install_simulator
 
 
@@ -36,25 +34,12 @@ def main(arguments: list[str]) -> int:
 
 
 def _trace(config: Config, scratch: str) -> None:
-    from launcher.distributed.context import open_context
-    from launcher.launch.placement import place
-    from launcher.launch.worker import check_recipe
-    from launcher.training.build import build_engine
-    from launcher.training.hooks.caller import HookCaller
+    from launcher.calibrate.in_process import build_in_process, placed_for_one_process
     from launcher.training.overflow.replays import trace_ops
 
     # One slot's micro-batch is run, however many slots the job has.
-    placed = place(replace(config, slots=1))
-    config = replace(placed, slots=config.slots if config.slots != "auto" else 1, compile=False)
-    recipe = check_recipe(Plan(config))
-    recipe.prepare()
-    engine, data = build_engine(recipe, config, open_context(config.device, None))
-    # The loss may use what these hooks prepare.
-    hooks = HookCaller(recipe, engine)
-    hooks.view.folder = scratch
-    hooks.call("on_start")
-    hooks.view.step = 1
-    hooks.call("before_step")
+    config = placed_for_one_process(config)
+    _, engine, data = build_in_process(config, scratch)
     micro = engine.made(data.train.first_micro_batch())
     if engine.precision.note:
         print(engine.precision.note)

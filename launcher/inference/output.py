@@ -18,7 +18,7 @@ _RUN_FILES = (
 )
 
 
-def check_output(out: str | os.PathLike[str], run: Path) -> Path:
+def check_output(out: str | os.PathLike[str], run: Path | None = None) -> Path:
     """The real path of `out`, whose folder is made. One that cannot be written is refused before any work is done."""
     require_local("--out", out)
     given, what = Path(out).expanduser(), f"--out {out}"
@@ -26,7 +26,7 @@ def check_output(out: str | os.PathLike[str], run: Path) -> Path:
     try:
         if given.exists() and not given.is_file():
             raise refusal(what, "That is a folder or a device, and not an ordinary file.", "Give the name of a file.")
-        if any(path.is_relative_to(run.resolve() / name) for name in _RUN_FILES):
+        if run and any(path.is_relative_to(run.resolve() / name) for name in _RUN_FILES):
             raise refusal(what, "That belongs to the run's own files.", "Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

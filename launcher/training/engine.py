@@ -161,6 +161,10 @@ class Engine:
     def loss_function(self, name: str | None = None) -> LossFunction:
         return self._phase(name).loss
 
+    def trained_names(self, name: str) -> set[str]:
+        """The names of the parameters that the phase's optimizers have."""
+        return set(self._phase(name).optimizer.names)
+
     def gradients(self, name: str) -> Tensors:
         """The gradients of the phase's last update by parameter name, on rank 0."""
         optimizer = self._phase(name).optimizer

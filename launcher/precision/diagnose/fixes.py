@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from launcher.config import op_lists
 from launcher.config.amp import MODES, OP_LISTS, AMPConfig, OpMoves
 from launcher.precision.diagnose.replay import Overflow, ReplayFailed, StepReplay
-from launcher.precision.module_names import keep_fp32_override, shorten, siblings
+from launcher.precision.module_names import is_inside, keep_fp32_override, shorten, siblings
 
 # Each try costs a forward and a backward pass, and the last one costs a whole step.
 _MAX_OPS, _MAX_MODULES = 6, 12
@@ -104,7 +104,7 @@ def _keep_modules(step: StepReplay, amp: AMPConfig, scale: float, first: Overflo
         if overflow is None:
             break
         record = overflow.origin.record
-        if record is None or not record.module or _is_inside(record.module, added):
+        if record is None or not record.module or is_inside(record.module, added):
             return None
         same_layer = siblings(record.module, names)
         added |= same_layer if len(added & same_layer) >= _MAX_SIBLINGS else {record.module}
@@ -117,12 +117,8 @@ def _keep_modules(step: StepReplay, amp: AMPConfig, scale: float, first: Overflo
         near = {name for name in others if any(peaks.get((name, op), 0.0) >= _NEAR_LIMIT for op in ops)}
         if near and step.overflow(scale, keeping(added | near)) is None:
             added |= near
-    size = sum(count for (module, _), count in first.calls.items() if module and _is_inside(module, added))
+    size = sum(count for (module, _), count in first.calls.items() if module and is_inside(module, added))
     return _Fix(keep_fp32_override(keeping(added).keep_fp32), size)
-
-
-def _is_inside(name: str, modules: set[str]) -> bool:
-    return any(name == other or name.startswith(f"{other}.") for other in modules)
 
 
 def _use_bf16(step: StepReplay) -> list[str]:

@@ -4,8 +4,8 @@ import bisect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,7 @@ class OpRecord:
 
     `module` is "" for the model itself and None for code outside it. `op_list` is "" where no list applied.
     `largest` is the largest magnitude among the results, and `limit` the largest that their dtype holds.
+    `highest` and `highest_input` are the largest results and inputs with their sign.
     """
 
     module: str | None
@@ -37,6 +38,8 @@ class OpRecord:
     dtypes_out: tuple[str, ...]
     largest: float
     limit: float
+    highest: float = field(default=0.0, compare=False)
+    highest_input: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,18 @@ def _floats(value: Any) -> list[torch.Tensor]:
     ]
 
 
-def _measure(tensor: torch.Tensor) -> tuple[int, float]:
-    """The worst kind of value in the tensor, and its largest magnitude."""
+class _Measure(NamedTuple):
+    state: int  # the worst kind of value
+    largest: float  # magnitude
+    highest: float
+
+
+def _measure(tensor: torch.Tensor) -> _Measure:
     low, high = map(float, torch.aminmax(tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()))
     if math.isnan(low) or math.isnan(high):
-        return _NAN, math.nan
-    return _INF if high == math.inf else _MINUS_INF if low == -math.inf else _FINITE, max(abs(low), abs(high))
+        return _Measure(_NAN, math.nan, math.nan)
+    state = _INF if high == math.inf else _MINUS_INF if low == -math.inf else _FINITE
+    return _Measure(state, max(abs(low), abs(high)), high)
 
 
 def _dtypes(tensors: list[torch.Tensor]) -> tuple[str, ...]:
@@ -141,7 +150,7 @@ class Recorder(TorchDispatchMode):
         self._busy = True
         try:
             # Measured first, since an in-place op overwrites them.
-            inputs = [(tensor, *_measure(tensor)) for tensor in _floats((args, kwargs))]
+            inputs = [(tensor, _measure(tensor)) for tensor in _floats((args, kwargs))]
             result = kernel(*args, **kwargs)
             if outputs := _floats(result):
                 self._note(name, op_list, inputs, outputs)
@@ -150,24 +159,25 @@ class Recorder(TorchDispatchMode):
             self._busy = False
 
     def _note(
-        self, name: str, op_list: str, inputs: list[tuple[torch.Tensor, int, float]], outputs: list[torch.Tensor]
+        self, name: str, op_list: str, inputs: list[tuple[torch.Tensor, _Measure]], outputs: list[torch.Tensor]
     ) -> None:
         measures = [_measure(tensor) for tensor in outputs]
         module, node = self._stack[-1], running_node()
         if node and module is None:
             name, module = node[0], self._spans[bisect.bisect(self._spans, node[1], key=lambda span: span[0]) - 1][1]
         limit = min(torch.finfo(tensor.dtype).max for tensor in outputs)
-        dtypes_in = _dtypes([tensor for tensor, _, _ in inputs])
-        record = OpRecord(module, name, op_list, dtypes_in, _dtypes(outputs), max(measures)[1], limit)
+        dtypes_in = _dtypes([tensor for tensor, _ in inputs])
+        highest = max(each.highest for each in measures), max((each.highest for _, each in inputs), default=0.0)
+        record = OpRecord(module, name, op_list, dtypes_in, _dtypes(outputs), max(measures).largest, limit, *highest)
         self.records.append(record)
 
         harmless = _MINUS_INF if any(word in name for word in _TAKE_MASKS) else _FINITE
-        suspects = [(state, self.origin(tensor)) for tensor, state, _ in inputs if state > harmless]
+        suspects = [(each.state, self.origin(tensor)) for tensor, each in inputs if each.state > harmless]
         if suspects:
             origin = min(suspects, key=lambda suspect: (suspect[0] == _MINUS_INF, suspect[1].order))[1]
         else:
-            largest = max((size for _, state, size in inputs if state == _FINITE), default=0.0)
+            largest = max((each.largest for _, each in inputs if each.state == _FINITE), default=0.0)
             origin = Origin(len(self.records), record, largest, backward=node is not None)
-        for tensor, (state, _) in zip(outputs, measures, strict=True):
-            if state != _FINITE:
+        for tensor, each in zip(outputs, measures, strict=True):
+            if each.state != _FINITE:
                 self._origins[tensor.untyped_storage().data_ptr()] = origin

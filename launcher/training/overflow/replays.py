@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def trace_ops(engine: Engine, name: str, micro: MicroBatch) -> list[OpRecord]:
     """The ops that the phase's loss runs on one micro-batch, with their dtypes and magnitudes."""
-    return trace(engine.model, engine.precision, partial(_bare_loss, engine, engine.phases[name].loss, micro))
+    return trace(engine.model, engine.precision, partial(bare_loss, engine, engine.phases[name].loss, micro))
 
 
 def find_cause(engine: Engine, phase: TrainingPhase, step: StepData, result: StepResult, recipe: Any) -> str:
@@ -49,7 +49,7 @@ def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any
 
     def replayed_loss(loss: LossFunction, micro: MicroBatch) -> torch.Tensor:
         with restoring_attributes(recipe), restoring_attributes(getattr(phase.loss, "__self__", None)):
-            return _bare_loss(engine, loss, micro)
+            return bare_loss(engine, loss, micro)
 
     def gather(value: Any) -> list[Any]:
         context.heartbeat.beat()
@@ -80,7 +80,7 @@ def _restoring_state(recipe: Any) -> Iterator[None]:
         recipe.load_state_dict(state)
 
 
-def _bare_loss(engine: Engine, loss: LossFunction, micro: MicroBatch) -> torch.Tensor:
+def bare_loss(engine: Engine, loss: LossFunction, micro: MicroBatch) -> torch.Tensor:
     """The loss without compilation and without autocast, since a diagnosis tries several precisions."""
     seed_generators(micro.seed, engine.context.device)
     return engine.strategy.run(partial(call_loss, loss, engine.model, micro.on(engine.context.device)))[0]

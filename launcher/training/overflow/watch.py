@@ -77,7 +77,13 @@ class OverflowWatch:
             first = f" The first parameters affected: {', '.join(parameters)}." if parameters else ""
             facts = f"At loss scale {result.loss_scale:g}, the gradient was not finite {where}.{first}"
         cause = find_cause(self._engine, self._engine.phases[name], step, result, recipe)
-        return "\n  ".join([headline, facts, *cause.splitlines()])
+        lines = [headline, facts, *cause.splitlines()]
+        # `calibrate` needs a recipe, and helps only where a setting does.
+        if recipe is not None and "\nTry " in cause and self._engine.settings.amp.level in ("O1", "O2"):
+            lines.append(
+                "To find settings that also hold for later batches, run `python -m launcher calibrate` on this job."
+            )
+        return "\n  ".join(lines)
 
     def _whose(self, name: str) -> str:
         return f" of {name}" if len(self._engine.phases) > 1 else ""

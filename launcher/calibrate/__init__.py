@@ -1,0 +1,1 @@
+"""Finding AMP settings that work for a model: `python -m launcher calibrate`."""
