@@ -17,13 +17,13 @@ from launcher.errors import TrainingError, refusal
 from launcher.parallel.ddp_reducer import DdpReducer
 from launcher.parallel.flat_reducer import FlatReducer
 from launcher.parallel.forward_collectives import ForwardCollectives
-from launcher.parallel.forward_state import ForwardState
 from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces, not_elementwise
 from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.optimizer_list import members_of
 from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
 from launcher.parallel.replicas import broadcast_model, check_replicas
 from launcher.parallel.slices import Shard, split_into_shards
+from launcher.parallel.state.forward_state import ForwardState
 from launcher.precision.levels import Precision
 from launcher.torch_private import foreach_copy_
 

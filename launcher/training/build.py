@@ -20,7 +20,6 @@ from launcher.training.batch_loss.functions import describe_unused_batch_loss, l
 from launcher.training.blocks import blocks_of
 from launcher.training.build_data import build_data, count_of, make_batch_of
 from launcher.training.build_model import build_model
-from launcher.training.classes import check_call, load_class
 from launcher.training.consistency.defaults import check_against_defaults
 from launcher.training.consistency.nodes import require_same_code
 from launcher.training.engine import Engine
@@ -32,6 +31,7 @@ from launcher.training.optimizers.build import build_phases
 from launcher.training.optimizers.schedule import schedule_length
 from launcher.training.recipe import Phase, Recipe, is_default
 from launcher.training.settings import resolve_settings
+from launcher.training.targets.classes import check_call, load_class
 from launcher.training.targets.nested import build_arguments
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from launcher import Recipe
-from launcher.parallel.state_search import ModelPlaces, Search
+from launcher.parallel.state.search import ModelPlaces, Search
 from tests.toys import INF, Toy, Weight, column, distance, printed, same_weights
 
 long = pytest.mark.long

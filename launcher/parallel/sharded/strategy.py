@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.parallel.forward_collectives import ForwardCollectives
-from launcher.parallel.forward_state import ForwardState
 from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.optimizer_list import parameters_of
 from launcher.parallel.replicas import check_replicas
@@ -22,6 +21,7 @@ from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.sharded.optimizer import ShardedOptimizer
 from launcher.parallel.sharded.requests import Unit
 from launcher.parallel.sharded.wrapping import device_for_whole_model
+from launcher.parallel.state.forward_state import ForwardState
 from launcher.precision.levels import Precision
 from launcher.torch_private import set_parameter
 

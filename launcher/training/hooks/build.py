@@ -6,11 +6,11 @@ from launcher.config.arguments import FROM_PYTHON
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of
 from launcher.errors import refusal
-from launcher.training.classes import check_call, load_class
 from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.callback import Callback
 from launcher.training.hooks.recognition import methods_with_other_arguments, usage
 from launcher.training.recipe import Recipe
+from launcher.training.targets.classes import check_call, load_class
 from launcher.training.targets.nested import build_arguments
 
 

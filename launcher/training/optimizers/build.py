@@ -12,11 +12,11 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.parallel.optimizer_list import join_optimizers, parameters_of
-from launcher.training.classes import check_call, load_class
 from launcher.training.engine import PhaseSpec
 from launcher.training.optimizers.build_schedule import build_schedule, needs_length
 from launcher.training.optimizers.schedule import ScheduleLength
 from launcher.training.recipe import Phase
+from launcher.training.targets.classes import check_call, load_class
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 

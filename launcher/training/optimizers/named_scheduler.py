@@ -13,8 +13,8 @@ from launcher.config.period import parse_share
 from launcher.config.schema import SHARED_SCHEDULER_KEYS, Config
 from launcher.config.targets import arguments_of
 from launcher.errors import Refusal, refusal
-from launcher.training.classes import check_call, load_class
 from launcher.training.optimizers.schedule import ScheduleLength
+from launcher.training.targets.classes import check_call, load_class
 
 # What torch, Transformers, timm and schedulers written after them call the length of the run, and of the warm-up.
 _LENGTH_NAMES = (

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config.secrets import escape
 from launcher.config.targets import arguments_of, has_target, locate_target, targets_in
 from launcher.errors import Refusal, refusal
-from launcher.training.classes import load_class
+from launcher.training.targets.classes import load_class
 
 
 def build_arguments(key: str, function: Any, spec: dict[str, Any], folders: Sequence[str]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
-from launcher.parallel import running_stats
 from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.parallel.master_weights import MasterWeights
 from launcher.parallel.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
-from launcher.parallel.state_search import ModelPlaces, Search
+from launcher.parallel.state import running_stats
+from launcher.parallel.state.search import ModelPlaces, Search
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""The state that a forward pass changes: finding it, and keeping it equal on all ranks."""
