@@ -33,7 +33,7 @@ def check_marker(folder: Path, token: str) -> None:
                 return
         time.sleep(0.3)
     why = f"The node {socket.gethostname()} cannot write to the folder that the first node made there."
-    fix = "Put run_dir on a disk that all nodes share, under the same path, or add upload_to=URL."
+    fix = "Put run_dir on a disk that all nodes share, under the same path, or add upload_to=URL (not with smoke)."
     raise refusal(f"run_dir={folder}", why, fix)
 
 

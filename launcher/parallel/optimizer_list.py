@@ -45,7 +45,7 @@ class OptimizerList(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The groups and the state per parameter, as one optimizer with all these groups would give them."""
-        groups, state, first = [], {}, 0
+        groups, state, first = [], dict[int, Any](), 0
         for group in self.param_groups:
             numbers = range(first, first + len(group["params"]))
             groups.append(group | {"params": list(numbers)})
@@ -89,7 +89,7 @@ class _JoinedState(ChainMap[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         del self._state_with(key)[key]
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return next((state for state in self.maps if key in state), self.maps[0]).pop(key, *default)
 
 

@@ -215,10 +215,9 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     if config.amp.dtype is None:
         config = replace(config, amp=replace(config.amp, dtype=earlier.amp.dtype))
     if type(earlier.scheduler) is not type(config.scheduler):
-        old, new = (_scheduler_name(each) for each in (earlier, config))
-        why = f"The run has scheduler={old}, and changing it would make this a different run."
+        why = f"The run has scheduler={_scheduler_name(earlier)}, and changing it would make this a different run."
         fix = "Leave the scheduler as it was, or start a new run from its weights with init_from=."
-        raise refusal(f"resuming with scheduler={new}", why, fix)
+        raise refusal(f"resuming with scheduler={_scheduler_name(config)}", why, fix)
     before, now = flatten(earlier), flatten(config)
     problems = []
     for key in dict.fromkeys([*before, *now]):

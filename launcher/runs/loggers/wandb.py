@@ -52,7 +52,7 @@ class WandB:
         run_id = self._options.get("id") or state.get("run_id") or uuid.uuid4().hex[:16]
         state = state if state.get("run_id") == run_id else {}
         in_sweep = (folder.parent / "multirun.yaml").is_file()
-        defaults = {
+        defaults: dict[str, Any] = {
             "project": environment.project or "amp-launcher",
             "name": environment.run_name or (f"{folder.parent.name}/{folder.name}" if in_sweep else folder.name),
             "group": environment.run_group or (folder.parent.name if in_sweep else None),
@@ -60,7 +60,7 @@ class WandB:
             "resume": "allow",
         }
         # With `create_new`, the jobs of a sweep each have a run in the same process.
-        fixed = {"id": run_id, "config": config, "settings": self._settings, "reinit": "create_new"}
+        fixed: dict[str, Any] = {"id": run_id, "config": config, "settings": self._settings, "reinit": "create_new"}
         self._run = self._wandb.init(**(defaults | self._options | fixed))
         # W&B drops a row whose own step does not grow. So that step counts rows, and the plots use our `step`.
         self._run.define_metric("step", hidden=True)
