@@ -29,7 +29,7 @@ class Lora:
         config = peft.LoraConfig(
             task_type="SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM",
             r=self.rank,
-            lora_alpha=self.alpha,
+            lora_alpha=self.alpha,  # type: ignore[arg-type]  # PEFT only divides it by the rank.
             lora_dropout=self.dropout,
             target_modules=ALL_LINEAR if names == [ALL_LINEAR] else names,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),

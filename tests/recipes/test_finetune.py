@@ -25,6 +25,7 @@ MODELS = {
     "gpt2": ("AutoModelForCausalLM", GPT2),
     "llama": ("AutoModelForCausalLM", DECODER),
 }
+LIGHT = ("checkpoint.frozen=false", "activation_checkpointing=true")
 PAIRS = [{"input": " ".join("abcdefgh"[n % 5 :][: 1 + n % 4]), "target": "abcdefgh"[n % 5]} for n in range(40)]
 
 
@@ -204,7 +205,7 @@ def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train, tiny
     recipe = overrides(on_pairs(tiny("t5"), lora_rank=2, lora_dropout=0.1, test_data=write("t.jsonl", PAIRS[:5])))
     # The objective is the highest loss, so that the best step is not the last.
     job = ("max_length.steps=4", "validate.every=2", "objective.mode=max", "optimizer.lr=0.02", "micro_batch_size=2")
-    run = train(*recipe, *job, "aggregation_frequency=2", "reproducible=true", "checkpoint.frozen=false")
+    run = train(*recipe, *job, "aggregation_frequency=2", "reproducible=true", *LIGHT)
     best, last = column(run, "loss", "validation")
     assert run.best_step == 2 and last < best - 0.01
     merged = load("t5", run.run_dir / "pretrained")
@@ -238,8 +239,7 @@ def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train, tiny
 )
 def test_a_sharded_run_leaves_its_best_model(train, tiny, name, device, switches):
     job = ("max_length.steps=4", "validate.every=2", "objective.mode=max", "optimizer.lr=0.02", "micro_batch_size=3")
-    memory = ("shard_model=true", "checkpoint.frozen=false")
-    run = train(*overrides(on_pairs(tiny(name))), *job, *memory, *switches, device=device)
+    run = train(*overrides(on_pairs(tiny(name))), *job, "shard_model=true", *LIGHT, *switches, device=device)
     best, last = column(run, "loss", "validation")
     assert run.best_step == 2 and last < best - 0.02
     exported = load(name, run.run_dir / "pretrained")
