@@ -49,13 +49,21 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
         return [sys.executable, "-m", "launcher", *words]
     slots = usable_cores() if (tool, device) == ("floor", "cpu") else slots
     script = [str(JOBS.with_name("floor.py" if tool == "floor" else f"peer_{tool}.py"))]
-    if device == "simulated":
-        script, device = ["-m", "launcher.simulated", *script], "cuda"
-    script += [recipe, dtype, device, str(slots), str(batches), str(int(bool(tuned)))]
+    script += [recipe, dtype, "cuda" if device == "simulated" else device]
+    script += [str(slots), str(batches), str(int(bool(tuned)))]
     if tool == "lightning":
-        return [sys.executable, *script]
+        return [sys.executable, *_on(device, script)]
+    return under_torchrun(script, slots, device)
+
+
+def _on(device: str, script: list[str]) -> list[str]:
+    return ["-m", "launcher.simulated", *script] if device == "simulated" else script
+
+
+def under_torchrun(script: list[str], slots: int, device: str) -> list[str]:
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={slots}", *script]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={slots}"]
+    return [*torchrun, *_on(device, script)]
 
 
 def measure(words: Sequence[str], threads: int | None = None) -> Measured:
