@@ -19,7 +19,7 @@ from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
-from launcher.memory import reuse_freed_memory
+from launcher.memory import return_freed_memory, reuse_freed_memory
 from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.recompute import stop_checkpointing
@@ -83,7 +83,7 @@ class Engine:
         context: Context,
         sharded: "ShardedModel | None" = None,
     ) -> None:
-        reuse_freed_memory()
+        (return_freed_memory if sharded and context.device.type == "cpu" else reuse_freed_memory)()
         self.model, self.settings, self.context = model, settings, context
         self._root = LossModule(model)
         self.precision = Precision(settings.amp, context.device)

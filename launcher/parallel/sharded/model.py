@@ -42,7 +42,7 @@ class ShardedModel:
         broadcast_model(model, context)
         self.units, self.replaced = shard(model, blocks, make_mesh(shards, context), precision)
         self.root = self.units[0].module
-        self.requests = Requests(self.units, context)
+        self.requests = Requests(self.units, shards, context)
         # Called with a parameter, and with its whole copy that has just got a gradient on this rank.
         self.on_gradient: Callable[[torch.Tensor, torch.Tensor], None] = lambda parameter, whole: None
         self._seen: set[int] = set()  # the units that this rank has run
@@ -111,6 +111,11 @@ class ShardedModel:
         """Does what the end of a backward pass would do, for a forward pass that has none."""
         self.root.reshard()
         forget_fsdp_forwards(self.root)
+
+    def go_on_alone(self) -> None:
+        """After an error on this rank. Later passes need no other rank, and have the right shapes but wrong values."""
+        self.requests.is_alone = True
+        self.root.reset_iter_state()
 
     def unshard_on_rank_0(self, values: dict[int, torch.Tensor]) -> None:
         """Ends the sharding. Rank 0 gets an ordinary model in fp32 or better, and the others keep only their parts.

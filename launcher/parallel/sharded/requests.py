@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.forward_collectives import always_allowed
+from launcher.parallel.sharded.in_shared_memory import SharedRows, empty_on_host
 from launcher.torch_private import finish_fsdp_backward, reduce_fsdp_gradients
 
 LEAVE_OUT = "Leave such modules out of the recipe's blocks(). Their weights are then gathered for the whole pass."
@@ -62,7 +63,7 @@ def gathered(tensor: torch.Tensor, context: Context) -> torch.Tensor:
 class Requests:
     """Announces this rank's collectives, and joins those of the other ranks. `units` are in the model's order."""
 
-    def __init__(self, units: Sequence[Unit], context: Context) -> None:
+    def __init__(self, units: Sequence[Unit], shards: int, context: Context) -> None:
         self._units, self._context = units, context
         self._is_announced = self._has_served_reduce = False
         self.in_forward = False
@@ -71,6 +72,9 @@ class Requests:
         self._group: Any = None
         if context.shared_memory is None:
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=context.timeout))
+        is_on_host = context.device.type == "cpu" and shards == context.size
+        self._shared = SharedRows.open([unit.parameters for unit in units], context) if is_on_host else None
+        self.is_alone = False  # after an error: a pass gathers nothing, and gets this rank's part in every place
         for index, unit in enumerate(units):
             if unit.parameters:
                 unit.module.set_custom_all_gather(_AllGather(self, index))
@@ -98,7 +102,12 @@ class Requests:
             finish_fsdp_backward(self._units[0].module)
 
     def all_gather(self, index: int, output: torch.Tensor, own: torch.Tensor, **options: Any) -> Any:
+        if self.is_alone:
+            output.view(-1, len(own)).copy_(own.clone())
+            return None
         self._announce(_Kind.BACKWARD_GATHER, index)
+        if self._shared:
+            return self._shared.all_gather(output, own)
         with always_allowed(), self._context.collective:
             return dist.all_gather_single(output, own, **options)
 
@@ -106,6 +115,8 @@ class Requests:
         self._announce(_Kind.REDUCE, index)
         self.reductions += 1
         self.local_sums.append((self._units[index], own.sum()))
+        if self._shared:
+            return self._shared.reduce_scatter(output, own)
         with self._context.collective:
             return dist.reduce_scatter_single(output, own, **options)
 
@@ -122,7 +133,7 @@ class Requests:
 
     def _wait_for(self, kind: _Kind, index: int = 0) -> None:
         # The latest block goes first. So ranks that are out of step come together again at the start of the next pass.
-        while (chosen := self._choose(kind, index)) != (kind, index):
+        while not self.is_alone and (chosen := self._choose(kind, index)) != (kind, index):
             if chosen[0] == _Kind.REDUCE:
                 self._is_announced = self._has_served_reduce = True
                 reduce_fsdp_gradients(self._units[chosen[1]].module)
@@ -171,7 +182,7 @@ class _Collective:
         self.requests, self.index = requests, index
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        return empty_on_host(size, dtype) if device.type == "cpu" else torch.empty(*size, dtype=dtype, device=device)
 
 
 class _AllGather(_Collective):

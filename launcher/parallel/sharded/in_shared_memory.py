@@ -1,0 +1,60 @@
+"""FSDP2's two collectives for CPU slots on one machine. gloo would send the data through sockets, and copy it twice."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from launcher.distributed.context import Context
+
+_HUGE_PAGE = 2 << 20
+
+
+class SharedRows:
+    """One row of shared memory for each rank. The ranks must meet between two calls, as they do to announce one."""
+
+    def __init__(self, rows: torch.Tensor, context: Context) -> None:
+        self._rows, self._context = rows, context
+
+    @classmethod
+    def open(cls, units: Sequence[Sequence[torch.Tensor]], context: Context) -> "SharedRows | None":
+        """With room for the parameters of any one unit. None on all ranks if they have no such memory."""
+        ranks = context.size
+        sizes = (sum(-(-len(p) // ranks) * (p.numel() // len(p)) * max(4, p.itemsize) for p in unit) for unit in units)
+        size = 64 * (max(sizes) // 64 + 1)
+        memory = context.shared_memory.allocate(ranks * size) if context.shared_memory else None
+        return None if memory is None else cls(torch.frombuffer(memory, dtype=torch.uint8).view(ranks, size), context)
+
+    def all_gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
+        rows = self._like(own)
+        rows[self._context.rank].copy_(own)
+        self._context.shared_memory_barrier()
+        output.view(rows.shape).copy_(rows)
+
+    def reduce_scatter(self, output: torch.Tensor, own: torch.Tensor) -> None:
+        """In each round, every rank hands one part to another rank."""
+        context, rows = self._context, self._like(output)
+        parts = own.view(rows.shape)
+        output.copy_(parts[context.rank])
+        for distance in range(1, context.size):
+            if distance > 1:
+                context.shared_memory_barrier()
+            receiver = (context.rank + distance) % context.size
+            rows[receiver].copy_(parts[receiver])
+            context.shared_memory_barrier()
+            output.add_(rows[context.rank])
+
+    def _like(self, part: torch.Tensor) -> torch.Tensor:
+        return self._rows[:, : part.nbytes].view(part.dtype)
+
+
+def empty_on_host(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Memory for one collective. It asks for huge pages, since page faults would take longer than the copies."""
+    if (length := math.prod(size) * dtype.itemsize) < _HUGE_PAGE:
+        return torch.empty(*size, dtype=dtype)
+    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*size)
