@@ -180,3 +180,8 @@ def undo_fully_shard(module: Any) -> None:
     for name in [name for name in vars(module) if name.startswith("__composable_api")]:
         delattr(module, name)
     module.__class__ = type(module).__mro__[2]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base

@@ -51,8 +51,8 @@ class ExitStatus:
         if isinstance(error, TrainingError):
             return cls.failure("fatal", f"Training failed: {error}")
         text = f"{who} failed:\n{_traceback(error)}"
-        if "OutOfMemory" in type(error).__name__:
-            text += f"\n{_OUT_OF_MEMORY}"
+        if advice := vars(error).get("memory_advice", "OutOfMemory" in type(error).__name__ and _OUT_OF_MEMORY):
+            text += f"\n{advice}"
         lost_peer = isinstance(error, RuntimeError | ConnectionError) and _LOST_PEER.search(str(error))
         return cls.failure("peer" if lost_peer else "error", text)
 

@@ -169,11 +169,6 @@ class ParallelOptimizer:
     def can_shard(self) -> bool:
         return can_shard(self._optimizer, self.weights)
 
-    def state_bytes(self) -> int:
-        """The memory of the optimizer's state on this rank."""
-        values = (value for state in self._optimizer.state.values() for value in state.values())
-        return sum(value.nbytes for value in values if isinstance(value, torch.Tensor) and not value.is_sparse)
-
     def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For tensors like `weights`, the plain tensors that this rank holds of them."""
         return list(tensors)

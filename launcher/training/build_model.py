@@ -1,5 +1,6 @@
 """Building a recipe's model, and placing its weights on the devices."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,6 +22,7 @@ from launcher.structure import copy_batch
 from launcher.training.batch_loss.functions import phases_of
 from launcher.training.blocks import blocks_of
 from launcher.training.build_data import make_batch_of
+from launcher.training.hooks.attached import attached_to
 from launcher.training.loss import call_loss, eval_mode, start_training
 from launcher.training.recipe import Recipe, own_method
 
@@ -49,6 +51,7 @@ def build_model(
         fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
         raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
     require_unsharded(model)
+    attached_to(recipe).view.model = weakref.ref(model)
     is_lazy = any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
     initializer = MetaInitializer(model, blocks_of(recipe, model)) if not is_lazy and has_meta_tensors(model) else None
     if shards == 1 or is_lazy:

@@ -58,7 +58,8 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
             stack.callback(checkpoints.let_finish, config.grace_seconds)
             view = attached_to(recipe).view
             view.folder = token
-            engine, data, state, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
+            with explaining_out_of_memory(recipe, config, context):
+                engine, data, state, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
@@ -67,7 +68,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
             if context.rank == 0:
                 _record_start(config, engine, data, progress)
 
-        stack.enter_context(explaining_out_of_memory(config, engine, data))
+        stack.enter_context(explaining_out_of_memory(recipe, config, context, data))
         timing = Timing(context, stack)
         checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)

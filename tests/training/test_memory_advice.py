@@ -1,63 +1,107 @@
-"""What a job is told when one example does not fit."""
+"""What a job is told when it runs out of memory."""
 
 import re
 
 import pytest
 import torch
+from torch import nn
 
-from tests.toys import Toy, column
+from tests.toys import Toy
 
 pytestmark = pytest.mark.simulated
 
-JOB = {"device": "simulated", "global_batch_size": 2}
-ADAM = ("optimizer=adamw", "ema.decay=0.9")
+JOB = {"device": "simulated", "global_batch_size": 8}
+ADAM = ("optimizer=adamw", "max_length.steps=2")
 
 
 class Wide(Toy):
-    """1 MiB of weights. An example has `rows` rows. Pass number `fail_at` runs out of memory, and so do later ones."""
+    """8 MiB of weights in 16 blocks, whose passes each save 2 KiB per row. An example has `rows` rows.
 
-    def __init__(self, rows=1, fail_at=100):
-        super().__init__([1.0] * 6)
-        self.rows, self.fail_at, self.calls = rows, fail_at, 0
+    Pass number `fail_at` runs out of memory, and so do the `failures` - 1 after it.
+    """
+
+    def __init__(self, rows=1, fail_at=100, failures=1):
+        super().__init__([1.0] * 16)
+        self.rows, self.failing, self.calls = rows, range(fail_at, fail_at + failures), 0
 
     def build_model(self):
-        return torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(16)))
+        def block():
+            return nn.Sequential(nn.Linear(128, 512, bias=False), nn.Tanh(), nn.Linear(512, 128, bias=False))
+
+        return nn.Sequential(*(block() for _ in range(16)))
+
+    def blocks(self, model):
+        return list(model)
 
     def loss(self, model, batch):
         self.calls += 1
-        if self.calls >= self.fail_at:
+        if self.calls in self.failing:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        peak = torch.cuda.max_memory_allocated() / 2**20
-        return model(batch[:, None].expand(self.rows, 128)).square().mean(), {"peak": peak}
+        return model(batch[:, None].repeat(self.rows, 128)).mean()
+
+    def on_end(self, model):
+        if self.progress.rank == 0:
+            (self.progress.run_dir / "peak").write_text(str(torch.cuda.max_memory_allocated() / 2**20))
 
 
-def advised(run):
+def memory(mib):
+    return f"simulated_memory_gb={mib / 1024}"
+
+
+def sizes(text):
+    """The MiB of each indented line, by its first words."""
+    return {name: float(size) for name, size in re.findall(r"^    (\S.*?):? +([\d.]+) MiB", text, re.MULTILINE)}
+
+
+def parts(run):
     assert run.status == "failed"
-    return re.findall(r"^    (\S+=\w+),", run.error, re.MULTILINE)
+    return sizes(run.error.partition("A slot needs")[2].partition("Each of these")[0])
 
 
-@pytest.mark.parametrize("size", [1, "auto"])
-def test_the_advice_has_the_sizes_of_this_job(run, size):
-    failed = run(Wide(fail_at=2), *ADAM, "amp.level=O1", micro_batch_size=size, **JOB)
-    assert advised(failed) == ["shard_optimizer=true", "ema.decay=null", "amp.level=O3"]
-    assert "saves 1 MiB of optimizer state" in failed.error and "This one holds 2 MiB" in failed.error
+def fitting(run):
+    return sizes(run.error.partition("would fit")[2].partition("needs less")[0])
 
 
-def test_what_is_on_already_or_holds_nothing_yet_is_not_advised(run):
-    sharded = run(Wide(fail_at=2), "optimizer=adamw", "amp.level=O3", "shard_optimizer=true", **JOB)
-    assert advised(sharded) == [] and "More slots, which divide 0.5 MiB" in sharded.error
-    # The weights and their gradients alone do not fit, and the optimizer has no state yet.
-    first = run(Wide(), "optimizer=adamw", "aggregation_frequency=2", simulated_memory_gb=2.5 / 1024, **JOB)
-    assert advised(first) == [] and "Activation" not in first.error and "optimizer" not in first.error
-    assert "A smaller model" in first.error
+def test_the_error_has_the_sizes_of_this_job_and_what_would_fit(run):
+    # The first pass fails, so the optimizer has no state yet.
+    failed = run(Wide(rows=256), *ADAM, "ema.decay=0.9", memory(54), slots=1, **JOB)
+    # 2,048 rows of 128 + 512 floats in each block, and two of the largest tensor for the backward pass.
+    assert parts(failed) == {"weights": 8, "gradients": 8, "optimizer state": 16, "EMA": 8, "activations": 88}
+    assert fitting(failed) == {"activation_checkpointing=true micro_batch_size=2": 47.3}  # 40 + (16 + 5 + 8) / 4
+    assert re.search(r"That was at .*test_memory_advice.py:\d+: return model", failed.error)
+    assert "needs about 128 MiB, and its GPU has 54 MiB" in failed.error and "micro_batch_size=auto" in failed.error
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("setting", ["reproducible=true", "micro_batch_size=auto"])
-def test_each_advised_setting_lowers_the_peak(run, train, setting):
-    job = {**JOB, "simulated_memory_gb": 16 / 1024}
-    words = (*ADAM, "amp.level=O0", "amp.dtype=bf16", "micro_batch_size=1", setting)
-    advice = advised(run(Wide(rows=512, fail_at=2), *words, **job))
-    assert {"shard_optimizer=true", "ema.decay=null", "amp.level=O1", "amp.level=O3"} <= set(advice)
-    before, *after = (column(train(Wide(rows=512), *words, *more, **JOB), "peak")[-1] for more in [[], *zip(advice)])
-    assert all(peak < before - 0.5 for peak in after), (before, advice, after)
+def test_a_model_that_does_not_fit_at_all_is_told_how_many_slots_it_needs(run):
+    failed = run(Wide(), *ADAM, memory(7), slots=1, **JOB)
+    assert "before the first step" in failed.error and "activations      not known" in failed.error
+    assert parts(failed) == {"weights": 8, "gradients": 8, "optimizer state": 16}
+    assert list(fitting(failed)) == ["shard_model=true on 16 slots"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [1, "auto"])
+def test_without_an_estimate_that_explains_it_nothing_is_promised(run, size):
+    words = (*ADAM, "amp.level=O3", "shard_optimizer=true", f"micro_batch_size={size}")
+    failed = run(Wide(fail_at=1, failures=100), *words, **JOB)
+    assert parts(failed) == {"weights": 4, "gradients": 8, "optimizer state": 4}
+    assert "would fit" not in failed.error and "shard_optimizer=true" not in failed.error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("rows", "words", "mib", "expected"),
+    [
+        (1, ["slots=4"], 30, {"shard_model=true"}),
+        (256, [], 70, {"micro_batch_size=2", "activation_checkpointing=true"}),
+        (256, ["shard_model=true"], 45, {"micro_batch_size=1", "activation_checkpointing=true"}),
+    ],
+)
+def test_what_is_said_to_fit_does_fit_in_about_that_memory(run, train, rows, words, mib, expected):
+    job = (Wide(rows), *ADAM, memory(mib), *words)
+    advice = fitting(failed := run(*job, **JOB))
+    assert expected <= advice.keys() and "needs about" in failed.error, failed.error
+    for change, need in advice.items():
+        peak = float((train(*job, *change.split(), **JOB).run_dir / "peak").read_text())
+        assert 0.7 * need < peak < 1.1 * need, change

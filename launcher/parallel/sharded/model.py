@@ -115,6 +115,7 @@ class ShardedModel:
     def go_on_alone(self) -> None:
         """After an error on this rank. Later passes need no other rank, and have the right shapes but wrong values."""
         self.requests.is_alone = True
+        self._fingerprints.clear()
         self.root.reset_iter_state()
 
     def unshard_on_rank_0(self, values: dict[int, torch.Tensor]) -> None:

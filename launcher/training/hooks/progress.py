@@ -31,6 +31,7 @@ class RunView:
     log: Callable[[str, Any], None] = lambda name, value: None
     # A weak reference. The engine holds the recipe, which must be freed at the end so that its files are closed.
     engine: Callable[[], Engine | None] = lambda: None
+    model: Callable[[], torch.nn.Module | None] = lambda: None  # weak too, and set before there is an engine
 
 
 class Progress:
