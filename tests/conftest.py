@@ -20,6 +20,8 @@ from launcher.runs.progress import Display
 
 CHECKOUT = Path(__file__).parents[1]
 pytest_plugins = ["pytester"]
+# Otherwise sharded jobs would start a fork server of their own.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "0")
 
 
 def pytest_addoption(parser):

@@ -74,7 +74,7 @@ class Job:
     def start(self, servers: ForkServers, environment: Mapping[str, str] | None = None) -> None:
         if self._callbacks and self._folder:
             self._callbacks.start(self._plan.config)
-        server = servers.for_device(self._plan.config.device, self._plan.config.env_set)
+        server = servers.for_job(self._plan.config)
         environment = {**self._plan.config.env_set, **(environment or {})}
         fds = [server.requests.fileno(), self._prepare_output.fileno()]
         fds += [self._claim.listener.fileno()] if self._claim else []
@@ -199,7 +199,7 @@ class Job:
 
 def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str, str] | None = None) -> Plan:
     """Runs only the checks that need the recipe's class or the devices. Returns the plan with its device chosen."""
-    server = servers.for_device(plan.config.device, plan.config.env_set)
+    server = servers.for_job(plan.config)
     environment = {**plan.config.env_set, **(environment or {})}
     with tempfile.TemporaryFile() as output:
         fds = [server.requests.fileno(), output.fileno()]

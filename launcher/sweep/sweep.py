@@ -202,7 +202,7 @@ class Sweep:
         if self._hydra.uses_pool:
             # Start the fork server, so that it imports torch meanwhile. `_check_on_machine` reports a refusal.
             with suppress(Refusal):
-                self._servers.for_device(plan.config.device, plan.config.env_set)
+                self._servers.for_job(plan.config)
         return RunnableJob(job, plan, callbacks, number)
 
     def _check_on_machine(self, runnable: RunnableJob) -> bool:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import launcher
-from launcher import Callback, Phase
+from launcher import Callback, Phase, Recipe
 from launcher.compare import ModelComparer
 from tests.hooks.test_hooks import MomentumTeacher
 from tests.parallel.sharded_toys import Language, Words, largest_difference, plain_loop, plain_loss
@@ -330,3 +330,25 @@ def test_an_optimizer_that_needs_whole_matrices_gets_dtensors(train):
     assert largest_difference(run.state_dict(), whole.state_dict()) < 2e-3  # Muon computes in bf16.
     with pytest.raises(launcher.Refusal, match="LBFGS works on one vector"):
         train(Language(), *JOB, "optimizer=torch.optim.LBFGS", shard_model=True)
+
+
+class Large(Recipe):
+    """Four blocks of 4 MiB, with one weight whose rows do not divide among the ranks."""
+
+    def build_model(self):
+        return nn.Sequential(*(nn.Linear(1023, 1023) for _ in range(4)))
+
+    def dataset(self, split):
+        return torch.randn(16, 1023, generator=torch.Generator().manual_seed(0)) if split == "train" else None
+
+    def loss(self, model, batch):
+        return model(batch).square().mean()
+
+
+@long
+def test_large_blocks_give_the_same_weights_on_huge_pages(cli, toys_on_path, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE")
+    status, output = cli(f"recipe={__file__}:Large", *SGD, "slots=2", "device=cpu", "shard_model=true", "run_dir=run")
+    assert status == 0, output
+    expected = plain_loop(Large(), sgd, 5, 8, 2, 0.5)[0].state_dict()
+    assert largest_difference(load_file("run/model.safetensors"), expected) < 1e-5

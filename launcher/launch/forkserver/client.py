@@ -13,6 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
+from launcher.config.schema import Config
 from launcher.errors import TrainingError
 from launcher.launch.forkserver.server import CONTINUE, FORK, NUMBER, PAUSE
 from launcher.launch.simulation import build_simulator, needs_simulator
@@ -23,7 +24,8 @@ _SERVE = (
     "from launcher.launch.forkserver.server import serve; serve(*rest)"
 )
 # What a library reads as it is loaded is fixed when the server starts.
-_READ_AT_IMPORT = ("TORCH", "PYTORCH", "ATEN_", "OMP_", "MKL_", "DNNL_", "ONEDNN_", "LD_", "PYTHONHASHSEED")
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "ATEN_", "OMP_", "MKL_", "DNNL_", "ONEDNN_", "LD_", "PYTHONHASHSEED", "THP_")
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 
 
 class Child:
@@ -166,6 +168,11 @@ class ForkServers:
         self._defaults = defaults
         self._started: dict[Any, ForkServer] = {}
         self._lock = threading.Lock()
+
+    def for_job(self, config: Config) -> ForkServer:
+        """Sharded CPU slots get new memory for each block in each pass. There, torch is told to ask for huge pages."""
+        is_wanted = config.shard_model and config.device in ("cpu", "auto") and _HUGE_PAGES not in os.environ
+        return self.for_device(config.device, {_HUGE_PAGES: "1", **config.env_set} if is_wanted else config.env_set)
 
     def for_device(self, device: str, env_set: Mapping[str, str] | None = None) -> ForkServer:
         simulated = needs_simulator(device)
