@@ -123,7 +123,7 @@ class _Advisor:
             groups = {"Each of these needs less:": options}
         else:
             fitting = [option for option in options if self._fits(option.need)]
-            rest = "but not little enough by itself" if self._capacity else "on each slot"
+            rest = "but is not enough by itself" if self._capacity else "on each slot"
             groups = {
                 "Each of these would fit" + (":" if is_known else ", if the activations leave room:"): fitting,
                 f"Each of these needs less, {rest}:": [option for option in options if option not in fitting],
