@@ -352,3 +352,69 @@ def test_large_blocks_give_the_same_weights_on_huge_pages(cli, toys_on_path, mon
     assert status == 0, output
     expected = plain_loop(Large(), sgd, 5, 8, 2, 0.5)[0].state_dict()
     assert largest_difference(load_file("run/model.safetensors"), expected) < 1e-5
+
+
+class Mixed(Language):
+    """Layers that stay whole, beside a convolution in `channels_last` and an encoder from torch."""
+
+    def build_model(self):
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+        convolution = nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last)
+        words, rnn = nn.Embedding(11, 8, sparse=True), nn.LSTM(8, 8, batch_first=True)
+        return nn.ModuleDict({"words": words, "rnn": rnn, "encoder": encoder, "convolution": convolution})
+
+    def loss(self, model, batch):
+        states = model["encoder"](model["rnn"](model["words"](batch))[0])
+        return model["convolution"](states.view(-1, 2, 5, 4)).float().square().mean()
+
+
+@long
+@pytest.mark.parametrize(("level", "tolerance"), [("O0", 1e-5), ("O2", 1e-3)])
+def test_layers_that_stay_whole_train_beside_sharded_ones(train, level, tolerance):
+    job = (Mixed(), *SGD, f"amp.level={level}", "amp.dtype=fp16", "amp.init_scale=64")
+    run, whole = train(*job, slots=3, shard_model=True), train(*job, slots=1, exchange="buffers", reproducible=True)
+    assert largest_difference(run.state_dict(), whole.state_dict()) < tolerance
+    assert column(run, "loss", "validation") == pytest.approx(column(whole, "loss", "validation"), rel=10 * tolerance)
+
+
+class TooLarge(Language):
+    def build_model(self):
+        model = super().build_model()
+        nn.init.constant_(model.blocks[1].linear.weight[0], 6e4)
+        nn.init.constant_(model.blocks[1].norm.bias, 1.0)
+        return model
+
+    def loss(self, model, batch):
+        return model.blocks[1](model.blocks[0](model.embedding(batch), False), False).float().mean()
+
+
+@long
+def test_the_diagnosis_of_an_overflow_names_the_layer(run):
+    failed = run(TooLarge(), *SGD, "amp.level=O2", "amp.dtype=fp16", "amp.max_skips=2", slots=3, shard_model=True)
+    assert failed.status == "failed" and "amp.keep_fp32" in failed.error and "blocks.1.linear" in failed.error
+
+
+class Unshardable(Language):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def build_model(self):
+        model = super().build_model()
+        self.kept = list(model.parameters())
+        if self.fault == "sharded":
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(model.blocks[3], mesh=init_device_mesh("cpu", (2,)))
+        return model
+
+    def param_groups(self, model):
+        return [{"params": self.kept}]
+
+
+@long
+@pytest.mark.parametrize(("fault", "fix"), [("kept", "Take the parameters from"), ("sharded", "Remove the calls of")])
+def test_parameters_that_the_launcher_did_not_shard_are_refused(run, fault, fix):
+    with pytest.raises(launcher.Refusal, match=fix):
+        run(Unshardable(fault), *SGD, shard_model=True)
