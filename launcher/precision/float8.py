@@ -4,6 +4,7 @@ torchao's own conversion replaces the modules, which loses their hooks, their mo
 the modules stay as they are, and only their product is torchao's.
 """
 
+import logging
 from collections.abc import Callable, Collection
 from functools import cache
 from importlib.util import find_spec
@@ -37,8 +38,14 @@ def float8_problems(device: torch.device) -> list[Problem]:
 @cache
 def float8_product() -> Product:
     """Each operand gets one scale, from its largest value in this call. So there is no state to save."""
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-    from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as matmul
+    # torchao logs "Failed to load" for each of its own kernels that does not fit this machine. None is used here.
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as matmul
+    finally:
+        logging.disable(disabled)
 
     # The weight's gradient sums over the rows of the input, whose number need not be aligned.
     config = Float8LinearConfig(pad_inner_dim=True)

@@ -155,7 +155,7 @@ def test_a_run_is_torchaos_loop_on_any_slots_through_a_skipped_step_and_a_resume
     start, plain = loop_with_torchao(Regression())
     assert distance(whole.state_dict(), plain) < 1e-4 * distance(start, plain)
     assert column(whole, "skipped") == [False, True, False, False] and whole.summary["dtype"] == "fp8"
-    assert "2 of 3 linear layers run in float8" in printed(whole)
+    assert "2 of 3 linear layers run in float8" in printed(whole) and "Failed to load" not in printed(whole)
     assert "came from SqrtBackward0 in the recipe's loss" in printed(whole)
     first = train(Regression(), *JOB, "max_length.steps=3", reproducible=True, slots=3, **SIZES)
     resumed = train(Regression(), "max_length.steps=4", resume=first.run_dir, activation_checkpointing=True)
