@@ -185,3 +185,8 @@ def undo_fully_shard(module: Any) -> None:
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor of which this is a view, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def unmark_as_sharded(module: torch.nn.Module) -> None:
+    """Removes the mark that `fully_shard` leaves on a module, and that libraries look for."""
+    vars(module).pop("_is_fsdp_managed_module", None)

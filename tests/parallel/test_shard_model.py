@@ -230,6 +230,11 @@ class Llama(Language):
     def loss(self, model, batch):
         return super().loss(lambda tokens: model(tokens).logits, batch)
 
+    def on_end(self, model):
+        if self.progress.rank == 0:
+            tokens = model.eval().generate(torch.tensor([[3, 4]]), min_new_tokens=3, max_new_tokens=3, do_sample=False)
+            torch.save(tokens, "generated.pt")
+
     def export(self, model, folder):
         model.save_pretrained(folder / "exported")
 
@@ -243,6 +248,8 @@ def test_a_transformer_on_the_meta_device_gets_pretrained_weights(train):
     expected = plain_loop(Llama("cpu"), sgd, 5, 8, 2, 0.5)[0].state_dict()
     exported = transformers.AutoModelForCausalLM.from_pretrained(run.run_dir / "exported")
     assert largest_difference(exported.state_dict(), expected) < 1e-5
+    tokens = exported.generate(torch.tensor([[3, 4]]), min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    assert torch.equal(torch.load("generated.pt"), tokens)
 
 
 class OnMeta(Language):

@@ -83,6 +83,17 @@ def test_every_family_trains_and_resumes_as_a_plain_loop_does(train, level, firs
     assert_like_plain_loop(resumed, level)
 
 
+class ShardedFamilies(Families):
+    def blocks(self, model):
+        """LayerDrop lets each micro-batch run other layers, so those cannot be blocks."""
+        return [block for block in super().blocks(model) if block not in set(model["wav2vec2"].modules())]
+
+
+@pytest.mark.timeout(1200)
+def test_every_family_trains_sharded_as_a_plain_loop_does(train):
+    assert_like_plain_loop(train(ShardedFamilies(), "max_length.steps=1", shard_model=True, **JOB), "O0")
+
+
 def gradient(name, device, level):
     seed_generators(0)
     recipe = Families([name], size=4)

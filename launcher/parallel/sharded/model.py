@@ -79,7 +79,7 @@ class ShardedModel:
         """For an optimizer that was built before the sharding: gives it the parameters that have replaced its own."""
         for group in optimizer.param_groups:
             group["params"] = [self.replaced.get(parameter, parameter) for parameter in group["params"]]
-        for old in [parameter for parameter in optimizer.state if parameter in self.replaced]:
+        for old in [parameter for parameter in self.replaced if parameter in optimizer.state]:
             new: Any = self.replaced[old]
             optimizer.state[new] = state = optimizer.state.pop(old)
             for key, value in state.items():

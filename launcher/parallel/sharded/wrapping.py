@@ -15,7 +15,7 @@ from launcher.parallel.sharded.meta_device import allocate
 from launcher.parallel.sharded.requests import Unit, gathered
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
-from launcher.torch_private import undo_fully_shard
+from launcher.torch_private import undo_fully_shard, unmark_as_sharded
 
 # A whole model goes on a GPU only if it takes at most this share of the memory.
 _MAX_SHARE_OF_GPU = 1 / 3
@@ -81,6 +81,12 @@ def shard(
             whole.data = whole.data.new_empty(0)
         name = "the weights outside the blocks" if block is None else names[block]
         units.insert(0, Unit(name, module, sharded, [places[parameter] for parameter in given]))
+    # With the mark, Transformers keeps the ranks in step by itself: it turns LayerDrop off, which would be another run,
+    # and generate() calls collectives, which an idle rank would miss.
+    inside = {module for block in groups if block is not None for module in block.modules()}
+    for module in names:
+        if module not in inside and next(module.children(), None) is not None:
+            unmark_as_sharded(module)
     allocate(model, [*model.parameters(), *model.buffers()], device)
     for tensor in [*model.parameters(), *model.buffers()]:
         if tensor.device != device:
