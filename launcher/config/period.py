@@ -50,3 +50,9 @@ def parse_duration(text: float | str) -> float | None:
             return None
         seconds += float(amount) * factor
     return seconds
+
+
+def rung_step(share: Fraction, total_steps: int) -> int | None:
+    """The step at which a job of a pruned sweep has trained `share` of its length. None if that is its last step."""
+    step = max(1, int(share * total_steps))
+    return step if step < total_steps else None

@@ -139,6 +139,13 @@ RULES = (
         "Add validate.every=1epochs, or another period.",
     ),
     Rule(
+        "prune-length",
+        ("prune.name", "max_time"),
+        lambda c: c.prune.name != "none" and not c.script and c.max_time and not any(vars(c.max_length).values()),
+        "A job pauses at a share of its length, and this job has only a time limit.",
+        "Add max_length.steps=N, or another length.",
+    ),
+    Rule(
         "sync-batchnorm-cpu",
         ("sync_batchnorm", "device"),
         lambda c: c.sync_batchnorm and c.device == "cpu",

@@ -115,6 +115,15 @@ class EarlyStop:
 
 
 @dataclass(frozen=True)
+class Prune:
+    """`prune.*`: ending the worse jobs of a sweep early."""
+
+    name: str = setting("none", ("none", "asha"), "free")
+    rungs: int = setting(3, whole_number(1, 20), "free")
+    divisor: float = setting(3.0, Allowed("a number above 1, up to 1,000", lambda value: 1 < value <= 1000), "free")
+
+
+@dataclass(frozen=True)
 class Ema:
     """`ema.*`: an exponential moving average of the weights."""
 
@@ -174,6 +183,7 @@ class Config:
 
     objective: Objective = field(default_factory=Objective)
     early_stop: EarlyStop = field(default_factory=EarlyStop)
+    prune: Prune = field(default_factory=Prune)
     ema: Ema = field(default_factory=Ema)
     sync_batchnorm: bool = setting(False, on_resume="reported")
     init_from: str | None = setting(None, on_resume="free")

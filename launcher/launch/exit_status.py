@@ -31,7 +31,7 @@ class ExitStatus:
     A `joiner` failure came before the first step with a node that has just joined, so the others go on without it.
     """
 
-    status: str  # completed, stopped, failed or refused
+    status: str  # completed, pruned, stopped, failed or refused
     fields: dict[str, Any] = field(default_factory=dict)  # for summary.json
     signal: int = 0
     cause: str = ""

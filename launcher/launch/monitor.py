@@ -167,22 +167,20 @@ class RunMonitor:
             except (Refusal, TrainingError) as error:
                 self._display.warn(str(error).removeprefix("Cannot start: "))
         if self._loggers:
-            self._loggers.close(exit_status.status)
+            self._loggers.close("stopped" if exit_status.status == "pruned" else exit_status.status)
         self._print_result(exit_status, summary)
         if self._uploader and self._uploader.has_started:
             if exit_status.status == "stopped":
                 self._uploader.hurry()
             self._display.line(f"Uploading to {self._uploader.url}.")
             self._uploader.finish()
-        code = {"completed": 0, "failed": 1, "stopped": 128 + (exit_status.signal or signal.SIGTERM)}[
-            exit_status.status
-        ]
+        code = {"failed": 1, "stopped": 128 + (exit_status.signal or signal.SIGTERM)}.get(exit_status.status, 0)
         return Result(exit_status.status, self.folder, summary, code)
 
     def after_upload(self, result: Result, uploader: Uploader) -> Result:
         """The result once the final upload has ended. If that has failed, a completed job counts as failed."""
         if error := uploader.error(self.folder):
-            status = "failed" if result.status == "completed" else result.status
+            status = "failed" if result.status in ("completed", "pruned") else result.status
             summary = result.summary | {"status": status, "error": "\n\n".join(filter(None, [result.error, error]))}
             return Result(status, result.run_dir, summary, result.exit_code or 1)
         command = shlex.join(["python", "-m", "launcher", f"resume={uploader.url}"])

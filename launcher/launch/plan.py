@@ -3,7 +3,8 @@
 import os
 import pickle
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from launcher.config.schema import Config
@@ -32,6 +33,10 @@ class Plan:
             from launcher.config.compose.hydra_job import enter_run_folder
 
             enter_run_folder(str(self.config.run_dir))
+
+    def pausing_at(self, share: Fraction | None) -> "Plan":
+        """The training job that ends as `pruned` after that share of its length. With None, it runs to its end."""
+        return replace(self, arguments=(share,))
 
     def given_recipe(self) -> Given:
         return Given() if self.packed_recipe is None else pickle.loads(self.packed_recipe)

@@ -1,7 +1,10 @@
 """The fields of a validation's record. With several validation sets, they are `NAME/loss`, `NAME/count` and so on."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from launcher.config.schema import Objective
 
 
 def set_names(fields: Collection[str]) -> list[str]:
@@ -25,3 +28,9 @@ def metrics_of(record: Mapping[str, Any]) -> dict[str, Any]:
 def items_behind(record: Mapping[str, Any], field: str) -> Any:
     """The count of the set to which `field` belongs. None if there is no such set."""
     return record.get("count", record.get(f"{field.partition('/')[0]}/count"))
+
+
+def objective_in(record: Mapping[str, Any], objective: Objective) -> float | None:
+    """The objective's value in a record. None if it is missing or not finite."""
+    value = record.get(objective.name_in(record))
+    return value if isinstance(value, int | float) and math.isfinite(value) else None

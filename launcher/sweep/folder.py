@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +18,9 @@ from launcher.sweep.results import SWEEP
 _FOLDER_OWNERS = ".cells.json"
 
 
-def _identity(overrides: list[str]) -> list[str]:
-    """What identifies a job. Secrets are hidden, so a job keeps its folder when one of them changes."""
-    return sorted(map(hide_override, overrides))
+def identity(overrides: list[str]) -> list[str]:
+    """What identifies a job. It keeps its folder when a secret changes, or when pruning is turned on or off."""
+    return sorted(hide_override(text) for text in overrides if not re.match(r"\+*prune[.=]", text))
 
 
 class SweepFolder:
@@ -36,7 +37,7 @@ class SweepFolder:
         self._lock = files.lock_folder(path)
         self._token = FolderToken.create(path)
         stored = files.read_json(path / _FOLDER_OWNERS).get("folders", {})
-        self._owners = {name: _identity(overrides) for name, overrides in stored.items()}
+        self._owners = {name: identity(overrides) for name, overrides in stored.items()}
         self._taken: set[str] = set()
 
     @property
@@ -47,7 +48,7 @@ class SweepFolder:
     def choose_name(self, overrides: list[str], default: Callable[[], str]) -> str:
         """The subfolder that the job had before, or else a free one that is named after `default()`."""
         for name, owner in self._owners.items():
-            if name not in self._taken and owner == _identity(overrides):
+            if name not in self._taken and owner == identity(overrides):
                 return name
         first = default()
         names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
@@ -55,7 +56,7 @@ class SweepFolder:
 
     def assign(self, name: str, overrides: list[str]) -> None:
         self._taken.add(name)
-        self._owners[name] = _identity(overrides)
+        self._owners[name] = identity(overrides)
 
     def save(self) -> None:
         files.write_json(self.path / _FOLDER_OWNERS, {"format": files.FORMAT, "folders": self._owners})

@@ -44,6 +44,10 @@ class RunnableJob:
         return threads if own_threads() else max(self.slots, math.ceil(threads / _THREADS_PER_CORE))
 
 
+# Gives a job that was not known at the start, or None for now. Its argument tells whether a job could start at once.
+NextJob = Callable[[Callable[[RunnableJob], bool]], RunnableJob | None]
+
+
 def shared_variables(runnables: list[RunnableJob]) -> dict[str, str]:
     """The part of `env_set` that all jobs have. The sweep's own process gets it too, for the pool and the loggers."""
     sets = [runnable.plan.config.env_set for runnable in runnables]
@@ -67,15 +71,28 @@ class Pool:
         self._running: dict[Job, RunnableJob] = {}
         self.is_stopping = False
 
-    def run(self, runnables: list[RunnableJob], signals: list[int], on_end: Callable[[RunnableJob], None]) -> None:
-        """Runs until all jobs have ended. When a signal is added to `signals`, stops the jobs and starts no more."""
+    def run(
+        self,
+        runnables: list[RunnableJob],
+        signals: list[int],
+        on_end: Callable[[RunnableJob], None],
+        next_job: NextJob = lambda has_room: None,
+    ) -> None:
+        """Runs until all jobs have ended. When a signal is added to `signals`, stops the jobs and starts no more.
+
+        Whenever the queue is empty, `next_job` may give another job.
+        """
         waiting, forwarded = list(runnables), 0
         try:
             while True:
                 for number in signals[forwarded:]:
                     self._stop_all(number)
                     forwarded += 1
-                while waiting and not self.is_stopping and self._has_room(waiting[0]):
+                while not (self.is_stopping or signals):
+                    if not waiting and (runnable := next_job(self._has_room)):
+                        waiting.append(runnable)
+                    if not (waiting and self._has_room(waiting[0])):
+                        break
                     self._start(waiting.pop(0), on_end)
                 if not self._running:
                     return
@@ -95,6 +112,7 @@ class Pool:
         return not self._running or (fits and (cores <= self._cores or not runnable.cores))
 
     def _start(self, runnable: RunnableJob, on_end: Callable[[RunnableJob], None]) -> None:
+        runnable.gpus = []  # A job that goes on after a rung has had some before.
         try:
             job = Job(runnable.plan, runnable.display, runnable.callbacks)
         except (Refusal, TrainingError) as error:

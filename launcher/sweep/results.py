@@ -10,6 +10,7 @@ from typing import Any
 from launcher.config.schema import Objective
 from launcher.redaction import hide_override
 from launcher.runs.folder import FORMAT, Record, write_json, write_text
+from launcher.runs.report.ranking import rank_key
 from launcher.runs.report.settings import differing_keys, override_settings
 from launcher.runs.validation import metrics_of
 
@@ -30,10 +31,13 @@ class JobRecord:
     metrics: Record = field(default_factory=dict)
     seconds: float | None = None
     error: str | None = None
+    steps: int | None = None
+    rungs: list[Record] = field(default_factory=list)  # with pruning: the `step` and the `objective` at each rung
 
     def read_summary(self, summary: Record) -> None:
         self.status, self.error = summary.get("status", "failed"), summary.get("error")
         self.objective, self.seconds = summary.get("objective"), summary.get("seconds")
+        self.steps = summary.get("steps")
         self.metrics = metrics_of(summary.get("validation") or {})
 
 
@@ -63,17 +67,18 @@ def label(job: JobRecord, jobs: list[JobRecord]) -> str:
 
 
 def _rows(jobs: list[JobRecord], objective: Objective, max_metrics: int | None) -> tuple[list[str], list[list[Any]]]:
-    sign = -1 if objective.mode == "max" else 1
-    jobs = sorted(jobs, key=lambda j: (j.status != "completed", j.objective is None, sign * (j.objective or 0)))
+    jobs = sorted(jobs, key=lambda job: rank_key(job.status, len(job.rungs), job.objective, objective.mode))
+    shows_steps = any(job.rungs for job in jobs)
     settings = [override_settings(job.overrides) for job in jobs]
     keys = differing_keys(settings) if max_metrics else list(dict.fromkeys(key for each in settings for key in each))
     metrics = list(dict.fromkeys(name for job in jobs for name in job.metrics))[:max_metrics]
     rows = []
     for rank, (job, own) in enumerate(zip(jobs, settings, strict=True), 1):
         place = rank if job.status == "completed" and job.objective is not None else None
-        numbers = [job.objective, *map(job.metrics.get, metrics), job.seconds]
+        numbers = [*[job.steps] * shows_steps, job.objective, *map(job.metrics.get, metrics), job.seconds]
         rows.append([place, job.status, *map(own.get, keys), *numbers, job.folder, job.error])
-    return ["rank", "status", *keys, "objective", *metrics, "seconds", "folder", "error"], rows
+    results = [*["steps"] * shows_steps, "objective", *metrics, "seconds"]
+    return ["rank", "status", *keys, *results, "folder", "error"], rows
 
 
 def _escape_formula(value: Any) -> Any:

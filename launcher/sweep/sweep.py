@@ -19,7 +19,7 @@ from launcher.config.compose.composer import Request, compose, parse_overrides
 from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
 from launcher.config.compose.quoting import path_override, shell_override
-from launcher.config.schema import Config, Objective, flatten
+from launcher.config.schema import Config, Objective, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus, signal_name
@@ -34,7 +34,8 @@ from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.runs.upload.start import check_stores
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.pool import Pool, RunnableJob, shared_variables
+from launcher.sweep.pool import NextJob, Pool, RunnableJob, shared_variables
+from launcher.sweep.pruning import Pruner
 from launcher.sweep.results import JobRecord, label, table_text, write_results
 
 
@@ -50,6 +51,7 @@ class _RemoteJob:
     callbacks: SweepCallbacks
     numbers: dict[str, int]  # of the jobs, by their `run_dir=` overrides
     names: dict[str, str | None]  # of their subfolders, likewise
+    arguments: dict[str, tuple[Any, ...]]  # of their plans, likewise
 
     def __call__(self, _: Any) -> None:
         *overrides, folder = overrides_of_job()
@@ -57,7 +59,8 @@ class _RemoteJob:
         request = replace(self.request, overrides=overrides, cluster=cluster, job_number=self.numbers[folder])
         layer = {"run_dir": parse_overrides([folder])[0].value(), "resume": "auto"}
         composed = compose(replace(request, layers=[layer], job_folder=self.names[folder]))
-        run_scheduled(Plan(composed.config), cluster, composed.callbacks(self.callbacks))
+        plan = Plan(replace(composed.config, prune=Prune()), arguments=self.arguments[folder])
+        run_scheduled(plan, cluster, composed.callbacks(self.callbacks))
 
 
 def _folder_layer(folder: Path, overrides: list[str]) -> dict[str, str | None]:
@@ -85,7 +88,10 @@ class Sweep:
         self._problems: list[Problem] = []
         self._signals: list[int] = []
         self._warned: set[str] = set()
-        self._ended, self._wants_report, self._late_refusals = 0, True, 0
+        self._runnables: list[RunnableJob] = []
+        self._wants_report, self._late_refusals = True, 0
+        self._pruner: Pruner | None = None
+        self._first_config: Config | None = None
         self._store_is_down = False
         for note in self._hydra.notes:
             self._warn_once(note)
@@ -116,6 +122,9 @@ class Sweep:
             from launcher.runs.report.page import write_report
 
             write_report([self._folder], self._folder / files.REPORT)
+        if pruned := sum(job.status == "pruned" for job in self._jobs):
+            steps = count(sum(job.steps or 0 for job in self._jobs), "step")
+            self._display.line(f"Pruned {pruned:,} of {count(len(self._jobs), 'job')}. All jobs together have {steps}.")
         self._display.line(f"Sweep folder: {self._folder}")
         statuses = {job.status for job in self._jobs}
         if self._signals or "stopped" in statuses:
@@ -125,6 +134,9 @@ class Sweep:
         if self._signals:
             return 128 + self._signals[0]
         if "failed" in statuses or self._late_refusals:
+            return 1
+        if "pruned" in statuses and "completed" not in statuses:
+            self._display.warn(f"No job was completed: none kept a finite {self._objective.metric} at the rungs.")
             return 1
         return 128 + signal.SIGTERM if "stopped" in statuses else 0 if "completed" in statuses else 2
 
@@ -151,21 +163,31 @@ class Sweep:
         if not before and len(refused) == len(jobs) and cannot_recover:
             raise Refusal(*dict.fromkeys(self._problems))
         done = sum(job.status == "completed" for job in jobs)
-        counts = [f"{len(runnables)} to run", *([f"{done} finished before"] if done else []), f"{len(refused)} refused"]
+        paused = sum(job.status == "paused" for job in jobs)
+        counts = [f"{len(runnables) - paused} to run", *([f"{done} finished before"] if done else [])]
+        counts += [*([f"{paused} at a rung"] if paused else []), f"{len(refused)} refused"]
         self._display.line(f"{count(len(jobs), 'job')}: {', '.join(counts)}.")
         for job in refused:
             self._display.line(f"Skipping {label(job, self._jobs)}\n  " + str(job.error).replace("\n", "\n  "))
         if self._check_only:
             raise _EndSweep
-        self._ended += len(jobs) - len(runnables)
         self._folders.save()
         self._write_results()
+        self._run_jobs(runnables, lambda has_room: self._pruner and self._pruner.promote(), max_jobs, fail_fast)
+        return [self._to_job_return(job) for job in jobs]
+
+    def _run_jobs(self, runnables: list[RunnableJob], next_job: NextJob, max_jobs: int | None, fail_fast: bool) -> None:
+        """Runs those of `runnables` that are pending, and all that `next_job` gives."""
+        waiting = [runnable for runnable in runnables if runnable.record.status == "pending"]
         if runnables and self._hydra.uses_pool:
             with env_override(shared_variables(runnables)):
-                self._run_in_pool(runnables, max_jobs, fail_fast)
+                self._run_in_pool(waiting, next_job, max_jobs, fail_fast)
         elif runnables:
-            self._run_with_other_launcher(runnables)
-        return [self._to_job_return(job) for job in jobs]
+            while batch := [*waiting, *iter(lambda: next_job(lambda _: True), None)]:
+                self._run_with_other_launcher(batch)
+                waiting = []
+        if self._pruner:
+            self._pruner.finish()
 
     def _check(self, job: JobRecord, number: int) -> RunnableJob | None:
         """Composes and checks the job. Returns None if it is refused, or if it has finished before."""
@@ -173,7 +195,8 @@ class Sweep:
         try:
             request = replace(self._request, overrides=job.overrides, job_number=number, job_folder=name)
             composed = compose(replace(request, layers=[_folder_layer(self._folder / name, job.overrides)]))
-            plan, callbacks = Plan(composed.config), composed.callbacks(self._hydra.callbacks)
+            # Pruning belongs to the sweep. A job's saved config is that of its single run.
+            plan, callbacks = Plan(replace(composed.config, prune=Prune())), composed.callbacks(self._hydra.callbacks)
             if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in job.overrides):
                 raise refusal(
                     "resume= in a sweep",
@@ -198,12 +221,29 @@ class Sweep:
         self._objective = self._objective if self._hydra.searches else plan.config.objective
         if is_finished:
             job.read_summary(summary)
+        runnable = RunnableJob(job, plan, callbacks, number)
+        if pruner := self._pruner_for(composed.config):
+            pruner.add(runnable)
+        if is_finished:
             return None
         if self._hydra.uses_pool:
             # Start the fork server, so that it imports torch meanwhile. `_check_on_machine` reports a refusal.
             with suppress(Refusal):
                 self._servers.for_job(plan.config)
-        return RunnableJob(job, plan, callbacks, number)
+        self._runnables.append(runnable)
+        return runnable
+
+    def _pruner_for(self, config: Config) -> Pruner | None:
+        """The sweep's pruner, which the first job's config decides. A smoke run is too short to be pruned."""
+        first = self._first_config = self._first_config or config
+        if "asha" not in (first.prune.name, config.prune.name) or config.smoke:
+            return None
+        if (first.prune, first.objective) != (config.prune, config.objective):
+            why = "Pruning compares the jobs, so they need the same prune.* and objective.*."
+            raise refusal("a pruned sweep over prune or objective", why, "Run one sweep for each value.")
+        self._hydra.require_all_jobs_at_once()
+        self._pruner = self._pruner or Pruner(self._folders, config.prune, config.objective, not self._hydra.searches)
+        return self._pruner
 
     def _check_on_machine(self, runnable: RunnableJob) -> bool:
         """Whether the job passes the checks that need its recipe's class or the devices."""
@@ -221,8 +261,10 @@ class Sweep:
         else:
             self._display.warn(f"{label(job, self._jobs)} failed.\n{error}")
 
-    def _run_in_pool(self, runnables: list[RunnableJob], max_jobs: int | None, fail_fast: bool) -> None:
-        on_gpus = any(runnable.plan.config.device == "cuda" for runnable in runnables)
+    def _run_in_pool(
+        self, waiting: list[RunnableJob], next_job: NextJob, max_jobs: int | None, fail_fast: bool
+    ) -> None:
+        on_gpus = any(runnable.plan.config.device == "cuda" for runnable in self._runnables)
         gpus = self._servers.for_device("cuda").call("launcher.launch.worker:count_gpus") if on_gpus else 0
         pool = Pool(self._servers, gpus, max_jobs, fail_fast)
 
@@ -236,12 +278,12 @@ class Sweep:
             self._on_end(ended)
             # The pool starts more jobs now, and the sweep's folder may have been renamed.
             folder = self._folder
-            for each in runnables:
+            for each in self._runnables:
                 if each.record.folder and each.plan.config.run_dir != (run_dir := str(folder / each.record.folder)):
                     each.plan = replace(each.plan, config=replace(each.plan.config, run_dir=run_dir))
 
         with catching_stops(on_signal), passing_on_ctrl_z(self._servers.set_paused):
-            pool.run(runnables, self._signals, on_end)
+            pool.run(waiting, self._signals, on_end, next_job)
         if pool.is_stopping or self._signals:
             raise _EndSweep
 
@@ -249,12 +291,18 @@ class Sweep:
         folders = [path_override("run_dir", str(runnable.plan.config.run_dir)) for runnable in runnables]
         numbers = {folder: runnable.number for folder, runnable in zip(folders, runnables, strict=True)}
         names = {folder: runnable.record.folder for folder, runnable in zip(folders, runnables, strict=True)}
-        launcher = self._hydra.other_launcher(_RemoteJob(self._request, self._hydra.callbacks, numbers, names))
+        arguments = {folder: runnable.plan.arguments for folder, runnable in zip(folders, runnables, strict=True)}
+        task = _RemoteJob(self._request, self._hydra.callbacks, numbers, names, arguments)
+        launcher = self._hydra.other_launcher(task)
         self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
         overrides = [[*each.record.overrides, folder] for each, folder in zip(runnables, folders, strict=True)]
+        for runnable in runnables:
+            # If the job is lost before it starts, the result at its last rung must not count for the next one.
+            if runnable.record.rungs:
+                Path(str(runnable.plan.config.run_dir), files.SUMMARY).unlink(missing_ok=True)
         errors: list[Any]
         try:
-            returns = launcher.launch(overrides, self._ended)
+            returns = launcher.launch(overrides, self._count_ended())
             errors = [_error_of(each) for each in returns]
         except Exception as error:
             # The plugin raises if a single job is lost. The other jobs' results are still in their folders.
@@ -266,14 +314,21 @@ class Sweep:
 
     def _on_end(self, runnable: RunnableJob) -> None:
         job = runnable.record
-        self._ended += 1
+        if self._pruner:
+            self._pruner.on_end(runnable)
         self._late_refusals += job.status == "refused"
         for warning in runnable.display.warnings:
             self._warn_once(warning)
         value = "" if job.objective is None else f", {self._objective.metric} {job.objective:.5g}"
         error = f"\n  {ExitStatus.failure('', job.error).headline}" if job.error else ""
-        self._display.line(f"[{self._ended}/{len(self._jobs)}] {label(job, self._jobs)}: {job.status}{value}{error}")
+        status = f"paused at step {job.steps}" if job.status == "paused" else job.status
+        place = f"[{self._count_ended()}/{len(self._jobs)}]"
+        self._display.line(f"{place} {label(job, self._jobs)}: {status}{value}{error}")
         self._write_results()
+
+    def _count_ended(self) -> int:
+        """With pruning, it counts the jobs that have reached their first rung."""
+        return sum(job.status != "pending" or bool(job.rungs) for job in self._jobs)
 
     def _to_job_return(self, job: JobRecord) -> JobReturn:
         """A job without a result gets the worst value, so that a search avoids similar settings."""

@@ -60,7 +60,7 @@ class Loop:
         if not progress.should_stop:
             self._train()
         self._timing.write_record()
-        if not progress.stop_signal and not progress.is_validated:
+        if not progress.is_interrupted and not progress.is_validated:
             self._validate(scheduled=False)
         for hook in self._hooks.on_end:
             hook(model)

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from launcher.training.callbacks.checkpoint import Checkpointing
 from launcher.training.callbacks.early_stop import EarlyStopping
 from launcher.training.callbacks.metrics import MetricsWriter
 from launcher.training.callbacks.profiler import Profiler
+from launcher.training.callbacks.rung import RungLimit
 from launcher.training.callbacks.skip_limit import SkipLimit
 from launcher.training.callbacks.smoke import SmokeLimit, with_short_validation
 from launcher.training.callbacks.time_limit import TimeLimit
@@ -43,9 +45,12 @@ from launcher.training.recipe import Recipe, is_default
 FIRST_PART_DONE: Record = {"smoke": "first part"}
 
 
-def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part: bool = False) -> Record:
+def run_recipe(
+    recipe: Recipe, config: Config, context: Context, pause_at: Fraction | None = None, is_second_part: bool = False
+) -> Record:
     """Trains in `config.run_dir`, from its latest checkpoint if it has one. Returns the fields of the summary.
 
+    With `pause_at`, the job ends as `pruned` after that share of its length.
     The first part of a smoke run returns `FIRST_PART_DONE`. The caller then runs the second, with a new recipe.
     """
     token = FolderToken.of_worker(Path(str(config.run_dir)))
@@ -61,6 +66,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
             with explaining_out_of_memory(recipe, config, context):
                 engine, data, state, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
+            rung = RungLimit(pause_at, progress.total_steps) if pause_at else None
             config = _config_to_save(config, engine, data, state)
             config_text = saved_form(config) if context.rank == 0 else ""
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
@@ -77,6 +83,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
         callbacks += [sources, Profiler(stack)] if config.profile else [sources]
         callbacks.append(Plateau(engine))
         callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
+        callbacks += [rung] if rung else []
         if config.max_time is not None:
             callbacks.append(time_limit := TimeLimit(parse_duration(config.max_time) or 0, seconds, context))
             checkpointing.more_state.append(time_limit.state)
@@ -88,7 +95,7 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
 
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
-        if not progress.stop_signal:
+        if not progress.is_interrupted:
             if config.smoke and not is_second_part:
                 checkpointing.save_and_wait()
                 best.wait()
@@ -96,8 +103,10 @@ def run_recipe(recipe: Recipe, config: Config, context: Context, is_second_part:
             user_hooks.complete()
 
         ending = _finish(recipe, engine, progress, checkpointing, best)
-        if not progress.stop_signal:
+        if not progress.is_interrupted:
             user_hooks.write_logged("end")
+        elif rung and not progress.stop_signal:
+            ending = rung.measure(validation, config.objective)
         return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
 
 
@@ -162,7 +171,7 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Pr
 def _finish(
     recipe: Recipe, engine: Engine, progress: Progress, checkpointing: Checkpointing, best: BestWeights
 ) -> Record:
-    if progress.stop_signal:
+    if progress.is_interrupted:
         checkpointing.save_and_wait()
         best.wait()
         return {"status": "stopped", "signal": progress.stop_signal}

@@ -124,6 +124,7 @@ BREAKS = {
     "one-length": "max_length.steps=1 max_length.epochs=1",
     "micro-batch-size": "micro_batch_size=65",
     "patience-validation": "early_stop.patience=2",
+    "prune-length": "prune=asha max_time=1h max_length.batches=null",
     "sync-batchnorm-cpu": "sync_batchnorm=true device=cpu drop_last=true",
     "sync-batchnorm-idle": "sync_batchnorm=true",
     "reproducible-slot-free": "reproducible=true micro_batch_size=auto",

@@ -5,18 +5,16 @@ import json
 import os
 import signal
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from launcher.cli.main import main
 from launcher.config.schema import Config, Objective
-from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.plan import Plan
-from launcher.sweep import pool, sweep
+from launcher.sweep import pool
 from launcher.sweep.results import JobRecord, write_results
+from tests.sweep.sweeps import jobs
 from tests.toys import Net, records, summary, target, until
 
 NET = (target("Net"), "global_batch_size=8", "device=cpu", "hydra.sweep.dir=sweep")
@@ -36,23 +34,6 @@ class NeedsAnotherJob(Net):
         Path(f"here-{os.getpid()}").touch()
         until(lambda: len(list(Path().glob("here-*"))) == 2, 30)
         return super().build_model()
-
-
-@pytest.fixture
-def run_sweep(monkeypatch, capsys):
-    """The command in this process, on the suite's warm server."""
-    monkeypatch.setattr(sweep, "shared_servers", lambda: nullcontext(warm_servers()))
-
-    def run_sweep(*words):
-        code = main(["-m", *words])
-        return code, "".join(capsys.readouterr())
-
-    return run_sweep
-
-
-def jobs(field=None):
-    found = json.loads(Path("sweep/sweep.json").read_text())["jobs"]
-    return [job[field] for job in found] if field else found
 
 
 def test_each_job_equals_its_single_run(run_sweep, train):

@@ -9,7 +9,7 @@ from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
 from launcher.config.compose.layers import Tree
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
-from launcher.config.schema import PLATEAU, Config, Length, flatten, show
+from launcher.config.schema import PLATEAU, Config, Length, Prune, flatten, show
 from launcher.config.stores import absolute_url
 from launcher.config.targets import is_found_in, is_module, targets_in
 from launcher.errors import refusal
@@ -17,7 +17,7 @@ from launcher.object_store import is_url
 
 _SCRIPT_KEYS = (
     *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
-    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir", "python_path"),
+    *("max_restarts", "grace_seconds", "objective", "env_set", "chdir", "python_path", "prune"),
 )
 
 
@@ -82,6 +82,12 @@ def _working_folder(config: Config) -> list[str]:
     """The working folder, if the job's code is found through it. A resume from another folder then finds it too."""
     targets = [*targets_in(list(vars(config).values())), *([f"{config.script}:"] if is_module(config.script) else [])]
     return ["."] if any(is_found_in(os.getcwd(), target) for target in targets) else []
+
+
+def notes_on_pruning(config: Config, in_sweep: bool) -> list[str]:
+    if config.prune.name == "none":
+        return ["Ignoring prune.*: to prune a sweep, add prune=asha."] if config.prune != Prune() else []
+    return [] if in_sweep else [f"Ignoring prune={config.prune.name}: it compares the jobs of a sweep, so it needs -m."]
 
 
 def notes_on_ignored_keys(config: Config) -> list[str]:

@@ -16,7 +16,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.arguments import BUILT_IN_PATHS, check_arguments, unquote_numbers
 from launcher.config.cluster import Cluster, adopt_cluster
-from launcher.config.compose.completion import complete, notes_on_ignored_keys, refuse_urls, require_local
+from launcher.config.compose.completion import (
+    complete,
+    notes_on_ignored_keys,
+    notes_on_pruning,
+    refuse_urls,
+    require_local,
+)
 from launcher.config.compose.determined import import_experiment
 from launcher.config.compose.groups import (
     RECIPE_YAML,
@@ -110,6 +116,7 @@ def compose(request: Request, check: bool = True) -> Composed:
     if problems:
         raise Refusal(*problems)
     notes += [request.cluster.note] if request.cluster.note else []
+    notes += notes_on_pruning(config, request.in_sweep or (own is not None and own.hydra.mode == RunMode.MULTIRUN))
     return Composed(config, notes + notes_on_ignored_keys(config), own)
 
 

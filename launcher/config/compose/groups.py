@@ -95,6 +95,8 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     name = show(choice)
     if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
         return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
+    if group == "prune" and name.lower() in ("off", "false", "null"):
+        return files.option("prune", "none")
     if choice is None:
         return []
     options = files.options(group)

@@ -27,7 +27,7 @@ from launcher.config.yaml_file import read_yaml
 from launcher.errors import refusal
 
 BUILT_IN = Path(str(import_module("launcher.conf").__file__)).parent
-GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger")
+GROUPS = ("recipe", "optimizer", "scheduler", "amp", "logger", "prune")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _ROOT = "_amp_launcher_root_"
 # The built-in config.yaml is loaded under this name, which leaves `config` to the user.

@@ -59,7 +59,7 @@ class JobCallbacks:
         if whole is None:
             return
         summary = summary or {"error": "The job was refused or interrupted."}
-        is_completed = summary.get("status") == "completed"
+        is_completed = summary.get("status") in ("completed", "pruned")
         error = TrainingError(summary.get("error") or "The job was stopped before its end.")
         returned = JobReturn(
             overrides=list(whole.hydra.overrides.task),

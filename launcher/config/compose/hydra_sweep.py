@@ -126,6 +126,17 @@ class HydraSweep:
     def searches(self) -> bool:
         return not self._config.hydra.sweeper._target_.endswith(".BasicSweeper")
 
+    def require_all_jobs_at_once(self) -> None:
+        """Refuses a sweeper that waits for final results before it gives more jobs. That leaves no room for pruning."""
+        sweeper = self._config.hydra.sweeper
+        if self.searches:
+            why = "That sweeper needs each job's final result before it chooses more jobs."
+            name = sweeper._target_.rpartition(".")[2]
+            raise refusal(f"prune=asha with {name}", why, "Use a grid or hydra/sweeper=optuna.")
+        if sweeper.get("max_batch_size"):
+            why = "All jobs of a grid must reach a rung before any goes on."
+            raise refusal("prune=asha with hydra.sweeper.max_batch_size", why, "Use hydra.launcher.max_jobs instead.")
+
     def subfolder(self, number: int, overrides: list[str]) -> str:
         template = OmegaConf.to_container(self._config.hydra.sweep)["subdir"]  # type: ignore[index, call-overload]
         if template == "${hydra.job.num}":

@@ -14,6 +14,7 @@ from launcher.errors import refusal
 from launcher.redaction import redact
 from launcher.runs.folder import CONFIG, EVENTS, METRICS, SUMMARY, Record, read_json
 from launcher.runs.links import leads_out
+from launcher.runs.report.ranking import rank_key
 from launcher.runs.report.records import is_number
 from launcher.runs.report.settings import flat_settings, override_settings
 
@@ -37,6 +38,8 @@ class Run:
     metrics: Record = field(default_factory=dict)
     seconds: float | None = None
     error: str | None = None
+    steps: int | None = None
+    rungs: int = 0  # how many of a pruned sweep's rungs it has reached
 
     @property
     def is_simulated(self) -> bool:
@@ -68,8 +71,7 @@ def ranked(runs: list[Run]) -> list[Run]:
     """Completed runs first, the best on top. Runs with different goals cannot be ranked, and keep their order."""
     if len({run.goal for run in runs}) != 1:
         return runs
-    sign = -1 if runs[0].goal[1] == "max" else 1
-    return sorted(runs, key=lambda run: (run.status != "completed", run.objective is None, sign * (run.objective or 0)))
+    return sorted(runs, key=lambda run: rank_key(run.status, run.rungs, run.objective, run.goal[1]))
 
 
 def mapping(value: Any) -> Record:
@@ -117,6 +119,7 @@ def _read_sweep(folder: Path, prefix: str) -> list[Run]:
                 overrides=override_settings(map(str, job.get("overrides") or ())),
                 goal=_goal(sweep),
                 metrics=mapping(job.get("metrics")),
+                rungs=len(job["rungs"]) if isinstance(job.get("rungs"), list) else 0,
                 **_outcome(job),
             )
         )
@@ -129,7 +132,7 @@ def _goal(source: Record) -> tuple[str, str]:
 
 
 def _outcome(source: Record) -> Record:
-    numbers = {key: source[key] if is_number(source.get(key)) else None for key in ("objective", "seconds")}
+    numbers = {key: source[key] if is_number(source.get(key)) else None for key in ("objective", "seconds", "steps")}
     return {**numbers, "error": redact(str(source["error"])) if source.get("error") else None}
 
 

@@ -36,7 +36,7 @@ dt{color:var(--soft);overflow-wrap:anywhere}dd{margin:0;text-align:right;overflo
 .images div:only-child{grid-column:span 2}.texts{max-height:340px;overflow-y:auto}
 img{display:block;width:100%;max-height:260px;object-fit:contain;object-position:left;image-rendering:pixelated}
 .status{font-size:12px;font-weight:600;padding:2px 9px;border-radius:10px;background:#8883;vertical-align:middle}
-.completed{background:#2a9d6238}.failed{background:#e02d2d40}.stopped,.refused{background:#ee8a1d40}
+.completed{background:#2a9d6238}.failed{background:#e02d2d40}.stopped,.paused,.refused{background:#ee8a1d40}
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MAX_TEXT = 20_000

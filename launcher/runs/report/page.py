@@ -220,13 +220,15 @@ def _ranking(runs: list[Run], header: list[str], rows: list[list[object]]) -> Ht
     comparable = len({run.goal for run in runs}) == 1
     names = _metric_names([run.metrics for run in runs])
     objective = f"best {metric} ({mode})" if comparable else "objective"
+    shows_steps = any(run.rungs or run.status == "pruned" for run in runs)
     return table(
-        ["place", *header, "status", objective, *(f"last {name}" for name in names), "time"],
+        ["place", *header, "status", *["steps"] * shows_steps, objective, *(f"last {name}" for name in names), "time"],
         (
             [
                 place if comparable and run.status == "completed" and run.objective is not None else None,
                 *row,
                 badge(run.status),
+                *[run.steps] * shows_steps,
                 run.objective,
                 *(run.metrics.get(name) for name in names),
                 duration(run.seconds),

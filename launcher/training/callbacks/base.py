@@ -53,7 +53,7 @@ class Progress:
         self.out_of_patience = False
         self.stop_signal = 0
         self.stop_requested = False  # by the user's code on any rank
-        self.limit: str | None = None  # "max_time" or "smoke", once that ends the run
+        self.limit: str | None = None  # "max_time", "smoke" or "rung", once that ends the run
         self.deadline = math.inf  # of `max_time`, by this rank's `time.monotonic`
         self.view = RunView()  # what the user's code sees on this rank
 
@@ -69,6 +69,11 @@ class Progress:
     @property
     def should_stop(self) -> bool:
         return bool(self.stop_signal or self.ended_by)
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether the run stops before its end, for a signal or at a rung, so that a resume would go on."""
+        return bool(self.stop_signal) or self.ended_by == "rung"
 
     @property
     def ended_by(self) -> str | None:

@@ -29,7 +29,7 @@ class SkipLimit(Callback):
 
     def on_end(self, model: torch.nn.Module) -> None:
         progress = self.progress
-        if progress.stop_signal:
+        if progress.is_interrupted:
             return
         self._require_an_update()
         skipped = progress.state.skipped

@@ -44,7 +44,7 @@ class Validation(Callback):
 
     def run(self, scheduled: bool, is_last: bool) -> dict[str, Any] | None:
         """The metrics. None if there is no validation set, or if a stop signal interrupted the validation."""
-        progress, context = self.progress, self._engine.context
+        progress = self.progress
         if self._loaders is None:
             return None
         # A mistake in the validation's code must not cost the training. The first validation is where one shows.
@@ -52,6 +52,16 @@ class Validation(Callback):
             self._checkpointing.save_final()
         elif progress.state.validation is None:
             self._checkpointing.save_and_wait()
+        if (metrics := self.measure()) is not None:
+            progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}
+            progress.state.validation_owed, progress.validation_is_scheduled = False, scheduled
+        return metrics
+
+    def measure(self) -> dict[str, Any] | None:
+        """As `run`, but the run's state does not record it."""
+        progress, context = self.progress, self._engine.context
+        if self._loaders is None:
+            return None
         metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
@@ -66,6 +76,4 @@ class Validation(Callback):
                 f"objective.metric={objective}, but validation gives only {printable(', '.join(metrics))}.\n"
                 f"  Step {progress.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
             )
-        progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}
-        progress.state.validation_owed, progress.validation_is_scheduled = False, scheduled
         return metrics
