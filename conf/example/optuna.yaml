@@ -12,7 +12,6 @@ hydra:
   mode: MULTIRUN
   sweeper:
     n_trials: 16
-    n_jobs: 2
     sampler:
       seed: 0
     params:

@@ -16,6 +16,8 @@ from launcher.sweep.results import SWEEP
 
 # sweep.json lists only the latest command's jobs. This file has the subfolders of all commands that used the folder.
 _FOLDER_OWNERS = ".cells.json"
+# A search's study, unless it has another storage, and the id by which a study knows this folder.
+STUDY, SEARCH_ID = "optuna.db", ".search.json"
 
 
 def identity(overrides: list[str]) -> list[str]:
@@ -64,7 +66,7 @@ class SweepFolder:
     def close(self) -> None:
         """Unlocks the folder. If the sweep never started, also removes what was created for it."""
         if (path := self._token.find()) and not (path / SWEEP).exists():
-            for name in (files.LOCK, files.OWNER, "multirun.yaml"):
+            for name in (files.LOCK, files.OWNER, "multirun.yaml", *([STUDY, SEARCH_ID] if self._is_new else [])):
                 (path / name).unlink(missing_ok=True)
             if self._is_new:
                 with suppress(OSError):

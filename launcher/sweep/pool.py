@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
@@ -48,9 +48,21 @@ class RunnableJob:
 NextJob = Callable[[Callable[[RunnableJob], bool]], RunnableJob | None]
 
 
-def shared_variables(runnables: list[RunnableJob]) -> dict[str, str]:
-    """The part of `env_set` that all jobs have. The sweep's own process gets it too, for the pool and the loggers."""
+def check_pool_settings(max_jobs: object, fail_fast: object) -> None:
+    if not (max_jobs is None or (type(max_jobs) is int and max_jobs > 0)) or not isinstance(fail_fast, bool):
+        what = f"hydra.launcher.max_jobs={max_jobs} with fail_fast={fail_fast}"
+        why = "max_jobs must be a whole number from 1, or null. fail_fast must be true or false."
+        raise refusal(what, why, "For example, use hydra.launcher.max_jobs=2 hydra.launcher.fail_fast=true.")
+
+
+def shared_variables(runnables: list[RunnableJob], searched: Collection[str]) -> dict[str, str]:
+    """The part of `env_set` that all jobs have. The sweep's own process gets it too, for the pool and the loggers.
+
+    Later jobs of a search may have other values for the keys in `searched`.
+    """
     sets = [runnable.plan.config.env_set for runnable in runnables]
+    varying = {key.rpartition("env_set.")[2] for key in searched if "env_set." in key}
+    sets.append({name: value for name, value in sets[0].items() if name not in varying})
     on_gpus = any(runnable.plan.config.device == "cuda" for runnable in runnables)
     if on_gpus and len({each.get("CUDA_VISIBLE_DEVICES") for each in sets}) > 1:
         why = "It differs between the jobs, but the slot pool chooses each job's GPUs."

@@ -5,9 +5,10 @@ import io
 import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, redirect_stderr, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +20,7 @@ from launcher.config.compose.composer import Request, compose, parse_overrides
 from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
 from launcher.config.compose.quoting import path_override, shell_override
-from launcher.config.schema import Config, Objective, Prune, flatten
+from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus, signal_name
@@ -34,9 +35,10 @@ from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.runs.upload.start import check_stores
 from launcher.sweep.folder import SweepFolder
-from launcher.sweep.pool import NextJob, Pool, RunnableJob, shared_variables
+from launcher.sweep.pool import NextJob, Pool, RunnableJob, check_pool_settings, shared_variables
 from launcher.sweep.pruning import Pruner
 from launcher.sweep.results import JobRecord, label, table_text, write_results
+from launcher.sweep.search_settings import read_search_settings, require_optuna
 
 
 class _EndSweep(BaseException):
@@ -78,7 +80,10 @@ def run_sweep(request: Request, check_only: bool = False) -> int:
 
 
 class Sweep:
-    """One `-m` command. Hydra's sweeper chooses the overrides, and passes them to `launch` in batches."""
+    """One `-m` command. Hydra's sweeper chooses the overrides, and passes them to `launch` in batches.
+
+    With `hydra/sweeper=optuna`, a `Search` takes the sweeper's place, and passes them to `add_job` one by one.
+    """
 
     def __init__(self, request: Request, check_only: bool, stack: ExitStack) -> None:
         self._hydra, self._display = HydraSweep(request), Display()
@@ -88,32 +93,44 @@ class Sweep:
         self._problems: list[Problem] = []
         self._signals: list[int] = []
         self._warned: set[str] = set()
+        self._unshown_refusals: list[JobRecord] = []
         self._runnables: list[RunnableJob] = []
         self._wants_report, self._late_refusals = True, 0
-        self._pruner: Pruner | None = None
+        self.pruner: Pruner | None = None
         self._first_config: Config | None = None
         self._store_is_down = False
         for note in self._hydra.notes:
             self._warn_once(note)
-        self._objective = self._first_objective()
+        self._searched: set[str] = set()  # the keys whose values a search chooses
+        self._planned = 0  # the number of jobs that a search will have
+        example = self._example_config()
+        self._objective, self.prunes = example.objective, example.prune.name != "none"
+        if self._hydra.uses_optuna:
+            require_optuna()
         asked = self._hydra.folder or (stack.enter_context(TemporaryDirectory()) if check_only else None)
         self._folders = stack.enter_context(closing(SweepFolder(asked)))
 
     @property
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
         return self._folders.path
 
-    def _first_objective(self) -> Objective:
-        with suppress(Refusal):
-            return compose(
-                replace(self._request, overrides=self._hydra.fixed_overrides(), job_number=0),
-                check=False,
-            ).config.objective
-        return Objective()
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self._signals)
+
+    def _example_config(self) -> Config:
+        """For what all jobs have in common. The checks of the jobs themselves report any mistake."""
+        for overrides in (self._hydra.example_overrides, self._hydra.fixed_overrides):
+            with suppress(Refusal):
+                return compose(replace(self._request, overrides=overrides(), job_number=0), check=False).config
+        return Config()
 
     def run(self) -> int:
-        with suppress(_EndSweep):
-            self._hydra.run(str(self._folder), self, self._objective.mode)
+        with suppress(_EndSweep), self._hydra.running(str(self.folder)):
+            if self._hydra.uses_optuna:
+                self._search()
+            else:
+                self._hydra.run_sweeper(self, self._objective.mode)
         if self._check_only:
             return 0
         self._write_results()
@@ -121,15 +138,15 @@ class Sweep:
         if self._wants_report:
             from launcher.runs.report.page import write_report
 
-            write_report([self._folder], self._folder / files.REPORT)
+            write_report([self.folder], self.folder / files.REPORT)
         if pruned := sum(job.status == "pruned" for job in self._jobs):
             steps = count(sum(job.steps or 0 for job in self._jobs), "step")
             self._display.line(f"Pruned {pruned:,} of {count(len(self._jobs), 'job')}. All jobs together have {steps}.")
-        self._display.line(f"Sweep folder: {self._folder}")
+        self._display.line(f"Sweep folder: {self.folder}")
         statuses = {job.status for job in self._jobs}
         if self._signals or "stopped" in statuses:
             how = f" by {signal_name(self._signals[0])}" if self._signals else ""
-            place = shell_override("hydra.sweep.dir", self._folder)
+            place = shell_override("hydra.sweep.dir", self.folder)
             self._display.line(f"Stopped{how}. To continue, run the same command with {place}")
         if self._signals:
             return 128 + self._signals[0]
@@ -144,10 +161,7 @@ class Sweep:
         raise TypeError("A sweep's jobs are started by its launcher plugin.")
 
     def launch(self, batch: Sequence[Sequence[str]], max_jobs: int | None, fail_fast: bool) -> list[JobReturn]:
-        if not (max_jobs is None or (type(max_jobs) is int and max_jobs > 0)) or not isinstance(fail_fast, bool):
-            what = f"hydra.launcher.max_jobs={max_jobs} with fail_fast={fail_fast}"
-            why = "max_jobs must be a whole number from 1, or null. fail_fast must be true or false."
-            raise refusal(what, why, "For example, use hydra.launcher.max_jobs=2 hydra.launcher.fail_fast=true.")
+        check_pool_settings(max_jobs, fail_fast)
         # Sweepers put a backslash before a colon. It is not needed, and it would show in every table.
         jobs = [JobRecord([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
         before, self._jobs = len(self._jobs), self._jobs + jobs
@@ -158,43 +172,97 @@ class Sweep:
                 importlib.import_module("launcher.runs.report.page")
             runnables = [runnable for runnable in runnables if self._check_on_machine(runnable)]
         refused = [job for job in jobs if job.status == "refused"]
-        # A search goes on if its first values only break a rule. Any other mistake would refuse every trial.
-        cannot_recover = not (self._hydra.searches and all(problem.rule for problem in self._problems))
-        if not before and len(refused) == len(jobs) and cannot_recover:
-            raise Refusal(*dict.fromkeys(self._problems))
+        if not before and (error := self.refusal_of_all_jobs()):
+            raise error
         done = sum(job.status == "completed" for job in jobs)
         paused = sum(job.status == "paused" for job in jobs)
         counts = [f"{len(runnables) - paused} to run", *([f"{done} finished before"] if done else [])]
         counts += [*([f"{paused} at a rung"] if paused else []), f"{len(refused)} refused"]
         self._display.line(f"{count(len(jobs), 'job')}: {', '.join(counts)}.")
-        for job in refused:
-            self._display.line(f"Skipping {label(job, self._jobs)}\n  " + str(job.error).replace("\n", "\n  "))
+        self._show_refused()
         if self._check_only:
             raise _EndSweep
         self._folders.save()
         self._write_results()
-        self._run_jobs(runnables, lambda has_room: self._pruner and self._pruner.promote(), max_jobs, fail_fast)
+        self._run_jobs(runnables, lambda has_room: self.pruner and self.pruner.promote(), max_jobs, fail_fast)
         return [self._to_job_return(job) for job in jobs]
+
+    def refusal_of_all_jobs(self) -> Refusal | None:
+        """A search goes on if its first values only break a rule. Any other mistake would refuse every trial."""
+        can_recover = self._hydra.searches and all(problem.rule for problem in self._problems)
+        if can_recover or any(job.status != "refused" for job in self._jobs):
+            return None
+        return Refusal(*dict.fromkeys(self._problems))
+
+    def _show_refused(self) -> None:
+        for job in self._unshown_refusals:
+            self._display.line(f"Skipping {label(job, self._jobs)}\n  " + str(job.error).replace("\n", "\n  "))
+        self._unshown_refusals.clear()
+
+    def _search(self) -> None:
+        # These import Optuna, which is an extra.
+        from launcher.sweep.search import Search, open_study
+
+        settings, (max_jobs, fail_fast) = read_search_settings(self._hydra), self._hydra.pool_settings()
+        check_pool_settings(max_jobs, fail_fast)
+        folder = None if self._check_only else self._folders
+        study, space = open_study(settings, self._hydra, self._objective, self.prunes, folder, self._warn_once)
+        search = Search(self, study, space.fixed, settings.n_trials, self._hydra.config)
+        self._planned, self._searched = search.n_trials, {key.lstrip("+") for key in space.distributions}
+        runnables = search.start()
+        earlier = f", which has {count(study.earlier_trials, 'trial')} so far" if study.earlier_trials else ""
+        self._display.line(f"A search of {count(search.n_trials, 'trial')}, in the study {study.name}{earlier}.")
+        self._show_refused()
+        if self._check_only:
+            raise _EndSweep
+
+        def next_job(has_room: Callable[[RunnableJob], bool]) -> RunnableJob | None:
+            runnable = search.next_job(has_room)
+            self._show_refused()
+            if runnable:
+                self._write_results()
+            return runnable
+
+        self._write_results()
+        limits = [limit for limit in (max_jobs, settings.n_jobs) if limit]
+        try:
+            self._run_jobs(runnables, next_job, min(limits, default=None if self._hydra.uses_pool else 2), fail_fast)
+        except _EndSweep:
+            search.finish()
+            raise
+        search.finish()
+
+    def add_job(self, overrides: list[str], may_run: bool) -> tuple[JobRecord, RunnableJob | None]:
+        """Checks one more job of a search. The second result is None if it is refused, or has finished before."""
+        self._jobs.append(job := JobRecord([*self._hydra.shared, *overrides]))
+        runnable = self._check(job, len(self._jobs) - 1)
+        if runnable and may_run and self._hydra.uses_pool and not self._check_on_machine(runnable):
+            runnable = None
+        if job.folder and not self._check_only:
+            self._folders.save()
+        return job, runnable
 
     def _run_jobs(self, runnables: list[RunnableJob], next_job: NextJob, max_jobs: int | None, fail_fast: bool) -> None:
         """Runs those of `runnables` that are pending, and all that `next_job` gives."""
         waiting = [runnable for runnable in runnables if runnable.record.status == "pending"]
         if runnables and self._hydra.uses_pool:
-            with env_override(shared_variables(runnables)):
+            with env_override(shared_variables(runnables, self._searched)):
                 self._run_in_pool(waiting, next_job, max_jobs, fail_fast)
         elif runnables:
-            while batch := [*waiting, *iter(lambda: next_job(lambda _: True), None)]:
+            # That launcher returns only when all its jobs have ended, so they run in rounds.
+            size = max_jobs if self._hydra.uses_optuna else None
+            while batch := list(islice(chain(waiting, iter(lambda: next_job(lambda _: True), None)), size)):
                 self._run_with_other_launcher(batch)
-                waiting = []
-        if self._pruner:
-            self._pruner.finish()
+                waiting = waiting[len(batch) :]
+        if self.pruner:
+            self.pruner.finish()
 
     def _check(self, job: JobRecord, number: int) -> RunnableJob | None:
         """Composes and checks the job. Returns None if it is refused, or if it has finished before."""
         name = self._folders.choose_name(job.overrides, lambda: self._hydra.subfolder(number, job.overrides))
         try:
             request = replace(self._request, overrides=job.overrides, job_number=number, job_folder=name)
-            composed = compose(replace(request, layers=[_folder_layer(self._folder / name, job.overrides)]))
+            composed = compose(replace(request, layers=[_folder_layer(self.folder / name, job.overrides)]))
             # Pruning belongs to the sweep. A job's saved config is that of its single run.
             plan, callbacks = Plan(replace(composed.config, prune=Prune())), composed.callbacks(self._hydra.callbacks)
             if any(text.lstrip("+").startswith("resume=") and text != "resume=auto" for text in job.overrides):
@@ -209,7 +277,7 @@ class Sweep:
             if self._hydra.uses_pool and plan.config.node_range[1] > 1:
                 why = "The slot pool runs its jobs on this node."
                 raise refusal(f"nodes={plan.config.nodes} in a sweep", why, "Use hydra/launcher=submitit_slurm.")
-            summary = files.read_json(self._folder / name / files.SUMMARY)
+            summary = files.read_json(self.folder / name / files.SUMMARY)
             is_finished = summary.get("status") == "completed" and _is_saved_config(checked)
         except (Refusal, TrainingError) as error:
             self._reject(job, error)
@@ -242,8 +310,8 @@ class Sweep:
             why = "Pruning compares the jobs, so they need the same prune.* and objective.*."
             raise refusal("a pruned sweep over prune or objective", why, "Run one sweep for each value.")
         self._hydra.require_all_jobs_at_once()
-        self._pruner = self._pruner or Pruner(self._folders, config.prune, config.objective, not self._hydra.searches)
-        return self._pruner
+        self.pruner = self.pruner or Pruner(self._folders, config.prune, config.objective, not self._hydra.searches)
+        return self.pruner
 
     def _check_on_machine(self, runnable: RunnableJob) -> bool:
         """Whether the job passes the checks that need its recipe's class or the devices."""
@@ -258,13 +326,14 @@ class Sweep:
         job.status, job.error, job.folder = "refused" if isinstance(error, Refusal) else "failed", str(error), None
         if isinstance(error, Refusal):
             self._problems += error.problems
+            self._unshown_refusals.append(job)
         else:
             self._display.warn(f"{label(job, self._jobs)} failed.\n{error}")
 
     def _run_in_pool(
         self, waiting: list[RunnableJob], next_job: NextJob, max_jobs: int | None, fail_fast: bool
     ) -> None:
-        on_gpus = any(runnable.plan.config.device == "cuda" for runnable in self._runnables)
+        on_gpus = "device" in self._searched or any(each.plan.config.device == "cuda" for each in self._runnables)
         gpus = self._servers.for_device("cuda").call("launcher.launch.worker:count_gpus") if on_gpus else 0
         pool = Pool(self._servers, gpus, max_jobs, fail_fast)
 
@@ -277,7 +346,7 @@ class Sweep:
         def on_end(ended: RunnableJob) -> None:
             self._on_end(ended)
             # The pool starts more jobs now, and the sweep's folder may have been renamed.
-            folder = self._folder
+            folder = self.folder
             for each in self._runnables:
                 if each.record.folder and each.plan.config.run_dir != (run_dir := str(folder / each.record.folder)):
                     each.plan = replace(each.plan, config=replace(each.plan.config, run_dir=run_dir))
@@ -314,15 +383,15 @@ class Sweep:
 
     def _on_end(self, runnable: RunnableJob) -> None:
         job = runnable.record
-        if self._pruner:
-            self._pruner.on_end(runnable)
+        if self.pruner:
+            self.pruner.on_end(runnable)
         self._late_refusals += job.status == "refused"
         for warning in runnable.display.warnings:
             self._warn_once(warning)
         value = "" if job.objective is None else f", {self._objective.metric} {job.objective:.5g}"
         error = f"\n  {ExitStatus.failure('', job.error).headline}" if job.error else ""
         status = f"paused at step {job.steps}" if job.status == "paused" else job.status
-        place = f"[{self._count_ended()}/{len(self._jobs)}]"
+        place = f"[{self._count_ended()}/{max(len(self._jobs), self._planned)}]"
         self._display.line(f"{place} {label(job, self._jobs)}: {status}{value}{error}")
         self._write_results()
 
@@ -342,7 +411,7 @@ class Sweep:
             self._display.warn(text)
 
     def _write_results(self) -> None:
-        write_results(self._folder, self._jobs, self._objective)
+        write_results(self.folder, self._jobs, self._objective)
 
 
 def _error_of(returned: JobReturn) -> Exception | None:

@@ -236,6 +236,6 @@ def test_a_sweeps_folder_must_be_local(key, capsys):
 )
 @pytest.mark.long
 def test_an_error_inside_a_sweeper_shows_its_reason(setting, reason, capsys):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    pytest.importorskip("optuna")
     assert main(["-m", "hydra/sweeper=optuna", "seed=1,2", setting]) != 0
     assert reason in capsys.readouterr().err

@@ -160,7 +160,7 @@ def test_the_csv_keeps_text_escape_formula(tmp_path):
 
 
 def test_optuna_gets_each_jobs_objective(run_sweep):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    pytest.importorskip("optuna")
     small = ("hydra.sweeper.n_trials=3", "max_length.batches=4", "recipe.n_filters1=2", "recipe.n_filters2=2")
     code, output = run_sweep("+example=optuna", *small, "hydra.sweep.dir=sweep")
     assert code == 0 and len(set(map(tuple, jobs("overrides")))) == 3, output

@@ -11,11 +11,13 @@ from typing import Any
 from hydra import version
 from hydra._internal.callbacks import Callbacks as HydraCallbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext, RunMode
@@ -167,6 +169,14 @@ class ConfigFiles(ConfigLoaderImpl):
     def hydra_context(self, config: DictConfig) -> HydraContext:
         """What Hydra's sweepers and launchers need: this loader, and the callbacks that `config` names."""
         return HydraContext(self, HydraCallbacks(config))
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        """If Hydra's Optuna plugin is installed, Hydra would take its configs as the schemas of our files, and fail."""
+        if str(default.config_path).startswith("hydra/sweeper/") and (
+            loaded := repo.load_config(str(default.config_path))
+        ):
+            return self._embed_result_config(loaded, default.package)
+        return super()._load_single_config(default, repo)
 
     def _root(self, hydra: dict[str, Any] | None = None) -> str:
         root = {"defaults": [_BASE, *self.names, "_self_"]} | ({"hydra": hydra} if hydra else {})

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
@@ -32,14 +33,17 @@ from launcher.config.compose.hydra_settings import notes_on_unused_settings, ove
 from launcher.config.compose.layers import is_own_key
 from launcher.config.compose.own_keys.references import referred_keys
 from launcher.config.compose.own_keys.values import with_own_values
-from launcher.config.secrets import shown_values
+from launcher.config.schema import flatten, show
+from launcher.config.secrets import escape, shown_values
 from launcher.errors import Refusal, TrainingError, refusal
 
 MAX_JOBS = 10_000
+# Users' files may also name the class of Hydra's own Optuna plugin, whose place our search takes.
+_OPTUNA_TARGETS = ("launcher.sweep.search.Search", "hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper")
 
 _POOL = f"{SlotLauncher.__module__}.{SlotLauncher.__name__}"
 _NO_LOGGING = {"version": 1, "root": None, "disable_existing_loggers": False}
-_EXTRAS = {"optuna": "hydra-optuna-sweeper", "submitit": "hydra-submitit-launcher"}
+_EXTRAS = {"submitit": "hydra-submitit-launcher"}
 
 
 class _SweepJobLoader(ConfigFiles):
@@ -61,6 +65,15 @@ class _SweepJobLoader(ConfigFiles):
 def overrides_of_job() -> list[str]:
     """The current job's overrides, in a job that another Hydra launcher plugin has started."""
     return list(HydraConfig.get().overrides.task)
+
+
+def first_value(override: Override, files: ConfigFiles) -> str:
+    """The override as it is typed, or if it is a sweep, with only its first value."""
+    if not override.is_sweep_override():
+        return str(override.input_line)
+    override.config_loader, value = files, override.value()
+    first = value.start if isinstance(value, IntervalSweep) else next(override.sweep_string_iterator(), "null")
+    return f"{override.get_key_element()}={first}"
 
 
 class HydraSweep:
@@ -110,9 +123,7 @@ class HydraSweep:
     def _set_folder_from_own_keys(self, request: Request, folder: str) -> None:
         """For a `hydra.sweep.dir` such as `${paths.logs}/sweeps`. A swept group counts with its first option."""
         groups = [item for item in self._arguments if item.is_sweep_override() and is_hydra_choice(self._loader, item)]
-        for item in groups:
-            item.config_loader = self._loader
-        first = [f"{item.get_key_element()}={next(item.sweep_string_iterator())}" for item in groups]
+        first = [first_value(item, self._loader) for item in groups]
         tree = merge_layers(replace(request, overrides=[*self.fixed_overrides(), *first]), []).tree
         with read_write(self._config.hydra):
             self._config.hydra.sweep.dir = with_own_values(folder, tree)
@@ -126,10 +137,29 @@ class HydraSweep:
     def searches(self) -> bool:
         return not self._config.hydra.sweeper._target_.endswith(".BasicSweeper")
 
+    @property
+    def uses_optuna(self) -> bool:
+        return self._config.hydra.sweeper._target_ in _OPTUNA_TARGETS
+
+    @property
+    def config(self) -> DictConfig:
+        return self._config
+
+    def pool_settings(self) -> tuple[Any, Any]:
+        """`max_jobs` and `fail_fast`, not yet checked."""
+        if self._other is not None:
+            return 1 if self.uses_pool else None, False
+        with hydra_errors():
+            return self._config.hydra.launcher.max_jobs, self._config.hydra.launcher.fail_fast
+
+    @property
+    def direction_is_typed(self) -> bool:
+        return any("sweeper.direction" in text for text in self._typed)
+
     def require_all_jobs_at_once(self) -> None:
         """Refuses a sweeper that waits for final results before it gives more jobs. That leaves no room for pruning."""
         sweeper = self._config.hydra.sweeper
-        if self.searches:
+        if self.searches and not self.uses_optuna:
             why = "That sweeper needs each job's final result before it chooses more jobs."
             name = sweeper._target_.rpartition(".")[2]
             raise refusal(f"prune=asha with {name}", why, "Use a grid or hydra/sweeper=optuna.")
@@ -148,31 +178,42 @@ class HydraSweep:
             HydraConfig.instance().set_config(config)
             return str(config.hydra.sweep.subdir)
 
-    def run(self, folder: str, launch: Any, mode: str) -> None:
-        """Runs the sweeper, which passes lists of jobs to `launch.launch`. `mode` is `objective.mode`."""
+    @contextmanager
+    def running(self, folder: str) -> Iterator[None]:
+        """Surrounds the sweeper's work, with the first and the last hook of `hydra.callbacks`."""
         hydra = self._config.hydra
         with read_write(hydra), open_dict(hydra):
             hydra.sweep.dir = folder.replace("${", "\\${")
-            if "direction" in hydra.sweeper and not any("sweeper.direction" in text for text in self._typed):
-                hydra.sweeper.direction = "maximize" if mode == "max" else "minimize"
         self._own_config = copy.deepcopy(self._config)
-        if self._other is not None:
-            with read_write(hydra), open_dict(hydra):
+        with self._sweeper_errors(), hydra_errors():
+            self._context = self._loader.hydra_context(self._config)
+            self.callbacks = SweepCallbacks(self._context.callbacks, OmegaConf.to_container(hydra.callbacks), folder)
+            self._context.callbacks.on_multirun_start(config=self._config, config_name=None)
+        yield
+        with self._sweeper_errors(), hydra_errors():
+            self._context.callbacks.on_multirun_end(config=self._config, config_name=None)
+
+    def run_sweeper(self, launch: Any, mode: str) -> None:
+        """Runs Hydra's sweeper, which passes lists of jobs to `launch.launch`. `mode` is `objective.mode`."""
+        hydra = self._config.hydra
+        with read_write(hydra), open_dict(hydra):
+            if "direction" in hydra.sweeper and not self.direction_is_typed:
+                hydra.sweeper.direction = "maximize" if mode == "max" else "minimize"
+            if not self.searches:
+                params, hydra.sweeper.params = self._params(), None
+                hydra.sweeper.params = {key: escape(value) for key, value in params.items()} or None
+            if self._other is not None:
                 hydra.launcher = None
                 hydra.launcher = {"_target_": _POOL, "max_jobs": 1}
         plugins = Plugins.instance()
         # Hydra's own scan misses a plugin that is installed in editable mode.
         plugins.register(SlotLauncher)
         with self._sweeper_errors(), hydra_errors():
-            self._context = self._loader.hydra_context(self._config)
-            self.callbacks = SweepCallbacks(self._context.callbacks, OmegaConf.to_container(hydra.callbacks), folder)
             sweeper = plugins.instantiate_sweeper(
                 hydra_context=self._context, task_function=launch, config=self._config
             )
-            self._context.callbacks.on_multirun_start(config=self._config, config_name=None)
             self._hide_secrets()
             sweeper.sweep([str(item.input_line) for item in self._arguments])
-            self._context.callbacks.on_multirun_end(config=self._config, config_name=None)
 
     def _hide_secrets(self) -> None:
         """Hides them before the sweeper writes multirun.yaml. It and the callbacks already have their arguments."""
@@ -208,14 +249,33 @@ class HydraSweep:
     def fixed_overrides(self) -> list[str]:
         return [*self.shared, *(str(item.input_line) for item in self._arguments if not item.is_sweep_override())]
 
+    def example_overrides(self) -> list[str]:
+        """Those of a job that has the first value of each swept key."""
+        with hydra_errors():
+            return [*self.shared, *(first_value(item, self._loader) for item in self.sweeper_overrides())]
+
+    def sweeper_overrides(self) -> list[Override]:
+        """What the sweeper works on: `hydra.sweeper.params`, and over them the command line."""
+        from_params = parse_overrides([f"{key}={value}" for key, value in self._params().items()])
+        by_key = {item.get_key_element().lstrip("+"): item for item in [*from_params, *self._arguments]}
+        for item in by_key.values():
+            item.config_loader = self._loader
+        return list(by_key.values())
+
+    def _params(self) -> dict[str, str]:
+        with hydra_errors():
+            params: Any = self._config.hydra.sweeper.get("params") or OmegaConf.create()
+            if not isinstance(params, DictConfig):
+                fix = "Give each key its values, as in optimizer.lr: choice(0.1,1)."
+                raise refusal("hydra.sweeper.params", "It must be a section.", fix)
+            values: Any = OmegaConf.to_container(params, resolve=True)
+        return {key: show(value) for key, value in flatten(values).items()}
+
     def _check_size(self) -> None:
         if self.searches:
             return
-        params = [f"{key}={value}" for key, value in (self._config.hydra.sweeper.params or {}).items()]
-        swept = {item.key_or_group: item for item in [*parse_overrides(params), *self._arguments]}
         sizes = []
-        for item in swept.values():
-            item.config_loader = self._loader
+        for item in self.sweeper_overrides():
             if item.is_discrete_sweep():
                 sizes.append(sum(1 for _ in itertools.islice(item.sweep_iterator(), MAX_JOBS + 1)))
             elif item.is_sweep_override():

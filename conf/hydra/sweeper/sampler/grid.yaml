@@ -1,0 +1,3 @@
+# null leaves an argument at Optuna's default.
+_target_: optuna.samplers.GridSampler
+seed: null

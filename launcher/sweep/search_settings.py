@@ -1,0 +1,78 @@
+"""`hydra.sweeper.*` for `hydra/sweeper=optuna`."""
+
+from dataclasses import dataclass, fields
+from importlib import metadata
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from launcher.config.compose.composer import hydra_errors
+from launcher.config.compose.hydra_sweep import MAX_JOBS, HydraSweep
+from launcher.config.schema import show
+from launcher.config.setting import whole_number
+from launcher.errors import nearest, refusal
+
+_OLDEST_OPTUNA = 4
+_COUNT = whole_number(1, MAX_JOBS)
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """The sweeper's settings. `sampler`, and perhaps `storage`, are sections with a `_target_`."""
+
+    sampler: dict[str, Any]
+    n_trials: int
+    n_jobs: int | None = None
+    direction: str | None = None  # only if it was typed
+    storage: Any = None
+    study_name: str | None = None
+    search_space: dict[str, Any] | None = None
+    custom_search_space: str | None = None
+
+
+def read_search_settings(hydra: HydraSweep) -> SearchSettings:
+    with hydra_errors():
+        given: Any = OmegaConf.to_container(hydra.config.hydra.sweeper, resolve=True)
+    known = [item.name for item in fields(SearchSettings)]
+    # A failed trial counts as the worst result, so no rate of failures ends the search.
+    for key in given.keys() - {*known, "_target_", "params", "max_failure_rate"}:
+        guess = nearest(key, [*known, "params"])
+        raise refusal(
+            f"hydra.sweeper.{key}", "There is no such key.", f"Did you mean {guess}?" if guess else "Remove it."
+        )
+    values = {key: given.get(key) for key in known}
+
+    def require(key: str, is_valid: Any, allowed: str, example: str) -> None:
+        if not is_valid:
+            what = f"hydra.sweeper.{key}"
+            raise refusal(f"{what}={show(values[key])}", f"It must be {allowed}.", f"For example, use {example}.")
+
+    for key in ("n_trials", "n_jobs"):
+        # `${oc.env:N}` gives text.
+        values[key] = int(values[key]) if str(values[key]).isdecimal() else values[key]
+        is_valid = _COUNT.accepts(values[key]) or (key, values[key]) == ("n_jobs", None)
+        require(key, is_valid, _COUNT.description, f"hydra.sweeper.{key}=8")
+    if isinstance(values["direction"], list) and len(values["direction"]) == 1:
+        (values["direction"],) = values["direction"]
+    allowed = "minimize or maximize, since a job has one objective"
+    require("direction", values["direction"] in ("minimize", "maximize"), allowed, "objective.mode=max")
+    has_class = isinstance(values["sampler"], dict) and values["sampler"].get("_target_")
+    require("sampler", has_class, "a section with a _target_", "hydra/sweeper/sampler=random")
+    is_section = isinstance(values["search_space"], dict | None)
+    require("search_space", is_section, "a section", "'optimizer.lr=interval(0.01,1)' instead")
+    values["direction"] = values["direction"] if hydra.direction_is_typed else None
+    return SearchSettings(**values)
+
+
+def require_optuna() -> None:
+    fix = f"Run: pip install --upgrade 'optuna>={_OLDEST_OPTUNA}'"
+    try:
+        version = metadata.version("optuna")
+    except metadata.PackageNotFoundError:
+        raise refusal("hydra/sweeper=optuna", "Optuna is not installed.", fix) from None
+    if int(version.partition(".")[0]) < _OLDEST_OPTUNA:
+        why = (
+            f"A search needs Optuna {_OLDEST_OPTUNA} or later, and {version} is installed. "
+            "It no longer needs hydra-optuna-sweeper, which requires the old Optuna."
+        )
+        raise refusal("hydra/sweeper=optuna", why, fix.replace("Run: ", "Run: pip uninstall hydra-optuna-sweeper; "))
