@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from launcher.errors import Refusal, TrainingError
     from launcher.inference.commands import evaluate, predict
     from launcher.launch.monitor import Result
+    from launcher.launch.script_reports import report
     from launcher.launch.start import train
     from launcher.training.hooks.callback import Callback
     from launcher.training.hooks.progress import Progress
@@ -36,6 +37,7 @@ __all__ = [
     "evaluate",
     "join",
     "predict",
+    "report",
     "train",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "errors": ("Refusal", "TrainingError"),
     "inference.commands": ("evaluate", "predict"),
     "launch.monitor": ("Result",),
+    "launch.script_reports": ("report",),
     "launch.start": ("train",),
     "data.loader": ("Loader", "Step"),
     "training.hooks.callback": ("Callback",),

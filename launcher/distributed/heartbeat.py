@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 
 class RankStatus(ctypes.Structure):
-    """The fields that a worker and its agent share. The agent writes `stop_signal`, and the worker writes the rest."""
+    """The fields that a worker and its agent share. The agent writes the last two, and the worker the rest."""
 
     beats: int  # grows whenever the rank makes progress
     waiting_on_host: int  # the main thread is blocked until other ranks arrive
@@ -19,6 +19,7 @@ class RankStatus(ctypes.Structure):
     stepped: int  # this process has finished a step
     debugging: int  # above 0 while the rank is at a breakpoint
     stop_signal: int
+    stop_sent: int  # the agent has sent that signal to a script
 
     _fields_: ClassVar[Any] = [(name, ctypes.c_int64) for name in __annotations__ if name != "_fields_"]
 

@@ -5,7 +5,7 @@ import platform
 import shlex
 import signal
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -22,8 +22,9 @@ from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
 from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
-from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size
+from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size, printable
 from launcher.runs.upload.uploader import Uploader
+from launcher.runs.validation import metrics_of, objective_in
 from launcher.runs.weights import step_of_best
 
 
@@ -145,6 +146,8 @@ class RunMonitor:
         self._loggers.log(record, is_logged)
 
     def _show_record(self, record: files.Record) -> None:
+        if self.config.script:
+            return  # It prints what it wants to show.
         if record["kind"] == "validation":
             self._display.show(self._follower)
             self._display.line(f"validation at step {record['step']}: {describe_metrics(record)}")
@@ -155,6 +158,8 @@ class RunMonitor:
         """Writes the summary and the report, and prints how the run ended."""
         self.update(final=True)
         self._display.close()
+        if self.config.script:
+            exit_status = self._with_reports(exit_status)
         summary = self._summary(exit_status)
         if self.is_owner and self._find_folder():
             try:
@@ -176,6 +181,28 @@ class RunMonitor:
             self._uploader.finish()
         code = {"failed": 1, "stopped": 128 + (exit_status.signal or signal.SIGTERM)}.get(exit_status.status, 0)
         return Result(exit_status.status, self.folder, summary, code)
+
+    def _with_reports(self, exit_status: ExitStatus) -> ExitStatus:
+        """A script's exit status, with the results that it has given to `launcher.report`, also in earlier starts."""
+        if not (self.folder / files.METRICS).exists():
+            return exit_status
+        from launcher.runs.report.records import read_chunks, read_records
+
+        if not any(event.get("kind") == "start" for event in read_records(self.folder / files.EVENTS)):
+            return exit_status  # The file is the script's own.
+        objective, best, last, names = self.config.objective, None, None, set[str]()
+        for chunk in read_chunks(self.folder / files.METRICS):
+            for record in (each for each in chunk if each.get("kind") == "validation"):
+                last, value = record, objective_in(record, objective)
+                best = value if value is not None and objective.prefers(value, best) else best
+                names.update(metrics_of(record))
+        if names and objective.name_in(dict.fromkeys(names)) not in names and exit_status.status == "completed":
+            reported = printable(", ".join(sorted(names)[:20]))
+            self._display.warn(f"objective.metric={objective.metric}, but the script has reported only {reported}.")
+        fields = {"steps": last.get("step", 0) if last else 0, "validation": last, "objective": best}
+        if exit_status.status == "stopped" and self._follower.rung:
+            return ExitStatus("pruned", fields | {"objective": self._follower.rung["objective"]})
+        return replace(exit_status, fields=fields)
 
     def after_upload(self, result: Result, uploader: Uploader) -> Result:
         """The result once the final upload has ended. If that has failed, a completed job counts as failed."""

@@ -29,6 +29,7 @@ from launcher.errors import Refusal, refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.server import launcher_stderr
 from launcher.launch.plan import Plan
+from launcher.launch.script_reports import Reporter
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
 from launcher.runs.follow import FAILURE_MARK
@@ -85,9 +86,7 @@ def count_gpus(channel: Connection, _: Sequence[int]) -> None:
 
 
 def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
-    rank, local_rank, config = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), plan.config
-    heartbeat = Heartbeat(RankStatus.from_buffer(mmap.mmap(fds[0], 0), local_rank * ctypes.sizeof(RankStatus)))
-    faulthandler.register(STACK_SIGNAL, fds[1])
+    rank, config, heartbeat = int(os.environ["RANK"]), plan.config, Heartbeat(_connect_to_agent(fds))
     for number in active_stop_signals():
         signal.signal(number, lambda caught, _: heartbeat.status.request_stop(caught))
     _set_up_process(rank, threads)
@@ -127,13 +126,14 @@ def resume_smoke_run(plan: Plan, context: Context) -> dict[str, Any]:
     return run.run_recipe(recipe, plan.config, context, is_second_part=True)
 
 
-def run_script(channel: Connection, _: Sequence[int], plan: Plan, threads: int) -> None:
-    rank, path = int(os.environ["RANK"]), str(plan.config.script)
+def run_script(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
+    rank, path, status = int(os.environ["RANK"]), str(plan.config.script), _connect_to_agent(fds)
+    Reporter.current = Reporter(plan.config, status, *plan.arguments)
     for number in active_stop_signals():
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)
     plan.enter_working_folder()
-    send_pdb_to(launcher_stderr(), RankStatus(), plan.config.run_dir)
+    send_pdb_to(launcher_stderr(), status, plan.config.run_dir)
     # Every child has the server's random state, where a new interpreter would have its own.
     torch.default_generator.seed()
     np.random.seed()
@@ -197,6 +197,12 @@ def watch_compiler(heartbeat: Heartbeat) -> None:
         heartbeat.status.compiling = compiling
 
     on_compiling(lambda: mark(1), lambda: mark(0))
+
+
+def _connect_to_agent(fds: Sequence[int]) -> RankStatus:
+    """The status that the agent watches. After a hang, the agent can also ask for this process's stack."""
+    faulthandler.register(STACK_SIGNAL, fds[1])
+    return RankStatus.from_buffer(mmap.mmap(fds[0], 0), int(os.environ["LOCAL_RANK"]) * ctypes.sizeof(RankStatus))
 
 
 def _set_up_process(rank: int, threads: int) -> None:

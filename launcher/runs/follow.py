@@ -81,6 +81,7 @@ class Follower:
         self.validation: Record | None = None
         self.timing: Record = {}
         self.skipped = 0
+        self.rung: Record = {}  # the event, once the job has paused at a rung
 
     def move_to(self, folder: Path) -> None:
         """Goes on reading after the run folder was renamed."""
@@ -100,6 +101,8 @@ class Follower:
         `on_logged` gets the new lines of logged.jsonl, each after the record of its step.
         """
         for event in map(_parse, self._events.lines()):
+            if event.get("kind") == "rung":
+                self.rung = event
             if event.get("kind") == "start":
                 # Each start truncates the records to its checkpoint, so read them again from the beginning.
                 self._metrics, self._timing = Tail(self._folder / METRICS), Tail(self._folder / TIMING)

@@ -5,8 +5,11 @@ import math
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
+import launcher
 from launcher import Refusal
 from tests.toys import summary, until
 
@@ -147,3 +150,44 @@ def test_a_sweep_of_modules_on_simulated_gpus(cli, package):
     assert code == 0, output
     assert [facts(f"grid/{job}", 1)[2] for job in (0, 1)] == ["pkg.train", "pkg.sub.__main__"]
     assert facts("grid/1")[3][1:] == ["a b"] and facts("grid/1")[5] >= 2
+
+
+def test_a_scripts_reports_are_its_records_and_its_objective(train):
+    lines = (
+        "for n in (3, 1, 2): launcher.report(loss=torch.tensor(n + 10.0 * rank, requires_grad=True)); launcher.report()"
+    )
+    Path("train.py").write_text(f"import launcher, os, torch\nrank = int(os.environ['RANK'])\n{lines}")
+    result = train("script=train.py", report=True)
+    assert [(each["step"], each["loss"]) for each in result.metrics("validation")] == [(1, 3), (2, 1), (3, 2)]
+    assert (result.objective, result.summary["steps"], result.validation["loss"]) == (1, 3, 2)
+    assert "<svg" in (result.run_dir / "report.html").read_text()
+
+
+def test_a_report_is_checked_also_where_nothing_records_it():
+    launcher.report(loss=torch.ones(1), step=np.int64(0), total_steps=1)
+    for wrong in ({"loss": "0.5"}, {"loss": torch.ones(2)}, {"step": 1.5}, {"total_steps": 0}, {"kind": 1}):
+        with pytest.raises((TypeError, ValueError), match=rf"launcher.report\(\) .* {next(iter(wrong))}"):
+            launcher.report(**wrong)
+    assert list(Path().iterdir()) == []
+
+
+HANGING = """
+import launcher, os, time
+
+time.sleep(3)  # Nothing limits the time before the first report, and startup_timeout limits that after the last.
+for step in (1, 2, 3):
+    launcher.report(accuracy=step, step=step, total_steps=3)
+    if step == 2 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        time.sleep(1000)
+time.sleep(3)
+"""
+
+
+@pytest.mark.long
+def test_a_script_that_stops_reporting_has_hung(run, capsys):
+    Path("train.py").write_text(HANGING)
+    error = run("script=train.py", slots=1, timeout=2).error
+    assert "has called launcher.report() for timeout=2 seconds" in error and 'train.py", line 8' in error
+    restarted = run("script=train.py", slots=1, timeout=2, max_restarts=1)
+    assert restarted.status == "completed" and [each["step"] for each in restarted.metrics("validation")] == [1, 2, 3]
+    assert "objective.metric=loss, but the script has reported only accuracy" in capsys.readouterr().err

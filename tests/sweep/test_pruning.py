@@ -225,3 +225,41 @@ def test_pruning_that_has_no_effect_gets_a_note():
     assert "add prune=asha" in compose(Request(["prune.rungs=4"], in_sweep=True)).notes[0]
     composed = compose(Request(["prune.rungs=4", "prune=asha"], in_sweep=True))
     assert (composed.config.prune, composed.notes) == (Prune("asha", 4, 3), [])
+
+
+SCRIPT = """
+import os, sys, torch, torch.distributed as dist
+import launcher
+
+dist.init_process_group("gloo")
+lr, saved = float(sys.argv[1]), os.path.join(os.environ["LAUNCHER_RUN_DIR"], "state.pt")
+done, w = torch.load(saved) if os.path.exists(saved) else (0, 1.0)
+for step in range(done + 1, 10):
+    dist.barrier()
+    w -= lr * w
+    if dist.get_rank() == 0:
+        print("step", step)
+        if sys.argv[2] == "saves":
+            torch.save((step, w), saved)
+        launcher.report(loss=w * w / 2, step=step, total_steps=9)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "trained"), [("saves", 9), ("forgets", 1 + 3 + 9)])
+def test_scripts_are_pruned(run_sweep, kind, trained):
+    Path("train.py").write_text(SCRIPT)
+    words = ("script=train.py", f"script_args=[${{lr}},{kind}]", "+lr=0.25,0.5", "slots=2", "hydra.sweep.dir=sweep")
+    code, output = run_sweep(*words, "prune=asha")
+    assert code == 0 and jobs("status") == ["pruned", "completed"] and jobs("steps") == [1, 9], output
+    assert jobs("objective") == [bowl_loss(0.25, 1), bowl_loss(0.5, 9)] and "ignoring" not in output
+    assert [Path(f"sweep/{n}/logs/rank-0.log").read_text().count("step ") for n in (0, 1)] == [1, trained]
+    assert [record["step"] for record in records("sweep/1")] == list(range(1, 10))
+
+
+@pytest.mark.long
+def test_a_pruned_script_must_report_its_length(run_sweep):
+    Path("train.py").write_text("import launcher; launcher.report(loss=1)")
+    assert run_sweep("script=train.py", "prune=asha", "hydra.sweep.dir=sweep")[0] == 1
+    assert "got no total_steps" in jobs("error")[0]

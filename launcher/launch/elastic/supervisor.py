@@ -116,7 +116,9 @@ class Supervisor:
         progress = workers.beats, self._rendezvous.count("busy", busy) - self._own_busy_count
         if progress != self._progress or workers.is_debugging:
             self._progress, self._seconds_without_progress = progress, 0.0
-        if config.script or self._done or self._seconds_without_progress < min(config.timeout, config.startup_timeout):
+        # A script that has never called `launcher.report` gives no sign of life.
+        is_watched = not self._done and (workers.beats or not config.script)
+        if not is_watched or self._seconds_without_progress < min(config.timeout, config.startup_timeout):
             return None
         key = "startup_timeout" if workers.has_long_timeout and not workers.frozen() else "timeout"
         if self._seconds_without_progress < getattr(config, key):
@@ -125,7 +127,9 @@ class Supervisor:
         behind = workers.behind()
         if not behind and (cause := self._find_cause()):
             return cause
-        if behind:
+        if behind and config.script and not workers.frozen():
+            error = f"No rank of the script has called launcher.report() for {limit}. Rank {behind[0]} still runs."
+        elif behind:
             state = "is frozen" if workers.frozen() else "is behind"
             others = f" (and rank {', rank '.join(map(str, behind[1:8]))})" if behind[1:] else ""
             error = f"Rank {behind[0]}{others} {state}: no progress for {limit}."

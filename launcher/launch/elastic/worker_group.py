@@ -42,7 +42,7 @@ class NodeWorkers:
         threads = threads_per_slot(len(environments))
         entry = f"launcher.launch.worker:{'run_script' if self._is_script else 'work'}"
         for rank, environment in environments.items():
-            self._status[rank].long_timeout = 1
+            self._status[rank].long_timeout = int(not self._is_script)
             path = log_path(self._folder, rank)
             with writing(path), path.open("ab", buffering=0) as log:
                 if log.tell():
@@ -109,6 +109,7 @@ class NodeWorkers:
             status.request_stop(number)
             if self._is_script:
                 self.children[rank].signal(number)
+                status.stop_sent = 1
 
     def frozen(self) -> list[int]:
         """The ranks that the system has stopped, as SIGSTOP does."""
