@@ -4,6 +4,7 @@ import importlib
 import io
 import math
 import os
+import shlex
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, redirect_stderr, suppress
@@ -18,7 +19,7 @@ from hydra.core.utils import JobReturn, JobStatus, env_override
 from launcher.config.cluster import read_cluster
 from launcher.config.compose.composer import Request, compose, parse_overrides
 from launcher.config.compose.hydra_job import SweepCallbacks
-from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
+from launcher.config.compose.hydra_sweep import HydraSweep, determined_overrides, overrides_of_job
 from launcher.config.compose.quoting import path_override, shell_override
 from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
@@ -75,8 +76,11 @@ def run_sweep(request: Request, check_only: bool = False) -> int:
     if request.cluster.rank is not None:
         why = f"{request.cluster.name} has started several workers, and each of them would run the whole sweep."
         raise refusal("-m inside another launch", why, "Run `python -m launcher -m` by itself.")
+    request = replace(request, in_sweep=True)
+    if added := determined_overrides(request):
+        Display().line(f"The Determined file adds: {shlex.join(added)}")
     with ExitStack() as stack:
-        return Sweep(replace(request, in_sweep=True), check_only, stack).run()
+        return Sweep(replace(request, overrides=[*request.overrides, *added]), check_only, stack).run()
 
 
 class Sweep:

@@ -5,6 +5,7 @@ import pytest
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
+from launcher.config.compose.hydra_sweep import determined_overrides
 from launcher.config.schema import Length
 
 OLD = """
@@ -30,6 +31,8 @@ hyperparameters:
   n_filters1: {type: categorical, vals: [8, 16]}
 searcher: {name: NAME, metric: validation_loss, max_trials: 6, max_length: {batches: 10}}
 """
+RANDOM = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra/sweeper/sampler=random"]
+LOG_RANGE = "optimizer.lr=tag(log,interval(0.01,1.0))"
 
 
 def load(text, *overrides):
@@ -75,7 +78,9 @@ def test_native_parallel_is_refused():
     ("name", "rest"),
     [
         ("grid", ["optimizer.lr=choice(0.01,0.1,1)"]),
-        ("random", ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "optimizer.lr=tag(log,interval(0.01,1.0))"]),
+        ("random", [*RANDOM, LOG_RANGE]),
+        # Determined's 5 rungs would need 4 ** 4 trials, and as many batches.
+        ("adaptive_asha", [*RANDOM, "prune=asha", "prune.rungs=2", "prune.divisor=4", LOG_RANGE]),
     ],
 )
 def test_a_search_is_answered_with_its_sweep(name, rest):
@@ -92,3 +97,46 @@ def test_a_search_is_answered_with_its_sweep(name, rest):
         "recipe.n_filters1=choice(8,16)",
     ]
     assert load(SEARCH.replace("NAME", name), "optimizer.lr=0.1", "recipe.n_filters1=16").config.optimizer["lr"] == 0.1
+
+
+def added(searcher, *overrides):
+    """What a sweep's command line gets from a file with that searcher, by key."""
+    Path("search.yaml").write_text(f"{SEARCH.partition('searcher:')[0]}searcher: {{{searcher}}}")
+    words = determined_overrides(Request(["determined=search.yaml", *overrides], in_sweep=True))
+    return dict(word.split("=", 1) for word in words)
+
+
+@pytest.mark.parametrize(
+    "length", ["max_length: {batches: 900}, budget: {batches: 6400}", "target_trial_steps: 9, step_budget: 64"]
+)
+def test_an_adaptive_searchs_budget_becomes_its_trials(length):
+    # 27 trials train 1 unit, 9 of them 2 more, and 3 of those 6 more. That is 63.
+    searcher = f"name: adaptive, mode: aggressive, divisor: 3, max_rungs: 3, {length}"
+    settings = added(searcher)
+    assert [settings[key] for key in ("hydra.sweeper.n_trials", "prune.rungs", "prune.divisor")] == ["27", "3", "3"]
+    job = compose(Request(["determined=search.yaml"], in_sweep=True))
+    assert (job.config.max_length, job.notes) == (Length(batches=900), [])
+
+
+def test_the_users_overrides_win_over_the_search():
+    asha = "name: adaptive_asha, max_trials: 64, max_concurrent_trials: 2"
+    assert added(asha, "hydra.sweeper.n_trials=3", "optimizer.lr=interval(1,2)", "prune.rungs=2", "seed=7") == {
+        "hydra/sweeper": "optuna",
+        "hydra.sweeper.n_jobs": "2",
+        "hydra/sweeper/sampler": "random",
+        "hydra.sweeper.sampler.seed": "7",
+        "prune": "asha",
+        "prune.divisor": "4",
+        "recipe.n_filters1": "choice(8,16)",
+    }
+    with_tpe = added(asha, "hydra/sweeper=optuna", "prune=none", "optimizer.lr=1")
+    assert list(with_tpe) == ["hydra.sweeper.n_trials", "hydra.sweeper.n_jobs", "recipe.n_filters1"]
+    assert added(asha, "optimizer.lr=1", "recipe.n_filters1=2", "seed=1,2") == {}
+    Path("own.yaml").write_text("hydra: {sweeper: {params: {optimizer.lr: '1,2'}}}")
+    assert list(added("name: grid", "config=own.yaml")) == ["recipe.n_filters1"]
+
+
+@pytest.mark.parametrize("wrong", ["divisor: 1", "divisor: .nan", "max_rungs: many", "max_trials: 0", "budget: true"])
+def test_a_searcher_with_a_wrong_number_is_refused(wrong):
+    with pytest.raises(Refusal, match=f"searcher.{wrong.partition(':')[0]}: .* in const.yaml"):
+        load(f"{SEARCH.partition('searcher:')[0]}searcher: {{name: adaptive_asha, {wrong}}}")

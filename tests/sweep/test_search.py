@@ -1,6 +1,7 @@
 """`hydra/sweeper=optuna`."""
 
 import os
+import shlex
 import signal
 from contextlib import closing
 from importlib import metadata
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 from hydra.core.config_store import ConfigStore
 
-from launcher.config.compose.composer import Request
+from launcher import Refusal
+from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.hydra_sweep import HydraSweep
 from launcher.config.schema import Objective
 from launcher.launch.cores import usable_cores
@@ -214,3 +216,21 @@ def test_a_search_runs_through_submitit(cli):
         "-m", *SEARCH, "hydra/launcher=submitit_local", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1"
     )
     assert code == 0 and output.count("Handing 1 job") == 2 and states(stored()) == ["COMPLETE"] * 2, output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "steps"), [("grid", [4] * 2), ("adaptive_asha", [1, 1, 1, 4])])
+def test_a_determined_search_runs_with_the_users_overrides(run_sweep, name, steps):
+    Path("search.yaml").write_text(f"""
+        hyperparameters: {{learning_rate: {{type: double, minval: 0.1, maxval: 0.5, count: 2}}}}
+        searcher: {{name: {name}, metric: validation_loss, max_trials: 4, max_length: {{batches: 4}}}}
+    """)
+    words = ("determined=search.yaml", *BOWL)
+    code, output = run_sweep(*words)
+    assert code == 0 and [job["steps"] for job in sorted(jobs(), key=value_of)] == steps, output
+    assert jobs("objective") == pytest.approx([bowl_loss(value_of(job), job["steps"]) for job in jobs()], rel=1e-5)
+
+    with pytest.raises(Refusal) as refused:
+        compose(Request(words))
+    ended = jobs()
+    assert run_sweep(*shlex.split(refused.value.problems[0].fix)[5:])[0] == 0 and jobs() == ended

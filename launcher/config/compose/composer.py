@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ from launcher.config.compose.completion import (
     require_local,
 )
 from launcher.config.compose.determined import import_experiment
+from launcher.config.compose.determined_search import DeterminedSearch
 from launcher.config.compose.groups import (
     RECIPE_YAML,
     default_layers,
@@ -49,6 +51,7 @@ from launcher.config.compose.own_keys.values import (
     without_bases,
     without_own_references,
 )
+from launcher.config.compose.quoting import path_override
 from launcher.config.compose.stored_config import read_stored_config
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
@@ -222,6 +225,7 @@ class Merged:
     files: ConfigFiles
     overrides: list[Override]
     saved_runs: list[Path]
+    search: DeterminedSearch | None  # of the file in `determined=`
 
 
 def merge_layers(request: Request, notes: list[str]) -> Merged:
@@ -252,9 +256,10 @@ def merge_layers(request: Request, notes: list[str]) -> Merged:
     from_files, from_command = (expand_aliases(layers, given) for layers in (from_files, from_command))
     chosen = stack([*base, *from_files, *from_command])
     defaults = default_layers(files, chosen)
+    search = None
     if given.get("determined"):
         path = Path(str(given["determined"])).expanduser()
-        experiment = import_experiment(path, stack([*defaults, given]), flatten(typed), notes, _as_words(request))
+        experiment, search = import_experiment(path, stack([*defaults, given]), flatten(typed), notes)
         from_files += expand_choices(files, [experiment])
     target = chosen.get("recipe", {}).get("_target_")
     layers = [*defaults, *without_other_recipes([*base, *from_files, *from_command], target)]
@@ -266,7 +271,7 @@ def merge_layers(request: Request, notes: list[str]) -> Merged:
         if item.is_delete():
             delete(tree, item.key_or_group)
     own_keys = accept_own_keys(tree, [*defaults, *from_files], from_command, files.packages, notes)
-    return Merged(tree, own_keys, stack(from_command), files, overrides, _saved_run_folders(given, plain))
+    return Merged(tree, own_keys, stack(from_command), files, overrides, _saved_run_folders(given, plain), search)
 
 
 def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None]:
@@ -290,6 +295,8 @@ def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | Non
             typed_keys = {key: value for key, value in merged.typed.items() if key in ("env_set", "chdir")}
             tree = merge(merge(tree, as_layer(own, request.in_sweep or bool(tree.get("run_dir")))), typed_keys)
         tree = with_output_dir(own, tree, request.in_sweep or own.hydra.mode == RunMode.MULTIRUN)
+    if merged.search and not (request.in_sweep or (own and own.hydra.mode == RunMode.MULTIRUN)):
+        _refuse_search(request, merged.search, overrides)
     if request.job_folder and isinstance(tree.get("upload_to"), str):
         tree["upload_to"] = join_url(tree["upload_to"], escape(request.job_folder))
     tree = restore_typed_secrets(tree, merged.saved_runs)
@@ -301,6 +308,15 @@ def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | Non
     notes += notes_on_typed_secrets(tree)
     refuse_urls(tree)
     return tree, own
+
+
+def _refuse_search(request: Request, search: DeterminedSearch, overrides: list[Override]) -> None:
+    """For a single run. The fix is the same command as a sweep."""
+    if added := search.overrides(overrides):
+        is_named = any(item.key_or_group == "determined" for item in overrides)
+        file = [] if is_named else [path_override("determined", search.path)]
+        command = shlex.join(["python", "-m", "launcher", "-m", *_as_words(request), *file, *added])
+        raise refusal(f"determined={search.path}", "The file describes a search. Run it as a sweep.", f"Run: {command}")
 
 
 def _as_words(request: Request) -> list[str]:

@@ -1,17 +1,13 @@
 """Reading a Determined experiment file, in its old and new spellings, as a config layer."""
 
 import math
-import re
-import shlex
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from launcher.config.arguments import recipe_arguments
+from launcher.config.compose.determined_search import DeterminedSearch, read_search
 from launcher.config.compose.layers import Tree, merge, nest
-from launcher.config.compose.quoting import path_override
-from launcher.config.schema import flatten, show
+from launcher.config.schema import flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import refusal
 
@@ -44,10 +40,12 @@ NATIVE_PARALLEL = (
 )
 
 
-def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: list[str], words: list[str]) -> Tree:
-    """The file's settings for the recipe in `chosen`. Keys in `typed` were set on the command line, which wins.
+def import_experiment(
+    path: Path, chosen: Tree, typed: dict[str, Any], notes: list[str]
+) -> tuple[Tree, DeterminedSearch | None]:
+    """The file's settings for the recipe in `chosen`, and its search if it has one.
 
-    `words` is that command line. A file that describes a search is refused, with the same command as a sweep.
+    Keys in `typed` were set on the command line, which wins.
     """
     experiment = read_yaml(path)
     if not experiment:
@@ -76,20 +74,25 @@ def import_experiment(path: Path, chosen: Tree, typed: dict[str, Any], notes: li
             unread[f"hyperparameters.{name}"] = value
         elif kind is None or kind == "const":
             settings[key] = value["val"] if kind and "val" in value else value
-        elif key not in typed:
+        else:
             searched[key] = value
+    # Determined's older files count the length and the budget in steps.
+    if "searcher.target_trial_steps" in unread:
+        unread["searcher.max_steps"] = unread.pop("searcher.target_trial_steps")
+    lengths = [value for key, value in unread.items() if key.startswith(("searcher.max_steps", "searcher.max_length"))]
     settings |= _lengths(path, unread, typed.get("global_batch_size", settings.get("global_batch_size", 64)))
 
+    search = None
     if searched:
-        command = _sweep_command(path, searched, unread, words)
-        raise refusal(f"determined={path}", "The file describes a search. Run it as a sweep.", f"Run: {command}")
+        length = next((int(value) for value in lengths if str(value).isdecimal()), None)
+        search = read_search(path, searched, unread, length, typed.get("seed", settings.get("seed")), notes)
     ignored = [key for key in unread if (key, unread[key]) != ("searcher.name", "single")]
     if ignored:
         notes.append(f"Ignoring these keys of {path.name}: {', '.join(ignored)}.")
     layer: Tree = {}
     for key, value in settings.items():
         layer = merge(layer, nest(key, value))
-    return layer
+    return layer, search
 
 
 def _lengths(path: Path, unread: dict[str, Any], batch_size: Any) -> dict[str, Any]:
@@ -121,52 +124,3 @@ def _lengths(path: Path, unread: dict[str, Any], batch_size: Any) -> dict[str, A
             if amount := take(f"{theirs}.{unit}"):
                 settings[ours] = f"{amount}{unit}"
     return settings
-
-
-def _sweep_command(path: Path, searched: dict[str, Tree], unread: dict[str, Any], typed: list[str]) -> str:
-    grid = unread.get("searcher.name") == "grid"
-    words = ["python", "-m", "launcher", "-m", *typed]
-    if not any(word.lstrip("+").startswith("determined=") for word in typed):
-        words.append(path_override("determined", path))
-    if not grid and not any(word.startswith("hydra/sweeper=") for word in typed):
-        words += ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={unread.get('searcher.max_trials', 16)}"]
-    for key, space in searched.items():
-        try:
-            words.append(f"{key}={_space(space, grid)}")
-        except (KeyError, TypeError, ValueError, ArithmeticError):
-            fix = "Give it a type of const, categorical, int, double or log, with that type's fields."
-            raise refusal(f"the hyperparameter for {key} in {path}", "Its range cannot be read.", fix) from None
-    return shlex.join(words)
-
-
-def _as_override(value: Any) -> str:
-    """A value in Hydra's grammar. Text that Hydra would split, or read as another type, is put in quotes."""
-    if isinstance(value, list):
-        return f"[{','.join(map(_as_override, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, str) and not re.fullmatch(r"(?!(true|false|null|inf|nan)$)[a-z][\w./-]*", value, re.I | re.A):
-        return QuotedString(value, Quote.single).with_quotes()
-    return show(value)
-
-
-def _space(space: Tree, grid: bool) -> str:
-    """A hyperparameter's range in Hydra's sweep grammar."""
-    kind = space["type"]
-    if kind == "categorical":
-        values = ",".join(map(_as_override, space["vals"]))
-        # choice() would drop the quotes, and read the text '1' as a number.
-        return values if "'" in values else f"choice({values})"
-    low, high = space["minval"], space["maxval"]
-
-    def value(point: float) -> float:
-        if kind == "log":
-            return float(space.get("base", 10)) ** point
-        return {"int": round(point), "double": float(point)}[kind]
-
-    if grid:
-        count = space["count"]
-        points = [low + (high - low) * i / (count - 1) for i in range(count)] if count > 1 else [(low + high) / 2]
-        return f"choice({','.join(dict.fromkeys(f'{value(point):.10g}' for point in points))})"
-    interval = f"interval({value(low)},{value(high)})"
-    return {"int": f"int({interval})", "double": interval, "log": f"tag(log,{interval})"}[kind]

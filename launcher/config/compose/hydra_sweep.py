@@ -5,7 +5,7 @@ import itertools
 import math
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,28 @@ def first_value(override: Override, files: ConfigFiles) -> str:
     override.config_loader, value = files, override.value()
     first = value.start if isinstance(value, IntervalSweep) else next(override.sweep_string_iterator(), "null")
     return f"{override.get_key_element()}={first}"
+
+
+def determined_overrides(request: Request) -> list[str]:
+    """The overrides that a sweep still needs to be the search in its `determined=` file, if there is one."""
+    overrides = parse_overrides(request.overrides)
+    if any(item.key_or_group == "determined" and item.is_sweep_override() for item in overrides):
+        return []
+    try:
+        with hydra_errors():
+            files, _ = open_files(request, overrides)
+            # The sweeper's keys may not exist before the file has chosen the sweeper.
+            own = [item for item in overrides if not item.key_or_group.startswith(("hydra.sweeper", "hydra/sweeper"))]
+            search = merge_layers(replace(request, overrides=[first_value(item, files) for item in own]), []).search
+    except Refusal:
+        return []  # The checks of the jobs report it.
+    if search is None:
+        return []
+    with suppress(Refusal):
+        # The user's files may have a sweeper or ranges too.
+        sweep = HydraSweep(request)
+        return search.overrides([*overrides, *sweep.sweeper_overrides()], sweep.searches)
+    return search.overrides(overrides)
 
 
 class HydraSweep:
