@@ -10,6 +10,7 @@ from scripts.bench import costs, quality
 from scripts.bench.measure import BATCH_SIZES, TOOLS
 from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
+from scripts.bench.search import search
 from scripts.bench.sharding import sharding
 from scripts.bench.whole_step import batch_loss
 
@@ -17,7 +18,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(peers, costs.start, costs.sweep, costs.growth, costs.checkpoint, costs.lists, costs.reproducible),
-        *(costs.report, own_parts, batch_loss, sharding, quality.accuracy, quality.tolerances),
+        *(costs.report, own_parts, batch_loss, search, sharding, quality.accuracy, quality.tolerances),
     )
 }
 
