@@ -16,6 +16,7 @@ import optuna
 from hydra.utils import get_method, get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage, get_storage
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import NullPool
 
@@ -112,7 +113,7 @@ class Study:
         self._owner = hashlib.sha256(json.dumps(what).encode()).hexdigest()[:8]
         self.name = str(settings.study_name or f"search-{self._owner}")
         stored = optuna.create_study(
-            storage=self._storage, study_name=self.name, direction=goal[1], load_if_exists=True
+            storage=self._storage, study_name=self.name, direction=StudyDirection[goal[1].upper()], load_if_exists=True
         )
         if stored.direction.name.lower() != goal[1]:
             raise TrainingError(

@@ -188,7 +188,7 @@ class Sweep:
             raise _EndSweep
         self._folders.save()
         self._write_results()
-        self._run_jobs(runnables, lambda has_room: self.pruner and self.pruner.promote(), max_jobs, fail_fast)
+        self._run_jobs(runnables, lambda _: self.pruner.promote() if self.pruner else None, max_jobs, fail_fast)
         return [self._to_job_return(job) for job in jobs]
 
     def refusal_of_all_jobs(self) -> Refusal | None:

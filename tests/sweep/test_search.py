@@ -65,7 +65,9 @@ def test_hydras_sweeps_become_optunas_distributions(study_of):
     }
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "random", "cmaes", "nsgaii", "motpe", "grid"])
+@pytest.mark.parametrize(
+    "sampler", ["tpe", "random", pytest.param("cmaes", marks=pytest.mark.long), "nsgaii", "motpe", "grid"]
+)
 def test_each_sampler_of_hydras_plugin_works(study_of, sampler):
     study, _ = study_of(
         f"hydra/sweeper/sampler={sampler}", "hydra.sweeper.sampler.seed=1", "a=range(0,2)", "b=range(0,2)"
@@ -112,6 +114,7 @@ def test_a_config_file_for_hydras_plugin_works_also_if_that_is_installed(study_o
     assert "Ignoring hydra.sweeper.sampler.n_ehvi_candidates" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_study_keeps_no_secret_and_follows_its_folder(study_of):
     with closing(SweepFolder("a?b%20")) as folder:
         study, _ = study_of("a=interval(0,1)", "recipe.hf_token=abcdefgh123", folder=folder)
@@ -132,7 +135,7 @@ def test_a_study_keeps_no_secret_and_follows_its_folder(study_of):
         ("seed=tag(log,interval(0,1))", "cannot be searched"),
         ("hydra/sweeper/sampler=grid", "An interval has no list of values"),
         ("prune=asha hydra.sweeper.direction=maximize", "Give only objective.mode"),
-        ("slot=2", "Did you mean slots?"),
+        pytest.param("slot=2", "Did you mean slots?", marks=pytest.mark.long),
     ],
 )
 def test_a_search_that_cannot_work_is_refused(run_sweep, words, reason):
