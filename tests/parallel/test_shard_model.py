@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import launcher
@@ -425,3 +425,20 @@ class Unshardable(Language):
 def test_parameters_that_the_launcher_did_not_shard_are_refused(run, fault, fix):
     with pytest.raises(launcher.Refusal, match=fix):
         run(Unshardable(fault), *SGD, shard_model=True)
+
+
+class MostlyWeights(Large):
+    def build_model(self):
+        return nn.Sequential(nn.Linear(1023, 256), *(nn.Linear(256, 256) for _ in range(48)))
+
+    def export(self, model, folder):
+        save_file(model.state_dict(), folder / "exported.safetensors")
+        (folder / "peak").write_text(str(torch.cuda.max_memory_allocated()))
+
+
+@long
+@pytest.mark.gpus(4)
+def test_four_shards_take_at_most_55_percent_of_the_gpu_memory_of_ddp(train):
+    job = (MostlyWeights(), *JOB, "max_length.steps=2", "optimizer=adamw", "checkpoint.every=1", "device=cuda")
+    sharded, ddp = (int((train(*job, slots=4, shard_model=on).run_dir / "peak").read_text()) for on in (True, False))
+    assert sharded <= 0.55 * ddp
