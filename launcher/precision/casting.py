@@ -1,7 +1,8 @@
 """The kernels that cast each op's inputs as a policy says. They are registered at torch's autocast dispatch keys."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,10 @@ CASTABLE = frozenset({torch.float32, *LOW_DTYPES})
 
 # Torch's CUDA kernels for these promote or refuse, where our lists say low or fp32.
 _AUTOCAST_DIFFERS = frozenset({"bilinear", "dot", "vdot", "tensordot", "grid_sampler", "binary_cross_entropy"})
+# Private, in-place, backward, view, vendor, quantized and sparse ops.
+_NEEDS_NO_LIST = re.compile(
+    r"::|^_|_$|backward|(?<!index)_copy$|cudnn|miopen|mkldnn|fbgemm|mps|overrideable|quantiz|qparams|^q_|int_repr|sparse"
+)
 
 
 def names_in_torch() -> dict[str, list[str]]:
@@ -60,6 +65,22 @@ def _castable(name: str, known: dict[str, list[str]]) -> tuple[Any, ...]:
     return tuple(found)
 
 
+def computing_ops(names: Iterable[str]) -> set[str]:
+    """Those of aten's `names` that belong in an op list."""
+    return {
+        name
+        for name in names
+        if not _NEEDS_NO_LIST.search(name)
+        if any("Tensor" in str(result.type) for op in overloads(name) for result in schema(op).returns)
+    }
+
+
+@cache
+def unlisted_ops() -> frozenset[str]:
+    """The ops that this torch has added since the lists were written."""
+    return frozenset(computing_ops(_aten_names().keys() - lists.LIST_OF.keys()))
+
+
 @cache
 def _covered_by_autocast(name: str, key: str) -> frozenset[Any]:
     """The overloads that torch's own autocast covers. The first call must precede our own kernel for `name`."""
@@ -67,7 +88,7 @@ def _covered_by_autocast(name: str, key: str) -> frozenset[Any]:
 
 
 def warm() -> None:
-    for name in lists.LIST_OF:
+    for name in (*lists.LIST_OF, *unlisted_ops()):
         for key in KEYS.values():
             _covered_by_autocast(name, key)
 

@@ -93,7 +93,7 @@ class Precision:
         self.device = device
         self.dtype_name = dtype_of(self.amp)
         self.dtype = TORCH_DTYPES[self.dtype_name]
-        self.policy = policy_for(self.amp)
+        self.policy = policy_for(self.amp, casting.unlisted_ops() if casts(self.amp) else frozenset())
         owner = f"{self.policy.tag}-{next(_serial)}"
         self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
         self._model: torch.nn.Module | None = None

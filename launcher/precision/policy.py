@@ -35,11 +35,12 @@ class Policy:
         return {"native": "follow", "as_is": "follow", "round_trip": "low"}.get(action, action)
 
 
-def policy_for(amp: AMPConfig) -> Policy:
+def policy_for(amp: AMPConfig, unlisted: frozenset[str] = frozenset()) -> Policy:
+    """`unlisted` has the ops of a newer torch. Nothing is known about them, so they run in fp32."""
     actions: dict[str, Action] = dict.fromkeys(sorted(lists.LIST_OF), "native")
     if casts(amp):
-        for group, action in _preset(amp):
-            actions.update(dict.fromkeys(group, action))
+        for group, action in [*_preset(amp), (unlisted, _MOVES["fp32"])]:
+            actions.update(dict.fromkeys(sorted(group), action))
         for op, name in sorted(lists.moved(amp.ops).items()):
             # At O3 the running statistics are in low precision, so after a cast the op would update a copy.
             if not (amp.level == "O3" and op in lists.STATEFUL):

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 
 from launcher.config import op_lists
 from launcher.config.amp import AMPConfig, OpMoves
+from launcher.distributed import accelerator
 from launcher.errors import Refusal
 from launcher.precision import casting
 from launcher.precision.levels import resolve_amp
@@ -26,11 +26,6 @@ If in doubt choose fp32: that can cost speed, never correctness.
 # The torch release in which the lists were last compared with aten. An older one may lack a few of their names.
 CHECKED_WITH = (2, 13)
 
-# Private, in-place, backward, view, vendor, quantized and sparse ops.
-IRRELEVANT = re.compile(
-    r"::|^_|_$|backward|(?<!index)_copy$|cudnn|miopen|mkldnn|fbgemm|mps|overrideable|quantiz|qparams|^q_|int_repr|sparse"
-)
-
 # Ops of one tensor that still need a bound, a sparse tensor, or another shape than a matrix.
 NEED_MORE = {"clamp", "clip", "linalg_tensorinv", "native_norm", "vander"}
 
@@ -38,17 +33,22 @@ half, single = torch.float16, torch.float32
 
 
 def relevant_ops():
-    return {
-        name
-        for name in casting.names_in_torch()
-        if not IRRELEVANT.search(name)
-        if any("Tensor" in str(result.type) for op in casting.overloads(name) for result in schema(op).returns)
-    }
+    return casting.computing_ops(casting.names_in_torch())
 
 
 def test_every_relevant_op_is_in_a_list():
     missing = sorted(relevant_ops() - set(op_lists.LIST_OF))
     assert not missing, f"These ops of torch {torch.__version__} are in no list: {missing}{HOW_TO_CHOOSE}"
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_op_that_is_in_no_list_runs_in_fp32_and_is_still_named(precise, monkeypatch, level):
+    monkeypatch.delitem(op_lists.LIST_OF, "flipud")
+    monkeypatch.setattr(casting, "unlisted_ops", casting.unlisted_ops.__wrapped__)
+    with precise(level=level).forward():
+        assert torch.ones(2, 2).half().flipud().dtype == single
+    with pytest.raises(AssertionError, match="flipud"):
+        test_every_relevant_op_is_in_a_list()
 
 
 def test_no_op_is_in_two_lists():
@@ -186,6 +186,7 @@ def test_allow_mix_precision_goes_by_the_hardware(monkeypatch, has_bf16, dtype, 
 
 
 def test_a_gpu_without_bf16_is_refused(monkeypatch):
+    monkeypatch.setattr(accelerator, "start_driver", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "V100")
     with pytest.raises(Refusal, match=r"(?s)bf16 on V100.*amp.dtype=fp16"):
