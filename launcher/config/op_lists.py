@@ -42,11 +42,11 @@ FP32_ONLY = _ops("""
     histogramdd hspmm igamma igammac inverse istft linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig
     linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor
     linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve
-    linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_matrix_rank linalg_norm linalg_pinv linalg_qr
-    linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv
-    linalg_tensorsolve linalg_vander logdet lu_solve lu_unpack matrix_exp matrix_power multi_margin_loss
-    multilabel_margin_loss multilabel_margin_loss_forward nanquantile native_norm nuclear_norm orgqr ormqr pdist
-    pinverse poisson polar qr quantile rrelu segment_reduce slogdet smm special_airy_ai special_bessel_j0
+    linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_matrix_rank linalg_matrix_sqrth linalg_norm
+    linalg_pinv linalg_polar linalg_qr linalg_slogdet linalg_solve linalg_solve_ex linalg_solve_triangular linalg_svd
+    linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander logdet lu_solve lu_unpack matrix_exp matrix_power
+    multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward nanquantile native_norm nuclear_norm orgqr
+    ormqr pdist pinverse poisson polar qr quantile rrelu segment_reduce slogdet smm special_airy_ai special_bessel_j0
     special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
     special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_erfcx special_gammainc special_gammaincc
     special_hermite_polynomial_h special_hermite_polynomial_he special_i1 special_i1e special_laguerre_polynomial_l
@@ -84,22 +84,23 @@ STATEFUL = _ops("""
     native_batch_norm
 """)
 EXACT = _ops("""
-    all angle any argmax argmin argsort argwhere as_strided_scatter atleast_1d atleast_2d atleast_3d batch_norm_elemt
-    batch_norm_stats bernoulli bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
-    bitwise_xor broadcast_tensors bucketize cauchy ceil chalf channel_shuffle clone col2im combinations conj_physical
-    constant_pad_nd copy count_nonzero data diag diag_embed diagflat diagonal_scatter embedding embedding_renorm
-    empty_like eq exponential fft_fftshift fft_ifftshift fill fix flatten_dense_tensors flip fliplr flipud floor frac
-    frexp full_like gather gcd ge geometric glu_jvp greater greater_equal gt hash_tensor im2col index index_fill
-    index_select isfinite isin isinf isnan isneginf isposinf isreal kthvalue lcm le less less_equal lift linspace
-    log_normal logical_and logical_not logical_or logical_xor logspace lt masked_fill masked_select max_unpool2d
-    max_unpool3d median mode msort multinomial nan_to_num nanmedian native_channel_shuffle ne nested_to_padded_tensor
-    new_empty new_empty_strided new_full new_ones new_zeros nextafter nonzero nonzero_numpy nonzero_static normal
-    normal_functional not_equal one_hot ones_like pad pad_sequence pixel_shuffle pixel_unshuffle rand_like randint_like
-    randn_like random reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
-    replication_pad2d replication_pad3d resize resize_as roll rot90 round rrelu_with_noise_functional searchsorted
-    select_scatter set sgn sign signbit slice_scatter sort special_round sum_to_size take take_along_dim tile to_dense
-    to_padded_tensor topk tril triu trunc type_as unflatten_dense_tensors uniform unique_consecutive unique_dim
-    unique_dim_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes zero zeros_like
+    align_as align_tensors all angle any argmax argmin argsort argwhere as_strided_scatter atleast_1d atleast_2d
+    atleast_3d batch_norm_elemt batch_norm_stats bernoulli bincount bitwise_and bitwise_left_shift bitwise_not
+    bitwise_or bitwise_right_shift bitwise_xor broadcast_tensors bucketize cauchy ceil chalf channel_shuffle clone
+    col2im combinations conj_physical constant_pad_nd copy count_nonzero data diag diag_embed diagflat diagonal_scatter
+    embedding embedding_renorm empty_like eq exponential fft_fftshift fft_ifftshift fill fix flatten_dense_tensors flip
+    fliplr flipud floor frac frexp full_like gather gcd ge geometric glu_jvp greater greater_equal gt hash_tensor
+    im2col index index_fill index_select isfinite isin isinf isnan isneginf isposinf isreal kthvalue lcm le less
+    less_equal lift linspace log_normal logical_and logical_not logical_or logical_xor logspace lt masked_fill
+    masked_select max_unpool2d max_unpool3d median mode msort multinomial nan_to_num nanmedian native_channel_shuffle
+    ne nested_to_padded_tensor new_empty new_empty_strided new_full new_ones new_zeros nextafter nonzero nonzero_numpy
+    nonzero_static normal normal_functional not_equal one_hot ones_like pad pad_sequence pixel_shuffle pixel_unshuffle
+    rand_like randint_like randn_like random reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    repeat_interleave replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90 round
+    rrelu_with_noise_functional searchsorted select_scatter set sgn sign signbit slice_scatter sort special_round
+    sum_to_size take take_along_dim tile to_dense to_padded_tensor topk tril triu trunc type_as unflatten_dense_tensors
+    uniform unique_consecutive unique_dim unique_dim_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes zero
+    zeros_like
 """)
 
 GROUPS: dict[str, tuple[frozenset[str], ...]] = {
