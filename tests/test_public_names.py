@@ -18,14 +18,20 @@ IMPORTED_BY_PATH = {
     "launcher.recipes.contrastive": ["Contrastive"],
     "launcher.recipes.gan": ["Gan"],
     "launcher.recipes.gpt": ["Gpt"],
+    "launcher.recipes.lora": ["Lora"],
     "launcher.recipes.mnist": ["Mnist"],
+    "launcher.recipes.pairs": ["PairEncoder", "Pairs", "collate_pairs", "load_pairs"],
     "launcher.recipes.pictures": ["save_sheet"],
-    "launcher.recipes.texts": ["documents", "find_files", "manual"],
+    "launcher.recipes.texts": ["documents", "find_files", "is_json_lines", "manual", "text_pairs"],
+    "launcher.runs.logged.png": ["encode_png"],
     "launcher.runs.logger_mlflow": ["MLflow"],
     "launcher.runs.logger_tensorboard": ["TensorBoard"],
+    "launcher.runs.loggers.mlflow": ["MLflow"],
+    "launcher.runs.loggers.tensorboard": ["TensorBoard"],
+    "launcher.runs.loggers.wandb": ["WandB"],
 }
 # Users get these from the launcher, and never call their constructors.
-MADE_BY_THE_LAUNCHER = ("Step", "Team")
+MADE_BY_THE_LAUNCHER = ("Progress", "Step", "Team")
 
 
 def parameters(function):
