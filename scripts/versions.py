@@ -1,4 +1,4 @@
-"""Runs the tests with the oldest and with the newest versions that pyproject.toml allows. It needs Python 3.11 or later.
+"""Runs the tests with the oldest and the newest versions that pyproject.toml allows. It needs Python 3.11 or later.
 
 `oldest` has torch, each dependency and each extra at its lower bound. `newest` has what pip would install today.
 Each gets a virtual environment of several GB, since torch comes with its CUDA libraries. Other arguments go to pytest.

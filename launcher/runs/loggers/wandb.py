@@ -12,7 +12,7 @@ from launcher.runs.logged.records import read_image
 from launcher.runs.loggers.forwarding import CLOSE_SECONDS, logged_values, new_records, scalars
 
 STATE = "wandb.json"
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     # W&B would print into the progress bar, and upload whatever this process prints.
     "console": "off",
     "silent": True,
