@@ -1,6 +1,7 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
@@ -90,6 +91,30 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def watch_for_writes(tensor: torch.Tensor) -> bool:
+    """Marks its memory as copy-on-write. Any write removes the mark, also one through `.data`, which `_version` misses.
+
+    Nothing else shares the memory, so nothing is copied. Returns False for memory that torch has not allocated.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_unwritten(tensor: Any, watched: torch.Tensor | None) -> bool:
+    """Whether `tensor` is still the same view of the same memory as `watched`, and nothing has written to that."""
+    if watched is None or not isinstance(tensor, torch.Tensor) or not torch._C._is_cow_tensor(watched):  # type: ignore[attr-defined]
+        return False
+    return tensor.dtype is watched.dtype and tensor.device == watched.device and tensor.is_set_to(watched)
+
+
+def sparse_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The row numbers and the rows of a sparse tensor. `indices()` and `values()` would need it to be coalesced."""
+    return tensor._indices()[0], tensor._values()
+
+
 def module_attribute(module: torch.nn.Module, name: str) -> Any:
     """`getattr(module, name, None)`, which is slow for a buffer."""
     buffers = module._buffers
@@ -131,6 +156,18 @@ def compile_with_torch_random() -> None:
     from torch._inductor import config
 
     config.fallback_random = True
+
+
+@contextmanager
+def splitting_graphs(bucket_mb: float) -> Iterator[None]:
+    """Inside, torch.compile splits its graph into parts with this many parameters, as in DDP's forward pass."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    size = int(max(1, bucket_mb) * 2**20)  # Dynamo takes no smaller size.
+    before, ddp._active_ddp_module = ddp._active_ddp_module, SimpleNamespace(bucket_bytes_cap=size)
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = before
 
 
 def set_rendezvous_clock(seconds: Callable[[], float]) -> None:

@@ -1,24 +1,29 @@
 """Copying a checkpoint's tensors out of the model, which is the only part of a save that training waits for."""
 
 import mmap
+import sys
 import threading
+import weakref
 from contextlib import suppress
 
 import numpy as np
 import torch
 
 from launcher.checkpoint.tensor_file import Tensors
+from launcher.distributed import accelerator
 
 
 class Staging:
     """CPU memory that tensors are copied into, so that training can go on while a thread writes the copies.
 
     The page faults of fresh memory take far longer than the copy. So the memory is reused, and asks for huge pages.
+    For tensors on a GPU it is pinned, since a copy into other memory is several times slower.
     """
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._touching: threading.Thread | None = None
+        self._unpin: weakref.finalize | None = None
 
     def reserve(self, tensors: Tensors) -> None:
         """Allocates memory for tensors of these sizes. A thread touches each page, so the first copy has no faults."""
@@ -27,15 +32,17 @@ class Staging:
         self._touching.start()
 
     def copy(self, tensors: Tensors) -> Tensors:
-        """Contiguous copies, valid until the next call. Each copy from a GPU blocks, so it is complete on return."""
+        """Contiguous copies, valid until the next call. It waits for a GPU only once."""
         memory, copies, offset = self._memory_for(tensors), {}, 0
         for name, tensor in tensors.items():
             if tensor.numel():
                 place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-                copies[name] = place.view(tensor.shape).copy_(tensor)
+                copies[name] = place.view(tensor.shape).copy_(tensor, non_blocking=True)
             else:
                 copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
             offset += _aligned_size(tensor)
+        for device in _gpus_of(tensors):
+            accelerator.synchronize(device)
         return copies
 
     def _memory_for(self, tensors: Tensors) -> mmap.mmap:
@@ -43,12 +50,29 @@ class Staging:
             self._touching.join()
         size = sum(map(_aligned_size, tensors.values()))
         if self._memory is None or len(self._memory) < size:
+            if self._unpin:
+                self._unpin()
             # The extra MiB lets a recipe's own state grow a little without a new allocation.
             self._memory = mmap.mmap(-1, size + (1 << 20), flags=mmap.MAP_PRIVATE)
             for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
                 with suppress(AttributeError, OSError):
                     self._memory.madvise(getattr(mmap, advice))
+            if _gpus_of(tensors):
+                self._pin(self._memory)
         return self._memory
+
+    def _pin(self, memory: mmap.mmap) -> None:
+        unpin = accelerator.pin(np.frombuffer(memory, np.uint8).ctypes.data, len(memory))
+        if unpin is None:
+            print("The GPU driver cannot pin the memory for a checkpoint, so each save takes longer.", file=sys.stderr)
+            return
+        # The finalizer holds the memory, so that it is never unmapped while it is pinned.
+        self._unpin = weakref.finalize(self, lambda _: unpin(), memory)
+        self._unpin.atexit = False
+
+
+def _gpus_of(tensors: Tensors) -> set[torch.device]:
+    return {tensor.device for tensor in tensors.values() if accelerator.is_gpu(tensor.device)}
 
 
 def _aligned_size(tensor: torch.Tensor) -> int:

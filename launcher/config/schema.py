@@ -88,6 +88,7 @@ class Loading:
 
     workers: int = setting(0, whole_number(0, 256), "free")
     streams: str = setting("auto", ("auto", "shared", "per_slot", "sharded"), "free")
+    read_ahead: bool = setting(True, on_resume="free")
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,6 @@ def build_config(tree: dict[str, Any]) -> tuple[Config, list[Problem]]:
 
 def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Problem]) -> Any:
     types = {item.name: item.type for item in fields(section)}
-    node = None
     given = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -63,10 +62,8 @@ def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Pro
         elif isinstance(value, str) and len(value) > _MAX_TEXT and "list[" not in str(kind):
             problems.append(Problem(key, f"Its value has more than {_MAX_TEXT:,} characters.", "Give a shorter one."))
         else:
-            if node is None:
-                node = OmegaConf.structured(_plain_keys(section))
             try:
-                given[name] = _convert(node, name, str(kind), value)
+                given[name] = _convert(section, name, str(kind), value)
             except (OmegaConfBaseException, TypeError, OverflowError):
                 wanted = _WANTED.get(key) or next(
                     (words for word, words in _KINDS.items() if word in str(kind)), "text"
@@ -76,10 +73,9 @@ def _build(section: Any, values: dict[str, Any], prefix: str, problems: list[Pro
 
 
 @cache
-def _plain_keys(section: Any) -> type:
-    """The section's keys that OmegaConf converts. It cannot hold `scheduler`, which is a section or a dict."""
-    plain = [item for item in fields(section) if not is_dataclass(item.default_factory)]
-    return make_dataclass(section.__name__, [(item.name, item.type) for item in plain])
+def _only_key(section: Any, name: str) -> type:
+    """A section with one key, for OmegaConf to convert its value. A node with all keys takes long to make."""
+    return make_dataclass(section.__name__, [(item.name, item.type) for item in fields(section) if item.name == name])
 
 
 def _build_scheduler(values: dict[str, Any], problems: list[Problem]) -> Scheduler | dict[str, Any]:
@@ -95,7 +91,7 @@ def _build_scheduler(values: dict[str, Any], problems: list[Problem]) -> Schedul
     return {"_target_": target} | values | {key: getattr(converted, key) for key in shared}
 
 
-def _convert(node: Any, name: str, kind: str, value: Any) -> Any:
+def _convert(section: Any, name: str, kind: str, value: Any) -> Any:
     if "list[" in kind:
         # Lists hold text, which must not be read as interpolations a second time.
         items = [] if value is None else value if isinstance(value, list) else [value]
@@ -108,6 +104,7 @@ def _convert(node: Any, name: str, kind: str, value: Any) -> Any:
         value = int(value)
     if isinstance(value, dict | list) or (isinstance(value, bool) and "bool" not in kind):
         raise TypeError
+    node = OmegaConf.structured(_only_key(section, name))
     node[name] = value
     return node[name]
 

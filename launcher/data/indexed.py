@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from launcher.data.batches import LocalBatch
 from launcher.data.inspection import find_generator
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.order import BatchIndices, batch_indices, epoch_order
+from launcher.data.order import MAX_LISTED_EXAMPLES, BatchIndices, ComputedOrder, batch_indices, epoch_order
 from launcher.data.own_order import OrderFunction, OwnOrder
 from launcher.data.position import Position, has_state
 from launcher.data.seeding import seed_generators
@@ -42,7 +42,7 @@ class IndexedSource:
         self._with_epoch = _having_set_epoch(dataset) if set_epoch else []
         self._epoch: int | None = None
         # A module's state_dict has its constant data.
-        self._has_state = has_state(dataset) and not isinstance(dataset, torch.nn.Module)
+        self.has_state = has_state(dataset) and not isinstance(dataset, torch.nn.Module)
         if (path := find_generator(dataset)) is not None:
             context.note(
                 f"{self._name} holds its own random number generator, at {path.lstrip('.')}. If it draws from that "
@@ -50,7 +50,7 @@ class IndexedSource:
                 "repeats them. Seed it in __getitem__ from torch's generator, as in "
                 "np.random.default_rng(torch.randint(2**31, ()).item())."
             )
-        self._shuffled = partial(epoch_order, self.examples, batcher.seed) if shuffle else None
+        self._shuffle, self._computes_order = shuffle, self.examples > MAX_LISTED_EXAMPLES
         self._own_order: OwnOrder | None = None
         if order is not None:
             self.set_epoch(batcher, 0)
@@ -65,7 +65,9 @@ class IndexedSource:
         """
         self.set_epoch(batcher, start.epoch)
         if self._own_order is None:
-            return batch_indices(start, self.epoch_size, batcher.global_batch_size, self._shuffled, records)
+            shuffled = partial(ComputedOrder if self._computes_order else epoch_order, self.examples, batcher.seed)
+            order_of = shuffled if self._shuffle else None
+            return batch_indices(start, self.epoch_size, batcher.global_batch_size, order_of, records)
         indices, rest = self._own_order.indices(start.epoch), self.epoch_size - start.offset
         records = rest if records is None else min(records, rest)
         return batch_indices(start, self.epoch_size, batcher.global_batch_size, lambda _: indices, records)
@@ -76,9 +78,9 @@ class IndexedSource:
             self._own_order.forget_before(epoch)
 
     def order_state(self, position: Position) -> dict[str, Any]:
-        """The entries that the recipe's `order` adds to the loader's state."""
+        """The entries of the loader's state that say which order it has."""
         if self._own_order is None:
-            return {}
+            return {"computed_order": True} if self._computes_order else {}
         checksum = self._own_order.checksum(position.epoch) if position.offset else None
         return {"order_length": self._own_order.length, "order_checksum": checksum}
 
@@ -87,6 +89,7 @@ class IndexedSource:
             why = f"An epoch had {length} examples, and now it has {self._indices_per_epoch}."
             fix = "Restore the recipe's order(), or start a new run with init_from=."
             raise refusal("the run cannot be resumed", why, fix)
+        self._computes_order = state.get("computed_order", False)
         if self._own_order:
             self._own_order.expect(position.epoch, state.get("order_checksum"))
 
@@ -110,7 +113,7 @@ class IndexedSource:
 
     def state(self) -> Any:
         """The dataset's own state, or None."""
-        state = self._dataset.state_dict() if self._has_state else None
+        state = self._dataset.state_dict() if self.has_state else None
         if _is_plain(state):
             return state
         self._context.note(
@@ -120,7 +123,7 @@ class IndexedSource:
         return None
 
     def load_state(self, batcher: MicroBatcher, position: Position, state: Any) -> None:
-        if state is None or not self._has_state:
+        if state is None or not self.has_state:
             return
         self._epoch = None
         if position.offset:

@@ -8,6 +8,10 @@ import numpy as np
 from launcher.data.position import Position
 from launcher.data.seeding import derive_seed
 
+MAX_LISTED_EXAMPLES = 1 << 22  # A list of more indices would take over 32 MiB on each rank.
+_ROUNDS = 8
+_BLOCK = 1 << 14  # how many indices are computed at a time
+
 
 @dataclass(frozen=True)
 class BatchIndices:
@@ -23,8 +27,51 @@ def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState(derive_seed(seed, "order", epoch)).permutation(examples)
 
 
+class ComputedOrder:
+    """A shuffled epoch that needs no memory. A Feistel network maps each place to an index, and no two to the same one.
+
+    The network permutes the numbers below a power of 4. It is applied again to those that are not yet an index.
+    This order is part of the checkpoint's format, so it must never change.
+    """
+
+    def __init__(self, examples: int, seed: int, epoch: int) -> None:
+        self._examples, self._half_bits = examples, np.uint64(((examples - 1).bit_length() + 1) // 2)
+        self._keys = [np.uint64(derive_seed(seed, "order", epoch, number) << 32) for number in range(_ROUNDS)]
+        self._start, self._block = 0, np.empty(0, np.int64)
+
+    def __getitem__(self, places: slice) -> np.ndarray:
+        if not self._start <= places.start <= places.stop <= self._start + len(self._block):
+            stop = min(self._examples, max(places.stop, places.start + _BLOCK))
+            self._start, self._block = places.start, self._indices(np.arange(places.start, stop, dtype=np.uint64))
+        return self._block[places.start - self._start : places.stop - self._start]
+
+    def _indices(self, numbers: np.ndarray) -> np.ndarray:
+        pending = np.arange(len(numbers))
+        while len(pending):
+            numbers[pending] = self._permuted(numbers[pending])
+            pending = pending[numbers[pending] >= self._examples]
+        return numbers.astype(np.int64)
+
+    def _permuted(self, numbers: np.ndarray) -> np.ndarray:
+        mask = (np.uint64(1) << self._half_bits) - np.uint64(1)
+        left, right = numbers >> self._half_bits, numbers & mask
+        for key in self._keys:
+            left, right = right, left ^ (_mixed(right ^ key) & mask)
+        return (left << self._half_bits) | right
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values ^ (values >> np.uint64(31))
+
+
+Order = np.ndarray | ComputedOrder
+
+
 def batch_indices(
-    start: Position, epoch_size: int, batch_size: int, order_of: Callable[[int], np.ndarray] | None, records: int | None
+    start: Position, epoch_size: int, batch_size: int, order_of: Callable[[int], Order] | None, records: int | None
 ) -> Iterator[BatchIndices]:
     """The batches from `start` on, until `records` examples are used, or without end if that is None.
 

@@ -1,19 +1,23 @@
 """Reading ahead with torch's DataLoader. Its processes ignore stop signals, and end when their rank ends."""
 
+import itertools
 import os
 import pickle
 import re
 import shutil
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from launcher.errors import TrainingError
 from launcher.lifetime import die_with_parent, holding_stops
+
+T = TypeVar("T")
 
 _SHARED_MEMORY = "/dev/shm"
 # Torch either fails to allocate the memory, or gets a bus error when it first writes to it.
@@ -38,6 +42,22 @@ class _StreamDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
+
+
+class Lookahead(Generic[T]):
+    """An iterator whose next items can be computed before they are asked for."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items, self._ready = items, deque[T]()
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        return self._ready.popleft() if self._ready else next(self._items)
+
+    def fill(self, count: int) -> None:
+        self._ready.extend(itertools.islice(self._items, max(0, count - len(self._ready))))
 
 
 def map_ahead(function: Callable[[Any], Any], tasks: Iterable[Any], workers: int, pin: bool) -> Iterator[Any]:

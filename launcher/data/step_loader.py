@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -11,13 +12,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from launcher.config.schema import ENDLESS, Length, Loading
-from launcher.data.batches import Batch, MicroBatch, StepData
+from launcher.data.batches import Batch, LocalBatch, MicroBatch, StepData
 from launcher.data.indexed import IndexedSource
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.order import batch_indices
+from launcher.data.order import BatchIndices, batch_indices
 from launcher.data.own_order import OrderFunction
 from launcher.data.position import Bookmark, Position
-from launcher.data.prefetch import map_ahead
+from launcher.data.prefetch import Lookahead, map_ahead
 from launcher.data.streams import is_stream
 from launcher.data.streams.sharded.shards import Shards, shards_of
 from launcher.data.streams.sharded.source import ShardedSource
@@ -29,6 +30,7 @@ from launcher.errors import TrainingError, refusal
 _ONE_EPOCH = Length(epochs=1)
 
 Source = StreamSource | ShardedSource
+_ReadBatch = tuple[BatchIndices, LocalBatch, list[float]]  # with the counts of all ranks
 
 
 def _open_stream(stream: Any, batcher: MicroBatcher, context: Context, loading: Loading, drop_last: bool) -> Source:
@@ -70,6 +72,7 @@ class StepLoader:
         self._batches_per_step = aggregation_frequency
         self._pin = accelerator.is_gpu(context.device)
         self._before_last_step = (self.position, Bookmark())
+        self._upcoming: weakref.ref[Lookahead[_ReadBatch]] | None = None  # the iterator owns it, and its processes
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         # One of the two is None.
         self._indexed: IndexedSource | None = None
@@ -153,6 +156,22 @@ class StepLoader:
         """
         if self._stream is not None and self.position.offset and not self.is_done:
             self._epoch_goes_on(self._stream)
+
+    @property
+    def reads_in_processes(self) -> bool:
+        return self._workers > 0
+
+    def read_ahead(self) -> None:
+        """Reads and counts the next step's batches, or a stream's next batch. All ranks must call it.
+
+        It does not go beyond the epoch or the length, nor change what `state_dict` would resume from.
+        """
+        self.find_epoch_end()
+        upcoming, source, position = self._upcoming and self._upcoming(), self._indexed, self.position
+        if upcoming and source and position.offset and not self.is_done and (self._workers or not source.has_state):
+            in_epoch = math.ceil((source.epoch_size - position.offset) / self.batch_size)
+            in_length = self._length.batches - position.batches if self._length.batches else in_epoch
+            upcoming.fill(min(self._batches_per_step, in_epoch, in_length))
 
     def state_dict(self) -> dict[str, Any]:
         """With a sharded stream, all ranks must call this and `load_state_dict`."""
@@ -254,19 +273,26 @@ class StepLoader:
     def _indexed_batches(self) -> Iterator[Batch]:
         assert self._indexed is not None
         while not self.is_done:
-            yield from self._read_ahead(self._indexed, self._batcher)
+            yield from self._read_indexed(self._indexed, self._batcher)
 
-    def _read_ahead(self, source: IndexedSource, batcher: MicroBatcher) -> Iterator[Batch]:
+    def _read_indexed(self, source: IndexedSource, batcher: MicroBatcher) -> Iterator[Batch]:
         source.forget_before(self._before_last_step[0].epoch)
         order = source.batches(batcher, self.position, self.position.records_left(self._length))
         # Loader processes read ahead, and must not begin an epoch that is never trained.
         epochs = self._length.epochs or math.inf
         to_read, order = itertools.tee(itertools.takewhile(lambda batch: batch.epoch < epochs, order))
         read = map_ahead(partial(source.read, batcher), to_read, self._workers, self._pin)
-        for batch, local in zip(order, read, strict=True):
+
+        def counted(batch: BatchIndices, local: LocalBatch) -> _ReadBatch:
             source.set_epoch(batcher, batch.epoch)  # The recipe may look at this process's dataset too.
+            if batcher.count is None:
+                return batch, local, [len(batch.indices)]
+            return batch, local, self._context.sum(batcher.counts_to_sum(local))
+
+        upcoming = Lookahead(itertools.starmap(counted, zip(order, read, strict=True)))
+        self._upcoming = weakref.ref(upcoming)
+        for batch, local, counts in upcoming:
             size = len(batch.indices)
-            counts = [size] if batcher.count is None else self._context.sum(batcher.counts_to_sum(local))
             self.position = self.position.after_batch(size, size)
             if self.position.offset >= source.epoch_size:
                 self.position = self.position.after_epoch()

@@ -4,12 +4,16 @@ import importlib
 import os
 import socket
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from launcher.errors import Refusal, refusal
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -156,6 +160,19 @@ def synchronize(device: torch.device) -> None:
     """Waits until the GPU has finished the work of all its streams."""
     if is_gpu(device):
         torch.cuda.synchronize(device)
+
+
+def pin(address: int, size: int) -> Callable[[], object] | None:
+    """Pins host memory. Returns the function that undoes it, or None if the driver refuses.
+
+    torch's own pinned tensors are rounded up to a power of two, which could double a checkpoint's memory.
+    """
+    runtime = torch.cuda.cudart()
+    if int(runtime.cudaHostRegister(address, size, _PORTABLE)) == 0:
+        return partial(runtime.cudaHostUnregister, address)
+    with suppress(RuntimeError):  # CUDA would report the error once more, at the next launch.
+        torch.ones(1, device="cuda")
+    return None
 
 
 def empty_cache(device: torch.device) -> None:

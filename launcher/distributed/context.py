@@ -22,6 +22,9 @@ from launcher.torch_private import collectives_so_far
 # A longer sum goes through gloo instead of shared memory.
 _MAX_SHARED_VALUES = 4096
 
+# torch 2.13 has renamed it.
+all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Context:
     """This process's place among the ranks, and collectives for Python values."""

@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,6 +29,7 @@ from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import Refusal, refusal
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.server import launcher_stderr
+from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.script_reports import Reporter
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
@@ -76,6 +78,25 @@ def preflight(channel: Connection, _: Sequence[int], plan: Plan, prepare: bool) 
         exit_status = ExitStatus.of(error, "Preparing the recipe")
     _run_exit_handlers()
     channel.send(exit_status)
+
+
+def check_jobs(channel: Connection, _: Sequence[int], plans: Sequence[Plan]) -> None:
+    """Sends for each job its placed config, the problems of its refusal, or None after any other error."""
+    plans[0].enter_working_folder()
+    for number, plan in enumerate(plans, 1):
+        answer: Any = None
+        try:
+            config = place(plan.config)
+            if not config.script:
+                check_recipe(replace(plan, config=config))
+            answer = config
+        except Refusal as error:
+            answer = error.problems
+        except Exception:
+            pass
+        if number == len(plans):
+            _run_exit_handlers()
+        channel.send(answer)
 
 
 def count_gpus(channel: Connection, _: Sequence[int]) -> None:

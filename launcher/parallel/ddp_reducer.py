@@ -9,8 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.distributed.context import Context
-from launcher.parallel.reducer import Fp32Sums, Gradients, broadcast_shards, norms, scale_in_place
-from launcher.parallel.slices import Shard
+from launcher.parallel.reducer import Fp32Sums, Gradients, graph_nodes, has_reentrant_checkpoint, norms, scale_in_place
 
 
 class _DependOnParameters(torch.autograd.Function):
@@ -47,51 +46,68 @@ class _ParameterHolder(torch.nn.Module):
 
 
 class DdpReducer:
-    """The reducer that overlaps the all-reduce with the last backward pass of a step."""
+    """The reducer that overlaps the all-reduce with the last backward pass of a step.
+
+    `order` has the parameters' indices in the order of the model. The buckets are sent from its end to its start.
+    """
 
     name = "DDP"
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], context: Context, bucket_mb: float, compression: str
+        self,
+        parameters: Sequence[torch.Tensor],
+        order: Sequence[int],
+        context: Context,
+        bucket_mb: float,
+        compression: str,
     ) -> None:
         self._parameters, self._context = parameters, context
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._used = [False] * len(parameters)
-        self._local_norms: dict[int, torch.Tensor] = {}
+        self._in_bucket: dict[int, list[int]] = {}  # the parameters' indices, by the bucket's index
+        self._buffers: list[torch.Tensor] = []  # of the buckets; the gradients are views of them
+        self._own_norms: list[torch.Tensor] = []
         self._fp32 = Fp32Sums(parameters)
         self._zero_loss = torch.zeros((), device=context.device)
         self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression != "none" else None
+        holder = _ParameterHolder([parameters[index] for index in order])
         with context.collective:
             self._ddp = DistributedDataParallel(
-                _ParameterHolder(parameters), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
+                holder, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
             )
             self._ddp.register_comm_hook(None, self._sum_bucket)
             # DDP regroups its buckets after its first backward pass, which changes the order of the sum. An empty
             # pass fixes the buckets now, last parameter first, so that a resumed run adds in the same order.
             self._ddp(self._zero_loss, one_by_one=True).backward()
+        self._in_bucket.clear()
         context.on_close.callback(self.close)
         self.begin()
 
     def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        # Keep this rank's own norms, to report where an overflow began. They take the place of the division by the
-        # number of ranks in DDP's default hook, which a sum does not need.
-        for parameter, norm in zip(bucket.parameters(), norms(bucket.gradients()), strict=True):
-            index = self._index[id(parameter)]
-            self._used[index], self._local_norms[index] = parameter.grad is not None, norm
+        number, buffer = bucket.index(), bucket.buffer()
+        if number not in self._in_bucket:
+            self._in_bucket[number] = [self._index[id(parameter)] for parameter in bucket.parameters()]
+        for index in self._in_bucket[number]:
+            self._used[index] = self._parameters[index].grad is not None
+        # The norm shows on which rank an overflow began. It takes the place of the division by the number of ranks in
+        # DDP's default hook, which a sum does not need.
+        self._own_norms += norms([buffer])
+        self._buffers.append(buffer)
         if bucket.is_last():
             # From here the rank only waits for the others. `backward` ends the context.
             self._context.collective.__enter__()
         if self._compress is not None:
             return self._compress(None, bucket).then(lambda done: done.value().mul_(self._context.size))
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+        return dist.all_reduce(buffer, async_op=True).get_future().then(lambda done: done.value()[0])
 
     def begin(self) -> None:
         self._fp32.sums.clear()
+        self._buffers, self._own_norms = [], []
         for parameter in self._parameters:
             parameter.grad = None
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
-        if loss is not None and (not last or self._fp32.sums or _has_reentrant_checkpoint(loss)):
+        if loss is not None and (not last or self._fp32.sums or has_reentrant_checkpoint(graph_nodes(loss))):
             loss.backward()
             loss = None
         self._fp32.add(last)
@@ -108,27 +124,12 @@ class DdpReducer:
         return self._gradients, self._used
 
     def scaled(self, factor: float) -> Gradients:
-        return scale_in_place(self._gradients, factor)
+        scale_in_place([*self._buffers], factor)
+        return self._gradients
 
-    def local_overflows(self) -> list[bool]:
-        return [not self._local_norms[index].isfinite() for index in range(len(self._parameters))]
+    def own_norms(self) -> list[torch.Tensor]:
+        return self._own_norms
 
     def close(self) -> None:
         """Frees DDP, which holds this object through its hook, in a cycle that Python cannot collect."""
         vars(self).pop("_ddp", None)
-
-    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
-        broadcast_shards(weights, shards, self._context)
-
-
-def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
-    """A reentrant checkpoint runs a backward pass of its own, so DDP would mark a parameter as ready twice."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if "Checkpoint" in type(node).__name__:
-                return True
-            seen.add(node)
-            pending += [edge for edge, _ in node.next_functions]
-    return False

@@ -1,38 +1,32 @@
-"""Summing gradients in flat tensors: in shared memory on the CPUs of one machine, and otherwise with collectives.
-
-Unlike DDP, it can sum 16-bit gradients over the ranks in fp32, sum in a fixed order, and drop a step that ran out of
-memory.
-"""
+"""Summing gradients in flat tensors after the backward pass: in shared memory, in a fixed order, or both."""
 
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from launcher.distributed.context import Context
-from launcher.parallel.reducer import Gradients, broadcast_shards, norms
+from launcher.distributed.context import Context, all_gather_flat
+from launcher.parallel.reducer import Gradients, dtype_of_sum, norms
 from launcher.parallel.slices import FlatLayout, Shard
-
-
-def _dtype_of_sum(weight: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
 
 
 class _FlatGradients:
     """The gradients of one dtype. `local` has this rank's gradients, and `total` their sum over the ranks.
 
     In shared memory, each rank sums one range, `shard_range`. `all_ranks` is then that range of every rank's `local`.
+    An ordered sum outside shared memory also goes by ranges. Those are equal in size, and arrive in `received`.
     """
 
     def __init__(self, tensors: dict[int, torch.Tensor], shard: Shard, context: Context, ordered: bool) -> None:
         self.layout = FlatLayout(tensors)
         self.shard_range = self.layout.range_of(shard)
-        size, dtype = self.layout.size, _dtype_of_sum(next(iter(tensors.values())))
+        size, dtype = self.layout.size, dtype_of_sum(next(iter(tensors.values())))
         group = context.shared_memory if context.device.type == "cpu" else None
         memory = group.allocate((context.size + 1) * size * dtype.itemsize) if group else None
         self.all_ranks: list[torch.Tensor] | None = None
         if memory is None:
-            self.local = torch.zeros(size, dtype=dtype, device=context.device)
+            self.local = torch.zeros(size + -size % context.size, dtype=dtype, device=context.device)
+            self.received = torch.empty_like(self.local) if ordered and context.size > 1 else self.local
             self.total = torch.zeros_like(self.local) if ordered else self.local
         else:
             *rows, self.total = torch.frombuffer(memory, dtype=dtype).view(context.size + 1, size)
@@ -58,21 +52,21 @@ class FlatReducer:
         self._parameters, self._context, self._ordered, self._sharded = parameters, context, ordered, sharded
         by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = {}
         for index, weight in enumerate(weights):
-            by_dtype.setdefault(_dtype_of_sum(weight), {})[index] = weight
+            by_dtype.setdefault(dtype_of_sum(weight), {})[index] = weight
         self._flats = [_FlatGradients(tensors, shard, context, ordered) for tensors in by_dtype.values()]
         local = {i: view for flat in self._flats for i, view in flat.layout.views(flat.local).items()}
         total = {i: view for flat in self._flats for i, view in flat.layout.views(flat.total).items()}
         self._local, self._total = [local[i] for i in range(len(weights))], [total[i] for i in range(len(weights))]
-        self._in_shared_memory = all(flat.all_ranks is not None for flat in self._flats)
-        self.name = "shared memory" if self._in_shared_memory else "buffers"  # as in `exchange=buffers`
+        self.in_shared_memory = all(flat.all_ranks is not None for flat in self._flats)
+        self.name = "shared memory" if self.in_shared_memory else "buffers"  # as in `exchange=buffers`
         self._used = [False] * len(parameters)  # got a gradient in this step
         self._filled = [False] * len(parameters)  # got a gradient since the last sum
-        self._local_norms: list[list[torch.Tensor]] = []
+        self._own_norms: list[torch.Tensor] = []
         self._sums_in_step = 0
 
     def begin(self) -> None:
         self._used, self._filled = [False] * len(self._used), [False] * len(self._used)
-        self._local_norms, self._sums_in_step = [], 0
+        self._own_norms, self._sums_in_step = [], 0
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -94,8 +88,8 @@ class FlatReducer:
                 view.zero_()
         self._filled = [False] * len(self._filled)
         # If this rank's gradients are about to be overwritten, keep their norms to report where an overflow began.
-        if not last or (not self._in_shared_memory and self._context.size > 1):
-            self._local_norms.append(norms(self._local))
+        if self._context.size > 1 and not (last and self.in_shared_memory):
+            self._own_norms += norms([flat.local for flat in self._flats])
         for flat in self._flats:
             if flat.all_ranks is not None:
                 self._context.shared_memory_barrier()
@@ -103,19 +97,23 @@ class FlatReducer:
                 if not last:
                     self._context.shared_memory_barrier()
             elif self._ordered:
-                self._add_rows(flat.total, self._all_gather(flat.local))
+                self._add_in_order(flat, last)
             elif self._context.size > 1:
                 with self._context.collective:
                     dist.all_reduce(flat.local)
         self._sums_in_step += 1
 
-    def _all_gather(self, local: torch.Tensor) -> list[torch.Tensor]:
-        if self._context.size == 1:
-            return [local]
-        rows = [torch.empty_like(local) for _ in range(self._context.size)]
-        with self._context.collective:
-            dist.all_gather(rows, local)
-        return rows
+    def _add_in_order(self, flat: _FlatGradients, last: bool) -> None:
+        """Each rank adds one range of all ranks' gradients, so its memory does not grow with their number."""
+        context = self._context
+        if context.size > 1:
+            with context.collective:
+                dist.all_to_all_single(flat.received, flat.local)
+        own = flat.total.view(context.size, -1)[context.rank]
+        self._add_rows(own, list(flat.received.view(context.size, -1)))
+        if last and context.size > 1:
+            with context.collective:
+                all_gather_flat(flat.total, own)
 
     def _add_rows(self, total: torch.Tensor, rows: list[torch.Tensor]) -> None:
         if not self._ordered:
@@ -128,7 +126,7 @@ class FlatReducer:
             total.add_(row)
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
-        if self._ordered and self._in_shared_memory:
+        if self._ordered and self.in_shared_memory:
             self._context.shared_memory_barrier()
         return list(self._total), self._used
 
@@ -140,15 +138,11 @@ class FlatReducer:
                 torch.mul(flat.total[part], factor, out=flat.local[part])
         return list(self._local)
 
-    def local_overflows(self) -> list[bool]:
-        local_is_intact = self._in_shared_memory or self._context.size == 1
-        per_sum = [*self._local_norms, *([norms(self._local)] if local_is_intact else [])]
-        return [not all(norm.isfinite() for norm in column) for column in zip(*per_sum, strict=True)]
+    def own_norms(self) -> list[torch.Tensor]:
+        return self._own_norms + (norms([flat.local for flat in self._flats]) if self.in_shared_memory else [])
 
     def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
-        if not self._in_shared_memory:
-            broadcast_shards(weights, shards, self._context)
-            return
+        """After a sharded update in shared memory, gives every rank the other ranks' shards of the weights."""
         # The summed gradients are no longer needed, so their memory carries the weights.
         for part in shards[self._context.rank]:
             part.of(self._total[part.index]).copy_(part.of(weights[part.index]))

@@ -32,6 +32,19 @@ def can_shard(optimizer: optim.Optimizer, weights: Sequence[torch.Tensor]) -> bo
     return not not_elementwise(optimizer) and not any(weight.is_complex() for weight in weights)
 
 
+def taking_sparse_gradients(optimizer: optim.Optimizer) -> set[int]:
+    """The `id` of each parameter for which a sparse gradient gives the same update as a dense one, or is required."""
+
+    def takes_them(member: optim.Optimizer, group: dict[str, Any]) -> bool:
+        touches_all_rows = any(group.get(key) for key in ("momentum", "weight_decay", "fused"))
+        return isinstance(member, optim.SparseAdam) or (
+            type(member) in (optim.SGD, optim.Adagrad) and not touches_all_rows
+        )
+
+    groups = (group for member in members_of(optimizer) for group in member.param_groups if takes_them(member, group))
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
 class _Target(NamedTuple):
     """A tensor that the optimizer updates: a parameter, its master weight, or a slice of either."""
 
@@ -73,6 +86,8 @@ class LocalOptimizer:
         for index, part, tensor in self._targets:
             gradient = gradients[index] if used[index] else None
             if gradient is not None:
+                if gradient.is_sparse and id(tensor) not in taking_sparse_gradients(self._optimizer):
+                    gradient = gradient.to_dense()  # A hook has changed the optimizer's settings.
                 gradient = part.of(gradient) if part else gradient.to_sparse(1) if id(tensor) in sparse else gradient
                 gradient = gradient if gradient.dtype is tensor.dtype else gradient.to(tensor.dtype)
             tensor.grad = gradient

@@ -125,25 +125,55 @@ def broadcast(places: Sequence[Place], source: int, context: Context) -> None:
         place.put(received.pop(0) if isinstance(value, Layout) else value)
 
 
-@torch.no_grad()
 def broadcast_in_place(tensors: Sequence[torch.Tensor], source: int, context: Context) -> None:
     """One collective for tensors of any dtypes, which have the same shapes on all ranks."""
-    if not tensors:
-        return
-    # With the widest elements first, each tensor's bytes can be viewed in its own dtype.
-    tensors = sorted(tensors, key=torch.Tensor.element_size, reverse=True)
-    sizes = [tensor.nbytes for tensor in tensors]
-    packed = torch.empty(sum(sizes), dtype=torch.uint8, device=context.device)
-    views = [piece.view(t.dtype).view(t.shape) for piece, t in zip(packed.split(sizes), tensors, strict=True)]
-    if context.rank == source:
-        _copy_all(views, tensors)
-    with context.collective:
-        dist.broadcast(packed, source)
-    if context.rank != source:
-        _copy_all(tensors, views)
+    Packed(tensors, context.device).broadcast(source, context)
 
 
-def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """One launch per dtype."""
-    for dtype in {target.dtype for target in targets}:
-        foreach_copy_([t for t in targets if t.dtype is dtype], [s for s in sources if s.dtype is dtype])
+class Copies:
+    """Copies between pairs of tensors, which can be run many times, with one launch per dtype."""
+
+    def __init__(self) -> None:
+        self._by_dtype: dict[tuple[torch.dtype, torch.dtype], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+
+    def add(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        targets, sources = self._by_dtype.setdefault((target.dtype, source.dtype), ([], []))
+        targets.append(target)
+        sources.append(source)
+
+    @torch.no_grad()
+    def run(self, backwards: bool = False) -> None:
+        for targets, sources in self._by_dtype.values():
+            foreach_copy_(*((sources, targets) if backwards else (targets, sources)))
+
+
+class Packed:
+    """One block of memory with room for a copy of each tensor. `copies` are in the order of `tensors`."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+        # With the widest elements first, each tensor's bytes can be viewed in its own dtype.
+        order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
+        sizes = [tensors[index].nbytes for index in order]
+        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        pieces = dict(zip(order, self._bytes.split(sizes) if sizes else (), strict=True))
+        self.copies = [pieces[index].view(each.dtype).view(each.shape) for index, each in enumerate(tensors)]
+        self._packing = Copies()
+        for copy, tensor in zip(self.copies, tensors, strict=True):
+            self._packing.add(copy, tensor)
+
+    def pack(self) -> None:
+        self._packing.run()
+
+    def unpack(self) -> None:
+        self._packing.run(backwards=True)
+
+    def broadcast(self, source: int, context: Context) -> None:
+        """Gives the tensors on all ranks the values that they have on `source`."""
+        if not self.copies:
+            return
+        if context.rank == source:
+            self.pack()
+        with context.collective:
+            dist.broadcast(self._bytes, source)
+        if context.rank != source:
+            self.unpack()

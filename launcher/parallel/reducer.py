@@ -1,13 +1,10 @@
 """Summing the gradients over the ranks: the interface, and the reducer for a single rank."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
-from launcher.distributed.context import Context
-from launcher.parallel.slices import Shard
 from launcher.torch_private import foreach_mul_, foreach_norm
 
 Gradients = list[torch.Tensor | None]
@@ -36,11 +33,8 @@ class GradientReducer(Protocol):
     def scaled(self, factor: float) -> Gradients:
         """The sum times `factor`, valid wherever this rank's optimizer needs it."""
 
-    def local_overflows(self) -> list[bool]:
-        """Which of this rank's own gradients were not finite before the sum."""
-
-    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
-        """After a sharded update, gives every rank the other ranks' shards of the weights."""
+    def own_norms(self) -> list[torch.Tensor]:
+        """Scalars that are all finite if this rank's own gradients were finite before the sum. One rank needs none."""
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -52,6 +46,10 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.linalg.vector_norm(t, dtype=torch.float32 if t.element_size() <= 2 else None) for t in tensors]
 
 
+def dtype_of_sum(weight: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
 def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
     present = [gradient for gradient in gradients if gradient is not None]
     if factor != 1.0 and present:
@@ -59,11 +57,20 @@ def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
     return gradients
 
 
-def broadcast_shards(weights: Sequence[torch.Tensor], shards: Sequence[Shard], context: Context) -> None:
-    parts = [(rank, part) for rank, shard in enumerate(shards) for part in shard]
-    with context.collective:
-        for work in [dist.broadcast(part.of(weights[part.index]), rank, async_op=True) for rank, part in parts]:
-            work.wait()
+def graph_nodes(loss: torch.Tensor) -> set[Any]:
+    """The autograd nodes that the loss's backward pass runs."""
+    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
+    for node in pending:
+        for edge, _ in node.next_functions if node else ():
+            if edge not in seen:
+                seen.add(edge)
+                pending.append(edge)
+    return seen - {None}
+
+
+def has_reentrant_checkpoint(nodes: Iterable[Any]) -> bool:
+    """Such a checkpoint runs a backward pass of its own, so a gradient may grow after it seems complete."""
+    return any("Checkpoint" in kind.__name__ for kind in set(map(type, nodes)))
 
 
 class Fp32Sums:
@@ -114,8 +121,5 @@ class LocalReducer:
     def scaled(self, factor: float) -> Gradients:
         return scale_in_place(self._gradients, factor)
 
-    def local_overflows(self) -> list[bool]:
-        return [gradient is not None and not norms([gradient])[0].isfinite() for gradient in self._gradients]
-
-    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
-        """A single rank already has all the weights."""
+    def own_norms(self) -> list[torch.Tensor]:
+        return []

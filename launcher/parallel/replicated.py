@@ -14,18 +14,28 @@ from torch.optim import Optimizer
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
+from launcher.parallel.bucket_reducer import BucketReducer
 from launcher.parallel.ddp_reducer import DdpReducer
 from launcher.parallel.flat_reducer import FlatReducer
 from launcher.parallel.forward_collectives import ForwardCollectives
-from launcher.parallel.local_optimizer import LocalOptimizer, Piece, can_shard, join_pieces, not_elementwise
+from launcher.parallel.local_optimizer import (
+    LocalOptimizer,
+    Piece,
+    can_shard,
+    join_pieces,
+    not_elementwise,
+    taking_sparse_gradients,
+)
 from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.optimizer_list import members_of
 from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
 from launcher.parallel.replicas import broadcast_model, check_replicas
+from launcher.parallel.shard_gather import ShardGather
 from launcher.parallel.slices import Shard, split_into_shards
+from launcher.parallel.sparse_reducer import SparseReducer, sparse_weights
 from launcher.parallel.state.forward_state import ForwardState
 from launcher.precision.levels import Precision
-from launcher.torch_private import foreach_copy_
+from launcher.torch_private import foreach_copy_, sparse_rows
 
 T = TypeVar("T")
 
@@ -66,11 +76,10 @@ class ReplicatedStrategy:
         self.weights = MasterWeights(model, precision, trained)
         self.collectives = ForwardCollectives(model, context)
         self.state = ForwardState(model, self.weights, self.collectives, context, settings.ordered)
-        self._has_sparse_gradients = any(getattr(module, "sparse", None) is True for module in model.modules())
 
     def distribute(self, optimizer: Optimizer) -> "ParallelOptimizer":
         masters = self.weights.masters
-        return ParallelOptimizer(optimizer, masters, self._has_sparse_gradients, self._settings, self._context)
+        return ParallelOptimizer(optimizer, self._model, masters, self.collectives, self._settings, self._context)
 
     def redistribute(self, optimizer: Optimizer, earlier: "ParallelOptimizer") -> "ParallelOptimizer":
         """For an optimizer that has got more parameters. Those may be new, so they take the values of rank 0."""
@@ -110,8 +119,9 @@ class ParallelOptimizer:
     def __init__(
         self,
         optimizer: Optimizer,
+        model: torch.nn.Module,
         masters: dict[int, torch.Tensor],
-        sparse: bool,
+        collectives: ForwardCollectives,
         settings: ParallelSettings,
         context: Context,
     ) -> None:
@@ -121,15 +131,20 @@ class ParallelOptimizer:
         self.weights = [masters.get(id(parameter), parameter.detach()) for parameter in self.parameters]
         self._with_master = [i for i, parameter in enumerate(self.parameters) if id(parameter) in masters]
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
-        sizes = [weight.numel() for weight in self.weights]
+        as_rows = set() if settings.sharding == "always" else sparse_weights(model) & taking_sparse_gradients(optimizer)
+        self._sparse = [index for index, parameter in enumerate(self.parameters) if id(parameter) in as_rows]
+        sizes = [0 if id(parameter) in as_rows else parameter.numel() for parameter in self.parameters]
         self._shards = split_into_shards(sizes, context.size)
         shard = self._shards[context.rank]
         # Each rank takes the norm of its shard. If the bits must not depend on the ranks, rank 0 takes the whole norm.
         self._norm_shard: Shard = shard
         if settings.ordered:
             self._norm_shard = split_into_shards(sizes, 1)[0] if context.rank == 0 else []
-        self._sharded = self._should_shard(settings)
-        self.reducer = self._make_reducer(settings, sparse)
+        self._sharded = not self._sparse and self._should_shard(settings)
+        self.reducer = self._make_dense_reducer(settings, model, collectives)
+        if self._sparse:
+            self.reducer = SparseReducer(self.reducer, self.parameters, self._sparse, context, settings.ordered)
+        self._gather: ShardGather | None = None
         self._local = LocalOptimizer(optimizer, self.weights, set(self._with_master), shard if self._sharded else None)
 
     def _should_shard(self, settings: ParallelSettings) -> bool:
@@ -143,18 +158,39 @@ class ParallelOptimizer:
         large = sum(weight.numel() for weight in self.weights) >= _MIN_ELEMENTS_TO_SHARD
         return settings.sharding == "if_large" and possible and large
 
-    def _make_reducer(self, settings: ParallelSettings, sparse: bool) -> GradientReducer:
+    def _make_dense_reducer(
+        self, settings: ParallelSettings, model: torch.nn.Module, collectives: ForwardCollectives
+    ) -> GradientReducer:
         context = self._context
+        # It gets an empty tensor in the place of each table whose gradient is summed as rows.
+        parameters, weights = list(self.parameters), list(self.weights)
+        for index in self._sparse:
+            parameters[index] = weights[index] = torch.empty(0, device=context.device)
+        sparse = any(getattr(module, "sparse", None) is True for module in model.modules())
         if context.size == 1 and not self._with_master and not settings.ordered:
-            return LocalReducer(self.parameters)
+            return LocalReducer(parameters)
         suits_ddp = not sparse and all(isinstance(p, torch.nn.Parameter) and p.requires_grad for p in self.parameters)
         if settings.reducer == "ddp" and not suits_ddp:
             why = "That needs DDP, and this optimizer has sparse gradients or frozen parameters."
             raise refusal(settings.ddp_setting, why, "Use exchange=auto and gradient_compression=null.")
-        if settings.reducer == "flat" or not suits_ddp:
+        uses_ddp = settings.reducer != "flat" and suits_ddp
+        has_shared_memory = context.shared_memory is not None and context.device.type == "cpu"
+        if not uses_ddp and (has_shared_memory or settings.ordered or context.size == 1):
             shard = self._shards[context.rank]
-            return FlatReducer(self.parameters, self.weights, shard, context, settings.ordered, self._sharded)
-        return DdpReducer(self.parameters, context, settings.bucket_mb, settings.compression)
+            return FlatReducer(parameters, weights, shard, context, settings.ordered, self._sharded)
+        places = {id(parameter): place for place, parameter in enumerate(model.parameters())}
+        order = sorted(range(len(self.parameters)), key=lambda index: places.get(id(self.parameters[index]), -1))
+        if uses_ddp:
+            return DdpReducer(self.parameters, order, context, settings.bucket_mb, settings.compression)
+        # The model's own collectives must come in the same order on all ranks, so no bucket may come between them.
+        return BucketReducer(
+            parameters, weights, order, context, settings.bucket_mb, must_wait=lambda: collectives.seen
+        )
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether gradients are sent during the backward pass."""
+        return isinstance(self.reducer, DdpReducer | BucketReducer)
 
     @property
     def is_sharded(self) -> bool:
@@ -173,17 +209,20 @@ class ParallelOptimizer:
         """For tensors like `weights`, the plain tensors that this rank holds of them."""
         return list(tensors)
 
-    def local_norms(self, gradients: Gradients) -> list[torch.Tensor]:
-        """This rank's part of the gradient's norm. The squares from all ranks add up to the squared norm."""
-        parts = []
+    def local_norms(self, gradients: Gradients) -> dict[int, torch.Tensor]:
+        """This rank's part of the gradient's norm, by parameter index. The squares from all ranks add up."""
+        parts = {}
         for part in self._norm_shard:
             gradient = gradients[part.index]
             if gradient is not None:
                 own = gradient if part.stop - part.start == gradient.numel() else part.of(gradient)
                 # A sum in fp32 for a 16-bit weight has overflowed if it does not fit the weight's dtype.
                 dtype = self.weights[part.index].dtype
-                parts.append(own if own.dtype is dtype else own.to(dtype))
-        return norms(parts)
+                parts[part.index] = own if own.dtype is dtype else own.to(dtype)
+        for index in self._sparse if self._context.rank == 0 else ():
+            if (gradient := gradients[index]) is not None:
+                parts[index] = gradient.values().to(self.weights[index].dtype)
+        return dict(zip(parts, norms([*parts.values()]), strict=True))
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
         """Gives the optimizer the reduced gradients times `factor`."""
@@ -195,9 +234,16 @@ class ParallelOptimizer:
         self._local.add_missing_momentum()
         self._optimizer.step(*closure)
         if self._sharded:
-            with torch.no_grad():
-                self.reducer.gather_weights(self.weights, self._shards)
-        self.copy_masters_to_model()
+            self._gather_weights()
+        self.copy_masters_to_model(only_updated_rows=True)
+
+    @torch.no_grad()
+    def _gather_weights(self) -> None:
+        if isinstance(self.reducer, FlatReducer) and self.reducer.in_shared_memory:
+            self.reducer.gather_weights(self.weights, self._shards)
+        else:
+            self._gather = self._gather or ShardGather(self.weights, self._shards, self._context)
+            self._gather()
 
     def follow_parameters(self) -> None:
         """Finds the parameters that `p.data = ...` or `set_` has moved, as an RNN's `flatten_parameters` does."""
@@ -217,6 +263,7 @@ class ParallelOptimizer:
             else:  # The shards and the optimizer's state depend on the memory format, so that stays.
                 parameter.data = weight.copy_(parameter.data)
         self._local.follow_weights()
+        self._gather = None
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
 
     def added_parameters(self) -> list[torch.Tensor]:
@@ -228,10 +275,16 @@ class ParallelOptimizer:
         if isinstance(self.reducer, DdpReducer):
             self.reducer.close()
 
-    def copy_masters_to_model(self) -> None:
-        if indices := self._with_master:
-            with torch.no_grad():
-                foreach_copy_([self.parameters[i] for i in indices], [self.weights[i] for i in indices])
+    @torch.no_grad()
+    def copy_masters_to_model(self, only_updated_rows: bool = False) -> None:
+        indices = self._with_master
+        for index in set(self._sparse).intersection(indices) if only_updated_rows else ():
+            parameter, master = self.parameters[index], self.weights[index]
+            if master.grad is not None and master.grad.is_sparse:
+                rows, indices = sparse_rows(master.grad)[0], [other for other in indices if other != index]
+                parameter.index_copy_(0, rows, master[rows].to(parameter.dtype))
+        if indices:
+            foreach_copy_([self.parameters[i] for i in indices], [self.weights[i] for i in indices])
 
     def full_gradients(self) -> dict[int, torch.Tensor]:
         """The last update's gradients by parameter index, on rank 0. All ranks must call it."""

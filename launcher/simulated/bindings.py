@@ -141,7 +141,11 @@ def add_cuda_functions() -> None:
         "setMemoryFraction": lambda fraction, index: library.set_memory_fraction(fraction, index),
     }
     vars(_C).update({f"_cuda_{name}": function for name, function in functions.items()})
-    cudart = SimpleNamespace(cudaMemGetInfo=lambda index: _C._accelerator_getMemoryInfo(index))
+    cudart = SimpleNamespace(
+        cudaMemGetInfo=lambda index: _C._accelerator_getMemoryInfo(index),
+        cudaHostRegister=library.pin,
+        cudaHostUnregister=library.unpin,
+    )
     vars(_C).update(_CudaStreamBase=_Stream, _CudaEventBase=_Event, _cudart=cudart)
     vars(_C).update(_CUDAGraph=_Graph, _graph_pool_handle=lambda: (0, 0))
     # `torch.compiler.reset()` imports these two.

@@ -82,6 +82,7 @@ def load_library() -> ctypes.CDLL:
     library.get_memory_fraction.restype = ctypes.c_double
     library.set_memory_fraction.argtypes = [ctypes.c_double, ctypes.c_int]
     library.keep_busy.argtypes = [ctypes.c_double]
+    library.pin.argtypes, library.unpin.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int], [ctypes.c_void_p]
     return library
 
 

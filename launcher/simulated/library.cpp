@@ -94,7 +94,10 @@ TORCH_LIBRARY(simulated, library) {
 
 // What it calls with plain numbers, through ctypes. These do not pass through the dispatcher and its modes.
 extern "C" {
-void start() { started = true; }
+void start() {
+  started = true;
+  at::globalContext().lazyInitDevice(c10::kCUDA);  // Until then, torch takes no memory for pinned.
+}
 int is_in_bad_fork() { return is_forked_copy; }
 int count_devices() { return device_count(); }
 int64_t count_launches() { return queue().launches; }
@@ -102,6 +105,8 @@ int64_t count_syncs() { return queue().syncs; }
 void call_on_sync(void (*notify)()) { queue().on_sync = notify; }
 int get_sync_debug_mode() { return queue().sync_debug_mode; }
 void set_sync_debug_mode(int mode) { queue().sync_debug_mode = mode; }
+int pin(const char* start, size_t size, int) { return pinned_memory().add(start, size), 0; }
+int unpin(const char* start) { return pinned_memory().remove(start), 0; }
 void keep_busy(double seconds) { queue().keep_busy(seconds); }
 double get_memory_fraction(int index) { return device_memory().fraction[index]; }
 void set_memory_fraction(double fraction, int index) { device_memory().fraction[index] = fraction; }

@@ -116,6 +116,16 @@ class PinnedMemory : public c10::Allocator {
   }
   void copy_data(void* target, const void* source, size_t size) const override { memcpy(target, source, size); }
 
+  // What cudaHostRegister and cudaHostUnregister do.
+  void add(const char* start, size_t size) {
+    Locked locked(state_lock());
+    starts_by_end_[start + size] = start;
+  }
+  void remove(const char* start) {
+    Locked locked(state_lock());
+    starts_by_end_.erase(starts_by_end_.upper_bound(start));
+  }
+
   bool holds(const void* address) {
     Locked locked(state_lock());
     const auto block = starts_by_end_.upper_bound(address);

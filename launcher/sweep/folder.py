@@ -49,8 +49,9 @@ class SweepFolder:
 
     def choose_name(self, overrides: list[str], default: Callable[[], str]) -> str:
         """The subfolder that the job had before, or else a free one that is named after `default()`."""
+        wanted = identity(overrides)
         for name, owner in self._owners.items():
-            if name not in self._taken and owner == identity(overrides):
+            if owner == wanted and name not in self._taken:
                 return name
         first = default()
         names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))

@@ -18,12 +18,14 @@ from hydra.core.utils import JobReturn, JobStatus, env_override
 
 from launcher.config.cluster import read_cluster
 from launcher.config.compose.composer import Request, compose, parse_overrides
+from launcher.config.compose.hydra_files import reading_files_once
 from launcher.config.compose.hydra_job import SweepCallbacks
 from launcher.config.compose.hydra_sweep import HydraSweep, determined_overrides, overrides_of_job
 from launcher.config.compose.quoting import path_override, shell_override
 from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
+from launcher.launch.check_many import check_together
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
@@ -169,12 +171,13 @@ class Sweep:
         # Sweepers put a backslash before a colon. It is not needed, and it would show in every table.
         jobs = [JobRecord([*self._hydra.shared, *(text.replace("\\:", ":") for text in texts)]) for texts in batch]
         before, self._jobs = len(self._jobs), self._jobs + jobs
-        runnables = [runnable for number, job in enumerate(jobs, before) if (runnable := self._check(job, number))]
+        with reading_files_once():
+            runnables = [each for number, job in enumerate(jobs, before) if (each := self._check(job, number))]
         if runnables and self._hydra.uses_pool:
             if self._wants_report:
                 # Import it now, while this process waits for the fork server to import torch.
                 importlib.import_module("launcher.runs.report.page")
-            runnables = [runnable for runnable in runnables if self._check_on_machine(runnable)]
+            runnables = self._check_all_on_machine(runnables)
         refused = [job for job in jobs if job.status == "refused"]
         if not before and (error := self.refusal_of_all_jobs()):
             raise error
@@ -316,6 +319,19 @@ class Sweep:
         self._hydra.require_all_jobs_at_once()
         self.pruner = self.pruner or Pruner(self._folders, config.prune, config.objective, not self._hydra.searches)
         return self.pruner
+
+    def _check_all_on_machine(self, runnables: list[RunnableJob]) -> list[RunnableJob]:
+        results: Sequence[Plan | Refusal | None] = [None] * len(runnables)
+        with suppress(Refusal):  # A fork server cannot start. Each job's own check reports that.
+            results = check_together([runnable.plan for runnable in runnables], self._servers)
+        passed = []
+        for runnable, result in zip(runnables, results, strict=True):
+            if isinstance(result, Refusal):
+                self._reject(runnable.record, result)
+            elif result or self._check_on_machine(runnable):
+                runnable.plan = result or runnable.plan
+                passed.append(runnable)
+        return passed
 
     def _check_on_machine(self, runnable: RunnableJob) -> bool:
         """Whether the job passes the checks that need its recipe's class or the devices."""

@@ -1,14 +1,18 @@
 """The one small all-reduce of a step. Every decision comes from its result, so all ranks decide alike."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.lifetime import STOP_SIGNALS
-from launcher.training.metrics import MetricSums
+from launcher.training.metrics import MetricSums, as_float64
+
+_FIRST_SUM = 4  # where the metrics begin in the message
 
 
 @dataclass(slots=True)
@@ -55,6 +59,10 @@ class Accumulated:
     sums: MetricSums
     out_of_memory: bool
     found_state: bool = False  # see `ForwardState.has_news`
+    used: list[bool] = field(default_factory=list)  # for each parameter, whether this rank gave it a gradient
+    # Norms, still on the device: of this rank's part of the summed gradient by parameter, and of its own gradients.
+    norms: dict[int, torch.Tensor] = field(default_factory=dict)
+    own_norms: list[torch.Tensor] | None = None
 
 
 @dataclass(slots=True)
@@ -68,30 +76,54 @@ class Agreement:
     scaled_norm: float  # of the gradient before it is unscaled; not finite if any rank overflowed
     used: list[bool]  # for each parameter, whether any rank gave it a gradient
     flags: ControlFlags
+    norms: list[float]  # This alone differs between the ranks. It has the values of `norms`, and then of `own_norms`.
 
 
 def agree(
-    context: Context,
-    metric_names: list[str],
-    local: Accumulated,
-    local_norms: list[torch.Tensor],
-    used: list[bool],
-    flags: FlagSource,
+    context: Context, metric_names: list[str], local: Accumulated, flags: FlagSource, on_device: bool
 ) -> Agreement:
-    """`metric_names` has the names that all ranks know. A name that appears for the first time is added to it."""
-    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in local.sums.fetch(local_norms))
-    totals = local.sums.totals
-    while True:
+    """`metric_names` has the names that all ranks know. A name that appears for the first time is added to it.
+
+    With `on_device`, the all-reduce is queued on the GPU. The host then waits only once, for the GPU and for all ranks.
+    """
+    scalars, totals = [*local.norms.values(), *(local.own_norms or ())], local.sums.totals
+
+    def message(square: float, totals: Mapping[str, Sequence[float]]) -> list[float]:
+        has_new_names = not local.sums.names <= set(metric_names)
         sums = [value for name in metric_names for value in totals.get(name, (0.0, 0))]
-        has_new_names = not totals.keys() <= set(metric_names)
-        message = [square, local.out_of_memory, local.found_state, has_new_names, *sums, *used, *flags().to_numbers()]
-        total_square, out_of_memory, found_state, any_new_names, *rest = context.sum(message)
+        return [
+            square,
+            local.out_of_memory,
+            local.found_state,
+            has_new_names,
+            *sums,
+            *local.used,
+            *flags().to_numbers(),
+        ]
+
+    summed = None
+    if on_device:
+        known, waiting = local.sums.split()
+        # If a name is new, all metrics are summed again, so it does not matter where its value goes now.
+        places = {name: _FIRST_SUM + 2 * number for number, name in enumerate(metric_names)}
+        terms = [(places.get(name, _FIRST_SUM), count) for name, _, count in waiting]
+        values = as_float64([*scalars, *(value for _, value, _ in waiting)], context.device)
+        own = message(0.0, known)
+        fetched = _sum_on_device(context, own, terms, values, len(local.norms))
+        summed, norms = fetched[: len(own)], fetched[len(own) : len(own) + len(scalars)]
+        local.sums.finish(fetched[len(own) + len(scalars) :])
+    else:
+        norms = local.sums.fetch(scalars)
+    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in norms[: len(local.norms)])
+    while True:
+        total_square, out_of_memory, found_state, any_new_names, *rest = summed or context.sum(message(square, totals))
         if out_of_memory or not any_new_names:
             break
         # An idle rank has not seen the metrics, so the ranks exchange the names and then sum again.
         gathered = (name for names in context.gather(list(totals)) for name in names)
-        metric_names[:] = dict.fromkeys([*metric_names, *gathered])
-    end_of_sums, end_of_used = len(sums), len(sums) + len(used)
+        metric_names[:], summed = dict.fromkeys([*metric_names, *gathered]), None
+    end_of_sums = 2 * len(metric_names)
+    end_of_used = end_of_sums + len(local.used)
     pairs = zip(metric_names, rest[0:end_of_sums:2], rest[1:end_of_sums:2], strict=True)
     means = {name: total / items for name, total, items in pairs if items}
     return Agreement(
@@ -99,7 +131,30 @@ def agree(
         found_state=found_state > 0,
         loss=means.pop("loss", math.nan),
         metrics=means,
-        scaled_norm=math.sqrt(total_square),
+        scaled_norm=math.sqrt(total_square) if math.isfinite(total_square) else math.nan,
         used=[ranks > 0 for ranks in rest[end_of_sums:end_of_used]],
         flags=ControlFlags.from_sums(rest[end_of_used:]),
+        norms=norms,
     )
+
+
+def _sum_on_device(
+    context: Context, message: list[float], terms: list[tuple[int, float]], values: torch.Tensor, norms: int
+) -> list[float]:
+    """Completes `message` on the GPU, and all-reduces it. Returns that sum and then `values`, with one host sync.
+
+    The squares of the first `norms` values go into the message's first number. Each of the last values has one of the
+    `terms`: the place in the message to which it is added, and its weight.
+    """
+    size, count = len(message), len(terms)
+    numbers = np.array([*message, *(weight for _, weight in terms), *[0] * count], np.float64)
+    numbers[size + count :].view(np.int64)[:] = [place for place, _ in terms]
+    sent = torch.from_numpy(numbers).pin_memory().to(context.device, non_blocking=True)
+    total, weights, places = sent.split([size, count, count])
+    if norms:
+        total[:1].addmv_(values[None, :norms], values[:norms])
+    if count:
+        total.index_add_(0, places.view(torch.int64), weights.mul_(values[-count:]))
+    with context.collective:
+        dist.all_reduce(total)
+    return torch.cat([total, values]).tolist()

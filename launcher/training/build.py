@@ -81,7 +81,7 @@ def build_engine(
     if note := describe_unused_batch_loss(recipe):
         context.note(note)
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
-    specs = build_phases(phases, config, context, data, steps)
+    specs = build_phases(model, phases, config, context, data, steps)
     engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded), context)
     view.engine = weakref.ref(engine)
     if frozen:

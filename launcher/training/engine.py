@@ -24,6 +24,7 @@ from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.recompute import stop_checkpointing
 from launcher.precision.scale import LossScale
+from launcher.torch_private import splitting_graphs
 from launcher.training.agreement import ControlFlags, FlagSource
 from launcher.training.batch_loss.accumulate import WholeStepAccumulator
 from launcher.training.batch_loss.functions import BatchLoss, wrapped
@@ -111,12 +112,20 @@ class Engine:
             name=spec.name,
             every=spec.every,
             loss=spec.loss,
-            compiled_loss=wrapped(spec.loss, torch.compile) if self.settings.compile else spec.loss,
+            compiled_loss=wrapped(spec.loss, partial(self._compile, parallel.overlaps))
+            if self.settings.compile
+            else spec.loss,
             scale=LossScale.initial(self.settings.amp),
             optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
             other_parameters=_without(trained, parallel.parameters),
             accumulate=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else accumulate_gradients,
         )
+
+    def _compile(self, overlaps: bool, function: LossFunction) -> LossFunction:
+        # The random numbers of Inductor's own kernels depend on how the graph is split, and so on the slot count.
+        compiled = torch.compile(function, options={"fallback_random": True})
+        # One graph would give all gradients at its end, and no bucket could be sent earlier.
+        return splitting_graphs(self.settings.parallel.bucket_mb)(compiled) if overlaps else compiled
 
     def adopt_new_parameters(self) -> None:
         """Takes in the parameters that a hand-written loop has added to its optimizers."""
@@ -200,19 +209,21 @@ class Engine:
         shrink: Callable[[], StepData],
         flags: FlagSource = ControlFlags,
         repeat: Callable[[str, StepResult], bool] | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> tuple[StepData, dict[str, StepResult], ControlFlags]:
         """Runs the phases that are due. Returns the data that were used, each phase's result, and the agreed flags.
 
         After running out of memory, `shrink()` gives the step in smaller micro-batches. A phase is run once more if
-        `repeat(name, result)` is true.
+        `repeat(name, result)` is true. `meanwhile` is called between the last pass and the host's wait for it.
         """
         results: dict[str, StepResult] = {}
         step = self._made_step(step, shrink)
-        for name, phase in self.phases.items():
-            done = step.number % phase.every != 0
+        due = [phase for phase in self.phases.values() if step.number % phase.every == 0]
+        for phase in due:
+            name, done = phase.name, False
             while not done:
                 try:
-                    results[name], agreed = self._run_phase(phase, step, flags)
+                    results[name], agreed = self._run_phase(phase, step, flags, meanwhile if phase is due[-1] else None)
                     done = not (repeat and repeat(name, results[name]))
                 except OutOfMemory:
                     step = self._made_step(shrink(), shrink)
@@ -241,7 +252,9 @@ class Engine:
             phase.loss = phase.compiled_loss = _no_loss  # A closure may hold large tensors.
         return result
 
-    def _run_phase(self, phase: TrainingPhase, step: StepData, flags: FlagSource) -> tuple[StepResult, ControlFlags]:
+    def _run_phase(
+        self, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None = None
+    ) -> tuple[StepResult, ControlFlags]:
         if phase.optimizer.parallel.added_parameters():
             raise TrainingError(
                 "An optimizer has got more parameters during the run, and a resumed run would not have them.\n"
@@ -251,7 +264,7 @@ class Engine:
             each.optimizer.train()
         paused = [parameter.requires_grad_(False) for parameter in phase.other_parameters if parameter.requires_grad]
         try:
-            outcome = take_step(self, phase, step, flags)
+            outcome = take_step(self, phase, step, flags, meanwhile)
         finally:
             for parameter in paused:
                 parameter.requires_grad_(True)

@@ -1,7 +1,7 @@
 """The built-in training loop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from launcher.data.batches import StepData
@@ -43,10 +43,11 @@ class Loop:
         validation: Validation,
         checkpointing: Checkpointing,
         timing: Timing,
+        read_ahead: Callable[[], None] | None,
     ) -> None:
         self._engine, self._data, self._progress, self._hooks = engine, data, progress, Hooks(callbacks, progress)
         self._validation, self._checkpointing, self._timing = validation, checkpointing, timing
-        self._heartbeat = engine.context.heartbeat
+        self._heartbeat, self._read_ahead = engine.context.heartbeat, read_ahead
 
     def run(self) -> None:
         """Trains to the end, or until `progress.stop_signal` is set. The caller makes the last save."""
@@ -76,7 +77,9 @@ class Loop:
             progress.begin_step(step)
             for hook in hooks.before_step:
                 hook(engine.model)
-            step, results, flags = engine.train_step(step, data.halve_micro_batches, self._local_flags)
+            step, results, flags = engine.train_step(
+                step, data.halve_micro_batches, self._local_flags, meanwhile=self._read_ahead
+            )
             self._heartbeat.status.stepped = 1
             progress.end_step(step, data.position(exact_epoch), results, flags)
             last_result = next(reversed(results.values()))

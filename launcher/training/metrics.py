@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -26,20 +26,17 @@ def check_metric(name: Any, value: Any, source: str) -> None:
         raise TrainingError(f"The metric {name!r} from {source} is {got}, not a scalar. Return its mean.")
 
 
-def _to_floats(values: list[Any]) -> list[float]:
-    """Converts numbers and scalar tensors to floats, with a single host sync for all of them."""
-    by_dtype: dict[torch.dtype, list[int]] = {}
-    for index, value in enumerate(values):
-        if isinstance(value, torch.Tensor) and not value.is_cpu:
-            by_dtype.setdefault(value.dtype, []).append(index)
-    if by_dtype:
-        # One stack of several dtypes would round integers to fp32, or even to fp16.
-        stacks = [torch.stack([values[i].reshape(()) for i in indices]) for indices in by_dtype.values()]
-        joined = stacks[0] if len(stacks) == 1 else torch.cat([stack.double() for stack in stacks])
-        values = list(values)
-        for index, value in zip(itertools.chain(*by_dtype.values()), joined.tolist(), strict=True):
-            values[index] = value
-    return [float(value) for value in values]
+def as_float64(scalars: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """One vector of tensors that have one element each."""
+    if not scalars:
+        return torch.empty(0, dtype=torch.float64, device=device)
+    # A stack with fp32 would round large integers.
+    exact = [each if each.dtype is torch.float32 else each.double() for each in scalars]
+    return torch.stack([each.reshape(()) if each.dim() else each for each in exact]).double()
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
 class MetricSums:
@@ -54,20 +51,38 @@ class MetricSums:
         for name, value in metrics.items():
             check_metric(name, value, source)
             # A copy, since the next pass may change the value in place, as it would a counter in a buffer.
-            if isinstance(value, torch.Tensor) and not value.is_cpu:
+            if _is_on_device(value):
                 self._pending.append((name, value.detach().clone(), count))
             else:
                 self._pending.append((name, value.item() if hasattr(value, "item") else value, count))
 
+    @property
+    def names(self) -> set[str]:
+        return {*self.totals, *(name for name, _, _ in self._pending)}
+
     def fetch(self, others: Sequence[torch.Tensor] = ()) -> list[float]:
         """Brings `totals` up to date. Returns the scalars in `others` as floats, fetched in the same host sync."""
-        values = _to_floats([*others, *(value for _, value, _ in self._pending)])
-        for (name, _, count), value in zip(self._pending, values[len(others) :], strict=True):
-            entry = self.totals.setdefault(name, [0.0, 0])
-            entry[0] += value * count
-            entry[1] += count
-        self._pending = []
+        tensors = [*others, *(value for _, value, _ in self._pending if _is_on_device(value))]
+        values = as_float64(tensors, tensors[0].device).tolist() if tensors else []
+        self.finish(values[len(others) :])
         return values[: len(others)]
+
+    def split(self) -> tuple[dict[str, list[float]], list[tuple[str, torch.Tensor, float]]]:
+        """The totals with 0 for each value that is on the device, and the name, tensor and count of those values."""
+        return self._totals_with(itertools.repeat(0.0)), [each for each in self._pending if _is_on_device(each[1])]
+
+    def finish(self, values: Iterable[float]) -> None:
+        """Brings `totals` up to date, given the values of the tensors that `split` returns."""
+        self.totals.update(self._totals_with(iter(values)))
+        self._pending = []
+
+    def _totals_with(self, from_device: Iterator[float]) -> dict[str, list[float]]:
+        totals = {name: list(entry) for name, entry in self.totals.items()}
+        for name, value, count in self._pending:
+            entry = totals.setdefault(name, [0.0, 0])
+            entry[0] += (next(from_device) if _is_on_device(value) else float(value)) * count
+            entry[1] += count
+        return totals
 
     def merge(self, totals: dict[str, list[float]]) -> None:
         """Adds the `totals` of another rank."""

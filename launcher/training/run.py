@@ -11,6 +11,7 @@ from launcher.checkpoint.transfer import FileTransfer
 from launcher.config.period import parse_duration
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
+from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
@@ -23,6 +24,7 @@ from launcher.training.callbacks.checkpoint import Checkpointing
 from launcher.training.callbacks.early_stop import EarlyStopping
 from launcher.training.callbacks.metrics import MetricsWriter
 from launcher.training.callbacks.profiler import Profiler
+from launcher.training.callbacks.read_ahead import ReadAhead
 from launcher.training.callbacks.rung import RungLimit
 from launcher.training.callbacks.skip_limit import SkipLimit
 from launcher.training.callbacks.smoke import SmokeLimit, with_short_validation
@@ -89,12 +91,14 @@ def run_recipe(
             checkpointing.more_state.append(time_limit.state)
         callbacks += [SmokeLimit(len(engine.phases))] if config.smoke else []
         callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing, stack))
-        counter = None
+        counter = read_ahead = None
+        if config.loader.read_ahead and accelerator.is_gpu(context.device):
+            callbacks.append(read_ahead := ReadAhead(data.train, timing, user_hooks.runs_between_steps, context, stack))
         if config.device == "simulated":
             from launcher.training.callbacks.device_calls import DeviceCallCounter
 
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
-        Loop(engine, data, progress, callbacks, validation, checkpointing, timing).run()
+        Loop(engine, data, progress, callbacks, validation, checkpointing, timing, read_ahead).run()
         if not progress.is_interrupted:
             if config.smoke and not is_second_part:
                 checkpointing.save_and_wait()

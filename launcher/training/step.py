@@ -11,6 +11,7 @@ import torch
 
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import derive_seed, seed_generators
+from launcher.distributed import accelerator
 from launcher.errors import TrainingError
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import Accumulated, Agreement, ControlFlags, FlagSource, agree
@@ -57,7 +58,7 @@ class OutOfMemory(Exception):
 
 
 def take_step(
-    engine: Engine, phase: TrainingPhase, step: StepData, flags: FlagSource
+    engine: Engine, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None
 ) -> tuple[StepResult, ControlFlags]:
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
     settings, context, state = engine.settings, engine.context, engine.strategy.state
@@ -68,12 +69,19 @@ def take_step(
     if count == 0:
         return StepResult(None, 0, lr, None, loss_scale), flags().agree(context)
     scale = loss_scale * accumulation_scale(settings, step)
+    # After running out of memory, the GPU may have no room for the sum.
+    sums_on_device = accelerator.is_gpu(context.device) and parallel.overlaps and not settings.shrink_on_out_of_memory
 
     def compute_gradients(flags: FlagSource) -> tuple[Accumulated, Agreement, float]:
         local = phase.accumulate(engine, phase, step, scale)
         local.found_state = state.has_news()
         gradients, used = parallel.reducer.reduce()
-        agreed = agree(context, engine.metric_names, local, parallel.local_norms(gradients), used, flags)
+        local.used, local.norms = used, parallel.local_norms(gradients)
+        if accelerator.is_gpu(context.device):  # A skipped step needs them, and must not wait a second time.
+            local.own_norms = parallel.reducer.own_norms()
+        if meanwhile:
+            meanwhile()
+        agreed = agree(context, engine.metric_names, local, flags, on_device=sums_on_device)
         if agreed.out_of_memory:
             state.restore()
             raise OutOfMemory
@@ -98,7 +106,7 @@ def take_step(
     if not math.isfinite(norm + agreed.loss):
         state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
-        overflow = locate_overflow(context, optimizer, local)
+        overflow = locate_overflow(context, optimizer, local, agreed)
         return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
     if any(agreed.used):
         # An optimizer that draws random numbers must draw the same ones on all ranks.

@@ -1,12 +1,15 @@
 """Finding config files and groups through Hydra. All use of Hydra's internals is here."""
 
+import copy
 import hashlib
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from hydra import version
 from hydra._internal.callbacks import Callbacks as HydraCallbacks
@@ -41,6 +44,37 @@ _HYDRA_OPTION = r"hydra/(?!launcher/|sweeper/)\w+/(?!default$)"
 _HYDRAS_OWN = r"hydra/(config$|.*/)"
 # The configs of `_as_first_entry`, by name. Hydra composes with a copy of its ConfigStore, which would not get them.
 _CHOICES: dict[str, list[Any]] = {}
+_answers: ContextVar[dict[str, Any] | None] = ContextVar("answers", default=None)
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@contextmanager
+def reading_files_once() -> Iterator[None]:
+    """Inside, Hydra is asked each question only once. That is for the jobs of a sweep, which mostly ask the same."""
+    token = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(token)
+
+
+def _remembered(method: Method) -> Method:
+    @wraps(method)
+    def call(files: "ConfigFiles", *arguments: Any) -> Any:
+        if (answers := _answers.get()) is None:
+            return method(files, *arguments)
+        key = repr((method.__name__, files.folders, files.names, arguments))
+        if key not in answers:
+            before, files.packages = files.packages, set()
+            try:
+                answers[key] = method(files, *arguments), files.packages
+            finally:
+                files.packages = files.packages | before
+        files.packages = files.packages | answers[key][1]
+        return copy.deepcopy(answers[key][0])
+
+    return cast(Method, call)
 
 
 class TextSource(FileConfigSource):
@@ -122,12 +156,14 @@ class ConfigFiles(ConfigLoaderImpl):
             # The user's optimizer/adam.yaml is used in place of the built-in one.
             search_path.prepend("user", f"text://{folder.absolute()}", SearchPathQuery(provider="main"))
         super().__init__(search_path)
-        self.names = list(names)
+        self.folders, self.names = list(folders), list(names)
         self.packages: set[str] = set()  # the top-level keys that defaults lists have filled, as `layers` finds them
 
+    @_remembered
     def options(self, group: str) -> list[str]:
         return self.get_group_options(group) if self.repository.group_exists(group) else []
 
+    @_remembered
     def layers(self, choices: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
         """Each file that Hydra would merge, in its order, with its values under their package."""
         if not (choices or self.names):
@@ -143,6 +179,7 @@ class ConfigFiles(ConfigLoaderImpl):
         # An option for Hydra itself is read by `hydra_node`. Its empty layer shows that there is one.
         return found + [(path, {"hydra": {"job": {}}}) for path, _ in files if re.match(_HYDRA_OPTION, path)]
 
+    @_remembered
     def option(self, group: str, name: str) -> list[dict[str, Any]]:
         """The layers of one option of a built-in group."""
         loaded = self.repository.load_config(f"{group}/{name}")

@@ -235,6 +235,8 @@ class HydraSweep:
                 hydra_context=self._context, task_function=launch, config=self._config
             )
             self._hide_secrets()
+            # That would copy Hydra's config for each job, and find nothing: the jobs are checked by `launch`.
+            sweeper.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
             sweeper.sweep([str(item.input_line) for item in self._arguments])
 
     def _hide_secrets(self) -> None:

@@ -49,7 +49,7 @@ class ShardedOptimizer(ParallelOptimizer):
     def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [_part(tensor) for tensor in tensors]
 
-    def local_norms(self, gradients: Gradients) -> list[torch.Tensor]:
+    def local_norms(self, gradients: Gradients) -> dict[int, torch.Tensor]:
         return self.reducer.local_norms()
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:

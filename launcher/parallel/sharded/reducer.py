@@ -9,7 +9,7 @@ from launcher.distributed.context import Context
 from launcher.parallel.flat_reducer import FlatReducer
 from launcher.parallel.reducer import Gradients, norms, scale_in_place
 from launcher.parallel.sharded.model import ShardedModel
-from launcher.parallel.slices import Shard, split_into_shards
+from launcher.parallel.slices import split_into_shards
 from launcher.torch_private import finish_fsdp_backward
 
 
@@ -74,13 +74,13 @@ class ShardedReducer:
         self._gradients = gradients
         return gradients, used
 
-    def local_norms(self) -> list[torch.Tensor]:
+    def local_norms(self) -> dict[int, torch.Tensor]:
         """This rank's part of the gradient's norm. Of the replicas, only the first counts."""
-        gradients = self._gradients
-        parts = [part.of(g) for part in self._flat_shard if (g := gradients[self._whole[part.index]]) is not None]
+        gradients, slices = self._gradients, {self._whole[part.index]: part for part in self._flat_shard}
+        parts = {index: part.of(g) for index, part in slices.items() if (g := gradients[index]) is not None}
         if self._context.rank < self._model.shards:
-            parts += [g for index in self._sharded if (g := gradients[index]) is not None and g.numel()]
-        return norms(parts)
+            parts |= {index: g for index in self._sharded if (g := gradients[index]) is not None and g.numel()}
+        return dict(zip(parts, norms([*parts.values()]), strict=True))
 
     def scaled(self, factor: float) -> Gradients:
         scale_in_place([self._gradients[index] for index in self._sharded], factor)
@@ -89,23 +89,5 @@ class ShardedReducer:
             gradients[index] = gradient
         return gradients
 
-    def local_overflows(self) -> list[bool]:
-        """All ranks must call it. A rank knows which of its blocks overflowed, and the sum shows the parameters."""
-        present = {index: gradient for index in self._sharded if (gradient := self._gradients[index]) is not None}
-        own = _not_finite([gradient.sum(dtype=torch.float32) for gradient in present.values()])
-        in_sum = {index for rank in self._context.gather([*map(list(present).__getitem__, own)]) for index in rank}
-        sums = self._model.requests.local_sums
-        here = {id(p) for place in _not_finite([total for _, total in sums]) for p in sums[place][0].parameters}
-        flags = [index in in_sum and id(parameter) in here for index, parameter in enumerate(self._parameters)]
-        for index, flag in zip(self._whole, self._flat.local_overflows() if self._flat else (), strict=True):
-            flags[index] = flag
-        return flags
-
-    def gather_weights(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard]) -> None:
-        """FSDP2 gathers the weights in each pass."""
-
-
-def _not_finite(scalars: list[torch.Tensor]) -> list[int]:
-    """Their places in the list, with one wait for the device."""
-    finite = torch.stack(scalars).isfinite().tolist() if scalars else []
-    return [place for place, is_finite in enumerate(finite) if not is_finite]
+    def own_norms(self) -> list[torch.Tensor]:
+        return [*self._model.requests.local_sums, *(self._flat.own_norms() if self._flat else ())]

@@ -68,7 +68,7 @@ class Requests:
         self._is_announced = self._has_served_reduce = False
         self.in_forward = False
         self.reductions = 0  # how many reduce-scatters there have been
-        self.local_sums: list[tuple[Unit, torch.Tensor]] = []  # of this rank's own gradients, before each of those
+        self.local_sums: list[torch.Tensor] = []  # of this rank's own gradients, before each of those
         self._group: Any = None
         if context.shared_memory is None:
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=context.timeout))
@@ -114,7 +114,7 @@ class Requests:
     def reduce_scatter(self, index: int, output: torch.Tensor, own: torch.Tensor, **options: Any) -> Any:
         self._announce(_Kind.REDUCE, index)
         self.reductions += 1
-        self.local_sums.append((self._units[index], own.sum()))
+        self.local_sums.append(own.sum())
         if self._shared:
             return self._shared.reduce_scatter(output, own)
         with self._context.collective:

@@ -13,6 +13,7 @@ from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.parallel.master_weights import MasterWeights
 from launcher.parallel.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
 from launcher.parallel.state import running_stats
+from launcher.parallel.state.buffers import BufferCopies
 from launcher.parallel.state.search import ModelPlaces, Search
 
 
@@ -50,7 +51,7 @@ class ForwardState:
         everything = self._places.all.items()
         self._buffers = {key: p for key, p in everything if p.is_in_state_dict and not p.is_parameter}
         self._stats = {k: p for k, p in self._buffers.items() if p.name in running_stats.NAMES and p.get() is not None}
-        self._other_buffers = {key: place for key, place in self._buffers.items() if key not in self._stats}
+        self._copies = BufferCopies(self._buffers, self._stats, context)
         self._averaged = None
         if ordered and self._stats:
             self._averaged = running_stats.AveragedStats([*self._stats.values()], context)
@@ -95,7 +96,7 @@ class ForwardState:
 
     def begin(self, phase: str) -> None:
         findings, self._phase, self._found = self._findings, phase, set()
-        self._start = {key: place.copy() for key, place in self._buffers.items()}
+        self._start = self._copies.save(findings.changing)
         self._start |= {key: self._place(key).copy() for key in findings.changing if key not in self._start}
         number = findings.updates.get(phase, 0) + 1
         is_power_of_8 = number.bit_count() == 1 and number.bit_length() % 3 == 1
@@ -151,21 +152,23 @@ class ForwardState:
 
     def has_news(self) -> bool:
         """Whether this rank has found changes. If any rank has, all must call `share_news`."""
+        suspects = self._copies.perhaps_changed(values=self._ordered)
         if self._search:
             self._found = self._search.changed()
-        elif self._other_buffers:
-            unknown = (key for key in self._other_buffers if key not in self._findings.changing)
-            pairs = {key: (self._start[key], self._other_buffers[key].get()) for key in unknown}
+        elif suspects:
+            unknown = (key for key in suspects if key not in self._findings.changing and key not in self._stats)
+            pairs = {key: (self._start[key], self._buffers[key].get()) for key in unknown}
             if self._ordered:
                 self._found |= different(pairs)
             else:  # The values are broadcast in any case, so only a new shape matters. That needs no wait for the GPU.
                 self._found |= {key for key, (old, new) in pairs.items() if layout_of(old) != layout_of(new)}
-        return bool(self._found) or (self._needs_turns and not self.takes_turns)
+        return bool(self._found or self._copies.written) or (self._needs_turns and not self.takes_turns)
 
     def share_news(self) -> bool:
         """Returns whether the step must be restored and run again, with the ranks taking turns."""
         findings, took_turns = self._findings, self.takes_turns
-        self._found = set().union(*self._context.gather(self._found))
+        found, written = zip(*self._context.gather((self._found, self._copies.written)), strict=True)
+        self._found, self._copies.written = set().union(*found), set().union(*written)
         new = sorted(self._found - findings.changing.keys())
         for key in new:
             findings.changing[key] = self._phase
@@ -183,8 +186,10 @@ class ForwardState:
         """Goes back to the start of the step. Without `weights`, those count as the start as they are now."""
         if not weights:
             self._start |= {key: place.copy() for key, place in self._changing(parameters=True).items()}
+        restored = self._copies.restore()
         for key, value in self._start.items():
-            self._place(key).put(value)
+            if key not in restored:
+                self._place(key).put(value)
         self._begin_stats()
 
     def merge_weights(self) -> None:
@@ -214,9 +219,7 @@ class ForwardState:
         if self._averaged:
             self._averaged.commit()
         if context.size > 1 and not self._ordered and self._buffers:
-            fixed = (place.get() for key, place in self._buffers.items() if key not in findings.changing)
-            # A buffer that is expanded from fewer elements cannot be written, and so has not changed.
-            broadcast_in_place([b for b in fixed if b is not None and 0 not in b.stride()], 0, context)
+            self._copies.broadcast(findings.changing)
         if context.size > 1 and findings.changing and not self.takes_turns:
             broadcast([*self._changing(parameters=False).values()], 0, context)
         if self._has_searched:
@@ -227,6 +230,7 @@ class ForwardState:
         if self._has_searched or self._found:
             findings.search_again[self._phase] = any(findings.times_found[key] == 1 for key in self._found)
         self._start = {}
+        self._copies.end_step()
 
     def _print_note(self) -> None:
         findings, context = self._findings, self._context

@@ -31,7 +31,7 @@ class Timing(Callback):
         self.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
-        self._data += self._lap()
+        self.count_as_data()
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         compute = self._lap()
@@ -52,6 +52,9 @@ class Timing(Callback):
     def count_as_compute(self) -> None:
         """For work after the step, which would otherwise count as loading the next step's data."""
         self._compute += self._lap()
+
+    def count_as_data(self) -> None:
+        self._data += self._lap()
 
     def restart(self) -> None:
         """Leaves out the time since the last hook."""

@@ -44,6 +44,10 @@ class UserHooks(Callback):
         if self._context.rank == 0:
             view.log = torch.compiler.disable(self._add_to_log) if config.compile else self._add_to_log
 
+    @property
+    def runs_between_steps(self) -> bool:
+        return any(map(self._caller.has, ("before_step", "after_step", "after_validation")))
+
     def on_start(self, model: torch.nn.Module) -> None:
         progress, view = self.progress, self._caller.view
         view.step, view.epoch = progress.step, (progress.state.last_step or {}).get("epoch", 0)

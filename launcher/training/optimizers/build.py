@@ -12,6 +12,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.parallel.optimizer_list import join_optimizers, parameters_of
+from launcher.parallel.sparse_reducer import sparse_weights
 from launcher.training.engine import PhaseSpec
 from launcher.training.optimizers.build_schedule import build_schedule, needs_length
 from launcher.training.optimizers.schedule import ScheduleLength
@@ -22,10 +23,11 @@ _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def build_phases(
-    phases: list[Phase], config: Config, context: Context, data: RecipeData, steps: int | None
+    model: torch.nn.Module, phases: list[Phase], config: Config, context: Context, data: RecipeData, steps: int | None
 ) -> list[PhaseSpec]:
     """Each phase with its optimizer and its schedule. `steps` is the length of the schedule, if it is known."""
-    optimizers = [_build_optimizer(phase, config, context.device) for phase in phases]
+    sparse = sparse_weights(model)
+    optimizers = [_build_optimizer(phase, config, context.device, sparse) for phase in phases]
     run_steps, epochs = data.train.total_steps, config.max_length.epochs
     steps_per_epoch = run_steps / epochs if run_steps and epochs else None
     specs, notes = [], list[str]()
@@ -46,7 +48,7 @@ def optimizer_class(config: Config) -> Any:
     return kind
 
 
-def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torch.optim.Optimizer:
+def _build_optimizer(phase: Phase, config: Config, device: torch.device, sparse: set[int]) -> torch.optim.Optimizer:
     source = phase.parameters
     listed = (
         [p for p in source.parameters() if p.requires_grad] if isinstance(source, torch.nn.Module) else list(source)
@@ -63,7 +65,15 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device) -> torc
     kind = optimizer_class(config)
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments_of(config.optimizer).items()}
     floats = all(torch.is_tensor(p) and p.is_floating_point() for group in groups for p in group["params"])
-    if accelerator.is_gpu(device) and kind in _FUSED and floats and {"fused", "foreach"}.isdisjoint(arguments):
+    # Fused SGD cannot update only the rows of a sparse gradient.
+    has_rows = kind is torch.optim.SGD and any(id(p) in sparse for group in groups for p in group["params"])
+    if (
+        accelerator.is_gpu(device)
+        and kind in _FUSED
+        and floats
+        and not has_rows
+        and {"fused", "foreach"}.isdisjoint(arguments)
+    ):
         arguments["fused"] = True
     try:
         return kind(groups, **arguments)

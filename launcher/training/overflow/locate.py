@@ -4,19 +4,26 @@ import math
 from typing import Any
 
 from launcher.distributed.context import Context
-from launcher.training.agreement import Accumulated
+from launcher.training.agreement import Accumulated, Agreement
 from launcher.training.optimizers.managed import ManagedOptimizer
 
 
-def locate_overflow(context: Context, optimizer: ManagedOptimizer, local: Accumulated) -> dict[str, Any]:
-    """The ranks and the parameters where values were not finite before the sum, for `StepResult.overflow`."""
-    overflowed = [index for index, flag in enumerate(optimizer.parallel.reducer.local_overflows()) if flag]
+def locate_overflow(
+    context: Context, optimizer: ManagedOptimizer, local: Accumulated, agreed: Agreement
+) -> dict[str, Any]:
+    """The ranks whose own values were not finite, and the parameters whose sum is not, for `StepResult.overflow`."""
+    overflowed = [index for index, norm in zip(local.norms, agreed.norms, strict=False) if not math.isfinite(norm)]
+    own_norms = agreed.norms[len(local.norms) :]
+    if context.size == 1:
+        own_norms = agreed.norms
+    elif local.own_norms is None:
+        own_norms = [float(norm) for norm in optimizer.parallel.reducer.own_norms()]
     loss_is_finite = math.isfinite(local.sums.totals.get("loss", (0.0, 0))[0])
-    reports = context.gather((loss_is_finite, overflowed))
+    reports = context.gather((loss_is_finite, all(map(math.isfinite, own_norms)), overflowed))
     # The backward pass reaches the last parameters first.
-    first = sorted({index for _, indices in reports for index in indices}, reverse=True)[:5]
+    first = sorted({index for *_, indices in reports for index in indices}, reverse=True)[:5]
     return {
-        "ranks": [rank for rank, (finite, indices) in enumerate(reports) if indices or not finite],
+        "ranks": [rank for rank, (loss, gradients, _) in enumerate(reports) if not (loss and gradients)],
         "parameters": [optimizer.names[index] for index in first],
-        "loss_nonfinite": not all(finite for finite, _ in reports),
+        "loss_nonfinite": not all(finite for finite, *_ in reports),
     }
