@@ -11,7 +11,7 @@ import torch
 from torch import optim
 
 from launcher.parallel.optimizer_list import members_of, parameters_of
-from launcher.parallel.reducer import Gradients
+from launcher.parallel.reducers.base import Gradients
 from launcher.parallel.slices import ParameterSlice, Shard
 
 Piece = dict[str, Any]

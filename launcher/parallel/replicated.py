@@ -14,9 +14,6 @@ from torch.optim import Optimizer
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
-from launcher.parallel.bucket_reducer import BucketReducer
-from launcher.parallel.ddp_reducer import DdpReducer
-from launcher.parallel.flat_reducer import FlatReducer
 from launcher.parallel.forward_collectives import ForwardCollectives
 from launcher.parallel.local_optimizer import (
     LocalOptimizer,
@@ -28,11 +25,14 @@ from launcher.parallel.local_optimizer import (
 )
 from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.optimizer_list import members_of
-from launcher.parallel.reducer import GradientReducer, Gradients, LocalReducer, norms
+from launcher.parallel.reducers.base import GradientReducer, Gradients, LocalReducer, norms
+from launcher.parallel.reducers.buckets import BucketReducer
+from launcher.parallel.reducers.ddp import DdpReducer
+from launcher.parallel.reducers.flat import FlatReducer
+from launcher.parallel.reducers.sparse import SparseReducer, sparse_weights
 from launcher.parallel.replicas import broadcast_model, check_replicas
 from launcher.parallel.shard_gather import ShardGather
 from launcher.parallel.slices import Shard, split_into_shards
-from launcher.parallel.sparse_reducer import SparseReducer, sparse_weights
 from launcher.parallel.state.forward_state import ForwardState
 from launcher.precision.levels import Precision
 from launcher.torch_private import foreach_copy_, sparse_rows

@@ -12,7 +12,7 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.parallel.local_optimizer import LocalOptimizer, Piece, has_weight_shape, not_elementwise
 from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
-from launcher.parallel.reducer import Gradients
+from launcher.parallel.reducers.base import Gradients
 from launcher.parallel.replicated import ParallelOptimizer
 from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.sharded.reducer import ShardedReducer

@@ -6,8 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from launcher.distributed.context import Context
-from launcher.parallel.flat_reducer import FlatReducer
-from launcher.parallel.reducer import Gradients, norms, scale_in_place
+from launcher.parallel.reducers.base import Gradients, norms, scale_in_place
+from launcher.parallel.reducers.flat import FlatReducer
 from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.slices import split_into_shards
 from launcher.torch_private import finish_fsdp_backward

@@ -12,7 +12,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.parallel.optimizer_list import join_optimizers, parameters_of
-from launcher.parallel.sparse_reducer import sparse_weights
+from launcher.parallel.reducers.sparse import sparse_weights
 from launcher.training.engine import PhaseSpec
 from launcher.training.optimizers.build_schedule import build_schedule, needs_length
 from launcher.training.optimizers.schedule import ScheduleLength

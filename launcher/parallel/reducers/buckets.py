@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.parallel.places import Copies
-from launcher.parallel.reducer import (
+from launcher.parallel.reducers.base import (
     Gradients,
     dtype_of_sum,
     graph_nodes,

@@ -1,0 +1,1 @@
+"""Summing the gradients over the micro-batches and the ranks."""
