@@ -143,9 +143,11 @@ class Checks:
             rows = [line.split(" | ") for line in self._log("benchmark").read_text().splitlines() if " | " in line][1:]
             if self._simulated:
                 return f"{len(rows)} runs; their times are not a GPU's"
-            return "examples/s: " + "; ".join(f"{row[0][2:]} {row[2]} {row[3]} {row[7]}" for row in rows)
+            return "examples or tokens/s: " + "; ".join(f"{row[0][2:]} {row[2]} {row[3]} {row[7]}" for row in rows)
 
         words = ["-m", "scripts.bench", "peers", "--device", self._device, "--slots", "1", "--repeats", "1"]
+        # The pretrained model has to be downloaded, and a GPU machine may have no network.
+        words += ["--recipes", "mnist", "gpt"]
         words += [
             "--dtypes",
             "fp16",

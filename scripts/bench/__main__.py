@@ -6,8 +6,8 @@ import signal
 from importlib import metadata
 
 from launcher.launch.cores import usable_cores
-from scripts.bench import costs, quality
-from scripts.bench.measure import BATCH_SIZES, TOOLS
+from scripts.bench import costs, host, quality, scaling
+from scripts.bench.measure import RECIPES, TOOLS
 from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
 from scripts.bench.search import search
@@ -18,7 +18,17 @@ PARTS = {
     part.__name__: part
     for part in (
         *(peers, costs.start, costs.sweep, costs.growth, costs.checkpoint, costs.lists, costs.reproducible),
-        *(costs.report, own_parts, batch_loss, search, sharding, quality.accuracy, quality.tolerances),
+        *(
+            costs.report,
+            own_parts,
+            host.host,
+            *scaling.PARTS,
+            batch_loss,
+            search,
+            sharding,
+            quality.accuracy,
+            quality.tolerances,
+        ),
     )
 }
 
@@ -27,10 +37,10 @@ def main() -> None:
     listing = "parts:\n" + "\n".join(f"  {name:<13} {part.__doc__}" for name, part in PARTS.items())
     parser = argparse.ArgumentParser("scripts/benchmark", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: peers; or all")
-    parser.add_argument("--recipes", nargs="+", choices=BATCH_SIZES, default=list(BATCH_SIZES))
-    parser.add_argument("--slots", nargs="+", type=int, default=[1, 2, 8])
-    parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16", "fp16"], default=["fp32", "bf16", "fp16"])
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES)
+    parser.add_argument("--slots", nargs="+", type=int)
+    parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16", "fp16"])
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=[tool for tool in TOOLS if "tuned" not in tool])
     parser.add_argument("--device", choices=["cpu", "cuda", "simulated"], default="cpu")
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
@@ -39,9 +49,10 @@ def main() -> None:
     names = list(PARTS) if flags.parts == ["all"] else flags.parts or ["peers"]
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}")
-    if flags.device == "simulated" and "lightning" in flags.tools and max(flags.slots) > 1:
+    if flags.device == "simulated" and "lightning" in flags.tools and max(flags.slots or [1]) > 1:
         parser.error("Lightning starts workers that have no simulated GPUs. Leave it out of --tools, or use --slots 1.")
     packages = ["torch", *(name for name in ("accelerate", "lightning") if name in flags.tools)]
+    packages += ["transformers"] if "trainer" in flags.tools else []
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
     if flags.device == "simulated":

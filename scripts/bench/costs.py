@@ -154,7 +154,7 @@ def reproducible(flags: argparse.Namespace) -> None:
     """the cost of reproducible=true for MNIST with micro-batches of 8"""
 
     def rows() -> Iterator[list[object]]:
-        for slots in flags.slots:
+        for slots in flags.slots or [1, 2, 8]:
             words = [*command("launcher", "mnist", slots, "fp32", 40), "micro_batch_size=8"]
             pairs = [
                 [measure([*words, f"reproducible={on}"]).step or 0 for on in (False, True)]

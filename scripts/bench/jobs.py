@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from launcher import Recipe
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
+from launcher.recipes.texts import manual
+from scripts.bench.measure import RATES
 
+PRETRAINED = "distilbert/distilgpt2"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -43,6 +46,7 @@ class Probed(Recipe):
 
     def write(self) -> None:
         facts = {"times": self.times, "loss": float(torch.stack(self.losses[-10:]).float().mean()), "dtype": self.dtype}
+        facts["gpu_memory"] = torch.accelerator.max_memory_allocated() / 2**30 if self.losses[-1].is_cuda else 0
         Path(os.environ["BENCHMARK_FOLDER"], f"probe-{os.getpid()}.json").write_text(json.dumps(facts))
 
 
@@ -59,6 +63,34 @@ class ProbedGpt(Probed, Gpt):
     pass
 
 
+class Pretrained(Recipe):
+    """Fine-tunes all 82 million parameters of DistilGPT2 on Python's manual."""
+
+    def __init__(self, context: int = 64) -> None:
+        self.context = context
+
+    def build_model(self) -> torch.nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(PRETRAINED).train()
+
+    def dataset(self, split: str) -> Any:
+        from transformers import AutoTokenizer
+
+        if split != "train":
+            return None
+        text = "\n".join(piece for document in manual() for piece in document)
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids)
+        return TensorDataset(tokens.unfold(0, self.context, min(64, self.context)))
+
+    def loss(self, model: Any, batch: Any) -> Any:
+        return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
+
+
+class ProbedPretrained(Probed, Pretrained):
+    pass
+
+
 class PeerJob:
     """For the other tools: the settings of the recipes' YAML files."""
 
@@ -66,12 +98,14 @@ class PeerJob:
         parser = argparse.ArgumentParser()
         for name in ("recipe", "dtype", "device"):
             parser.add_argument(name)
-        for name in ("slots", "batches", "tuned"):
+        for name in ("slots", "batches", "tuned", "examples", "tokens"):
             parser.add_argument(name, type=int)
         self.flags = flags = parser.parse_args()
         self.is_mnist = flags.recipe == "mnist"
         self.recipe: Recipe = ProbedMnist(channels_last=bool(flags.tuned)) if self.is_mnist else ProbedGpt()
-        self.batch_size = (64 if self.is_mnist else 32) // flags.slots
+        if flags.recipe == "pretrained":
+            self.recipe = ProbedPretrained(flags.tokens)
+        self.batch_size = flags.examples // flags.slots
         self.clip_norm = None if self.is_mnist else 1.0
         torch.manual_seed(0)
         self.model = self.recipe.build_model()
@@ -80,7 +114,8 @@ class PeerJob:
         groups = self.recipe.param_groups(self.model)
         if self.is_mnist:
             return torch.optim.Adadelta(groups, lr=1.0)
-        return torch.optim.AdamW(groups, lr=0.005, fused=bool(self.flags.tuned or self.flags.device == "cuda") or None)
+        fused = bool(self.flags.tuned or self.flags.device == "cuda") or None
+        return torch.optim.AdamW(groups, lr=RATES[self.flags.recipe], fused=fused)
 
     def loader(self, sampler: bool) -> DataLoader:
         dataset: Any = self.recipe.dataset("train")

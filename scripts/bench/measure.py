@@ -17,8 +17,9 @@ from launcher.launch.cores import usable_cores
 
 CHECKOUT = Path(__file__).parents[2]
 JOBS = Path(__file__).with_name("jobs.py")
-BATCH_SIZES = {"mnist": 64, "gpt": 32}
-TOOLS = ("launcher", "ddp", "accelerate", "lightning", "floor", "launcher-tuned", "ddp-tuned")
+RECIPES = ("mnist", "gpt", "pretrained")
+RATES = {"gpt": 0.005, "pretrained": 5e-5}
+TOOLS = ("launcher", "ddp", "accelerate", "lightning", "trainer", "floor", "launcher-tuned", "ddp-tuned")
 
 _WARM_UP_STEPS = 10
 _LIMIT_SECONDS = 1800
@@ -32,6 +33,14 @@ class Measured:
     step: float | None = None
     loss: float | None = None
     dtype: str | None = None
+    gpu_memory: float | None = None  # the most that one rank had allocated, in GiB
+
+
+def batch_shape(recipe: str, slots: int, device: str) -> tuple[int, int]:
+    """The examples of a batch, and the tokens of an example. The pretrained model's batch is sized for the device."""
+    if recipe == "pretrained":
+        return (16 * slots, 512) if device == "cuda" else (2 * slots, 64)
+    return (64, 1) if recipe == "mnist" else (32, 64)
 
 
 def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device: str = "cpu") -> list[str]:
@@ -43,14 +52,17 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
             f"device={device}",
             f"max_length.batches={batches}",
         ]
-        words += [f"global_batch_size={BATCH_SIZES[recipe]}", "amp=none" if dtype == "fp32" else f"amp.dtype={dtype}"]
-        words += ["optimizer=adadelta"] if recipe == "mnist" else ["optimizer.lr=0.005", "clip_norm=1"]
+        examples, tokens = batch_shape(recipe, slots, device)
+        words += [f"recipe.context={tokens}"] if recipe == "pretrained" else []
+        words += [f"global_batch_size={examples}", "amp=none" if dtype == "fp32" else f"amp.dtype={dtype}"]
+        words += ["optimizer=adadelta"] if recipe == "mnist" else [f"optimizer.lr={RATES[recipe]}", "clip_norm=1"]
         words += ["recipe.channels_last=true" if recipe == "mnist" else "optimizer.fused=true"] if tuned else []
         return [sys.executable, "-m", "launcher", *words]
-    slots = usable_cores() if (tool, device) == ("floor", "cpu") else slots
+    shape = batch_shape(recipe, slots, device)
+    slots = min(usable_cores(), shape[0]) if (tool, device) == ("floor", "cpu") else slots
     script = [str(JOBS.with_name("floor.py" if tool == "floor" else f"peer_{tool}.py"))]
     script += [recipe, dtype, "cuda" if device == "simulated" else device]
-    script += [str(slots), str(batches), str(int(bool(tuned)))]
+    script += map(str, [slots, batches, int(bool(tuned)), *shape])
     if tool == "lightning":
         return [sys.executable, *_on(device, script)]
     return under_torchrun(script, slots, device)
@@ -94,9 +106,8 @@ def measure(words: Sequence[str], threads: int | None = None) -> Measured:
     step = statistics.mean(
         (p["times"][-1] - p["times"][_WARM_UP_STEPS]) / (len(p["times"]) - 1 - _WARM_UP_STEPS) for p in probes
     )
-    return Measured(
-        whole, memory, times[1] - started, step, statistics.mean(p["loss"] for p in probes), probes[0]["dtype"]
-    )
+    loss, gpu_memory = statistics.mean(p["loss"] for p in probes), max(p["gpu_memory"] for p in probes)
+    return Measured(whole, memory, times[1] - started, step, loss, probes[0]["dtype"], gpu_memory or None)
 
 
 def _ends_within(process: psutil.Popen, seconds: float) -> bool:

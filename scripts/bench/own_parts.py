@@ -49,8 +49,10 @@ class Mlp(launcher.Recipe):
 
 
 def milliseconds_per_step(slots: int, steps: int, device: str, overrides: tuple[str, ...]) -> float:
+    """The recipe is `Mlp`, unless the overrides name another."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (f"recipe={__name__}:Mlp", f"max_length.steps={steps + 1}", *overrides)
+        recipe = [] if any(each.startswith("recipe=") for each in overrides) else [f"recipe={__name__}:Mlp"]
+        job = (*recipe, f"max_length.steps={steps + 1}", *overrides)
         quiet_train(*job, slots=slots, device=device, run_dir=folder)
         # The first record is the first step, which is not typical.
         records = read_records(Path(folder, "timing.jsonl"))[1:]
@@ -61,7 +63,7 @@ def own_parts(flags: argparse.Namespace) -> None:
     """ms per step with the flat reducer beside DDP, and with the optimizer's slices beside torch's ZeRO"""
 
     def rows() -> Iterator[list[object]]:
-        for slots in (slots for slots in flags.slots if slots > 1):
+        for slots in (slots for slots in flags.slots or [2, 8] if slots > 1):
             rounds = [
                 [milliseconds_per_step(slots, flags.batches, flags.device, case) for case in CASES.values()]
                 for _ in range(flags.repeats)

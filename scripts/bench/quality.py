@@ -29,7 +29,7 @@ def tolerances(flags: argparse.Namespace) -> None:
     variants = ["slots=2", "slots=2 amp.level=O1", "slots=2 amp=bf16", "slots=2 amp.fp8=true"]
 
     def rows() -> Iterator[list[object]]:
-        for recipe in flags.recipes:
+        for recipe in flags.recipes or ["mnist", "gpt"]:
             seen: dict[str, list[tuple[str, float]]] = {variant: [] for variant in variants}
             for seed in range(flags.seeds):
                 job = f"recipe={recipe} seed={seed} max_length.steps=20 device={flags.device}"

@@ -205,3 +205,17 @@ def test_a_checkpoint_is_staged_in_pinned_memory_with_one_wait():
     assert [each.tolist() for each in copies.values()] == [[number] * 3 for number in range(5)]
     assert staging.copy({"larger": torch.ones(2**20, device="cuda")})["larger"].is_pinned()
     assert not copies["0"].is_pinned() and not Staging().copy({"host": torch.ones(1)})["host"].is_pinned()
+
+
+class Wide(Net):
+    def build_model(self):
+        return nn.Sequential(nn.Linear(6, 2**17, bias=False), nn.AdaptiveAvgPool1d(1))
+
+    def loss(self, model, batch):
+        return super().loss(model, batch), {"copies": torch.cuda.max_memory_allocated() / model[0].weight.nbytes}
+
+
+def test_an_ordered_sum_needs_the_same_memory_and_gives_the_same_bits_on_more_slots(train):
+    job = ("device=simulated", "reproducible=true", "global_batch_size=7", "micro_batch_size=1", "max_length.steps=3")
+    two, seven = (train(Wide(), *job, "optimizer=sgd", "optimizer.lr=0.1", slots=slots) for slots in (2, 7))
+    assert same_weights(two, seven) and column(seven, "copies")[-1] < column(two, "copies")[-1] + 0.1 < 8

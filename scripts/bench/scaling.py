@@ -1,0 +1,76 @@
+"""Costs that must grow only with the work, and not with the size of what lies beside it."""
+
+import argparse
+import sys
+import time
+import tracemalloc
+from itertools import islice
+from typing import Any
+
+import torch
+
+import launcher
+from launcher.data.order import ComputedOrder, batch_indices
+from launcher.data.position import Position
+from scripts.bench.measure import measure, print_table, spread
+from scripts.bench.own_parts import milliseconds_per_step
+
+
+class Lookup(launcher.Recipe):
+    """An embedding and a linear layer, with `buffer_mb` of constant buffers beside them."""
+
+    def __init__(self, rows: int = 100, sparse: bool = False, buffer_mb: int = 0) -> None:
+        self.rows, self.sparse, self.buffer_mb = rows, sparse, buffer_mb
+
+    def build_model(self) -> torch.nn.Module:
+        model = torch.nn.Sequential(torch.nn.Embedding(self.rows, 64, sparse=self.sparse), torch.nn.Linear(64, 1))
+        for number in range(self.buffer_mb // 20):
+            model.register_buffer(f"table{number}", torch.ones(5_000_000))
+        return model
+
+    def dataset(self, split: str) -> Any:
+        return torch.randint(self.rows, (65_536, 8)) if split == "train" else None
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor:
+        return model(batch).square().mean()
+
+
+def large_parts(flags: argparse.Namespace) -> None:
+    """ms per step of a small model, with 200 MB of constant buffers, and with a sparse embedding of a million rows"""
+    job = (f"recipe={__name__}:Lookup", "optimizer=sgd", "optimizer.lr=0.01")
+    cases = [job, (*job, "recipe.buffer_mb=200"), (*job, "recipe.rows=1000000", "recipe.sparse=true")]
+
+    def row(slots: int) -> list[object]:
+        rounds = [[milliseconds_per_step(slots, 4000, flags.device, c) for c in cases] for _ in range(flags.repeats)]
+        return [slots, *(spread(column, 2) for column in zip(*rounds, strict=True))]
+
+    print_table(["slots", "alone", "with buffers", "with a sparse table"], map(row, flags.slots or [1, 2]))
+
+
+def shuffle(flags: argparse.Namespace) -> None:
+    """the memory and time for the first 10,000 batches of a shuffled epoch of 100 million examples"""
+
+    def read() -> None:
+        batches = batch_indices(Position(), 10**8, 256, lambda epoch: ComputedOrder(10**8, 0, epoch), None)
+        for _ in islice(batches, 10_000):
+            pass
+
+    started = time.perf_counter()
+    read()
+    seconds = time.perf_counter() - started
+    tracemalloc.start()
+    read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    print_table(["peak MiB", "seconds"], [[f"{peak / 2**20:.1f}", f"{seconds:.2f}"]])
+
+
+def check(flags: argparse.Namespace) -> None:
+    """`check -m` of one job, and of 1,000"""
+    words = [sys.executable, "-m", "launcher", "check", "-m"]
+    grids = [["seed=0"], ["seed=range(50)", "optimizer.lr=1,2,3,4,5", "amp.level=O0,O1", "slots=1,2"]]
+    rounds = [[measure([*words, *grid]).whole for grid in grids] for _ in range(flags.repeats)]
+    print_table(["1 job, s", "1,000 jobs, s"], [[*map(spread, zip(*rounds, strict=True))]])
+
+
+PARTS = (large_parts, shuffle, check)
