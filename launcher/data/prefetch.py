@@ -1,5 +1,6 @@
 """Reading ahead with torch's DataLoader. Its processes ignore stop signals, and end when their rank ends."""
 
+import gc
 import itertools
 import os
 import pickle
@@ -129,6 +130,7 @@ def _start_loader_process(_: int) -> None:
             pass
         os._exit(0)
 
+    gc.freeze()  # The parent's garbage may have a DataLoader, which would try to end processes that are not ours.
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=exit_on_parents_sigterm, daemon=True).start()

@@ -207,9 +207,9 @@ def test_the_pool_takes_its_gpus_from_env_set_if_all_jobs_agree():
         configs = [Config(device="cuda", env_set={"CUDA_VISIBLE_DEVICES": x, "N": str(n)}) for n, x in enumerate(gpus)]
         return [RunnableJob(None, Plan(each)) for each in configs]
 
-    assert shared_variables(jobs("2,3", "2,3")) == {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert shared_variables(jobs("2,3", "2,3"), set()) == {"CUDA_VISIBLE_DEVICES": "2,3"}
     with pytest.raises(Refusal, match="the slot pool chooses"):
-        shared_variables(jobs("2", "3"))
+        shared_variables(jobs("2", "3"), set())
 
 
 @pytest.mark.long

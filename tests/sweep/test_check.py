@@ -12,6 +12,7 @@ from tests.toys import write_files
 
 RECIPE = """
     import os
+    from launcher.errors import refusal
     from launcher.recipes.mnist import Mnist
 
     with open("imports", "a") as file:
@@ -21,6 +22,8 @@ RECIPE = """
         def __init__(self, fault=None):
             if fault == "raise":
                 raise KeyError("planted")
+            if fault == "refuse":
+                raise refusal("it", "It is planted.", "Leave it.")
             if fault == "exit":
                 os._exit(1)
 """
@@ -33,8 +36,8 @@ def checked(*jobs):
 
 
 def test_jobs_share_one_import_unless_their_environment_differs():
-    results = checked("seed=1", "seed=2 +env_set.KIND=b", "sync_batchnorm=true", "seed=4", "seed=5 +env_set.KIND=b")
-    assert isinstance(results[2], Refusal) and "sync_batchnorm" in str(results.pop(2))
+    results = checked("seed=1", "seed=2 +env_set.KIND=b", "recipe.fault=refuse", "seed=4", "seed=5 +env_set.KIND=b")
+    assert isinstance(results[2], Refusal) and "planted" in str(results.pop(2))
     assert [(plan.config.seed, plan.config.slots) for plan in results] == [(1, 1), (2, 1), (4, 1), (5, 1)]
     assert Path("imports").read_text().split() == ["None", "b"]
 
