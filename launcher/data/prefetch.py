@@ -87,8 +87,15 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
         # The default is the start method of the rank's process, which is slow and cannot pickle a lambda.
         multiprocessing_context="fork",
     )
-    with holding_stops():
-        return _explaining_shared_memory(iter(loader))
+    # The new processes must not collect this one's garbage. A DataLoader in it would try to end its own processes.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with holding_stops():
+            return _explaining_shared_memory(iter(loader))
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Pickled:
@@ -130,7 +137,8 @@ def _start_loader_process(_: int) -> None:
             pass
         os._exit(0)
 
-    gc.freeze()  # The parent's garbage may have a DataLoader, which would try to end processes that are not ours.
+    gc.freeze()
+    gc.enable()
     die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=exit_on_parents_sigterm, daemon=True).start()

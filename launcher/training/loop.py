@@ -43,7 +43,7 @@ class Loop:
         validation: Validation,
         checkpointing: Checkpointing,
         timing: Timing,
-        read_ahead: Callable[[], None] | None,
+        read_ahead: Callable[[], None] | None = None,
     ) -> None:
         self._engine, self._data, self._progress, self._hooks = engine, data, progress, Hooks(callbacks, progress)
         self._validation, self._checkpointing, self._timing = validation, checkpointing, timing

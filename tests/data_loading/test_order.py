@@ -174,6 +174,7 @@ def test_weighted_sampling_is_the_plain_loop_through_a_resume_on_other_slots(tra
 def test_an_order_with_fp16_aggregation_and_a_skipped_step(toy, device):
     recipe = Ordered(lambda epoch: [0, 1, 1, 2 if epoch == 1 else 0], train=[1.0, 3.0, HUGE])
     settings = ("global_batch_size=2", "aggregation_frequency=2", "max_length.epochs=3", "amp=default")
+    settings += ("micro_batch_size=1",)
     run = toy(recipe, *settings, "amp.init_scale=8", device=device, slots=3 if device == "cpu" else 1)
     assert (column(run, "skipped"), weight(run)) == ([False, True, False], -4)
 

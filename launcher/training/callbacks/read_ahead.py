@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import torch
 
 from launcher.data.step_loader import StepLoader
+from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.training.callbacks.base import Callback
 from launcher.training.callbacks.timing import Timing
@@ -40,5 +41,7 @@ class ReadAhead(Callback):
     def __call__(self) -> None:
         if self._is_safe:
             self._timing.count_as_compute()
+            queued = accelerator.record_event(self._context.device)
             self._loader.read_ahead()
-            self._timing.count_as_data()
+            if queued.query():  # Otherwise the GPU was busy all the time, and the reading has cost nothing.
+                self._timing.count_as_data()

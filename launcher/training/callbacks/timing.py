@@ -22,7 +22,7 @@ class Timing(Callback):
         self._file: JsonLinesWriter | None = None
         # On GPUs the host does not block in a collective, so the GPU's own wait is measured as well.
         self._on_gpus = context.collective is not context.heartbeat.waiting
-        self._lap_start = self._host_waited = self._device_waited = 0.0
+        self._lap_start = self._host_waited = self._device_waited = self._compute_before_step = 0.0
         self._clear()
 
     def on_start(self, model: torch.nn.Module) -> None:
@@ -31,16 +31,16 @@ class Timing(Callback):
         self.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
-        self.count_as_data()
+        self._data += self._lap()
+        self._compute_before_step = self._compute
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        compute = self._lap()
+        self.count_as_compute()
         if self._on_gpus:
             before, self._device_waited = self._device_waited, self._context.collective.seconds
-            device_wait = min(self._device_waited - before, compute)
-            compute -= device_wait
+            device_wait = min(self._device_waited - before, self._compute - self._compute_before_step)
+            self._compute -= device_wait
             self._wait += device_wait
-        self._compute += compute
         self._steps += 1
         self._examples += self.progress.data.examples
         if self.progress.flags.timing_due or self.progress.step == 1:
