@@ -84,7 +84,7 @@ class Freezing(Net):
 
 
 @pytest.mark.long
-def test_a_frozen_rank_0_that_wakes_up_after_its_node_was_dropped_changes_nothing(cli):
+def test_a_frozen_rank_that_wakes_up_after_its_node_was_dropped_changes_nothing(cli):
     def sizes():
         return [event["world_size"] for event in records("run", "events.jsonl") if event["kind"] == "start"]
 
@@ -103,7 +103,7 @@ def test_a_frozen_rank_0_that_wakes_up_after_its_node_was_dropped_changes_nothin
     words += ["nodes=1..2", f"rendezvous=127.0.0.1:{free_port()}", "slots=1", "run_dir=run", "report=false"]
     path = {"PYTHONPATH": str(Path(__file__).parents[2])}
     host = cli.start(*words, env=path)
-    # Of two agents at one address, the one with the lower process id gets rank 0. So the guest's must start first.
+    # torch ranks two agents at one address by their process id. The guest's starts first, and must still not be rank 0.
     until(lambda: psutil.Process(host.pid).children() and Path("run/config.yaml").exists())
     signal_all(host, signal.SIGSTOP)
     guest = cli.start(*words, env=path | {"GUEST": "1"})
@@ -112,11 +112,11 @@ def test_a_frozen_rank_0_that_wakes_up_after_its_node_was_dropped_changes_nothin
     trains_on(2)
     Path("freeze").touch()
     until(lambda: not Path("freeze").exists())
-    assert Path("rank-0-is-frozen").exists()
+    assert Path("rank-1-is-frozen").exists()
     signal_all(guest, signal.SIGSTOP)
     trains_on(1)
-    next(each for each in psutil.Process(guest.pid).children(recursive=True) if each.name() == "rank-0").resume()
-    until(lambda: FAILURE_MARK in Path("run/logs/rank-0.log").read_text().rpartition(START_MARK)[2])
+    next(each for each in psutil.Process(guest.pid).children(recursive=True) if each.name() == "rank-1").resume()
+    until(lambda: FAILURE_MARK in Path("run/logs/rank-1.log").read_text().rpartition(START_MARK)[2])
     trains_on(1)
     signal_all(guest, signal.SIGKILL)
     host.terminate()
