@@ -62,8 +62,11 @@ class LogReader:
 def last_lines(path: Path, count: int = 25) -> str:
     """The end of a log, from its latest start."""
     with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
         lines = file.read().decode(errors="replace").rpartition(START_MARK)[2].strip().splitlines()
+        # The stack of a crash begins with the innermost call, so its end says the least.
+        crashed = [place for place, line in enumerate(lines) if line.startswith("Current thread 0x")]
+        lines = lines[: crashed[-1] + count * 3 // 5] if crashed else lines
         return "\n".join(f"  {line[:300]}" for line in lines[-count:])
     return ""
 
