@@ -216,6 +216,7 @@ def test_the_testing_example(pytester):
     pytester.runpytest_inprocess().assert_outcomes(passed=3, skipped=1)
 
 
+@pytest.mark.long
 def test_the_comparer_example(monkeypatch):
     from launcher.compare import ModelComparer
 

@@ -30,6 +30,7 @@ class Stateful(Toy):
 
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize(("device", "slots"), [("cuda", 2), ("cuda", 1), ("cpu", 2)])
+@pytest.mark.long
 def test_a_recipes_tensors_come_back_on_the_ranks_device(toy, device, slots):
     first = toy(Stateful(), "max_length.steps=2", "ema.decay=0.5", device="cuda", global_batch_size=2)
     size = {"micro_batch_size": 2 // slots}

@@ -26,6 +26,7 @@ def through(train, recipe, job, *layouts, **settings):
     return run
 
 
+@pytest.mark.long
 def test_a_run_goes_from_three_shards_to_two_replicas_and_back(train, one_thread):
     run = through(train, Language(), (*JOB, "optimizer=adamw"), SHARDED, WHOLE, SHARDED)
     model, norms = plain_loop(Language(), lambda parameters: torch.optim.AdamW(parameters, 0.01), 6, 8, 2, 0.5)

@@ -79,6 +79,7 @@ def test_new_writes_a_recipe_that_runs_at_once_and_fills_the_run_folder(cli, com
     assert command(f"report {folder} -o again.html")[0] == 0 and "Time by rank" in Path("again.html").read_text()
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar():
     reader, terminal = pty.openpty()
     words = [sys.executable, "-m", "launcher", target("Net"), "recipe.pause=0.05", "max_length.steps=20", "device=cpu"]
@@ -108,6 +109,7 @@ def test_ops_prints_a_recipes_ops_and_the_lists(cli, command):
     assert "widest" in command("ops --all")[1]
 
 
+@pytest.mark.long
 def test_doctor_tries_an_all_reduce(command):
     code, output = command("doctor")
     assert code == 0 and "1 + 2 = 3" in output and all(word in output for word in ("torch", "bf16", "shared memory"))

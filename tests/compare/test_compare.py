@@ -194,6 +194,7 @@ def test_a_step_that_only_one_side_skips_is_reported_as_that(compare):
     )
 
 
+@pytest.mark.long
 def test_a_saved_baseline_serves_later(compare):
     assert compare(*NET, "--save", "saved")[0] == 0
     assert compare("--against", "saved")[0] == compare(*NET, "slots=2", "amp=default", "--against", "saved")[0] == 0

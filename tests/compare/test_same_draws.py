@@ -124,6 +124,7 @@ JOB = {"global_batch_size": 4, "optimizer": "sgd", "optimizer.lr": 0.1}
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.long
 def test_a_cpu_baseline_agrees_with_fp16_on_gpus_and_a_bug_is_still_found():
     job = JOB | {"recipe": Noisy()}
     half = job | {"device": "cuda", "slots": 2, "amp.level": "O2"}

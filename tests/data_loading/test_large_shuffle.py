@@ -43,6 +43,7 @@ def test_100_million_examples_take_little_memory_and_resume():
     assert examples(resumed.next_step()) == examples(data.next_step())
 
 
+@pytest.mark.long
 def test_a_run_that_began_with_a_list_keeps_it_through_every_resume():
     size = MAX_LISTED_EXAMPLES + 1
     first, second = data_of(Toy(range(size))), data_of(Toy(range(size)))

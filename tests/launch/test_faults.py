@@ -17,6 +17,7 @@ JOB = ("global_batch_size=8", "max_length.steps=8")
 ENDLESS = (target("Net"), "recipe.pause=0.02", "slots=2", "max_length.steps=100000", "run_dir=run", "report=false")
 
 
+@pytest.mark.long
 def test_one_traceback_comes_last_and_names_the_rank(cli):
     code, output = cli(target("Net"), "slots=2", "recipe.fault=raise", *JOB, "run_dir=run")
     assert code == 1 and output.count("Traceback") == 1 and output.rstrip().endswith("KeyError: 'planted'")

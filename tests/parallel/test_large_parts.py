@@ -157,6 +157,7 @@ def test_a_step_does_not_touch_the_whole_table(toy, overrides):
     assert column(run, "large_ops")[2:] == [0] * 4
 
 
+@pytest.mark.long
 def test_a_sparse_table_is_reproducible_through_a_resume_on_other_slots(toy, train):
     job = ("optimizer.lr=0.1", "reproducible=true", "global_batch_size=8", "micro_batch_size=2")
     first = toy(Lookup(), *job, "max_length.steps=2", slots=3)
@@ -176,6 +177,7 @@ class SmallRounds(Net):
         return super().loss(model, batch) * model.wide.w.mean()
 
 
+@pytest.mark.long
 def test_shards_of_several_dtypes_are_gathered_in_rounds(train):
     job = ("exchange=ddp", "slots=3", "global_batch_size=12")
     assert same_weights(*(train(SmallRounds(width=37), *job, shard_optimizer=each) for each in (True, False)))

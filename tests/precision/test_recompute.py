@@ -240,6 +240,7 @@ SIZES = {"global_batch_size": 6, "aggregation_frequency": 2, "micro_batch_size":
     ],
     ids=" ".join,
 )
+@pytest.mark.long
 def test_a_run_with_a_skipped_step_has_the_same_bits(train, options):
     job = (*options, "amp.init_scale=64")
     plain = train(Deep(), *job, slots=1 if "reproducible=true" in options else 3, **SIZES)

@@ -54,6 +54,7 @@ def test_mnist_learns(plain_loop, channels_last):
     assert loop.train(80).validate()["accuracy"] > 0.75
 
 
+@pytest.mark.long
 def test_gpt_learns_more_than_the_frequency_of_letters(plain_loop, capsys):
     loop = plain_loop("gpt", context=32, validation_tokens=4096).start()
     assert "Python's own manual" in capsys.readouterr().out

@@ -188,6 +188,7 @@ def test_the_next_batch_is_read_before_the_wait_unless_that_could_change_it(toy,
 
 
 @pytest.mark.parametrize("length", ["epochs=2", "batches=7"])
+@pytest.mark.long
 def test_reading_ahead_changes_neither_the_run_nor_its_resume(train, length):
     recipe = Net(size=20, noise=0.1, dropout=0.2)
     job = (*JOB[:2], "aggregation_frequency=2", "checkpoint.every=1", f"max_length.{length}")
@@ -215,6 +216,7 @@ class Wide(Net):
         return super().loss(model, batch), {"copies": torch.cuda.max_memory_allocated() / model[0].weight.nbytes}
 
 
+@pytest.mark.long
 def test_an_ordered_sum_needs_the_same_memory_and_gives_the_same_bits_on_more_slots(train):
     job = ("device=simulated", "reproducible=true", "global_batch_size=7", "micro_batch_size=1", "max_length.steps=3")
     two, seven = (train(Wide(), *job, "optimizer=sgd", "optimizer.lr=0.1", slots=slots) for slots in (2, 7))

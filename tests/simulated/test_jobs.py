@@ -34,7 +34,8 @@ def test_each_slot_has_its_own_gpu_and_everything_says_simulated(toy, capsys):
     assert run.summary["device"] == "simulated" and "simulated GPUs" in (run.run_dir / "report.html").read_text()
     output = capsys.readouterr().out
     assert "10 slots, simulated GPUs" in output and "s on the CPU, with simulated GPUs" in output
-    assert run.summary["device_calls"]["syncs"] == run.summary["device_calls"]["collectives"] == 1
+    assert run.summary["device_calls"]["syncs"] == 1
+    assert run.summary["device_calls"]["collectives"] == 2  # the gradients, and the decision about the step
 
 
 def test_auto_never_chooses_it_and_no_other_run_imports_it(toy):

@@ -159,6 +159,7 @@ def test_the_csv_keeps_text_escape_formula(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_optuna_gets_each_jobs_objective(run_sweep):
     pytest.importorskip("optuna")
     small = ("hydra.sweeper.n_trials=3", "max_length.batches=4", "recipe.n_filters1=2", "recipe.n_filters2=2")

@@ -29,6 +29,7 @@ def on_two_disks(run, *job, slots=1):
         pytest.param("shard_model=true device=simulated", marks=[pytest.mark.long, pytest.mark.simulated]),
     ],
 )
+@pytest.mark.long
 def test_the_run_folder_gets_the_files_of_all_ranks_and_a_resume_brings_them_back(run, train, switches):
     job = (Net(width=4096), *JOB, *switches.split())
     assert [result.status for result in on_two_disks(run, *job, "max_length.steps=5")] == ["completed"] * 2
