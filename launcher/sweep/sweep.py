@@ -25,7 +25,6 @@ from launcher.config.compose.quoting import path_override, shell_override
 from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
-from launcher.launch.check_many import check_together
 from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
@@ -37,6 +36,7 @@ from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.runs.upload.start import check_stores
+from launcher.sweep.check_many import check_together
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.pool import NextJob, Pool, RunnableJob, check_pool_settings, shared_variables
 from launcher.sweep.pruning import Pruner

@@ -5,9 +5,9 @@ from pathlib import Path
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.hydra_files import reading_files_once
-from launcher.launch.check_many import check_together
 from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.plan import Plan
+from launcher.sweep.check_many import check_together
 from tests.toys import write_files
 
 RECIPE = """
