@@ -27,6 +27,7 @@ from launcher.distributed.context import Context, connect_store, open_context
 from launcher.distributed.debugger import send_pdb_to
 from launcher.distributed.heartbeat import Heartbeat, RankStatus
 from launcher.errors import Refusal, refusal
+from launcher.launch.cores import usable_cores
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.server import launcher_stderr
 from launcher.launch.placement import place
@@ -232,6 +233,11 @@ def _set_up_process(rank: int, threads: int) -> None:
     torch.set_num_threads(threads)
     with suppress(OSError):
         Path("/proc/self/comm").write_text(f"rank-{rank}")
+    # With more workers than cores, one that wakes up at a barrier should not push aside one that computes.
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > usable_cores():
+        with suppress(OSError, AttributeError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def log_failure(exit_status: ExitStatus) -> None:

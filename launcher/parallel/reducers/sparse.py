@@ -1,5 +1,6 @@
 """Summing the gradients of sparse embeddings as rows, at a cost that does not grow with the size of the table."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -36,6 +37,7 @@ class SparseReducer:
     ) -> None:
         self.name, self._dense, self._context, self._ordered = dense.name, dense, context, ordered
         self._tables = {index: parameters[index] for index in indices}
+        self._exchanges = {index: _RowExchange(table, context) for index, table in self._tables.items()}
         self.begin()
 
     def begin(self) -> None:
@@ -80,10 +82,10 @@ class SparseReducer:
             context.sum([i in own and r == context.rank and len(own[i][0]) + 1 for i in self._tables for r in ranks])
         )
         gathered = {}
-        for index, table in self._tables.items():
+        for index, exchange in self._exchanges.items():
             sizes = [int(next(counts)) - 1 for _ in ranks]
             if max(sizes) >= 0:
-                gathered[index] = _all_gather_rows(own.get(index), [max(0, size) for size in sizes], table, context)
+                gathered[index] = exchange(own.get(index), [max(0, size) for size in sizes])
         return gathered
 
     def reduce(self) -> tuple[Gradients, list[bool]]:
@@ -107,19 +109,33 @@ def _added(parts: Sequence[Rows], table: torch.Tensor) -> torch.Tensor:
     return torch.sparse_coo_tensor(numbers[None], values, table.shape, check_invariants=False).coalesce()
 
 
-def _all_gather_rows(own: Rows | None, sizes: list[int], table: torch.Tensor, context: Context) -> list[Rows]:
-    """One collective. Each rank sends as many rows as the one with the most, and a row's bytes end with its number."""
-    dtype = dtype_of_sum(table)
-    width = table.shape[1] * dtype.itemsize
-    width += -width % 8
-    sent = torch.zeros(max(1, *sizes), width + 8, dtype=torch.uint8, device=context.device)
-    received = sent.new_empty(context.size, *sent.shape)
+class _RowExchange:
+    """Gives all ranks the rows that each has of one table. A row's bytes end with its number."""
 
-    def as_rows(block: torch.Tensor, size: int) -> Rows:
-        return block.view(torch.int64)[:size, -1], block.view(dtype)[:size, : table.shape[1]]
+    def __init__(self, table: torch.Tensor, context: Context) -> None:
+        self._context, self._dtype, self._columns = context, dtype_of_sum(table), table.shape[1]
+        size = self._columns * self._dtype.itemsize
+        self._width = size + -size % 8 + 8
+        self._group = context.shared_memory if context.device.type == "cpu" else None
+        self._shared = torch.empty(0, dtype=torch.uint8)
 
-    for target, source in zip(as_rows(sent, sizes[context.rank]), own or (), strict=False):
-        target.copy_(source)
-    with context.collective:
-        all_gather_flat(received.view(-1), sent.view(-1))
-    return [as_rows(block, size) for block, size in zip(received, sizes, strict=True)]
+    def __call__(self, own: Rows | None, sizes: list[int]) -> list[Rows]:
+        """The result is valid until the ranks next wait for each other."""
+        context, shape = self._context, (len(sizes), max(1, *sizes), self._width)
+        size = math.prod(shape)
+        if self._group and len(self._shared) < size:
+            memory = self._group.allocate(2 * size)
+            self._group = None if memory is None else self._group
+            self._shared = self._shared if memory is None else torch.frombuffer(memory, dtype=torch.uint8)
+        blocks = self._shared[:size] if self._group else torch.empty(size, dtype=torch.uint8, device=context.device)
+        blocks = blocks.view(shape)
+        numbers, values = blocks.view(torch.int64)[..., -1], blocks.view(self._dtype)[..., : self._columns]
+        rows = [(numbers[rank, :count], values[rank, :count]) for rank, count in enumerate(sizes)]
+        for target, source in zip(rows[context.rank], own or (), strict=False):
+            target.copy_(source)
+        if self._group:
+            context.shared_memory_barrier()
+        else:
+            with context.collective:
+                all_gather_flat(blocks.view(-1), blocks[context.rank].view(-1))
+        return rows
