@@ -351,12 +351,28 @@ class Large(Recipe):
     def loss(self, model, batch):
         return model(batch).square().mean()
 
+    def on_start(self, model):
+        # torch aligns a tensor to a page only if it asks for huge pages.
+        print("aligned:", all(tensor.data_ptr() % 4096 == 0 for tensor in [torch.empty(1 << 20) for _ in range(3)]))
+
+
+def test_the_memory_of_a_collective_is_used_again_only_when_it_is_free():
+    from launcher.parallel.sharded.in_shared_memory import HostBuffers
+
+    buffers = HostBuffers()
+    part = buffers.empty([1 << 20], torch.float32).fill_(1)[:4]
+    other = buffers.empty([1 << 20], torch.float32).fill_(2)
+    assert part.tolist() == [1] * 4
+    del part
+    assert buffers.empty([1 << 21], torch.float32)[0] == 0
+    assert buffers.empty([1 << 20], torch.float32)[0] == 1 and other[0] == 2
+
 
 @long
 def test_large_blocks_give_the_same_weights_on_huge_pages(cli, toys_on_path, monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE")
     status, output = cli(f"recipe={__file__}:Large", *SGD, "slots=2", "device=cpu", "shard_model=true", "run_dir=run")
-    assert status == 0, output
+    assert status == 0 and "aligned: True" in output, output
     expected = plain_loop(Large(), sgd, 5, 8, 2, 0.5)[0].state_dict()
     assert largest_difference(load_file("run/model.safetensors"), expected) < 1e-5
 

@@ -48,6 +48,8 @@ def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoRetur
     for name in _PRELOADED:
         importlib.import_module(name)
     importlib.import_module("launcher.precision.levels").warm()
+    # torch's allocator reads its variables when it is first used, and a child does not keep the server's variables.
+    importlib.import_module("torch").empty(1, device="cpu")
     # At its exit, each child would otherwise spend a twentieth of a second on unregistering torch's own operators.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
         finalizer.atexit = False

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -10,6 +12,7 @@ import torch
 from launcher.distributed.context import Context
 
 _HUGE_PAGE = 2 << 20
+_KEPT_BUFFERS = 3  # for a block, the block that is gathered early, and the gradients
 
 
 class SharedRows:
@@ -50,11 +53,25 @@ class SharedRows:
         return self._rows[:, : part.nbytes].view(part.dtype)
 
 
-def empty_on_host(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Memory for one collective. It asks for huge pages, since page faults would take longer than the copies."""
-    if (length := math.prod(size) * dtype.itemsize) < _HUGE_PAGE:
-        return torch.empty(*size, dtype=dtype)
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(*size)
+class HostBuffers:
+    """Memory for the collectives. Page faults would take longer than the copies, so the last few are used again."""
+
+    def __init__(self) -> None:
+        self._free: deque[mmap.mmap] = deque(maxlen=_KEPT_BUFFERS)
+
+    def empty(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if (length := math.prod(size) * dtype.itemsize) < _HUGE_PAGE:
+            return torch.empty(*size, dtype=dtype)
+        view = memoryview(memory := self._take(length))
+        weakref.finalize(view, self._free.append, memory)  # The tensor's storage holds `view`.
+        return torch.frombuffer(view, dtype=dtype).view(*size)
+
+    def _take(self, length: int) -> mmap.mmap:
+        for _ in range(len(self._free)):
+            if len(memory := self._free.popleft()) == length:
+                return memory
+            self._free.append(memory)
+        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.forward_collectives import always_allowed
-from launcher.parallel.sharded.in_shared_memory import SharedRows, empty_on_host
+from launcher.parallel.sharded.in_shared_memory import HostBuffers, SharedRows
 from launcher.torch_private import finish_fsdp_backward, reduce_fsdp_gradients
 
 LEAVE_OUT = "Leave such modules out of the recipe's blocks(). Their weights are then gathered for the whole pass."
@@ -74,6 +74,7 @@ class Requests:
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=context.timeout))
         is_on_host = context.device.type == "cpu" and shards == context.size
         self._shared = SharedRows.open([unit.parameters for unit in units], context) if is_on_host else None
+        self.host_buffers = HostBuffers()
         self.is_alone = False  # after an error: a pass gathers nothing, and gets this rank's part in every place
         for index, unit in enumerate(units):
             if unit.parameters:
@@ -182,7 +183,9 @@ class _Collective:
         self.requests, self.index = requests, index
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return empty_on_host(size, dtype) if device.type == "cpu" else torch.empty(*size, dtype=dtype, device=device)
+        if device.type == "cpu":
+            return self.requests.host_buffers.empty(size, dtype)
+        return torch.empty(*size, dtype=dtype, device=device)
 
 
 class _AllGather(_Collective):
