@@ -117,7 +117,16 @@ class LocalOptimizer:
                 tensor.data = part.of(self._weights[index])
 
     @torch.no_grad()
-    def add_missing_momentum(self) -> None:
+    def prepare_fused_kernels(self) -> None:
+        """Goes before each update."""
+        for group in self._optimizer.param_groups:
+            for tensor in group["params"] if group.get("fused") else ():
+                # The CPU's kernels pair the elements in memory order, and do not check the strides.
+                if (gradient := tensor.grad) is not None and gradient.stride() != tensor.stride():
+                    tensor.grad = torch.empty_like(tensor).copy_(gradient)
+        self._add_missing_momentum()
+
+    def _add_missing_momentum(self) -> None:
         """Fused SGD fails if only some parameters lack a momentum buffer, as one does that is first used late.
 
         Each gets the buffer that this update turns into the gradient, which is what SGD's first update stores.

@@ -231,7 +231,7 @@ class ParallelOptimizer:
     def step(self, *closure: Callable[[], float]) -> None:
         """Afterwards the model has the new weights on all ranks."""
         self.follow_parameters()
-        self._local.add_missing_momentum()
+        self._local.prepare_fused_kernels()
         self._optimizer.step(*closure)
         if self._sharded:
             self._gather_weights()

@@ -114,8 +114,7 @@ class PeerJob:
         groups = self.recipe.param_groups(self.model)
         if self.is_mnist:
             return torch.optim.Adadelta(groups, lr=1.0)
-        fused = bool(self.flags.tuned or self.flags.device == "cuda") or None
-        return torch.optim.AdamW(groups, lr=RATES[self.flags.recipe], fused=fused)
+        return torch.optim.AdamW(groups, lr=RATES[self.flags.recipe], fused=True)
 
     def loader(self, sampler: bool) -> DataLoader:
         dataset: Any = self.recipe.dataset("train")

@@ -56,7 +56,7 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
         words += [f"recipe.context={tokens}"] if recipe == "pretrained" else []
         words += [f"global_batch_size={examples}", "amp=none" if dtype == "fp32" else f"amp.dtype={dtype}"]
         words += ["optimizer=adadelta"] if recipe == "mnist" else [f"optimizer.lr={RATES[recipe]}", "clip_norm=1"]
-        words += ["recipe.channels_last=true" if recipe == "mnist" else "optimizer.fused=true"] if tuned else []
+        words += ["recipe.channels_last=true"] if tuned and recipe == "mnist" else []
         return [sys.executable, "-m", "launcher", *words]
     shape = batch_shape(recipe, slots, device)
     slots = min(usable_cores(), shape[0]) if (tool, device) == ("floor", "cpu") else slots

@@ -101,6 +101,29 @@ def test_a_skipped_step_moves_neither_schedule_nor_optimizer(toy, fused):
     assert piece["state"]["step"] == 3
 
 
+class TransposedGradient(Net):
+    """The gradient of the first weight has other strides than the weight."""
+
+    def build_model(self):
+        def transpose_in_memory(parameter):
+            parameter.grad = parameter.grad.t().contiguous().t()
+
+        model = super().build_model()
+        model[0].weight.register_post_accumulate_grad_hook(transpose_in_memory)
+        return model
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_adamw_is_fused_and_takes_a_gradient_with_other_strides(train, slots):
+    from launcher.checkpoint.serialization import read_state
+
+    job = ("optimizer=adamw", "optimizer.lr=0.01", "global_batch_size=8", "max_length.steps=4", f"slots={slots}")
+    run, plain = train(TransposedGradient(), *job), train(Net(), *job, "optimizer.fused=false")
+    torch.testing.assert_close(run.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+    (group,) = read_state(run.run_dir / "checkpoints/step-4/state-0.safetensors")["learners"]["main"]["groups"]
+    assert group["fused"]
+
+
 @pytest.mark.parametrize("slots", [1, 2])
 def test_linear_decay_does_not_depend_on_the_slots(toy, slots):
     run = toy(Toy(), "scheduler=linear", "max_length.steps=10", slots=slots, global_batch_size=2)

@@ -61,7 +61,7 @@ class ShardedOptimizer(ParallelOptimizer):
         self._local.set_gradients(gradients, used)
 
     def step(self, *closure: Callable[[], float]) -> None:
-        self._local.add_missing_momentum()
+        self._local.prepare_fused_kernels()
         for member in members_of(self._optimizer):
             if member not in self._on_dtensors:
                 member.step()

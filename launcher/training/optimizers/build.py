@@ -64,22 +64,23 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device, sparse:
         return _build_own_optimizer(phase.name, phase.optimizer, groups)
     kind = optimizer_class(config)
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments_of(config.optimizer).items()}
-    floats = all(torch.is_tensor(p) and p.is_floating_point() for group in groups for p in group["params"])
-    # Fused SGD cannot update only the rows of a sparse gradient.
-    has_rows = kind is torch.optim.SGD and any(id(p) in sparse for group in groups for p in group["params"])
-    if (
-        accelerator.is_gpu(device)
-        and kind in _FUSED
-        and floats
-        and not has_rows
-        and {"fused", "foreach"}.isdisjoint(arguments)
-    ):
+    has_chosen = any(not {"fused", "foreach", "differentiable"}.isdisjoint(each) for each in (arguments, *groups))
+    if not has_chosen and _is_faster_fused(kind, [p for group in groups for p in group["params"]], device, sparse):
         arguments["fused"] = True
     try:
         return kind(groups, **arguments)
     except (ValueError, TypeError) as error:
         fix = "Correct its arguments, or the recipe's parameter groups."
         raise refusal(f"optimizer={config.optimizer['_target_']}", f"{error}.", fix) from None
+
+
+def _is_faster_fused(kind: Any, parameters: list[Any], device: torch.device, sparse: set[int]) -> bool:
+    if kind not in _FUSED or not all(torch.is_tensor(p) and p.is_floating_point() for p in parameters):
+        return False
+    if not accelerator.is_gpu(device):  # A subclass of Tensor may lack the CPU's kernel.
+        return kind is not torch.optim.SGD and all(type(p) is torch.nn.Parameter for p in parameters)
+    # Fused SGD cannot update only the rows of a sparse gradient.
+    return kind is not torch.optim.SGD or sparse.isdisjoint(map(id, parameters))
 
 
 def _build_own_optimizer(name: str, build: Callable[[Any], Any], groups: list[Any]) -> torch.optim.Optimizer:
