@@ -193,7 +193,10 @@ def reduce_fsdp_gradients(module: Any) -> None:
 
 def finish_fsdp_backward(root: Any) -> None:
     """What FSDP2 does at the end of a backward pass: it reduces the gradients that are left, and waits for all."""
-    root._get_fsdp_state()._root_post_backward_final_callback()
+    state = root._get_fsdp_state()
+    # Newer releases set this when a backward pass starts, and an idle rank has had none.
+    state._state_ctx.manual_backward_finalization_active = False
+    state._root_post_backward_final_callback()
 
 
 def forget_fsdp_forwards(root: Any) -> None:

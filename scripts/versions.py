@@ -23,7 +23,10 @@ def requirements(versions: str) -> list[str]:
         *project["dependencies"],
         *(each for name in extras if name not in _OWN_EXTRAS for each in extras[name]),
     ]
-    return [*(each.replace(">=", "==") if versions == "oldest" else each for each in declared), *extras["dev"]]
+    if versions == "oldest":
+        # The tests use `datasets`, and so pyarrow. Its later releases need NumPy 2, but do not declare that.
+        declared = [*(each.replace(">=", "==") for each in declared), "pyarrow<26"]
+    return [*declared, *extras["dev"]]
 
 
 def set_up(versions: str, venv: Path, python: str) -> None:

@@ -39,6 +39,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs simulated GPUs, and so the CPU build of torch"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    """With a torch that is too old for `shard_model`, a test that is refused for this reason is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if torch.__version__ < (2, 13) and "Before torch 2.13, FSDP2" in str(error):
+            pytest.skip("shard_model needs torch 2.13")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     """No test writes into the checkout, or sees the cluster that the suite itself may run on."""

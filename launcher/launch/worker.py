@@ -162,6 +162,8 @@ def run_script(channel: Connection, fds: Sequence[int], plan: Plan, threads: int
     folders = plan.config.python_path if is_module(path) else [str(Path(path).resolve().parent)]
     sys.argv = [path, *plan.config.script_args]
     sys.path[:0] = folders
+    if "triton" in sys.modules:  # It reports a leak if the objects that the fork server froze are never collected.
+        atexit.register(gc.unfreeze)
     hidden = {name: module for folder in folders for name, module in _hide_shadowed_modules(folder).items()}
     try:
         # runpy would drop the script's globals as it returns, where DDP's destructor can deadlock with gloo's threads.

@@ -108,7 +108,7 @@ def test_the_recipes_own_state_survives(toy):
 
 def test_state_comes_back_with_its_types(tmp_path):
     state = {
-        1: (1, [2.5, None], {"a", 3}, b"\0x", Path("a/b"), torch.bfloat16, float("inf")),
+        1: (1, [2.5, None], {0.5, 3}, b"\0x", Path("a/b"), torch.bfloat16, float("inf")),
         "counter": collections.Counter({3: 2}),
         "deque": collections.deque([1], maxlen=4),
         "numpy": np.random.RandomState(0).get_state()[2:],

@@ -145,8 +145,9 @@ BREAKS = {
 
 @pytest.mark.parametrize("rule", [rule.name for rule in RULES])
 def test_each_rule_can_be_broken_by_itself(rule, monkeypatch):
-    if rule == "shard-model-torch":
-        monkeypatch.setattr("importlib.metadata.version", lambda name: "2.9.1+cpu")
+    if rule.startswith("shard-model"):
+        version = "2.9.1+cpu" if rule == "shard-model-torch" else "2.13.0"
+        monkeypatch.setattr("importlib.metadata.version", lambda name: version)
     assert [problem.rule for problem in refused(*BREAKS[rule].split()).problems] == [rule]
 
 
