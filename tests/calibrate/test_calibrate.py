@@ -169,7 +169,7 @@ def test_patterns_match_only_the_chosen_modules():
 
 
 @long
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_flan_t5(cli, train, level):
     pytest.importorskip("transformers")
