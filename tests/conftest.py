@@ -164,11 +164,12 @@ class Commands:
         placing = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         return self.start(*placing, f"--nproc-per-node={slots}", *words, module="torch.distributed.run", **options)
 
-    def processes(self):
-        found = []
+    def processes(self, **variables):
+        """The live processes of this test's commands, or only those that have these environment variables."""
+        found, wanted = [], {"TEST_MARK": self.mark, **variables}
         for process in psutil.process_iter():
             try:
-                if process.environ().get("TEST_MARK") == self.mark and process.status() != psutil.STATUS_ZOMBIE:
+                if wanted.items() <= process.environ().items() and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
             except psutil.Error:
                 pass

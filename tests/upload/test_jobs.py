@@ -140,7 +140,7 @@ def test_a_stop_signal_under_torchrun_uploads_the_last_step(cli, train):
     job = (target("Net"), *JOB, "report=false", f"upload_to={url()}", "resume=auto")
     process = cli.torchrun(2, "-m", "launcher", *job, "max_length.steps=100000", "run_dir=run")
     until(lambda: len(records("run")) > 2, 240)
-    next(each for each in cli.processes() if each.environ().get("RANK") == "1").send_signal(signal.SIGTERM)
+    cli.processes(RANK="1")[0].send_signal(signal.SIGTERM)
     assert f"To resume on another machine: python -m launcher resume={url()}" in cli.finish(process)[1]
     steps = summary("store")["steps"]
     assert json.loads(Path(f"store/checkpoints/step-{steps}/manifest.json").read_text())["step"] == steps

@@ -116,7 +116,7 @@ def test_two_nodes_without_a_shared_folder_survive_the_loss_of_each_with_its_dis
 
     def lose(node, process):
         process.kill()
-        until(lambda: all(each.environ().get("NODE") != str(node) for each in cli.processes()))
+        until(lambda: not cli.processes(NODE=str(node)))
         shutil.rmtree(f"disk-{node}")
 
     def starts(node):
