@@ -171,14 +171,15 @@ def test_patterns_match_only_the_chosen_modules():
 @long
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_flan_t5(cli, train, level):
+def test_flan_t5(cli, train, level, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Beside other tests, several threads mostly wait for each other.
     pytest.importorskip("transformers")
     paragraphs = [words for text in topics.values() for part in text.split("\n\n") if len(words := part.split()) > 40]
     pairs = [{"input": " ".join(words[:28]), "target": " ".join(words[28:40])} for words in paragraphs[:200]]
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     job = "recipe=finetune", "recipe.model=google/flan-t5-small", "recipe.data=pairs.jsonl", "recipe.context=48"
     job += "recipe.validation_tokens=0", "global_batch_size=4"
-    status, output = cli.finish(cli.start("calibrate", *job, f"amp.level={level}", "slots=1"), timeout=600)
+    status, output = cli.finish(cli.start("calibrate", *job, f"amp.level={level}", "slots=1"), timeout=1200)
     assert status == 0, output
     assert share(output) >= 80
     assert_follows_fp32(train, job, (f"amp.level={level}", *overrides(output)))
