@@ -1,8 +1,10 @@
-"""Tuning the C allocator for work that frees and allocates the same tensors at every step."""
+"""Avoiding page faults in work that frees and allocates the same tensors at every step."""
 
 import ctypes
+import mmap
 import os
 import platform
+from contextlib import suppress
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -24,6 +26,15 @@ def return_freed_memory() -> None:
     its heap, which then grows to several times the whole model.
     """
     _tune_glibc(1 << 20, 32 << 20)
+
+
+def huge_page_memory(size: int, *more_advice: str) -> mmap.mmap:
+    """Private memory that asks for huge pages. `more_advice` has other `MADV_*` names to try."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    for advice in ("MADV_HUGEPAGE", *more_advice):
+        with suppress(AttributeError, OSError):
+            memory.madvise(getattr(mmap, advice))
+    return memory
 
 
 def _tune_glibc(mmap_threshold: int, trim_threshold: int) -> None:

@@ -4,13 +4,13 @@ import mmap
 import sys
 import threading
 import weakref
-from contextlib import suppress
 
 import numpy as np
 import torch
 
 from launcher.checkpoint.tensor_file import Tensors
 from launcher.distributed import accelerator
+from launcher.memory import huge_page_memory
 
 
 class Staging:
@@ -53,10 +53,7 @@ class Staging:
             if self._unpin:
                 self._unpin()
             # The extra MiB lets a recipe's own state grow a little without a new allocation.
-            self._memory = mmap.mmap(-1, size + (1 << 20), flags=mmap.MAP_PRIVATE)
-            for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-                with suppress(AttributeError, OSError):
-                    self._memory.madvise(getattr(mmap, advice))
+            self._memory = huge_page_memory(size + (1 << 20), "MADV_DONTFORK")
             if _gpus_of(tensors):
                 self._pin(self._memory)
         return self._memory

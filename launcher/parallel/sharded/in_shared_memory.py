@@ -5,11 +5,11 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 
 from launcher.distributed.context import Context
+from launcher.memory import huge_page_memory
 
 _HUGE_PAGE = 2 << 20
 _KEPT_BUFFERS = 3  # for a block, the block that is gathered early, and the gradients
@@ -71,7 +71,4 @@ class HostBuffers:
             if len(memory := self._free.popleft()) == length:
                 return memory
             self._free.append(memory)
-        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return memory
+        return huge_page_memory(length)
