@@ -9,6 +9,7 @@ import uuid
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -210,6 +211,7 @@ def collective_ops() -> list[Any]:
     return [getattr(torch.ops.c10d, name.removeprefix("c10d::")).default for name in served]
 
 
+@cache
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -231,4 +233,7 @@ def timeout_of(options: Any) -> Any:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], values: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, change, values)
+    """The arguments of a collective have their tensors only in lists."""
+    if isinstance(values, list | tuple):
+        return [map_tensors(change, value) for value in values]
+    return change(values) if isinstance(values, torch.Tensor) else values

@@ -3,7 +3,7 @@
 import os
 import socket
 import warnings
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,6 +52,10 @@ class SimulatedNccl(dist.ProcessGroupGloo):
                 raise dist.DistBackendError(f"NCCL error: Duplicate GPU detected : {both} both on CUDA device {gpu}")
         self._gpus.add(device.index)
 
+    @cached_property
+    def for_host_views(self) -> Any:
+        return bindings.group_for_host_views(self)
+
     def _is_initialized(self) -> bool:
         return bool(self._gpus)
 
@@ -97,7 +101,8 @@ def _run_collective(op: Any, *values: Any) -> Any:
     collectives += 1
     if op.name() in _FLAT_OPS:
         arguments |= {name: arguments[name].detach().view(-1) for name in ("output_tensor", "input_tensor")}
-    arguments["process_group"] = bindings.group_for_host_views(backend).boxed()
+    group = backend.for_host_views if is_nccl else bindings.group_for_host_views(backend)
+    arguments["process_group"] = group.boxed()
     with torch.no_grad():
         result = op(*bindings.map_tensors(torch.ops.simulated.host_view, list(arguments.values())))
     # An op's first argument holds its outputs.
