@@ -78,7 +78,7 @@ def under_torchrun(script: list[str], slots: int, device: str) -> list[str]:
     return [*torchrun, *_on(device, script)]
 
 
-def measure(words: Sequence[str], threads: int | None = None) -> Measured:
+def measure(words: Sequence[str], threads: int | None = None, sample_memory: bool = True) -> Measured:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
         environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
@@ -90,7 +90,7 @@ def measure(words: Sequence[str], threads: int | None = None) -> Measured:
                 if time.time() - started > _LIMIT_SECONDS:
                     sys.exit(f"{' '.join(words)} took more than {_LIMIT_SECONDS} s. Lower --batches.")
                 before = time.perf_counter()
-                memory.append(_tree_memory(process))
+                memory += [_tree_memory(process)] if sample_memory else []
                 # Reading it takes time from the processes under test, so a large tree is read less often.
                 pause = min(max(0.5, 50 * (time.perf_counter() - before)), 5.0)
         finally:
