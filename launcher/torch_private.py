@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -230,3 +231,8 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 def unmark_as_sharded(module: torch.nn.Module) -> None:
     """Removes the mark that `fully_shard` leaves on a module, and that libraries look for."""
     vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook of this optimizer, or of all optimizers, runs before its `step`."""
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)

@@ -134,8 +134,10 @@ def gpu_formats(device: torch.device) -> dict[str, bool]:
 
 
 def seed(device: torch.device, value: int) -> None:
-    """Seeds the generator of the current GPU. The CPU's generator is left alone."""
-    if is_gpu(device):
+    """Seeds the generator of this GPU, or of the current one. The CPU's generator is left alone."""
+    if is_gpu(device) and device.index is not None and torch.cuda.is_initialized():
+        torch.cuda.default_generators[device.index].manual_seed(value)  # This is several times quicker.
+    elif is_gpu(device):
         torch.cuda.manual_seed(value)
 
 

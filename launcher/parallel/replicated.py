@@ -12,9 +12,11 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.parallel.forward_collectives import ForwardCollectives
+from launcher.parallel.fused_unscale import can_unscale, unscaling
 from launcher.parallel.local_optimizer import (
     LocalOptimizer,
     Piece,
@@ -24,8 +26,9 @@ from launcher.parallel.local_optimizer import (
     taking_sparse_gradients,
 )
 from launcher.parallel.master_weights import MasterWeights, Tensors
+from launcher.parallel.norms import Norms, norms_by_parameter
 from launcher.parallel.optimizer_list import members_of
-from launcher.parallel.reducers.base import GradientReducer, Gradients, LocalReducer, norms
+from launcher.parallel.reducers.base import GradientReducer, Gradients, LocalReducer
 from launcher.parallel.reducers.buckets import BucketReducer
 from launcher.parallel.reducers.ddp import DdpReducer
 from launcher.parallel.reducers.flat import FlatReducer
@@ -145,6 +148,10 @@ class ParallelOptimizer:
         if self._sparse:
             self.reducer = SparseReducer(self.reducer, self.parameters, self._sparse, context, settings.ordered)
         self._gather: ShardGather | None = None
+        # The other reducers multiply a few large buffers, which costs the host little.
+        is_alone_on_gpu = isinstance(self.reducer, LocalReducer) and accelerator.is_gpu(context.device)
+        self._may_unscale_in_step = is_alone_on_gpu and all(w.dtype is torch.float32 for w in self.weights)
+        self._factor_in_step = 1.0
         self._local = LocalOptimizer(optimizer, self.weights, set(self._with_master), shard if self._sharded else None)
 
     def _should_shard(self, settings: ParallelSettings) -> bool:
@@ -209,8 +216,8 @@ class ParallelOptimizer:
         """For tensors like `weights`, the plain tensors that this rank holds of them."""
         return list(tensors)
 
-    def local_norms(self, gradients: Gradients) -> dict[int, torch.Tensor]:
-        """This rank's part of the gradient's norm, by parameter index. The squares from all ranks add up."""
+    def local_norms(self, gradients: Gradients) -> Norms:
+        """This rank's part of the gradient's norm, for each parameter. The squares from all ranks add up."""
         parts = {}
         for part in self._norm_shard:
             gradient = gradients[part.index]
@@ -222,17 +229,21 @@ class ParallelOptimizer:
         for index in self._sparse if self._context.rank == 0 else ():
             if (gradient := gradients[index]) is not None:
                 parts[index] = gradient.values().to(self.weights[index].dtype)
-        return dict(zip(parts, norms([*parts.values()]), strict=True))
+        return norms_by_parameter(parts, self._context.device)
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
-        """Gives the optimizer the reduced gradients times `factor`."""
-        self._local.set_gradients(self.reducer.scaled(factor), used)
+        """Gives the optimizer the reduced gradients times `factor`. The multiplication may wait for `step`."""
+        can_wait = self._may_unscale_in_step and factor > 0 and can_unscale(self._optimizer)
+        now, self._factor_in_step = (1.0, factor) if can_wait else (factor, 1.0)
+        self._local.set_gradients(self.reducer.scaled(now), used)
 
     def step(self, *closure: Callable[[], float]) -> None:
         """Afterwards the model has the new weights on all ranks."""
         self.follow_parameters()
         self._local.prepare_fused_kernels()
-        self._optimizer.step(*closure)
+        factor = self._factor_in_step
+        with nullcontext() if factor == 1.0 else unscaling(self._optimizer, factor, self._context.device):
+            self._optimizer.step(*closure)
         if self._sharded:
             self._gather_weights()
         self.copy_masters_to_model(only_updated_rows=True)

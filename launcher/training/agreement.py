@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.lifetime import STOP_SIGNALS
-from launcher.training.metrics import MetricSums, as_float64
+from launcher.parallel.norms import Norms
+from launcher.training.metrics import MetricSums, as_vector
 
 _FIRST_SUM = 4  # where the metrics begin in the message
 
@@ -60,9 +61,8 @@ class Accumulated:
     out_of_memory: bool
     found_state: bool = False  # see `ForwardState.has_news`
     used: list[bool] = field(default_factory=list)  # for each parameter, whether this rank gave it a gradient
-    # Norms, still on the device: of this rank's part of the summed gradient by parameter, and of its own gradients.
-    norms: dict[int, torch.Tensor] = field(default_factory=dict)
-    own_norms: list[torch.Tensor] | None = None
+    norms: Norms = field(default_factory=Norms)  # of this rank's part of the summed gradient
+    own_norms: list[torch.Tensor] | None = None  # of this rank's own gradients, as scalars on the device
 
 
 @dataclass(slots=True)
@@ -86,7 +86,8 @@ def agree(
 
     With `on_device`, the all-reduce is queued on the GPU. The host then waits only once, for the GPU and for all ranks.
     """
-    scalars, totals = [*local.norms.values(), *(local.own_norms or ())], local.sums.totals
+    all_norms, totals = [*local.norms.values, *(local.own_norms or ())], local.sums.totals
+    parameters = len(local.norms.indices)
 
     def message(square: float, totals: Mapping[str, Sequence[float]]) -> list[float]:
         has_new_names = not local.sums.names <= set(metric_names)
@@ -107,14 +108,15 @@ def agree(
         # If a name is new, all metrics are summed again, so it does not matter where its value goes now.
         places = {name: _FIRST_SUM + 2 * number for number, name in enumerate(metric_names)}
         terms = [(places.get(name, _FIRST_SUM), count) for name, _, count in waiting]
-        values = as_float64([*scalars, *(value for _, value, _ in waiting)], context.device)
+        values = as_vector([*all_norms, *(value for _, value, _ in waiting)], context.device).double()
         own = message(0.0, known)
-        fetched = _sum_on_device(context, own, terms, values, len(local.norms))
-        summed, norms = fetched[: len(own)], fetched[len(own) : len(own) + len(scalars)]
-        local.sums.finish(fetched[len(own) + len(scalars) :])
+        fetched = _sum_on_device(context, own, terms, values, parameters)
+        first_metric = len(fetched) - len(waiting)
+        summed, norms = fetched[: len(own)], fetched[len(own) : first_metric]
+        local.sums.finish(fetched[first_metric:])
     else:
-        norms = local.sums.fetch(scalars)
-    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in norms[: len(local.norms)])
+        norms = local.sums.fetch(all_norms)
+    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in norms[:parameters])
     while True:
         total_square, out_of_memory, found_state, any_new_names, *rest = summed or context.sum(message(square, totals))
         if out_of_memory or not any_new_names:

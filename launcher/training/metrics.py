@@ -26,13 +26,15 @@ def check_metric(name: Any, value: Any, source: str) -> None:
         raise TrainingError(f"The metric {name!r} from {source} is {got}, not a scalar. Return its mean.")
 
 
-def as_float64(scalars: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """One vector of tensors that have one element each."""
-    if not scalars:
-        return torch.empty(0, dtype=torch.float64, device=device)
-    # A stack with fp32 would round large integers.
-    exact = [each if each.dtype is torch.float32 else each.double() for each in scalars]
-    return torch.stack([each.reshape(()) if each.dim() else each for each in exact]).double()
+def as_vector(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """The elements of all the tensors, in order, in fp32 or fp64."""
+    # Joining them with fp32 would round large integers.
+    exact = [each if each.dtype is torch.float32 else each.double() for each in tensors]
+    pieces: list[torch.Tensor] = []
+    for dimensions, group in itertools.groupby(exact, torch.Tensor.dim):
+        alike = list(group)
+        pieces += map(torch.flatten, alike) if dimensions else [torch.stack(alike)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces) if pieces else torch.empty(0, device=device)
 
 
 def _is_on_device(value: Any) -> bool:
@@ -61,11 +63,13 @@ class MetricSums:
         return {*self.totals, *(name for name, _, _ in self._pending)}
 
     def fetch(self, others: Sequence[torch.Tensor] = ()) -> list[float]:
-        """Brings `totals` up to date. Returns the scalars in `others` as floats, fetched in the same host sync."""
-        tensors = [*others, *(value for _, value, _ in self._pending if _is_on_device(value))]
-        values = as_float64(tensors, tensors[0].device).tolist() if tensors else []
-        self.finish(values[len(others) :])
-        return values[: len(others)]
+        """Brings `totals` up to date. Returns the elements of `others` as floats, fetched in the same host sync."""
+        own = [value for _, value, _ in self._pending if _is_on_device(value)]
+        tensors = [*others, *own]
+        values = as_vector(tensors, tensors[0].device).tolist() if tensors else []
+        first_own = len(values) - len(own)
+        self.finish(values[first_own:])
+        return values[:first_own]
 
     def split(self) -> tuple[dict[str, list[float]], list[tuple[str, torch.Tensor, float]]]:
         """The totals with 0 for each value that is on the device, and the name, tensor and count of those values."""

@@ -1,15 +1,20 @@
 """What a step asks of a GPU, and in which order: nothing may leave it idle."""
 
 import copy
+import functools
 import json
+import math
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from launcher import Phase
 from launcher.checkpoint.staging import Staging
 from launcher.distributed.context import Context
+from launcher.parallel.norms import norms_by_parameter
+from launcher.training.metrics import as_vector
 from tests.toys import HUGE, Net, Toy, column, rank, same_weights, weight
 
 pytestmark = pytest.mark.simulated
@@ -221,3 +226,56 @@ def test_an_ordered_sum_needs_the_same_memory_and_gives_the_same_bits_on_more_sl
     job = ("device=simulated", "reproducible=true", "global_batch_size=7", "micro_batch_size=1", "max_length.steps=3")
     two, seven = (train(Wide(), *job, "optimizer=sgd", "optimizer.lr=0.1", slots=slots) for slots in (2, 7))
     assert same_weights(two, seven) and column(seven, "copies")[-1] < column(two, "copies")[-1] + 0.1 < 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.complex64])
+@pytest.mark.gpus(1)
+def test_small_gradients_of_one_shape_get_their_norms_together(dtype):
+    shapes = [(4,), (1, 2, 1, 2), (), (0,), (10_000,)] * 8 + [(9,)]
+    gradients = {2 * n: torch.full(shape, 1000.0 * n, dtype=dtype, device="cuda") for n, shape in enumerate(shapes)}
+    gradients[2] = gradients[2].contiguous(memory_format=torch.channels_last)
+    gradients[10][3] = math.inf
+    device = torch.device("cuda")
+    found = norms_by_parameter(gradients, device)
+    expected = {2 * n: 1000 * n * math.prod(shape) ** 0.5 for n, shape in enumerate(shapes)} | {10: math.inf}
+    assert dict(zip(found.indices, as_vector(found.values, device).tolist(), strict=True)) == pytest.approx(
+        expected, 1e-3
+    )
+    assert [len(each) for each in found.values if each.dim()] == [8, 8]
+
+
+class Watched(Net):
+    """`how` looks at the gradient's norm in the optimizer's step. The norm after the step is noted too."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def phases(self, model):
+        def build(groups):
+            optimizer = torch.optim.Adam(groups, lr=0.1, eps=1.0, fused=self.how != "not fused")
+            if self.how == "hook":
+                optimizer.register_step_pre_hook(lambda *_: note("before"))
+            if self.how == "wrapper":
+                step = optimizer.step
+                optimizer.step = functools.wraps(step)(lambda: (note("before"), step()))
+            optimizer.register_step_post_hook(
+                lambda *_: note("kernel" if hasattr(optimizer, "grad_scale") else "after")
+            )
+            return optimizer
+
+        def note(when):
+            with open(f"{self.how}.txt", "a") as file:
+                print(when, nn.utils.get_total_norm([p.grad for p in model.parameters()]).item(), file=file)
+
+        return [Phase("main", model, self.loss, optimizer=build)]
+
+
+def test_fused_adam_unscales_and_clips_unless_something_else_reads_the_gradients(train):
+    job = (*JOB, "slots=1", "amp=fp16", "amp.init_scale=64", "clip_norm=0.01", "aggregation_frequency=3")
+    seen = {"not fused": ["after"], "plain": ["kernel"], "hook": ["before", "after"], "wrapper": ["before", "after"]}
+    runs = {how: train(Watched(how), *job) for how in seen}
+    for how, run in runs.items():
+        places, norms = zip(*map(str.split, Path(f"{how}.txt").read_text().splitlines()), strict=True)
+        assert [*places] == seen[how] * 4 and [*map(float, norms)] == pytest.approx([0.01] * len(norms), 1e-5)
+        torch.testing.assert_close(run.state_dict(), runs["not fused"].state_dict(), rtol=0, atol=1e-6)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from launcher.torch_private import foreach_mul_, foreach_norm
+from launcher.torch_private import foreach_mul_
 
 Gradients = list[torch.Tensor | None]
 
@@ -35,15 +35,6 @@ class GradientReducer(Protocol):
 
     def own_norms(self) -> list[torch.Tensor]:
         """Scalars that are all finite if this rank's own gradients were finite before the sum. One rank needs none."""
-
-
-def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor's norm, in fp32 or better. It is finite only if the tensor is."""
-    if not tensors:
-        return []
-    if all(tensor.element_size() > 2 for tensor in tensors):
-        return list(foreach_norm(list(tensors)))
-    return [torch.linalg.vector_norm(t, dtype=torch.float32 if t.element_size() <= 2 else None) for t in tensors]
 
 
 def dtype_of_sum(weight: torch.Tensor) -> torch.dtype:

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
+from launcher.parallel.norms import norms
 from launcher.parallel.places import Copies
 from launcher.parallel.reducers.base import (
     Gradients,
     dtype_of_sum,
     graph_nodes,
     has_reentrant_checkpoint,
-    norms,
     scale_in_place,
 )
 from launcher.parallel.slices import FlatLayout

@@ -9,12 +9,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.distributed.context import Context
+from launcher.parallel.norms import norms
 from launcher.parallel.reducers.base import (
     Fp32Sums,
     Gradients,
     graph_nodes,
     has_reentrant_checkpoint,
-    norms,
     scale_in_place,
 )
 

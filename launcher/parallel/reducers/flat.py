@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context, all_gather_flat
-from launcher.parallel.reducers.base import Gradients, dtype_of_sum, norms
+from launcher.parallel.norms import norms
+from launcher.parallel.reducers.base import Gradients, dtype_of_sum
 from launcher.parallel.slices import FlatLayout, Shard
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from launcher.distributed.context import Context, all_gather_flat
-from launcher.parallel.reducers.base import GradientReducer, Gradients, dtype_of_sum, norms, scale_in_place
+from launcher.parallel.norms import norms
+from launcher.parallel.reducers.base import GradientReducer, Gradients, dtype_of_sum, scale_in_place
 from launcher.torch_private import sparse_rows
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # row numbers, which may repeat, and the gradient of each

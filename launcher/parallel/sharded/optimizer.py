@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.parallel.local_optimizer import LocalOptimizer, Piece, has_weight_shape, not_elementwise
+from launcher.parallel.norms import Norms
 from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
 from launcher.parallel.reducers.base import Gradients
 from launcher.parallel.replicated import ParallelOptimizer
@@ -49,7 +50,7 @@ class ShardedOptimizer(ParallelOptimizer):
     def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [_part(tensor) for tensor in tensors]
 
-    def local_norms(self, gradients: Gradients) -> dict[int, torch.Tensor]:
+    def local_norms(self, gradients: Gradients) -> Norms:
         return self.reducer.local_norms()
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:

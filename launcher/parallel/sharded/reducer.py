@@ -6,7 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from launcher.distributed.context import Context
-from launcher.parallel.reducers.base import Gradients, norms, scale_in_place
+from launcher.parallel.norms import Norms, norms_by_parameter
+from launcher.parallel.reducers.base import Gradients, scale_in_place
 from launcher.parallel.reducers.flat import FlatReducer
 from launcher.parallel.sharded.model import ShardedModel
 from launcher.parallel.slices import split_into_shards
@@ -74,13 +75,13 @@ class ShardedReducer:
         self._gradients = gradients
         return gradients, used
 
-    def local_norms(self) -> dict[int, torch.Tensor]:
+    def local_norms(self) -> Norms:
         """This rank's part of the gradient's norm. Of the replicas, only the first counts."""
         gradients, slices = self._gradients, {self._whole[part.index]: part for part in self._flat_shard}
         parts = {index: part.of(g) for index, part in slices.items() if (g := gradients[index]) is not None}
         if self._context.rank < self._model.shards:
             parts |= {index: g for index in self._sharded if (g := gradients[index]) is not None and g.numel()}
-        return dict(zip(parts, norms([*parts.values()]), strict=True))
+        return norms_by_parameter(parts, self._context.device)
 
     def scaled(self, factor: float) -> Gradients:
         scale_in_place([self._gradients[index] for index in self._sharded], factor)

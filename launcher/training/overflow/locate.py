@@ -12,8 +12,9 @@ def locate_overflow(
     context: Context, optimizer: ManagedOptimizer, local: Accumulated, agreed: Agreement
 ) -> dict[str, Any]:
     """The ranks whose own values were not finite, and the parameters whose sum is not, for `StepResult.overflow`."""
-    overflowed = [index for index, norm in zip(local.norms, agreed.norms, strict=False) if not math.isfinite(norm)]
-    own_norms = agreed.norms[len(local.norms) :]
+    parameters = local.norms.indices
+    overflowed = [index for index, norm in zip(parameters, agreed.norms, strict=False) if not math.isfinite(norm)]
+    own_norms = agreed.norms[len(parameters) :]
     if context.size == 1:
         own_norms = agreed.norms
     elif local.own_norms is None:
