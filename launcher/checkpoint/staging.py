@@ -27,7 +27,10 @@ class Staging:
 
     def reserve(self, tensors: Tensors) -> None:
         """Allocates memory for tensors of these sizes. A thread touches each page, so the first copy has no faults."""
-        pages = np.frombuffer(self._memory_for(tensors), np.uint8)[:: mmap.PAGESIZE]
+        earlier = self._memory
+        if (memory := self._memory_for(tensors)) is earlier:
+            return  # It may hold a copy that is still being written.
+        pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
         self._touching = threading.Thread(target=np.copyto, args=(pages, np.uint8(0)), daemon=True)
         self._touching.start()
 
