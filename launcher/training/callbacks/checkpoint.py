@@ -54,11 +54,22 @@ class Checkpointing(Callback):
         if not self._config_is_written:
             self._write_config()
         # The size of the state is known once the optimizers have made their first update.
-        if self._should_reserve and not any(each.skipped for each in progress.results.values()):
+        if (
+            self._should_reserve
+            and not any(each.skipped for each in progress.results.values())
+            and self._expects_save()
+        ):
             self._checkpoints.reserve(self._engine.checkpoint_state({}))
             self._should_reserve = False
         if self.interval.is_due(progress.previous_position, progress.position, progress.flags.checkpoint_due):
             progress.save_requested = True
+
+    def _expects_save(self) -> bool:
+        """Many runs end before a time interval does. Their last save needs no copy, and so no memory."""
+        if not self.interval.counts_seconds:
+            return True
+        # The ranks meet for the timing record in any case, about once a second.
+        return self.progress.flags.timing_due and self._engine.context.sum([self.interval.time_is_up(0.5)])[0] > 0
 
     def on_end(self, model: torch.nn.Module) -> None:
         if not self._config_is_written:

@@ -17,13 +17,18 @@ class Interval:
     def counts_epochs(self) -> bool:
         return self._period is not None and self._period.unit == "epochs"
 
+    @property
+    def counts_seconds(self) -> bool:
+        return self._period is not None and self._period.unit == "seconds"
+
     def restart(self) -> None:
         self._since = time.monotonic()
 
-    def time_is_up(self) -> bool:
+    def time_is_up(self, share: float = 1.0) -> bool:
         """By this rank's clock. Clocks differ, so the ranks must agree on the answer before they act on it."""
-        period = self._period
-        return period is not None and period.unit == "seconds" and time.monotonic() - self._since >= period.amount
+        if self._period is None or self._period.unit != "seconds":
+            return False
+        return time.monotonic() - self._since >= share * self._period.amount
 
     def is_due(self, before: Position, after: Position, time_is_up: bool) -> bool:
         """Whether the interval ended in the step from `before` to `after`. `time_is_up` is the agreed answer."""
