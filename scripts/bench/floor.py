@@ -1,4 +1,4 @@
-"""The model's arithmetic alone: a process a core or GPU, each on one resident batch, with no exchange or optimizer."""
+"""The model's forward and backward passes alone. Each process has one resident batch, and no exchange or optimizer."""
 
 import os
 
@@ -16,8 +16,12 @@ reuse_freed_memory()
 precision = Precision(AMPConfig() if flags.dtype == "fp32" else AMPConfig(dtype=flags.dtype), device)
 precision.apply(job.model.to(device))
 batch = [tensor.to(device) for tensor in next(iter(job.loader(sampler=False)))]
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()  # None may run its passes while another is still starting.
 for _ in range(flags.batches):
     with precision.forward():
         loss = job.loss(job.model, batch)
     loss.backward()
     job.model.zero_grad()
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -19,7 +19,8 @@ CHECKOUT = Path(__file__).parents[2]
 JOBS = Path(__file__).with_name("jobs.py")
 RECIPES = ("mnist", "gpt", "pretrained")
 RATES = {"gpt": 0.005, "pretrained": 5e-5}
-TOOLS = ("launcher", "ddp", "accelerate", "lightning", "trainer", "floor", "launcher-tuned", "ddp-tuned")
+ONLY_PASSES = ("passes", "floor")  # on the job's own slots, and with one process per core
+TOOLS = ("launcher", "ddp", "accelerate", "lightning", "trainer", *ONLY_PASSES, "launcher-tuned", "ddp-tuned")
 
 _WARM_UP_STEPS = 10
 _LIMIT_SECONDS = 1800
@@ -60,7 +61,7 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
         return [sys.executable, "-m", "launcher", *words]
     shape = batch_shape(recipe, slots, device)
     slots = min(usable_cores(), shape[0]) if (tool, device) == ("floor", "cpu") else slots
-    script = [str(JOBS.with_name("floor.py" if tool == "floor" else f"peer_{tool}.py"))]
+    script = [str(JOBS.with_name("floor.py" if tool in ONLY_PASSES else f"peer_{tool}.py"))]
     script += [recipe, dtype, "cuda" if device == "simulated" else device]
     script += map(str, [slots, batches, int(bool(tuned)), *shape])
     if tool == "lightning":

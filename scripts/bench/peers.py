@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from launcher.launch.cores import threads_per_slot
-from scripts.bench.measure import RECIPES, Measured, batch_shape, command, measure, print_table, spread
+from scripts.bench.measure import ONLY_PASSES, RECIPES, Measured, batch_shape, command, measure, print_table, spread
 
 # The jobs of the table in docs/speed.md.
 _JOBS = [("mnist", 8, "fp32"), ("mnist", 8, "fp16"), ("gpt", 1, "fp32"), ("gpt", 2, "fp32"), ("pretrained", 1, "fp32")]
@@ -36,6 +36,6 @@ def _rows(flags: argparse.Namespace) -> Iterator[list[object]]:
             speed = spread((run.step and examples * tokens / run.step for run in own), 0)
             cells = [spread(run.whole for run in own), spread(run.first_step for run in own), speed]
             cells += [spread((max(run.memory) for run in own), 2), spread((run.loss for run in own), 2)]
-            cells = ["", "", speed, "", ""] if tool == "floor" else cells
+            cells = ["", "", speed, "", ""] if tool in ONLY_PASSES else cells
             cells += [spread((run.gpu_memory for run in own), 2)] if flags.device != "cpu" else []
             yield [recipe, slots, dtype, tool, own[0].dtype or "", *cells]
