@@ -100,3 +100,8 @@ def test_one_file_knows_the_accelerator():
 def test_the_fork_server_does_not_import_hydra():
     code = "import sys, launcher.launch.elastic.agent, launcher.launch.worker; print('hydra' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
+
+
+def test_the_launchers_own_process_starts_without_the_large_libraries():
+    code = "import sys, launcher.cli.train, launcher.launch.start; print({'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).strip() == "set()"

@@ -2,14 +2,16 @@
 
 import struct
 import zlib
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np  # The launcher's own process imports this module, and starts sooner without NumPy.
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # by the number of channels: grey, RGB and RGBA
 
 
-def encode_png(pixels: np.ndarray) -> bytes:
+def encode_png(pixels: "np.ndarray") -> bytes:
     """`pixels` are uint8, of shape height x width x channels."""
     height, width, channels = pixels.shape
     chunks = (
