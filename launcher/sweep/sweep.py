@@ -1,14 +1,13 @@
 """A sweep: checking its jobs, giving each a folder, running what is not finished, and ranking the results."""
 
 import importlib
-import io
 import math
 import os
 import shlex
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, redirect_stderr, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,12 +15,10 @@ from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus, env_override
 
-from launcher.config.cluster import read_cluster
-from launcher.config.compose.composer import Request, compose, parse_overrides
+from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.hydra_files import reading_files_once
-from launcher.config.compose.hydra_job import SweepCallbacks
-from launcher.config.compose.hydra_sweep import HydraSweep, determined_overrides, overrides_of_job
-from launcher.config.compose.quoting import path_override, shell_override
+from launcher.config.compose.hydra_sweep import HydraSweep, determined_overrides
+from launcher.config.compose.quoting import shell_override
 from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
@@ -29,15 +26,14 @@ from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
-from launcher.launch.start import run_scheduled
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
-from launcher.redaction import redact
 from launcher.runs import folder as files
 from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
 from launcher.runs.upload.start import check_stores
 from launcher.sweep.check_many import check_together
 from launcher.sweep.folder import SweepFolder
+from launcher.sweep.other_launcher import hand_over
 from launcher.sweep.pool import NextJob, Pool, RunnableJob, check_pool_settings, shared_variables
 from launcher.sweep.pruning import Pruner
 from launcher.sweep.results import JobRecord, label, table_text, write_results
@@ -46,26 +42,6 @@ from launcher.sweep.search_settings import read_search_settings, require_optuna
 
 class _EndSweep(BaseException):
     """Ends the sweeper early. It is no `Exception`, so the sweeper's own handlers do not catch it."""
-
-
-@dataclass(frozen=True)
-class _RemoteJob:
-    """The function that another Hydra launcher, such as submitit, calls for each job on the job's own node."""
-
-    request: Request
-    callbacks: SweepCallbacks
-    numbers: dict[str, int]  # of the jobs, by their `run_dir=` overrides
-    names: dict[str, str | None]  # of their subfolders, likewise
-    arguments: dict[str, tuple[Any, ...]]  # of their plans, likewise
-
-    def __call__(self, _: Any) -> None:
-        *overrides, folder = overrides_of_job()
-        cluster = read_cluster(os.environ)
-        request = replace(self.request, overrides=overrides, cluster=cluster, job_number=self.numbers[folder])
-        layer = {"run_dir": parse_overrides([folder])[0].value(), "resume": "auto"}
-        composed = compose(replace(request, layers=[layer], job_folder=self.names[folder]))
-        plan = Plan(replace(composed.config, prune=Prune()), arguments=self.arguments[folder])
-        run_scheduled(plan, cluster, composed.callbacks(self.callbacks))
 
 
 def _folder_layer(folder: Path, overrides: list[str]) -> dict[str, str | None]:
@@ -377,28 +353,7 @@ class Sweep:
             raise _EndSweep
 
     def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
-        folders = [path_override("run_dir", str(runnable.plan.config.run_dir)) for runnable in runnables]
-        numbers = {folder: runnable.number for folder, runnable in zip(folders, runnables, strict=True)}
-        names = {folder: runnable.record.folder for folder, runnable in zip(folders, runnables, strict=True)}
-        arguments = {folder: runnable.plan.arguments for folder, runnable in zip(folders, runnables, strict=True)}
-        task = _RemoteJob(self._request, self._hydra.callbacks, numbers, names, arguments)
-        launcher = self._hydra.other_launcher(task)
-        self._display.line(f"Handing {count(len(runnables), 'job')} to {type(launcher).__name__}, and waiting.")
-        overrides = [[*each.record.overrides, folder] for each, folder in zip(runnables, folders, strict=True)]
-        for runnable in runnables:
-            # If the job is lost before it starts, the result at its last rung must not count for the next one.
-            if runnable.record.rungs:
-                Path(str(runnable.plan.config.run_dir), files.SUMMARY).unlink(missing_ok=True)
-        errors: list[Any]
-        try:
-            returns = launcher.launch(overrides, self._count_ended())
-            errors = [_error_of(each) for each in returns]
-        except Exception as error:
-            # The plugin raises if a single job is lost. The other jobs' results are still in their folders.
-            errors = [error] * len(runnables)
-        for runnable, cause in zip(runnables, errors, strict=True):
-            summary = files.read_json(Path(str(runnable.plan.config.run_dir)) / files.SUMMARY)
-            runnable.record.read_summary(summary or {"error": redact(str(cause or "The job left no summary."))})
+        for runnable in hand_over(runnables, self._request, self._hydra, self._display, self._count_ended()):
             self._on_end(runnable)
 
     def _on_end(self, runnable: RunnableJob) -> None:
@@ -432,16 +387,6 @@ class Sweep:
 
     def _write_results(self) -> None:
         write_results(self.folder, self._jobs, self._objective)
-
-
-def _error_of(returned: JobReturn) -> Exception | None:
-    try:
-        # Hydra raises a failed job's error here, and prints a line about it.
-        with redirect_stderr(io.StringIO()):
-            _ = returned.return_value
-    except Exception as error:
-        return error
-    return None
 
 
 def _is_saved_config(config: Config) -> bool:
