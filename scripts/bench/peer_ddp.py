@@ -41,4 +41,6 @@ for batch in itertools.islice(epochs(), flags.batches):
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
+del model  # DDP holds the process group, whose threads can abort the process if they outlive the interpreter.
+dist.barrier()
 dist.destroy_process_group()
