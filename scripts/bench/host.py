@@ -12,9 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import launcher
-from scripts.bench.measure import measure, print_table, spread, under_torchrun
+from scripts.bench.measure import print_table, running, spread, under_torchrun
 
 _BATCH_SIZE = 16
 _SCALE = 128  # No step overflows, and each one has to unscale its gradients.
@@ -92,7 +90,7 @@ def host(flags: argparse.Namespace) -> None:
 
 def _milliseconds(slots: int, tensors: int, turn: int, device: str) -> list[float]:
     """The mean step of each program, without the turns in which the other one starts or ends."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack, ThreadPoolExecutor() as threads:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         ours = [sys.executable, "-m", "launcher", f"recipe={__name__}:InTurns", f"recipe.tensors={tensors}"]
         ours += [f"recipe.turn={turn}", f"recipe.folder={folder}", f"slots={slots}", f"device={device}", "amp=fp16"]
         ours += [f"amp.init_scale={_SCALE}", "optimizer=adamw", f"global_batch_size={_BATCH_SIZE}"]
@@ -102,7 +100,9 @@ def _milliseconds(slots: int, tensors: int, turn: int, device: str) -> list[floa
             os.mkfifo(Path(folder, name))
             stack.enter_context(Path(folder, name).open("r+b", buffering=0))  # so that a write never waits
         Path(folder, _PROGRAMS[0]).write_bytes(b".")
-        list(threads.map(partial(measure, threads=1, sample_memory=False), (plain, ours)))
+        with running(plain, folder, 1) as first, running(ours, folder, 1) as second:
+            first.wait()
+            second.wait()
         turns = (json.loads(Path(folder, f"{name}.json").read_text()) for name in _PROGRAMS)
         return [1000 * statistics.mean(seconds[1:-1]) for seconds in turns]
 

@@ -6,8 +6,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,27 +79,35 @@ def under_torchrun(script: list[str], slots: int, device: str) -> list[str]:
     return [*torchrun, *_on(device, script)]
 
 
-def measure(words: Sequence[str], threads: int | None = None, sample_memory: bool = True) -> Measured:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
-        environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        started, memory = time.time(), []
+@contextmanager
+def running(words: Sequence[str], folder: str, threads: int | None) -> Iterator[psutil.Popen]:
+    """Starts a command in `folder`. Afterwards it is killed if it still runs, and a failure ends the benchmark."""
+    environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output)
         try:
+            yield process
+        finally:
+            _kill_tree(process)
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{' '.join(words)} failed:\n{output.read()[-3000:]}")
+
+
+def measure(words: Sequence[str], threads: int | None = None) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        started, memory = time.time(), []
+        with running(words, folder, threads) as process:
             pause = 0.5
             while not _ends_within(process, pause):
                 if time.time() - started > _LIMIT_SECONDS:
                     sys.exit(f"{' '.join(words)} took more than {_LIMIT_SECONDS} s. Lower --batches.")
                 before = time.perf_counter()
-                memory += [_tree_memory(process)] if sample_memory else []
+                memory.append(_tree_memory(process))
                 # Reading it takes time from the processes under test, so a large tree is read less often.
                 pause = min(max(0.5, 50 * (time.perf_counter() - before)), 5.0)
-        finally:
-            _kill_tree(process)
         whole = time.time() - started
-        if process.returncode:
-            output.seek(0)
-            sys.exit(f"{' '.join(words)} failed:\n{output.read()[-3000:]}")
         probes = [json.loads(path.read_text()) for path in Path(folder).glob("probe-*.json")]
     if not probes or len(probes[0]["times"]) <= _WARM_UP_STEPS + 1:
         return Measured(whole, memory)
