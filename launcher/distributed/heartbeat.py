@@ -16,7 +16,7 @@ class RankStatus(ctypes.Structure):
     long_timeout: int  # above 0 during work that `startup_timeout` limits, and `timeout` does not
     compiling: int
     training: int  # there is trained state that a stop should save
-    stepped: int  # this process has finished a step
+    stepped: int  # this process has finished a step with a full batch, or two steps
     debugging: int  # above 0 while the rank is at a breakpoint
     stop_signal: int
     stop_sent: int  # the agent has sent that signal to a script

@@ -73,6 +73,7 @@ class Loop:
         with self._heartbeat.long_timeout() if progress.step else nullcontext():
             progress.position = data.position(exact_epoch)
             step = data.next_step()
+        first = progress.step + 1
         while step is not None:
             progress.begin_step(step)
             for hook in hooks.before_step:
@@ -80,7 +81,9 @@ class Loop:
             step, results, flags = engine.train_step(
                 step, data.halve_micro_batches, self._local_flags, meanwhile=self._read_ahead
             )
-            self._heartbeat.status.stepped = 1
+            # A short batch may leave a node idle, and then does not show whether that node works.
+            if step.number > first or any(batch.examples >= data.train.batch_size for batch in step.batches):
+                self._heartbeat.status.stepped = 1
             progress.end_step(step, data.position(exact_epoch), results, flags)
             last_result = next(reversed(results.values()))
             for hook in hooks.after_step:

@@ -1,5 +1,6 @@
 """Nodes that come and go: broken, stale or too many. All nodes start from one fork server."""
 
+import gc
 import os
 import shutil
 import signal
@@ -11,12 +12,13 @@ import pytest
 from launcher import Refusal
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
+from launcher.distributed.heartbeat import Heartbeat
 from launcher.launch.forkserver.client import ForkServers, warm_servers
 from launcher.launch.job import Job
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request
 from launcher.runs.progress import Silent
-from tests.toys import free_port, records, summary, until
+from tests.toys import Toy, column, free_port, records, summary, until
 
 pytestmark = pytest.mark.long
 
@@ -182,3 +184,17 @@ def test_a_third_node_is_told_that_a_job_of_two_is_full(job):
     job.trains_on()
     host.job.stop(signal.SIGTERM)
     assert all(job.result_of(node).exit_code == 143 and "To resume" in node.output for node in job.nodes[:2])
+
+
+class ShowsStatus(Toy):
+    """Records whether the agent saw a step as finished before each pass."""
+
+    def loss(self, model, batch):
+        heartbeat = next(each for each in gc.get_objects() if type(each) is Heartbeat)
+        return model(batch).mean(), {"stepped": heartbeat.status.stepped}
+
+
+@pytest.mark.parametrize("examples, stepped", [(4, [0, 1, 1]), (2, [0, 0, 1])])
+def test_a_short_batch_does_not_show_that_a_joiner_works(toy, examples, stepped):
+    run = toy(ShowsStatus([1] * examples), "slots=2", "global_batch_size=4", "max_length.steps=3", "device=cpu")
+    assert column(run, "stepped") == stepped
