@@ -1,7 +1,7 @@
 """What a loader yields. A step has one or more batches, and a batch has one or more micro-batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class MicroBatch:
     seed: int  # for the forward pass
 
     def pin_memory(self) -> "MicroBatch":
-        return MicroBatch(map_tensors(_pin, self.batch), self.count, self.offset, self.seed)
+        return replace(self, batch=map_tensors(_pin, self.batch))
 
     def on(self, device: torch.device) -> Any:
         """A new copy of the batch on `device`. The recipe may change it, and the next call is not affected."""
@@ -44,8 +44,7 @@ class LocalBatch:
     other_order: bool = False  # a stream was read again up to its position, and gave other examples
 
     def pin_memory(self) -> "LocalBatch":
-        pinned = [micro and micro.pin_memory() for micro in self.micro_batches]
-        return LocalBatch(pinned, self.examples, self.bookmark, self.other_order)
+        return replace(self, micro_batches=[micro and micro.pin_memory() for micro in self.micro_batches])
 
 
 @dataclass(frozen=True)
