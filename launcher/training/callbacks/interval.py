@@ -26,13 +26,12 @@ class Interval:
 
     def time_is_up(self, share: float = 1.0) -> bool:
         """By this rank's clock. Clocks differ, so the ranks must agree on the answer before they act on it."""
-        if self._period is None or self._period.unit != "seconds":
-            return False
-        return time.monotonic() - self._since >= share * self._period.amount
+        period = self._period
+        return period is not None and self.counts_seconds and time.monotonic() - self._since >= share * period.amount
 
     def is_due(self, before: Position, after: Position, time_is_up: bool) -> bool:
         """Whether the interval ended in the step from `before` to `after`. `time_is_up` is the agreed answer."""
-        if self._period is None or self._period.unit == "seconds":
+        if self._period is None or self.counts_seconds:
             return time_is_up
         field = "epoch" if self._period.unit == "epochs" else self._period.unit
         return getattr(after, field) // self._period.amount > getattr(before, field) // self._period.amount
