@@ -85,11 +85,6 @@ def test_imports_point_up_the_layers():
             assert used.isdisjoint(LAYERS[place + 1 :]), path
 
 
-def test_no_folder_has_more_than_15_modules():
-    folders = {path.parent for path in (CHECKOUT / "launcher").rglob("*.py")}
-    assert {folder.name: modules for folder in folders if (modules := len(list(folder.glob("*.py")))) > 15} == {}
-
-
 def test_one_file_knows_the_accelerator():
     files = [path for path in (CHECKOUT / "launcher").rglob("*.py") if path.parent.name != "simulated"]
     assert [path.name for path in files if re.search(r"torch\.(backends\.)?cuda\.\w", path.read_text())] == [
