@@ -206,6 +206,7 @@ class Config:
     gradient_compression: str | None = setting(None, DTYPES, "reported")
     bucket_mb: float = setting(25.0, positive_up_to(10**5), "free")
     compile: bool = setting(False, on_resume="reported")
+    cuda_graphs: bool = setting(False, on_resume="free")
     activation_checkpointing: bool = setting(False, on_resume="free")
     tf32: bool | None = setting(None, on_resume="reported")
     profile: bool = setting(False, on_resume="free")
