@@ -43,7 +43,9 @@ class SimulatedNccl(dist.ProcessGroupGloo):
         if device.index in self._gpus:
             return
         node = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")
-        mine = f"{bindings.gpu_number(device.index)} of node {node or 0} on {socket.gethostname()}"
+        # NCCL takes ranks with different host ids for ranks on different machines, so those may share a GPU.
+        host = os.environ.get("NCCL_HOSTID") or f"node {node or 0} on {socket.gethostname()}"
+        mine = f"{bindings.gpu_number(device.index)} of {host}"
         self._own_store.set(f"gpu/{len(self._gpus)}/{self.rank()}", mine)
         gpus = [self._own_store.get(f"gpu/{len(self._gpus)}/{rank}").decode() for rank in range(self.size())]
         for rank, gpu in enumerate(gpus):

@@ -66,3 +66,19 @@ def test_a_plain_nccl_script_with_ddp_and_fsdp(train):
 def test_a_script_that_forgets_set_device_fails_as_under_nccl(run):
     Path("ddp.py").write_text(SCRIPT)
     assert "Duplicate GPU detected" in run("script=ddp.py", device="simulated", script_args=["forget"]).error
+
+
+SHARING = """
+import os, torch, torch.distributed as dist
+
+os.environ["NCCL_HOSTID"] = os.environ["RANK"]
+dist.init_process_group("nccl")
+dist.all_reduce(total := torch.ones(1, device="cuda:0"))
+assert total.item() == 2
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_with_different_host_ids_may_share_a_gpu(train):
+    Path("sharing.py").write_text(SHARING)
+    assert train("script=sharing.py", device="simulated").summary["device"] == "simulated"
