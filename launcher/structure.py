@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 
 def is_dtensor(value: object) -> bool:
@@ -30,18 +31,29 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def copy_batch(batch: Any, device: torch.device | None = None) -> Any:
-    """A copy that shares no container, tensor or array with `batch`. With a `device`, its tensors are moved there."""
-    copied = _copy(batch, device)
-    if copied is not batch or not hasattr(batch, "to"):
-        return copied
-    # Some batch classes, such as graphs, hide their tensors and have a `to` method instead, which may work in place.
-    return copy.copy(batch) if device is None or device.type == "cpu" else copy.copy(batch).to(device)
+    """A copy that shares no container, tensor or array with `batch`. With a `device`, its tensors are moved there.
+
+    An object with a `to` method, such as a graph, decides itself which of its tensors move. The host does not wait.
+    """
+    if device is None or device.type == "cpu":
+        return _copy(torch.clone, batch, None, {})
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        moved = tensor.to(device, non_blocking=True)
+        return tensor.clone() if moved is tensor else moved
+
+    return _copy(move, batch, device, {})
 
 
-def _copy(value: Any, device: torch.device | None) -> Any:
+def map_batch(fn: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """As `map_tensors`, but it also looks into objects with a `to` method, and it copies every container and array."""
+    return _copy(fn, batch, None, {})
+
+
+def _copy(fn: Callable[[Any], Any], value: Any, device: torch.device | None, owners: dict[int, Any]) -> Any:
+    """With a `device`, `to` methods are called too. `owners` has the copies of the objects around `value`, by id."""
     if isinstance(value, torch.Tensor):
-        tensor = value if device is None or device.type == "cpu" else value.to(device, non_blocking=True)
-        tensor = value.clone() if tensor is value else tensor
+        tensor = fn(value)
         if type(value) is torch.Tensor:
             vars(tensor).update(vars(value))  # such as the marks for torch.compile
         return tensor
@@ -49,20 +61,51 @@ def _copy(value: Any, device: torch.device | None) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
+    has_to = callable(getattr(type(value), "to", None))
     if isinstance(value, list):
-        items = copy.copy(value)  # A subclass may have another constructor, and attributes.
-        items[:] = [_copy(item, device) for item in value]
-        return items
-    if isinstance(value, tuple):
-        changes = {index: new for index, old in enumerate(value) if (new := _copy(old, device)) is not old}
-        return _new_sequence(value, changes) if changes else value
-    if isinstance(value, Mapping):
-        changes = {key: new for key, old in value.items() if (new := _copy(old, device)) is not old}
-        return _new_mapping(value, changes) if changes or isinstance(value, MutableMapping) else value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        copied = copy.copy(value)  # A subclass may have another constructor, and attributes.
+        copied[:] = [_copy(fn, item, device, owners) for item in value]
+    elif isinstance(value, tuple):
+        changes = {i: new for i, old in enumerate(value) if (new := _copy(fn, old, device, owners)) is not old}
+        copied = _new_sequence(value, changes) if changes else value
+    elif isinstance(value, Mapping):
+        changes = {key: new for key, old in value.items() if (new := _copy(fn, old, device, owners)) is not old}
+        copied = _new_mapping(value, changes) if changes or isinstance(value, MutableMapping) else value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return _new_dataclass(value, {name: _copy(getattr(value, name), device) for name in names})
-    return value
+        copied = _new_dataclass(value, {name: _copy(fn, getattr(value, name), device, owners) for name in names})
+    elif has_to and not isinstance(value, torch.nn.Module):
+        if id(value) in owners:
+            return owners[id(value)]
+        # Its `to` may work in place, so it gets containers of its own. Only `to` may move tensors off the CPU.
+        copied, inner = copy.copy(value), fn if device is None else _clone_unless_on_cpu
+        for name, old in _attributes(copied).items():
+            object.__setattr__(copied, name, _copy(inner, old, None, owners | {id(value): copied}))
+    else:
+        copied = value
+    if device is None or not has_to:
+        return copied
+    with _NonBlocking():
+        moved = copied.to(device)
+    return copied if moved is None else moved
+
+
+def _clone_unless_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_cpu else tensor.clone()
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__")
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+
+
+class _NonBlocking(TorchFunctionMode):
+    """Gives `non_blocking=True` to each copy from the CPU, since many `to` methods have no such argument."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.to, torch.Tensor.cuda) and args[0].is_cpu:
+            args, kwargs = [each for each in args if type(each) is not bool], {**(kwargs or {}), "non_blocking": True}
+        return func(*args, **(kwargs or {}))
 
 
 def _walk(fn: Callable[[torch.Tensor], Any], value: Any) -> tuple[Any, bool]:

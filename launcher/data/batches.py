@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from launcher.data.position import Bookmark
-from launcher.structure import copy_batch, map_tensors
+from launcher.structure import copy_batch, map_batch
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class MicroBatch:
     seed: int  # for the forward pass
 
     def pin_memory(self) -> "MicroBatch":
-        return replace(self, batch=map_tensors(_pin, self.batch))
+        return replace(self, batch=map_batch(_pin, self.batch))
 
     def on(self, device: torch.device) -> Any:
         """A new copy of the batch on `device`. The recipe may change it, and the next call is not affected."""

@@ -1,6 +1,7 @@
 """Batches on their way to a GPU."""
 
 import threading
+from collections import UserDict
 
 import pytest
 import torch
@@ -20,6 +21,63 @@ ROWS = torch.arange(12.0).reshape(3, 4)
 def test_a_tensor_with_any_strides_is_pinned(tensor):
     pinned = MicroBatch({"x": tensor}, 1, 0, 0).pin_memory().batch["x"]
     assert torch.equal(pinned, tensor) and (pinned.is_pinned() or not tensor.numel())
+
+
+class Graph:
+    """Its `to` takes no `non_blocking`, and leaves `sizes` on the CPU."""
+
+    def __init__(self):
+        self.parts, self.sizes, self.root = {"x": torch.ones(3)}, torch.tensor([3]), self
+
+    def to(self, device):
+        self.parts["x"] = self.parts["x"].to(device)
+        return self
+
+
+class InPlace:
+    __slots__ = ("parts", "sizes")
+
+    def __init__(self):
+        self.parts, self.sizes = {"x": torch.ones(3)}, torch.tensor([3])
+
+    def to(self, device):
+        self.parts["x"] = self.parts["x"].cuda(device, False)
+
+
+class Outer(Graph):
+    def __init__(self):
+        self.inner = Graph()
+
+    parts, sizes = property(lambda self: self.inner.parts), property(lambda self: self.inner.sizes)
+
+    def to(self, device):
+        self.inner.to(device)
+        return self
+
+
+@pytest.mark.simulated
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("kind", [Graph, InPlace, Outer])
+@pytest.mark.parametrize(
+    ("wrap", "find"),
+    [
+        (lambda graph: graph, lambda batch: batch),
+        (lambda graph: (graph, torch.ones(1)), lambda batch: batch[0]),
+        (lambda graph: UserDict(views=[graph]), lambda batch: batch["views"][0]),
+    ],
+    ids=["alone", "tuple", "nested"],
+)
+def test_an_object_with_a_to_method_is_pinned_and_moved_without_a_sync(kind, wrap, find):
+    from launcher.simulated.calls import device_calls
+
+    micro = MicroBatch(wrap(kind()), 1, 0, 0).pin_memory()
+    before = device_calls().syncs
+    moved = find(micro.on(torch.device("cuda", 0)))
+    assert device_calls().syncs == before
+    assert moved.parts["x"].is_cuda and moved.parts["x"].sum() == 3 and moved.sizes.is_cpu
+    find(micro.on(torch.device("cpu"))).parts["x"].zero_()
+    kept = find(micro.batch).parts["x"]
+    assert kept.is_pinned() and kept.sum() == 3
 
 
 class Expanded(Toy):
