@@ -106,13 +106,14 @@ class Finetune(Recipe):
         return None if self._has_pairs else corpus.windows(self.tokens, split, self.context, held_out)
 
     def collate(self, examples: Sequence[Any]) -> Any:
-        return (
-            collate_pairs(examples, self._padding, self._is_seq2seq) if self._has_pairs else super().collate(examples)
-        )
+        if not self._has_pairs:
+            return super().collate(examples)
+        return collate_pairs(examples, self._padding, self._is_seq2seq, self.context)
 
     def build_model(self) -> Any:
         # Many models are published in bf16; the launcher sets the precision of training.
         model = self.pretrained("AutoModelForSeq2SeqLM" if self._is_seq2seq else "AutoModelForCausalLM").float()
+        _skip_masks_without_padding()
         return (self._lora.add_to(model, self._is_seq2seq) if self._lora else model).train()
 
     def count(self, batch: list[torch.Tensor]) -> int:
@@ -125,13 +126,15 @@ class Finetune(Recipe):
             logits = model(input_ids=inputs, attention_mask=batch[3], labels=targets, use_cache=False).logits
         else:
             # Padding comes last, where causal attention hides it from every real token.
-            logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
+            logits = model(input_ids=inputs, attention_mask=_no_padding(model, inputs), use_cache=False).logits
         return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
     def predict(self, model: Any, batch: list[torch.Tensor]) -> dict[str, Any]:
         if not (self._has_pairs and self._new_tokens):
             return {}
         _, targets, prompts, mask = batch
+        used = mask.any(0)  # Columns that are all padding would count towards the model's limit of positions.
+        prompts, mask = prompts[:, used], mask[:, used]
         # A causal model has learnt to end a target with the tokenizer's end token, which its own config may not name.
         end = {} if self._is_seq2seq else {"eos_token_id": self.tokenizer.eos_token_id}
         output = model.generate(
@@ -232,6 +235,33 @@ class Finetune(Recipe):
             reason = str(error).strip().partition("\n")[0]
             fix = "Give a causal or sequence-to-sequence language model: its name on the Hugging Face Hub, or a folder."
             raise refusal(f"recipe.model={self.model} cannot be loaded", reason, fix) from None
+
+
+def _no_padding(model: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """A mask of ones. Without any mask, Transformers would look for several texts in a row, and warn about padding."""
+    if getattr(model.config, "_attn_implementation", None) != "sdpa":
+        return torch.ones_like(inputs)
+    return inputs.new_ones((), dtype=torch.bool).expand_as(inputs)
+
+
+def _skip_masks_without_padding() -> None:
+    """Lets Transformers see from the strides of `_no_padding` that attention needs no mask.
+
+    By itself it reads the mask's values, which makes the host wait. In a CUDA graph or under torch.compile it cannot,
+    and builds a dense mask, which rules out the flash kernel.
+    """
+    if importlib.util.find_spec("transformers.masking_utils") is None:  # Before 4.53, each model makes its own mask.
+        return
+    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+    def mask(*args: Any, **options: Any) -> torch.Tensor | None:
+        padding, length, window = options.get("attention_mask"), options.get("kv_length"), options.get("local_size")
+        if padding is None or padding.stride(-1) or options.get("q_length", length) != length:
+            return sdpa_mask(*args, **options)
+        is_only_causal = options.get("allow_is_causal_skip") and (window is None or length < window)
+        return None if is_only_causal else sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
+
+    AttentionMaskInterface.register("sdpa", mask)
 
 
 def _require_package(name: str, what: str) -> None:

@@ -93,14 +93,36 @@ def load_pairs(key: str, data: str, fields: tuple[str, str], encoder: PairEncode
     return Pairs(np.asarray(np.memmap(path, np.int32, mode="r")))
 
 
-def collate_pairs(pairs: Sequence[Pair], padding: int, is_seq2seq: bool) -> list[torch.Tensor]:
-    """The model's inputs, their targets, the prompts to generate from, and the mask of the prompts."""
-    side = "right" if is_seq2seq else "left"
-    prompts = pad_sequence([source for source, _ in pairs], True, padding, side)
-    mask = pad_sequence([torch.ones_like(source) for source, _ in pairs], True, 0, side)
+def collate_pairs(pairs: Sequence[Pair], padding: int, is_seq2seq: bool, context: int = 0) -> list[torch.Tensor]:
+    """The model's inputs, their targets, the prompts to generate from, and the mask of the prompts.
+
+    With the `context` that the texts were cut at, they are padded to one of a few widths.
+    """
+    sources, targets = [source for source, _ in pairs], [target for _, target in pairs]
+    ones = list(map(torch.ones_like, sources))
     if is_seq2seq:
-        return [prompts, pad_sequence([target for _, target in pairs], True, corpus.PADDING), prompts, mask]
+        width = _padded_width(sources, context)
+        prompts, labels = _pad(sources, width, padding), _pad(targets, _padded_width(targets, context), corpus.PADDING)
+        return [prompts, labels, prompts, _pad(ones, width, 0)]
     # A causal model reads the input and the target as one text, and learns only the target.
     inputs = [torch.cat([source, target])[:-1] for source, target in pairs]
     targets = [torch.cat([torch.full_like(source[1:], corpus.PADDING), target]) for source, target in pairs]
-    return [pad_sequence(inputs, True, padding), pad_sequence(targets, True, corpus.PADDING), prompts, mask]
+    # A second width for the prompts would multiply the shapes that a batch can have.
+    width = _padded_width(inputs + sources, 2 * context)
+    prompt_width = width if context else _padded_width(sources, 0)
+    prompts, mask = _pad(sources, prompt_width, padding, "left"), _pad(ones, prompt_width, 0, "left")
+    return [_pad(inputs, width, padding), _pad(targets, width, corpus.PADDING), prompts, mask]
+
+
+def _padded_width(rows: Sequence[torch.Tensor], limit: int) -> int:
+    """The longest row, rounded up as far as `limit` allows: to 16, 32, ... 128, and then to four widths per doubling.
+
+    A GPU chooses its kernels anew for each shape, and each shape needs a CUDA graph of its own.
+    """
+    longest = max(map(len, rows))
+    step = max(16, 2 ** longest.bit_length() // 8)
+    return max(longest, min(longest + -longest % step, limit))
+
+
+def _pad(rows: list[torch.Tensor], width: int, value: int, side: str = "right") -> torch.Tensor:
+    return pad_sequence([*rows, rows[0].new_empty(width)], True, value, side)[:-1]

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import launcher
 from launcher import Refusal
 from launcher.recipes.finetune import Finetune
+from launcher.recipes.pairs import collate_pairs
 from tests.families import BOTH_SIDES, DECODER, T5, TOKENS
 from tests.toys import column, distance, records, same_weights
 
@@ -24,6 +26,7 @@ MODELS = {
     "bart": ("AutoModelForSeq2SeqLM", TOKENS | BOTH_SIDES),
     "gpt2": ("AutoModelForCausalLM", GPT2),
     "llama": ("AutoModelForCausalLM", DECODER),
+    "mistral": ("AutoModelForCausalLM", DECODER | {"sliding_window": 3}),
 }
 LIGHT = ("checkpoint.frozen=false", "activation_checkpointing=true")
 PAIRS = [{"input": " ".join("abcdefgh"[n % 5 :][: 1 + n % 4]), "target": "abcdefgh"[n % 5]} for n in range(40)]
@@ -83,7 +86,9 @@ def load(name, folder):
     return getattr(transformers, MODELS[name][0]).from_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", ["t5", "gpt2", *(pytest.param(n, marks=pytest.mark.long) for n in ("bart", "llama"))])
+@pytest.mark.parametrize(
+    "name", ["t5", "gpt2", "mistral", *(pytest.param(n, marks=pytest.mark.long) for n in ("bart", "llama"))]
+)
 def test_a_padded_batch_gives_the_loss_and_the_texts_of_single_pairs(tiny, name):
     pairs = [{"input": "a b c d", "target": "e"}, {"input": "f", "target": "g h a"}, {"input": "b b", "target": ""}]
     recipe = Finetune(**on_pairs(tiny(name), pairs, new_tokens=3))
@@ -94,6 +99,59 @@ def test_a_padded_batch_gives_the_loss_and_the_texts_of_single_pairs(tiny, name)
     alone = [recipe.predict(model, recipe.collate([example]))["prediction"][0] for example in examples]
     texts = {field: [pair[field] for pair in pairs] for field in ("input", "target")}
     assert recipe.predict(model, batch) == texts | {"prediction": alone}
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.name())
+        return op(*args, **kwargs or {})
+
+
+def model_and_batch(tiny, name, **arguments):
+    recipe = Finetune(**on_pairs(tiny(name), **arguments))
+    return recipe, recipe.build_model().eval(), recipe.collate(list(recipe.dataset("train"))[:4])
+
+
+@pytest.mark.parametrize(("name", "rank"), [("gpt2", 0), ("llama", 0), ("mistral", 0), ("llama", 2)])
+def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(tiny, monkeypatch, name, rank):
+    if rank:
+        pytest.importorskip("peft")
+    recipe, model, batch = model_and_batch(tiny, name, lora_rank=rank)
+    with Calls() as eager:
+        recipe.loss(model, batch)
+    monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+    with Calls() as captured:
+        recipe.loss(model, batch)
+    assert captured.names == eager.names and not {"aten::_local_scalar_dense", "aten::nonzero"} & {*eager.names}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_compiled_attention_gets_no_dense_mask(tiny, name):
+    recipe, model, batch = model_and_batch(tiny, name)
+    attentions = []
+
+    def backend(graph, inputs):
+        attentions.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        return graph
+
+    assert torch.compile(recipe.loss, backend=backend, fullgraph=True)(model, batch) == recipe.loss(model, batch)
+    assert [(each["attn_mask"], each["is_causal"]) for each in attentions] == [(None, True)] * 2
+
+
+def test_pairs_are_padded_to_few_widths():
+    def widths(source, target, is_seq2seq):
+        pair = torch.ones(source, dtype=torch.long), torch.ones(target, dtype=torch.long)
+        return tuple(part.shape[1] for part in collate_pairs([pair], 0, is_seq2seq, 150))
+
+    causal = {widths(n // 2, n - n // 2, False) for n in range(2, 301)}
+    assert causal == {(width,) * 4 for width in (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 300)}
+    assert widths(17, 0, False) == (32,) * 4  # The prompt is longer than the text that is scored.
+    assert widths(129, 3, True) == (150, 16, 150, 150)
 
 
 @pytest.mark.long
