@@ -37,7 +37,7 @@ def open_study(
         what = f"hydra.sweeper.direction={settings.direction} with objective.mode={objective.mode}"
         raise refusal(what, "Pruning would keep the trials that the search avoids.", "Give only objective.mode.")
     with hydra_errors():
-        space = read_space(hydra.sweeper_overrides(), settings.search_space or {})
+        space = read_space(hydra.sweeper_overrides())
     return Study(settings, space, (objective.metric, settings.direction or direction), folder, warn), space
 
 

@@ -14,6 +14,11 @@ from launcher.errors import nearest, refusal
 
 _OLDEST_OPTUNA = 4
 _COUNT = whole_number(1, MAX_JOBS)
+# Keys of Hydra's plugin that are refused, each with the reason and the fix.
+_REFUSED = {
+    "search_space": ("It is not read.", "Give the ranges in hydra.sweeper.params, as in optimizer.lr: interval(0,1)."),
+    "max_failure_rate": ("A failed trial counts as the worst result, and never ends the search.", "Remove it."),
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,6 @@ class SearchSettings:
     direction: str | None = None  # only if it was typed
     storage: Any = None
     study_name: str | None = None
-    search_space: dict[str, Any] | None = None
     custom_search_space: str | None = None
 
 
@@ -34,8 +38,10 @@ def read_search_settings(hydra: HydraSweep) -> SearchSettings:
     with hydra_errors():
         given: Any = OmegaConf.to_container(hydra.config.hydra.sweeper, resolve=True)
     known = [item.name for item in fields(SearchSettings)]
-    # A failed trial counts as the worst result, so no rate of failures ends the search.
-    for key in given.keys() - {*known, "_target_", "params", "max_failure_rate"}:
+    for key, (why, fix) in _REFUSED.items():
+        if given.pop(key, None) is not None:
+            raise refusal(f"hydra.sweeper.{key}", why, fix)
+    for key in given.keys() - {*known, "_target_", "params"}:
         guess = nearest(key, [*known, "params"])
         raise refusal(
             f"hydra.sweeper.{key}", "There is no such key.", f"Did you mean {guess}?" if guess else "Remove it."
@@ -56,10 +62,11 @@ def read_search_settings(hydra: HydraSweep) -> SearchSettings:
         (values["direction"],) = values["direction"]
     allowed = "minimize or maximize, since a job has one objective"
     require("direction", values["direction"] in ("minimize", "maximize"), allowed, "objective.mode=max")
-    has_class = isinstance(values["sampler"], dict) and values["sampler"].get("_target_")
-    require("sampler", has_class, "a section with a _target_", "hydra/sweeper/sampler=random")
-    is_section = isinstance(values["search_space"], dict | None)
-    require("search_space", is_section, "a section", "'optimizer.lr=interval(0.01,1)' instead")
+    target = isinstance(values["sampler"], dict) and values["sampler"].get("_target_")
+    require("sampler", target, "a section with a _target_", "hydra/sweeper/sampler=random")
+    if str(target).endswith(".MOTPESampler"):
+        fix = "Use hydra/sweeper/sampler=tpe, whose _target_ is optuna.samplers.TPESampler."
+        raise refusal("the sampler motpe", "Optuna has merged it into tpe.", fix)
     values["direction"] = values["direction"] if hydra.direction_is_typed else None
     return SearchSettings(**values)
 

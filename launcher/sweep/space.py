@@ -1,7 +1,7 @@
 """A search space: Hydra's sweep overrides as Optuna's distributions."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,43 +49,29 @@ class Space:
         return grid
 
 
-def read_space(overrides: Sequence[Override], sections: Mapping[str, Any]) -> Space:
-    """`sections` is the older spelling, `hydra.sweeper.search_space`. An override of the same key replaces it."""
-    keys = {item.key_or_group for item in overrides}
-    sources: dict[str, Any] = {key: each for key, each in sections.items() if key.lstrip("+") not in keys}
-    sources |= {item.get_key_element(): item for item in overrides if item.is_sweep_override()}
-    distributions = {}
-    for key, source in sources.items():
-        try:
-            distributions[key] = _of_override(source) if isinstance(source, Override) else _of_section(**source)
-        except (TypeError, ValueError, OverflowError) as error:
-            what = hide_override(str(source.input_line)) if isinstance(source, Override) else f"the range of {key}"
-            fix = "Use choice(a,b), range(1,9), interval(0,1) or tag(log,interval(0.01,1))."
-            raise refusal(what, f"It cannot be searched: {str(error).rstrip('.')}.", fix) from None
+def read_space(overrides: Sequence[Override]) -> Space:
+    distributions = {item.get_key_element(): _distribution(item) for item in overrides if item.is_sweep_override()}
     return Space(distributions, [str(item.input_line) for item in overrides if not item.is_sweep_override()])
 
 
-def _of_override(override: Override) -> Distribution:
+def _distribution(override: Override) -> Distribution:
     value = override.value()
-    if isinstance(value, IntervalSweep):
-        kind = "int" if isinstance(value.start, int) and isinstance(value.end, int) else "float"
-        return _of_section(kind, value.start, value.end, log="log" in value.tags)
-    if isinstance(value, RangeSweep) and not value.shuffle:
-        kind = "int" if all(isinstance(each, int) for each in (value.start, value.stop, value.step)) else "float"
-        return _of_section(kind, value.start, value.stop, step=value.step)
-    choices = list(itertools.islice(override.sweep_iterator(Transformer.encode), MAX_JOBS + 1))
-    if len(choices) > MAX_JOBS:
-        raise ValueError(f"it has more than {MAX_JOBS:,} values")
-    return _of_section("categorical", choices=choices)
-
-
-def _of_section(
-    type: str, low: Any = None, high: Any = None, step: Any = None, log: bool = False, choices: Any = ()
-) -> Distribution:
-    if type == "int":
-        return IntDistribution(int(low), int(high), log, 1 if log else int(step or 1))
-    if type == "float":
-        return FloatDistribution(float(low), float(high), log, None if log else step)
-    if type == "categorical":
+    try:
+        if isinstance(value, IntervalSweep):
+            return _numbers(value.start, value.end, log="log" in value.tags)
+        if isinstance(value, RangeSweep) and not value.shuffle:
+            return _numbers(value.start, value.stop, value.step)
+        choices: Any = list(itertools.islice(override.sweep_iterator(Transformer.encode), MAX_JOBS + 1))
+        if len(choices) > MAX_JOBS:
+            raise ValueError(f"it has more than {MAX_JOBS:,} values")
         return CategoricalDistribution(choices)
-    raise ValueError("its type must be int, float or categorical")
+    except (TypeError, ValueError, OverflowError) as error:
+        why = f"It cannot be searched: {str(error).rstrip('.')}."
+        fix = "Use choice(a,b), range(1,9), interval(0,1) or tag(log,interval(0.01,1))."
+        raise refusal(hide_override(str(override.input_line)), why, fix) from None
+
+
+def _numbers(low: float, high: float, step: float | None = None, log: bool = False) -> Distribution:
+    if isinstance(low, int) and isinstance(high, int) and isinstance(step, int | None):
+        return IntDistribution(low, high, log, step or 1)
+    return FloatDistribution(float(low), float(high), log, step)

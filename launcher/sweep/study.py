@@ -212,7 +212,6 @@ def _make_sampler(
     section: dict[str, Any], space: Space, earlier_trials: int, warn: Callable[[str], None]
 ) -> optuna.samplers.BaseSampler:
     given = {key: value for key, value in section.items() if value is not None and key != "_partial_"}
-    given["_target_"] = given["_target_"].replace("optuna.samplers.MOTPESampler", "optuna.samplers.TPESampler")
     kind = get_object(given["_target_"])
     accepted = inspect.signature(kind).parameters
     if retired := [key for key in given if key in _RETIRED and key not in accepted]:

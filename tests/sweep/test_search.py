@@ -50,8 +50,8 @@ def test_hydras_sweeps_become_optunas_distributions(study_of):
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
     words = "a=1,x,null b=range(1,9,2) c=range(0,1,0.5) d=interval(0,1) +e=int(interval(1,5)) f=tag(log,interval(1,9))"
-    older = "hydra.sweeper.search_space={g:{type:int,low:1,high:8,log:true},h:{type:float,low:0,high:1}}"
-    _, space = study_of(*words.split(), "h=2", "optimizer=glob(adam*)", older, "hydra.sweeper.params={a:3,i:'4,5'}")
+    params = "hydra.sweeper.params={a:3,g:'tag(log,int(interval(1,8)))',h:'interval(0,1)',i:'4,5'}"
+    _, space = study_of(*words.split(), "h=2", "optimizer=glob(adam*)", params)
     assert space.fixed == ["h=2"] and space.distributions == {
         "a": CategoricalDistribution([1, "x", "null"]),
         "b": IntDistribution(1, 9, step=2),
@@ -65,9 +65,7 @@ def test_hydras_sweeps_become_optunas_distributions(study_of):
     }
 
 
-@pytest.mark.parametrize(
-    "sampler", ["tpe", "random", pytest.param("cmaes", marks=pytest.mark.long), "nsgaii", "motpe", "grid"]
-)
+@pytest.mark.parametrize("sampler", ["tpe", "random", pytest.param("cmaes", marks=pytest.mark.long), "nsgaii", "grid"])
 def test_each_sampler_of_hydras_plugin_works(study_of, sampler):
     study, _ = study_of(
         f"hydra/sweeper/sampler={sampler}", "hydra.sweeper.sampler.seed=1", "a=range(0,2)", "b=range(0,2)"
@@ -98,14 +96,13 @@ def test_a_config_file_for_hydras_plugin_works_also_if_that_is_installed(study_o
     Path("search.yaml").write_text("""
         defaults:
           - override hydra/sweeper: optuna
-          - override hydra/sweeper/sampler: motpe
+          - override hydra/sweeper/sampler: tpe
         hydra:
           sweeper:
             _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
             direction: maximize
-            max_failure_rate: 0.5
             custom_search_space: tests.sweep.test_search.suggest_width
-            sampler: {_target_: optuna.samplers.MOTPESampler, seed: 1, n_ehvi_candidates: 3}
+            sampler: {_target_: optuna.samplers.TPESampler, seed: 1, n_ehvi_candidates: 3}
             params:
               optimizer.lr: choice(0.5)
     """)
@@ -132,6 +129,9 @@ def test_a_study_keeps_no_secret_and_follows_its_folder(study_of):
         ("hydra.sweeper.direction=[minimize,maximize]", "one objective"),
         ("+hydra.sweeper.n_trial=3", "Did you mean n_trials?"),
         ("hydra.sweeper.params=3", "must be a section"),
+        ("hydra.sweeper.search_space={seed:{type:int,low:1,high:8}}", "Give the ranges in hydra.sweeper.params"),
+        ("hydra.sweeper.max_failure_rate=0.0", "never ends the search"),
+        ("hydra/sweeper/sampler=motpe", "Use hydra/sweeper/sampler=tpe"),
         ("seed=tag(log,interval(0,1))", "cannot be searched"),
         ("hydra/sweeper/sampler=grid", "An interval has no list of values"),
         ("prune=asha hydra.sweeper.direction=maximize", "Give only objective.mode"),

@@ -10,6 +10,7 @@ direction: minimize
 storage: null
 study_name: null
 params: null
-search_space: null
 custom_search_space: null
-max_failure_rate: 0.0
+# These two are refused. Without them here, Hydra would advise adding them with `+`.
+search_space: null
+max_failure_rate: null
