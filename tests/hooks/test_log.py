@@ -122,7 +122,7 @@ def forward(folder, target, **arguments):
 def test_tensorboard_gets_each_kind(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    assert forward(folder, "launcher.runs.logger_tensorboard.TensorBoard") == []
+    assert forward(folder, "launcher.runs.loggers.tensorboard.TensorBoard") == []
     events = EventAccumulator(str(folder / "tensorboard"), {"histograms": 0}).Reload()
     assert [(each.step, each.value) for each in events.Scalars("logged/<b>n</b>")] == [(1, 0.25), (2, 0.5)]
     assert [each.histogram_value.sum for each in events.Histograms("logged/values")] == [6, 12]
@@ -133,7 +133,7 @@ def test_tensorboard_gets_each_kind(folder):
 @pytest.mark.long
 def test_mlflow_gets_each_kind(folder):
     mlflow = pytest.importorskip("mlflow")
-    assert forward(folder, "launcher.runs.logger_mlflow.MLflow") == []
+    assert forward(folder, "launcher.runs.loggers.mlflow.MLflow") == []
     client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     history = client.get_metric_history(json.loads((folder / "mlflow.json").read_text())["run_id"], "logged/_b_n_/b_")
     assert sorted((each.step, each.value) for each in history) == [(1, 0.25), (2, 0.5)]
@@ -160,7 +160,7 @@ def test_wandb_gets_each_kind(folder, monkeypatch):
     assert b"logged/<b>n</b>" in stored and b'"histogram"' in stored
 
 
-class OlderLogger:
+class PlainLogger:
     """It has only `log`. With `strict`, it takes every record to have a loss."""
 
     def __init__(self, out, strict=False):
@@ -172,10 +172,10 @@ class OlderLogger:
                 print(json.dumps(record | ({"loss": record["loss"]} if self.strict else {})), file=file)
 
 
-def test_a_logger_that_fails_on_logged_numbers_still_gets_the_other_records(folder):
-    (warning,) = forward(folder, f"{__file__}:OlderLogger", out=str(folder / "out"), strict=True)
-    assert "failed on the values of progress.log" in warning
-    assert [record["kind"] for record in records(folder, "out")] == ["train"] * 4
+def test_a_logger_that_fails_on_logged_numbers_is_turned_off_with_one_warning(folder):
+    (warning,) = forward(folder, f"{__file__}:PlainLogger", out=str(folder / "out"), strict=True)
+    assert "failed with KeyError: 'loss'. It gets no more records" in warning
+    assert [(record["kind"], record["step"]) for record in records(folder, "out")] == [("train", 1), ("train", 2)]
 
 
 class LoggingToy(Toy):
@@ -215,7 +215,7 @@ def test_a_callback_that_raises_on_one_rank_is_named_and_the_resume_logs_everyth
     assert re.search(r"Rank 1 failed:.*in after_step\n.*KeyError: 'planted'", failed.error, re.S)
     assert "after_step of the callback mine, at step 3" in failed.error and "checkpoint of step 2" in failed.error
 
-    logger = {"_target_": f"{__file__}:OlderLogger", "out": str(tmp_path / "out")}
+    logger = {"_target_": f"{__file__}:PlainLogger", "out": str(tmp_path / "out")}
     new = toy(recipe, resume=failed.run_dir, run_dir="new", slots=1, callbacks={"mine": Logging()}, logger=logger)
     logged = records(new.run_dir, "logged.jsonl")
     assert [(each["kind"], each["step"], each.get("numbers") or each["texts"]) for each in logged] == [

@@ -71,7 +71,6 @@ class LoggerThread:
         self._name = spec.get("_target_", "without a _target_")
         self._warn = warn
         self._waiting: deque[tuple[bool, dict[str, Any]]] = deque()
-        self._takes_logged = True
         self._closing = threading.Event()
         self._status = "failed"
         self._warned = threading.Lock()
@@ -122,8 +121,8 @@ class LoggerThread:
                 batch = self._next_batch()
                 if records := [record for is_logged, record in batch if not is_logged]:
                     logger.log(records)
-                if (logged := [record for is_logged, record in batch if is_logged]) and self._takes_logged:
-                    self._feed_logged(logger, logged)
+                if logged := [record for is_logged, record in batch if is_logged]:
+                    _log_values(logger, logged)
 
     def _next_batch(self) -> list[tuple[bool, dict[str, Any]]]:
         """It ends at a restart. The logged values of a batch come last, and must not follow the repeated steps."""
@@ -138,20 +137,6 @@ class LoggerThread:
             batch.append(self._waiting.popleft())
         return batch
 
-    def _feed_logged(self, logger: Logger, records: list[dict[str, Any]]) -> None:
-        """A logger that fails here still gets metrics.jsonl. It may be older than `progress.log`."""
-        try:
-            if hasattr(logger, "log_values"):
-                logger.log_values(records)
-            elif numbers := [{**r["numbers"], "kind": "logged", "step": r["step"]} for r in records if "numbers" in r]:
-                logger.log(numbers)
-        except Exception as error:
-            self._takes_logged = False
-            self._warn(
-                f"The logger {self._name} failed on the values of progress.log, with {type(error).__name__}: "
-                f"{redact(str(error).rstrip('.'))}. It gets no more of them; logged.jsonl has them all."
-            )
-
     def _fail(self, error: BaseException) -> None:
         self._give_up(f"failed with {type(error).__name__}: {redact(str(error).rstrip('.'))}")
         self._waiting.clear()
@@ -160,6 +145,13 @@ class LoggerThread:
         self._accepting = False
         if self._warned.acquire(blocking=False):
             self._warn(f"The logger {self._name} {reason}. It gets no more records; metrics.jsonl has them all.")
+
+
+def _log_values(logger: Logger, records: list[dict[str, Any]]) -> None:
+    if hasattr(logger, "log_values"):
+        logger.log_values(records)
+    elif numbers := [{**r["numbers"], "kind": "logged", "step": r["step"]} for r in records if "numbers" in r]:
+        logger.log(numbers)
 
 
 def new_records(

@@ -126,8 +126,6 @@ class Checkpointing(Callback):
 
     def _state(self) -> RankState:
         loop = asdict(self.progress.state)
-        if not loop["earlier_bests"]:
-            del loop["earlier_bests"]  # An earlier release does not know this field.
         extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
         for entries in self.more_state:
             extra |= entries()
