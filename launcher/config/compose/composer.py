@@ -57,6 +57,7 @@ from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
 from launcher.config.typed import build_config
+from launcher.config.upgrade import upgrade_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
 from launcher.object_store import join_url
@@ -332,7 +333,8 @@ def _as_words(request: Request) -> list[str]:
 def _own_file(path: Path) -> Tree:
     tree = read_yaml(path)
     # A run's saved config has every key, and its run_dir is dropped. In a file that the user wrote, run_dir is kept.
-    return without_derived_values(tree) if {"run_dir", "script_args", "grace_seconds"} <= tree.keys() else tree
+    is_saved = {"run_dir", "script_args", "grace_seconds"} <= tree.keys()
+    return without_derived_values(upgrade_config(tree)) if is_saved else tree
 
 
 def _saved_run_folders(given: Tree, files: list[Path]) -> list[Path]:
@@ -352,4 +354,5 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
     if saved is None:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
-    return [{key: value for key, value in without_derived_values(saved).items() if key not in placement}]
+    saved = without_derived_values(upgrade_config(saved))
+    return [{key: value for key, value in saved.items() if key not in placement}]

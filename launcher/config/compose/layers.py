@@ -143,8 +143,7 @@ def without_derived_values(saved: Tree) -> Tree:
     """
     tree = {key: value for key, value in saved.items() if key != "run_dir"}
     amp = tree.get("amp")
-    # The first release did not save the keys of fp8.
-    if isinstance(amp, dict) and amp.keys() | {"fp8", "keep_bf16"} == vars(AMPConfig()).keys():
+    if isinstance(amp, dict) and amp.keys() == vars(AMPConfig()).keys():
         try:
             whole = AMPConfig(**amp)
             for name in _DERIVED_AMP:

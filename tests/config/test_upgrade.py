@@ -1,0 +1,28 @@
+"""The configs that earlier releases have saved."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from launcher.config.compose.composer import Request, compose
+from launcher.config.targets import load_target
+from launcher.config.upgrade import upgrade_config
+from launcher.runs.loggers.mlflow import MLflow
+from launcher.runs.loggers.tensorboard import TensorBoard
+
+STORED = Path(__file__).parents[1] / "data/run-v1-sharded"
+
+
+@pytest.mark.parametrize("source", ["resume=old", "config=old/config.yaml", "resume=file://{cwd}/old"])
+def test_a_stored_config_gets_todays_logger_and_derives_its_scale_again(source):
+    shutil.copytree(STORED, "old")
+    config = compose(Request([source.format(cwd=Path.cwd()), "amp.dtype=bf16"])).config
+    assert load_target(config.logger["_target_"]) is TensorBoard and not config.amp.dynamic_loss_scaling
+
+
+def test_a_logger_among_several_is_moved_too():
+    saved = {"a": {"_target_": "launcher.runs.logger_mlflow.MLflow", "experiment": "x"}, "b": {"_target_": "my.Own"}}
+    loggers = upgrade_config({"logger": saved})["logger"]
+    assert load_target(loggers["a"].pop("_target_")) is MLflow
+    assert loggers == {"a": {"experiment": "x"}, "b": {"_target_": "my.Own"}}
