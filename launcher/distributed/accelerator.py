@@ -114,6 +114,11 @@ def gpu_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
 
 
+def memory_fraction(device: torch.device) -> float:
+    """The share of the GPU's memory that `set_per_process_memory_fraction` leaves to this process."""
+    return torch.cuda.get_per_process_memory_fraction(device)
+
+
 def backend_for(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if is_gpu(device) else "gloo"
 
@@ -207,7 +212,9 @@ def keep_chosen_tf32() -> bool:
 
 
 def use_deterministic_kernels(device: torch.device) -> None:
+    """CUBLAS_WORKSPACE_CONFIG stays unset: torch no longer needs it, and would parse it for every matrix product."""
     if is_gpu(device):
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)
+        # Filling costs a kernel for each new tensor, and changes only what a program must not read.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -28,14 +28,14 @@ def is_installed() -> bool:
 
 def install() -> None:
     """Imports torch with simulated GPUs. They stay for the life of the process."""
+    # Transformers would download compiled CUDA kernels, which cannot run here.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     if is_installed():
         return
     if "torch" in sys.modules:
         why = "Simulated GPUs must be set up before torch is imported, and this process has imported it already."
         raise refusal("device=simulated", why, "Start it with: python -m launcher script=FILE device=simulated")
     load_library()
-    # Transformers would download compiled CUDA kernels, which cannot run here.
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
     hook: Any = _BeforeTorchCuda()
     sys.meta_path.insert(0, hook)
     try:

@@ -57,7 +57,7 @@ def serve(fd: int, parent_outlives_its_thread: bool, simulated: bool) -> NoRetur
     gc.freeze()
     gc.enable()
     die_with_parent(False)
-    _become_child(*_fork_on_request(socket.socket(fileno=fd)))
+    _become_child(simulated, *_fork_on_request(socket.socket(fileno=fd)))
 
 
 def _fork_on_request(requests: socket.socket) -> list[int]:
@@ -132,7 +132,7 @@ def _send_number(control: socket.socket, number: int) -> None:
         control.sendall(NUMBER.pack(number))
 
 
-def _become_child(channel_fd: int, output: int, *fds: int) -> NoReturn:
+def _become_child(simulated: bool, channel_fd: int, output: int, *fds: int) -> NoReturn:
     # Its own session keeps Ctrl-C for the launcher, and gives all that the child starts one group to be killed by.
     os.setsid()
     die_with_parent()
@@ -147,6 +147,8 @@ def _become_child(channel_fd: int, output: int, *fds: int) -> NoReturn:
     environment, directory, sys.path[:] = channel.recv()
     os.environ.clear()
     os.environ.update(environment)
+    if simulated:
+        importlib.import_module("launcher.simulated").install()  # It sets its variables again.
     os.chdir(directory)
     importlib.invalidate_caches()
     entry, arguments = channel.recv()
