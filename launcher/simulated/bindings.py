@@ -3,11 +3,15 @@
 Standing in for a part of torch takes its private names. This is the only file of the simulator that uses them.
 """
 
+import ctypes
+import itertools
 import os
 import re
 import uuid
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from types import SimpleNamespace
@@ -20,6 +24,8 @@ from launcher.simulated.build import load_library
 
 _C: Any = torch._C
 _CYCLES_PER_SECOND = 1e9
+_CAPTURE_MODES = ("global", "thread_local", "relaxed")
+_pool_ids = itertools.count(1)
 
 
 class _Stream(_C.Stream):
@@ -38,15 +44,29 @@ class _Stream(_C.Stream):
 class _Event(_C.Event):
     """The base of `torch.cuda.Event`."""
 
-    def __new__(cls, enable_timing: bool = False, **_: bool) -> Any:
+    def __new__(cls, enable_timing: bool = False, external: bool = False, **_: bool) -> Any:
         event = super().__new__(cls, "cuda", enable_timing=enable_timing)
         # `torch.Event.elapsed_time` refuses subclasses, so a plain event is recorded too.
         event.for_timing = _C.Event("cuda", enable_timing=enable_timing)
+        event.is_external = external
         return event
 
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        load_library().set_event_is_external(self.is_external)
+        try:
+            yield
+        finally:
+            load_library().set_event_is_external(False)
+
     def record(self, stream: Any = None) -> None:
-        super().record(stream)
-        self.for_timing.record(stream)
+        with self._in_use():
+            super().record(stream)
+            self.for_timing.record(stream)
+
+    def wait(self, stream: Any = None) -> None:
+        with self._in_use():
+            super().wait(stream)
 
     def elapsed_time(self, end: Any) -> float:
         return self.for_timing.elapsed_time(end.for_timing)
@@ -59,8 +79,40 @@ class _Event(_C.Event):
 class _Graph:
     """The base of `torch.cuda.CUDAGraph`."""
 
-    def __new__(cls, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("Simulated GPUs cannot capture CUDA graphs.")
+    def __new__(cls, keep_graph: bool = False) -> Any:
+        return super().__new__(cls)
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._address = ctypes.c_void_p(load_library().new_graph())
+        weakref.finalize(self, load_library().delete_graph, self._address)
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        torch.ops.simulated.register_generator(self._address.value, generator)
+
+    def capture_begin(self, pool: tuple[int, int] | None, capture_error_mode: str) -> None:
+        if capture_error_mode not in _CAPTURE_MODES:
+            raise RuntimeError(f"Unknown capture error mode {capture_error_mode}. Expected one of {_CAPTURE_MODES}.")
+        self._pool = pool or _new_pool()
+        load_library().begin_capture(self._address, self._pool[1], _CAPTURE_MODES.index(capture_error_mode))
+
+    def capture_end(self) -> None:
+        load_library().end_capture(self._address)
+
+    def instantiate(self) -> None:
+        """A captured graph is ready to replay."""
+
+    def replay(self) -> None:
+        load_library().replay_graph(self._address)
+
+    def reset(self) -> None:
+        load_library().reset_graph(self._address)
+
+    def pool(self) -> tuple[int, int]:
+        return self._pool
+
+
+def _new_pool() -> tuple[int, int]:
+    return 0, next(_pool_ids)
 
 
 def gpu_number(index: int) -> int:
@@ -130,9 +182,9 @@ def add_cuda_functions() -> None:
         "getCurrentRawStream": lambda index: _C._accelerator_getStream(index).stream_id,
         "getDefaultStream": lambda index: (0, index, cuda_type),
         "setStream": lambda **identity: _C._accelerator_setStream(_C.Stream(**identity)),
-        "isCurrentStreamCapturing": lambda: False,
+        "isCurrentStreamCapturing": lambda: bool(library.is_capturing()),
         "getAllocatorBackend": lambda: "native",
-        "emptyCache": lambda: None,
+        "emptyCache": lambda: library.empty_cache(),
         "ipc_collect": lambda: None,
         "clearCublasWorkspaces": lambda: None,
         "memoryStats": lambda index: _C._accelerator_getDeviceStats(index),
@@ -148,7 +200,7 @@ def add_cuda_functions() -> None:
         cudaHostUnregister=library.unpin,
     )
     vars(_C).update(_CudaStreamBase=_Stream, _CudaEventBase=_Event, _cudart=cudart)
-    vars(_C).update(_CUDAGraph=_Graph, _graph_pool_handle=lambda: (0, 0))
+    vars(_C).update(_CUDAGraph=_Graph, _graph_pool_handle=_new_pool, _host_emptyCache=lambda: None)
     # `torch.compiler.reset()` imports these two.
     vars(_C).update(_cuda_CUDAAllocator_AllocatorState=object, _set_cached_tensors_enabled=lambda enabled: None)
 

@@ -83,7 +83,15 @@ def load_library() -> ctypes.CDLL:
     library.set_memory_fraction.argtypes = [ctypes.c_double, ctypes.c_int]
     library.keep_busy.argtypes = [ctypes.c_double]
     library.pin.argtypes, library.unpin.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int], [ctypes.c_void_p]
+    library.new_graph.restype = ctypes.c_void_p
+    for may_fail in (library.keep_busy, library.begin_capture, library.end_capture, library.replay_graph):
+        may_fail.restype, may_fail.errcheck = ctypes.c_char_p, _raise_error
     return library
+
+
+def _raise_error(message: Any, *_: Any) -> Any:
+    if message is not None:
+        raise RuntimeError(message.decode(errors="replace"))
 
 
 def _cached_path() -> Path:

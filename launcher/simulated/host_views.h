@@ -21,14 +21,29 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   return changed;
 }
 
+// Removes the mark of copy-on-write, as a CUDA kernel does for each tensor that it writes to.
+inline const at::Tensor& note_write(const at::Tensor& tensor) {
+  if (tensor.is_cuda() && tensor.has_storage()) tensor.storage().mutable_data();
+  return tensor;
+}
+
 // The views of one call. Tensors that share memory on the device share it on the host too, and the reverse.
 class HostViews {
  public:
+  enum Memory {
+    kShared,     // that of the device, which the views keep alive
+    kAddresses,  // the same, but only by its address, as a captured kernel has it
+    kZeros       // other memory, to learn the shapes of an op's results without computing them
+  };
+
+  explicit HostViews(Memory memory = kShared) : memory_(memory) {}
+
+  bool has_view_of(const c10::Storage& storage) const { return host_storages_.count(storage.unsafeGetStorageImpl()); }
+
   c10::Storage to_host(const c10::Storage& storage) {
     auto& host = host_storages_[storage.unsafeGetStorageImpl()];
     if (!host) {
-      auto bytes = borrow(storage.mutable_data(), new c10::Storage(storage), c10::kCPU);
-      host = {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(bytes), c10::GetCPUAllocator(), true};
+      host = {c10::Storage::use_byte_size_t(), storage.nbytes(), bytes_for(storage), c10::GetCPUAllocator(), true};
       device_storages_[host.unsafeGetStorageImpl()] = storage;
     }
     return host;
@@ -56,14 +71,25 @@ class HostViews {
   // `resize_`, `set_` and `out=` change the shape or the memory of a view. This makes the same change on the device.
   void write_back() {
     for (auto& [impl, host] : host_storages_) {
-      if (impl->data() == host.data() && impl->nbytes() == host.nbytes()) continue;
-      impl->set_data_ptr_noswap(device_memory().adopt(host, impl->device()));
+      if ((memory_ == kZeros || impl->data() == host.data()) && impl->nbytes() == host.nbytes()) continue;
+      auto bytes = device_memory().adopt(host, impl->device());
+      if (const auto capture = current_capture(impl->device()); capture && memory_ == kShared && impl->nbytes())
+        capture->add(current_stream(impl->device()), std::bind(memcpy, bytes.get(), device_memory().address_for(*capture, *impl),
+                                                               std::min(impl->nbytes(), host.nbytes())));
+      impl->set_data_ptr(std::move(bytes));
       impl->set_nbytes(host.nbytes());
     }
     for (auto& [impl, view] : views_) copy_layout(view, originals_[view.unsafeGetTensorImpl()]);
   }
 
  private:
+  c10::DataPtr bytes_for(const c10::Storage& storage) const {
+    if (memory_ == kShared) return borrow(const_cast<void*>(storage.data()), new c10::Storage(storage), c10::kCPU);
+    if (memory_ == kAddresses) return {device_memory().address_for(*any_capture(), *storage.unsafeGetStorageImpl()), c10::kCPU};
+    void* zeros = calloc(storage.nbytes(), 1);
+    return {zeros, zeros, free, c10::kCPU};
+  }
+
   c10::Storage to_device(const c10::Storage& host, c10::Device device) {
     auto& storage = device_storages_[host.unsafeGetStorageImpl()];
     if (!storage) {
@@ -115,6 +141,7 @@ class HostViews {
       impl->set_sizes_and_strides(source.sizes(), source.strides(), source.storage_offset());
   }
 
+  const Memory memory_;
   std::unordered_map<c10::StorageImpl*, c10::Storage> host_storages_, device_storages_;
   std::unordered_map<c10::TensorImpl*, at::Tensor> views_, originals_;
 };

@@ -3,12 +3,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/op_registration/adaption.h>
-#include <ATen/ops/empty_like.h>
 
-#include <set>
-
+#include "copies.h"
 #include "generator.h"
-#include "host_views.h"
 
 namespace simulated {
 
@@ -38,8 +35,12 @@ class Kernel : public c10::OperatorKernel {
              kOtherSyncs.count(name_);
     is_pointwise_ = op.hasTag(at::Tag::pointwise);
     adds_in_fp32_ = kAddInFp32.count(name_) && !schema.is_mutable();
-    for (size_t place = 0; place < schema.arguments().size(); ++place)
-      if (schema.arguments()[place].name() == "generator") generator_place_ = place;
+    for (size_t place = 0; place < schema.arguments().size(); ++place) {
+      const auto& argument = schema.arguments()[place];
+      if (argument.name() == "generator") generator_place_ = place;
+      // The schemas of batch norm do not say that it writes to its statistics.
+      if (is_written(argument) || argument.name().starts_with("running_")) written_places_.push_back(place);
+    }
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
@@ -50,49 +51,106 @@ class Kernel : public c10::OperatorKernel {
     c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset);
     Stack values = torch::jit::pop(*stack, op.schema().arguments().size());
-    if (name_ == "copy_" && copy_across(values[0].toTensor(), values[1].toTensor(), values[2].toBool())) {
-      stack->push_back(values[0]);
-      return;
+    if (name_ == "copy_" && values[0].toTensor().is_cuda() != values[1].toTensor().is_cuda()) {
+      copy_across(values[0].toTensor(), values[1].toTensor(), values[2].toBool());
+      return stack->push_back(values[0]);
     }
     const auto device = common_device(op.schema(), values);
-    queue().launches += launches_;
-    if (waits_for_device(values)) queue().synchronize();
+    for (const size_t place : written_places_) map_tensors(values[place], note_write);
+    if (const auto capture = launches_ ? current_capture(device) : nullptr) return record(*capture, op, device, values, *stack);
+    if (launches_) queue().launch();
+    if (waits_for_device(values)) queue().synchronize(current_stream(device), true);
 
+    const auto random = random_state(values, device);
     HostViews views;
+    Stack results = to_host(views, values);
+    run_on_host(op, results, random ? random->advance() : Draw());
+    return_to_device(views, results, device, *stack);
+  }
+
+ private:
+  static bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
+
+  static std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
+    std::vector<at::Tensor> found;
+    for (const auto& value : values) map_tensors(value, [&](const at::Tensor& tensor) { return found.emplace_back(tensor); });
+    return found;
+  }
+
+  static Stack to_host(HostViews& views, Stack values) {
     for (auto& value : values) {
       if (value.isDevice()) value = c10::Device(c10::kCPU);
       else if (value.isStorage()) value = views.to_host(value.toStorage());
       else value = map_tensors(value, [&](const at::Tensor& tensor) { return views.to_host(tensor); });
     }
-    if (generator_place_) values[*generator_place_] = host_generator(values[*generator_place_], device);
-    try {
-      run_on_host(op, device, values);
-    } catch (const c10::Error& error) {
-      TORCH_CHECK_WITH(OutOfMemoryError, error.msg().find("can't allocate memory") == std::string::npos,
-                       "CUDA out of memory. The host, whose memory the simulated GPU uses, says: ", error.msg());
-      throw;
-    }
-    views.write_back();
-    for (const auto& value : values)
-      stack->push_back(map_tensors(value, [&](const at::Tensor& tensor) { return views.to_device(tensor, device); }));
+    return values;
   }
 
- private:
-  // A copy between the host and the device. Returns false for any other.
-  static bool copy_across(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
-    if (target.is_cuda() == source.is_cuda()) return false;
-    if (target.numel() == 0) return true;
-    HostViews views;
-    ++queue().launches;
-    if (!non_blocking) queue().synchronize();
-    if (non_blocking && source.is_cuda() && !source.is_sparse()) {
-      queue().copy_later(target, at::empty_like(target).copy_(views.to_host(source)));
-    } else {
-      if (!source.is_sparse()) queue().finish_copies_to(source);
-      views.to_host(target).copy_(views.to_host(source));
-      views.write_back();
+  static void return_to_device(HostViews& views, const Stack& results, c10::Device device, Stack& stack) {
+    views.write_back();
+    for (const auto& value : results)
+      stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) { return views.to_device(tensor, device); }));
+  }
+
+  // Null if the op draws no random numbers.
+  std::shared_ptr<RandomState> random_state(const Stack& values, c10::Device device) const {
+    if (!generator_place_ && name_ != "native_dropout") return nullptr;
+    const bool is_given = generator_place_ && !values[*generator_place_].isNone();
+    return DeviceGenerator::of(is_given ? values[*generator_place_].toGenerator() : default_generator(device.index())).state;
+  }
+
+  // A tensor on the host is passed to a kernel by value. So is a Python number, which nothing can change.
+  static at::Tensor frozen(const at::Tensor& tensor) {
+    return tensor.is_cpu() && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.clone() : tensor;
+  }
+
+  // What the op does in a capture: it allocates its results, and adds a step that fills them.
+  void record(Capture& capture, const c10::OperatorHandle& op, c10::Device device, Stack& values, Stack& stack) const {
+    capture.check_whole();
+    const auto inputs = tensors_in(values);
+    if (name_ == "_foreach_copy_" && !std::ranges::all_of(inputs, &at::Tensor::is_cuda)) {
+      for (size_t half = inputs.size() / 2, each = 0; each < half; ++each) inputs[each].copy_(inputs[half + each], values[2].toBool());
+      return;
     }
-    return true;
+    TORCH_CHECK(!takes_indices_ || fills_mask(values) || std::ranges::all_of(inputs, &at::Tensor::is_cuda), kUnpinnedInCapture);
+    if (waits_for_device(values)) queue().synchronize(current_stream(device));
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_sparse(op, values), "A simulated GPU cannot capture ops on sparse tensors.");
+    const auto random = random_state(values, device);
+    const uint64_t offset = random ? random->advance().offset : 0;
+    allocate_results(op, device, values, stack);
+
+    for (auto& value : values) value = map_tensors(value, frozen);
+    HostViews views(HostViews::kAddresses);
+    Stack arguments = to_host(views, values);
+    std::vector<c10::Storage> targets;  // null for a result that is an argument
+    for (const auto& result : tensors_in(torch::jit::last(stack, op.schema().returns().size())))
+      targets.push_back(result.is_cuda() && !views.has_view_of(result.storage()) ? views.to_host(result.storage()) : c10::Storage());
+    capture.add(current_stream(device), [this, op, arguments, targets, random, offset] {
+      Stack results = arguments;
+      run_on_host(op, results, random ? Draw{random->seed, random->offset_at_replay + offset} : Draw());
+      const auto computed = tensors_in(results);
+      for (size_t each = 0; each < targets.size(); ++each) {
+        if (!targets[each]) continue;
+        const auto& bytes = computed.at(each).storage();
+        TORCH_CHECK(bytes.nbytes() == targets[each].nbytes(), "The size of the result of ", name_, " has changed since the capture.");
+        if (bytes.data()) memcpy(targets[each].mutable_data(), bytes.data(), bytes.nbytes());
+      }
+    });
+  }
+
+  // Runs the CPU kernel on zeros, since the real inputs may hold anything. Some kernels refuse zeros, and get ones.
+  void allocate_results(const c10::OperatorHandle& op, c10::Device device, const Stack& values, Stack& stack) const {
+    HostViews views(HostViews::kZeros);
+    Stack results = to_host(views, values);
+    if (name_ == "repeat_interleave") results[0].toTensor().slice(0, 0, 1).fill_(values.back().toInt());
+    try {
+      run_on_host(op, results, Draw());
+    } catch (const c10::Error&) {
+      for (const auto& tensor : tensors_in(values))
+        if (tensor.is_cuda()) views.to_host(tensor).fill_(1);
+      run_on_host(op, results = to_host(views, values), Draw());
+    }
+    return_to_device(views, results, device, stack);
   }
 
   c10::Device common_device(const c10::FunctionSchema& schema, const Stack& values) const {
@@ -124,37 +182,45 @@ class Kernel : public c10::OperatorKernel {
   bool may_be_on_host(const c10::Argument& argument, const at::Tensor& tensor) const {
     if (argument.name() == "indices") return takes_indices_;
     if (argument.name().ends_with("_lengths") || argument.name() == "scalars") return true;
-    const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
-    return tensor.dim() == 0 && !is_written && name_ != "cat";
+    return tensor.dim() == 0 && !is_written(argument) && name_ != "cat";
+  }
+
+  // Whether an op that takes indices is `x[mask] = number`.
+  bool fills_mask(const Stack& values) const {
+    if (name_ == "index" || !values[2].toTensor().is_cpu() || values[1].toListRef().size() != 1) return false;
+    return std::ranges::any_of(tensors_in(values[1]), [](const auto& index) { return index.is_cuda() && index.dtype() == c10::kBool; });
   }
 
   bool waits_for_device(const Stack& values) const {
     if (name_ == "repeat_interleave") return values.back().isNone();  // unless it is told the size of its output
     if (!takes_indices_) return syncs_;
     // A mask has to be counted first, and indices on the host have to be copied. `x[mask] = number` needs neither.
-    const bool fills = name_ != "index" && values[2].toTensor().is_cpu() && values[1].toListRef().size() == 1;
-    bool waits = false;
-    map_tensors(values[1], [&](const at::Tensor& index) {
-      waits |= index.is_cpu() || (index.scalar_type() == c10::kBool && !fills);
-      return index;
-    });
-    return waits;
+    const auto waits = [](const at::Tensor& index) { return index.is_cpu() || index.dtype() == c10::kBool; };
+    return !fills_mask(values) && std::ranges::any_of(tensors_in(values[1]), waits);
+  }
+
+  static bool is_sparse(const c10::OperatorHandle& op, const Stack& values) {
+    for (size_t place = 0; place < values.size(); ++place) {
+      const auto& value = values[place];
+      if (value.isInt() && op.schema().arguments()[place].name() == "layout" && value.toLayout() == c10::kSparse) return true;
+      if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_sparse()) return true;
+      if (value.isTensorList() && std::ranges::any_of(tensors_in(value), &at::Tensor::is_sparse)) return true;
+    }
+    return false;
   }
 
   // Replaces the arguments by the results. Where CUDA's kernel differs from the CPU's, it does what CUDA's does.
-  void run_on_host(const c10::OperatorHandle& op, c10::Device device, Stack& values) const {
-    if (name_ == "native_dropout") return dropout(device, values);
+  void run_on_host(const c10::OperatorHandle& op, Stack& values, Draw draw) const try {
+    if (name_ == "native_dropout") return dropout(values, draw);
+    if (generator_place_) values[*generator_place_] = draw.on_host();
     const auto result_dtype = widen(values);
-    bool is_sparse = false;
-    for (size_t place = 0; place < values.size(); ++place) {
-      const auto& value = values[place];
-      is_sparse |= op.schema().arguments()[place].name() == "layout" && value.isInt() && value.toLayout() == c10::kSparse;
-      if (value.isTensor() || value.isTensorList())
-        map_tensors(value, [&](const at::Tensor& tensor) { return is_sparse |= tensor.is_sparse(), tensor; });
-    }
-    op.redispatchBoxed(c10::DispatchKeySet(is_sparse ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), &values);
+    op.redispatchBoxed(c10::DispatchKeySet(is_sparse(op, values) ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), &values);
     for (auto& value : values)
       if (result_dtype) value = map_tensors(value, [&](const at::Tensor& tensor) { return tensor.to(*result_dtype); });
+  } catch (const c10::Error& error) {
+    TORCH_CHECK_WITH(OutOfMemoryError, error.msg().find("can't allocate memory") == std::string::npos,
+                     "CUDA out of memory. The host, whose memory the simulated GPU uses, says: ", error.msg());
+    throw;
   }
 
   // Turns 16-bit arguments into fp32 where CUDA computes in fp32. Returns the dtype to round the results to, if any.
@@ -182,17 +248,17 @@ class Kernel : public c10::OperatorKernel {
   }
 
   // CUDA deals its random numbers by the size of an element, so one seed gives other masks in fp16 than in fp32.
-  static void dropout(c10::Device device, Stack& values) {
+  static void dropout(Stack& values, Draw draw) {
     const auto input = values[0].toTensor();
     const double keep = values[2].toOptional<bool>().value_or(true) ? 1 - values[1].toDouble() : 1;
-    const auto generator = host_generator({}, device, input.element_size());
-    const auto mask = at::empty_like(input, c10::kBool).bernoulli_(keep, generator);
+    const auto mask = at::empty_like(input, c10::kBool).bernoulli_(keep, draw.on_host(input.element_size()));
     values = {input.mul(mask).mul_(keep > 0 ? 1 / keep : 0), mask};
   }
 
   const std::string name_;
   bool launches_, syncs_, takes_indices_, is_pointwise_, adds_in_fp32_;
   std::optional<size_t> generator_place_;
+  std::vector<size_t> written_places_;
 };
 
 }  // namespace simulated

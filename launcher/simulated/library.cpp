@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
+#include "graph.h"
 #include "kernel.h"
 #include "work.h"
 
@@ -19,6 +20,7 @@ struct CUDAHooks : CUDAHooksInterface {
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return started && !is_forked_copy; }
+  std::string showConfig() const override { return "  - Simulated GPUs, without CUDA\n"; }
   int getNumGPUs() const override { return device_count(); }
   DeviceIndex deviceCount() const override { return device_count(); }
   DeviceIndex current_device() const override { return simulated::current_device; }
@@ -77,19 +79,33 @@ TORCH_LIBRARY(simulated, library) {
   library.def("default_generator(int index) -> Generator?",
               [](int64_t index) -> std::optional<at::Generator> { return default_generator(index); });
   library.def("host_view(Tensor tensor) -> Tensor", [](const at::Tensor& tensor) {
-    Queue::sleep_until(queue().end().time);  // a collective starts when the work before it is done
-    return HostViews().to_host(tensor);
+    TORCH_CHECK_NOT_IMPLEMENTED(!current_capture(), "A simulated GPU cannot capture collectives.");
+    Queue::sleep_until(queue().end(current_stream()).time);  // a collective starts when the work before it is done
+    return HostViews().to_host(note_write(tensor));
+  });
+  library.def("register_generator(int graph, Generator? generator) -> ()", [](int64_t graph, std::optional<at::Generator> generator) {
+    reinterpret_cast<Graph*>(graph)->register_generator(generator.value());
   });
   library.def("resize_storage(Storage storage, int size) -> ()", [](c10::Storage storage, int64_t size) {
     const c10::DeviceGuard current(storage.device());
+    TORCH_CHECK_NOT_IMPLEMENTED(!current_capture(), "A simulated GPU cannot capture the resizing of a storage.");
     auto bytes = device_memory().allocate(size);
     if (size && storage.nbytes()) memcpy(bytes.get(), storage.data(), std::min<size_t>(size, storage.nbytes()));
-    storage.set_data_ptr_noswap(std::move(bytes));
+    storage.set_data_ptr(std::move(bytes));
     storage.set_nbytes(size);
   });
   library.def("device_work", [](Work gloo, std::vector<at::Tensor> results, double nccl_timeout) -> Work {
     return c10::make_intrusive<DeviceWork>(std::move(gloo), std::move(results), nccl_timeout);
   });
+}
+
+// The message of the error that `action` throws, or null. An exception cannot pass through ctypes.
+static const char* error_of(const std::function<void()>& action) try {
+  return action(), nullptr;
+} catch (const std::exception& error) {
+  static thread_local std::string message;
+  const auto* of_torch = dynamic_cast<const c10::Error*>(&error);
+  return (message = of_torch ? of_torch->msg() : error.what()).c_str();
 }
 
 // What it calls with plain numbers, through ctypes. These do not pass through the dispatcher and its modes.
@@ -107,7 +123,19 @@ int get_sync_debug_mode() { return queue().sync_debug_mode; }
 void set_sync_debug_mode(int mode) { queue().sync_debug_mode = mode; }
 int pin(const char* start, size_t size, int) { return pinned_memory().add(start, size), 0; }
 int unpin(const char* start) { return pinned_memory().remove(start), 0; }
-void keep_busy(double seconds) { queue().keep_busy(seconds); }
+const char* keep_busy(double seconds) {
+  const auto sleep = [=] { queue().keep_busy_until(current_stream(), queue().end(current_stream()).time + seconds); };
+  return error_of([&] { run_or_capture(current_stream(), sleep); });
+}
+void set_event_is_external(int is_external) { event_is_external = is_external; }
+int is_capturing() { return current_capture() != nullptr; }
+void empty_cache() { device_memory().emptyCache({}); }
+Graph* new_graph() { return new Graph; }
+void delete_graph(Graph* graph) { delete graph; }
+const char* begin_capture(Graph* graph, int pool, CaptureMode mode) { return error_of([=] { graph->begin(pool, mode); }); }
+const char* end_capture(Graph* graph) { return error_of([=] { graph->end(); }); }
+const char* replay_graph(Graph* graph) { return error_of([=] { graph->replay(); }); }
+void reset_graph(Graph* graph) { graph->reset(); }
 double get_memory_fraction(int index) { return device_memory().fraction[index]; }
 void set_memory_fraction(double fraction, int index) { device_memory().fraction[index] = fraction; }
 }

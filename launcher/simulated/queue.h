@@ -1,32 +1,32 @@
-// The device's queue of work. Kernels run at once, so it holds only what the host can notice of real queuing:
-// copies to the host that are not valid yet, time during which the device is busy, and counts of the calls.
+// The device's queues of work. Kernels run at once, so they hold only what the host can notice of real queuing:
+// copies to the host that are not valid yet, time during which a stream is busy, and counts of the calls.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
 #include <chrono>
-#include <deque>
-#include <mutex>
-#include <thread>
+#include <list>
+
+#include "capture.h"
 
 namespace simulated {
 
-// One lock for all shared state. It is recursive because freeing a tensor takes it too.
-inline std::recursive_mutex& state_lock() {
-  static auto* lock = new std::recursive_mutex;
-  return *lock;
-}
-using Locked = std::lock_guard<std::recursive_mutex>;
+// Keeps autograd, autocast and Python's dispatch modes from seeing the ops that stand in for the device's work.
+struct Unobserved : c10::impl::ExcludeDispatchKeyGuard {
+  Unobserved()
+      : ExcludeDispatchKeyGuard(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+                                c10::python_ks) {}
+};
 
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// A place in the queue, as an event records it.
+// A place in a stream, as an event records it.
 struct Mark {
-  double time;     // when the device gets there
-  int64_t copies;  // how many copies to the host were queued before it
+  double time = 0;     // when the device gets there
+  int64_t copies = 0;  // how many copies to the host were queued before it
 };
 
 enum SyncDebugMode { kSilent, kWarn, kError };  // the values of torch.cuda.set_sync_debug_mode
@@ -37,34 +37,51 @@ class Queue {
   std::atomic<int> sync_debug_mode{kSilent};
   std::atomic<void (*)()> on_sync{nullptr};
 
-  Mark end() {
+  Mark end(c10::StreamId stream) {
     Locked locked(state_lock());
-    return {std::max(now(), busy_until_), queued_copies_};
+    const auto busy = busy_until_.find(stream);
+    return {std::max(now(), busy == busy_until_.end() ? 0 : busy->second), queued_copies_};
   }
 
-  void keep_busy(double seconds) {
+  Mark end_of_all() {
     Locked locked(state_lock());
-    busy_until_ = std::max(now(), busy_until_) + seconds;
+    Mark last = end(0);
+    for (const auto& [stream, time] : busy_until_) last.time = std::max(last.time, time);
+    return last;
+  }
+
+  void keep_busy_until(c10::StreamId stream, double time) {
+    Locked locked(state_lock());
+    if (time > end(stream).time) busy_until_[stream] = time;
+  }
+
+  void launch() {
+    wait_for_driver();
+    ++launches;
   }
 
   // `target` gets `values` only when the host has waited for this copy. Until then it holds NaN, or -1.
-  void copy_later(const at::Tensor& target, at::Tensor values) {
+  void copy_later(c10::StreamId stream, at::Tensor target, at::Tensor values) {
     target.fill_(target.is_floating_point() ? c10::Scalar(NAN) : target.is_signed() ? c10::Scalar(-1) : c10::Scalar(255));
     Locked locked(state_lock());
-    copies_.push_back({target, std::move(values), ++queued_copies_});
+    ++queued_copies_;
+    copies_.push_back({std::move(target), std::move(values), end(stream)});
   }
 
   // A later copy back to the device is queued after the copy to `host`, and so must see its values.
   void finish_copies_to(const at::Tensor& host) {
-    Locked locked(state_lock());
-    int64_t last = 0;
-    for (const auto& copy : copies_) last = copy.target.is_alias_of(host) ? copy.number : last;
+    Mark last;
+    {
+      Locked locked(state_lock());
+      for (const auto& copy : copies_) last = copy.target.is_alias_of(host) ? copy.done : last;
+    }
     finish_copies(last);
   }
 
   bool has_passed(Mark mark) {
+    wait_for_driver();
     const bool passed = now() >= mark.time;
-    if (passed) finish_copies(mark.copies);
+    if (passed) finish_copies(mark);
     return passed;
   }
 
@@ -74,12 +91,17 @@ class Queue {
     while (!has_passed(mark)) sleep_until(mark.time);
   }
 
-  // What `.item()` and `torch.cuda.synchronize()` do.
-  void synchronize() {
+  // What `.item()` does. While a thread waits in a copy to the host, the driver serves no other thread.
+  void synchronize(c10::StreamId stream, bool in_copy_to_host = false) {
     TORCH_CHECK(sync_debug_mode != kError, "called a synchronizing CUDA operation");
     if (sync_debug_mode == kWarn) TORCH_WARN("called a synchronizing CUDA operation");
-    wait_for(end());
+    check_unsafe_call(stream);
+    const Mark mark = end(stream);
+    if (in_copy_to_host) driver_busy_until_ = std::max(driver_busy_until_.load(), mark.time);
+    wait_for(mark);
   }
+
+  void wait_for_driver() const { sleep_until(driver_busy_until_); }
 
   static void sleep_until(double time) {
     while (now() < time) std::this_thread::sleep_for(std::chrono::duration<double>(std::min(time - now(), 1.0)));
@@ -88,19 +110,25 @@ class Queue {
  private:
   struct Copy {
     at::Tensor target, values;
-    int64_t number;
+    Mark done;
   };
 
-  void finish_copies(int64_t up_to) {
+  void finish_copies(Mark up_to) {
+    std::list<Copy> finished;  // Freed after the lock, since freeing a tensor may wait for Python's GIL.
     Locked locked(state_lock());
-    c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-    for (; !copies_.empty() && copies_.front().number <= up_to; copies_.pop_front())
-      copies_.front().target.copy_(copies_.front().values);
+    const Unobserved unobserved;
+    for (auto next = copies_.begin(); next != copies_.end();) {
+      const auto copy = next++;
+      if (copy->done.copies > up_to.copies || copy->done.time > up_to.time) continue;
+      copy->target.copy_(copy->values);
+      finished.splice(finished.end(), copies_, copy);
+    }
   }
 
-  double busy_until_ = 0;
+  std::map<c10::StreamId, double> busy_until_;
+  std::atomic<double> driver_busy_until_{0};
   int64_t queued_copies_ = 0;
-  std::deque<Copy> copies_;
+  std::list<Copy> copies_;
 };
 
 inline Queue& queue() {
