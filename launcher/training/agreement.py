@@ -1,6 +1,7 @@
 """The one small all-reduce of a step. Every decision comes from its result, so all ranks decide alike."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
+from launcher.distributed.fetch import fetch
 from launcher.lifetime import STOP_SIGNALS
 from launcher.parallel.norms import Norms
 from launcher.training.metrics import MetricSums, as_vector
@@ -116,7 +118,7 @@ def agree(
         local.sums.finish(fetched[first_metric:])
     else:
         norms = local.sums.fetch(all_norms)
-    square = math.fsum(norm * norm if math.isfinite(norm) else math.nan for norm in norms[:parameters])
+    square = math.fsum(map(operator.mul, norms[:parameters], norms))
     while True:
         total_square, out_of_memory, found_state, any_new_names, *rest = summed or context.sum(message(square, totals))
         if out_of_memory or not any_new_names:
@@ -134,7 +136,7 @@ def agree(
         loss=means.pop("loss", math.nan),
         metrics=means,
         scaled_norm=math.sqrt(total_square) if math.isfinite(total_square) else math.nan,
-        used=[ranks > 0 for ranks in rest[end_of_sums:end_of_used]],
+        used=list(map(bool, rest[end_of_sums:end_of_used])),
         flags=ControlFlags.from_sums(rest[end_of_used:]),
         norms=norms,
     )
@@ -159,4 +161,4 @@ def _sum_on_device(
         total.index_add_(0, places.view(torch.int64), weights.mul_(values[-count:]))
     with context.collective:
         dist.all_reduce(total)
-    return torch.cat([total, values]).tolist()
+    return fetch(torch.cat([total, values]))

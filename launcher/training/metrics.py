@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
 
 # The fields of a record, which a metric must not overwrite.
@@ -66,7 +67,7 @@ class MetricSums:
         """Brings `totals` up to date. Returns the elements of `others` as floats, fetched in the same host sync."""
         own = [value for _, value, _ in self._pending if _is_on_device(value)]
         tensors = [*others, *own]
-        values = as_vector(tensors, tensors[0].device).tolist() if tensors else []
+        values = fetch(as_vector(tensors, tensors[0].device)) if tensors else []
         first_own = len(values) - len(own)
         self.finish(values[first_own:])
         return values[:first_own]
