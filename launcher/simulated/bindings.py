@@ -92,8 +92,9 @@ class _Graph:
     def capture_begin(self, pool: tuple[int, int] | None, capture_error_mode: str) -> None:
         if capture_error_mode not in _CAPTURE_MODES:
             raise RuntimeError(f"Unknown capture error mode {capture_error_mode}. Expected one of {_CAPTURE_MODES}.")
-        self._pool = pool or _new_pool()
-        load_library().begin_capture(self._address, self._pool[1], _CAPTURE_MODES.index(capture_error_mode))
+        pool = pool or _new_pool()
+        load_library().begin_capture(self._address, pool[1], _CAPTURE_MODES.index(capture_error_mode))
+        self._pool = pool
 
     def capture_end(self) -> None:
         load_library().end_capture(self._address)

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import threading
 
 import pytest
 import torch
@@ -152,6 +153,31 @@ def test_a_non_blocking_copy_to_the_host_is_valid_only_after_a_sync(wait):
     {"device": torch.cuda.synchronize, "event": event.synchronize, "item": ones(()).item}[wait]()
     assert copied.tolist() == [7, 7] and later.tolist() == ([-1, -1] if wait == "event" else [1, 1])
     torch.cuda.synchronize()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("wait", ["tolist", "item", "event"])
+def test_a_blocking_copy_from_a_busy_device_stalls_other_threads(wait):
+    from launcher.simulated.calls import watching_syncs
+
+    x, done, is_waiting, saw_busy = ones(1), torch.cuda.Event(), threading.Event(), []
+
+    def copy_on_another_stream():
+        is_waiting.wait()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            saw_busy.append(x.tolist() == [1] and not done.query())
+
+    (thread := threading.Thread(target=copy_on_another_stream)).start()
+    torch.cuda._sleep(10**9 // 2)  # noqa: SLF001
+    done.record()
+    with watching_syncs(lambda line: is_waiting.set()):
+        {"tolist": x.tolist, "item": x.item, "event": done.synchronize}[wait]()
+        thread.join()
+    assert saw_busy == [wait == "event"]
+
+
+def test_torch_shows_its_build_information():
+    assert torch.__config__.show().startswith("PyTorch built with")
 
 
 def test_a_copy_back_to_the_device_needs_no_sync():

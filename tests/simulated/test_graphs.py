@@ -101,6 +101,7 @@ def test_replayed_steps_give_what_eager_steps_give(name, optimizer_class, option
 
 def test_a_capture_computes_nothing():
     x, norm, state = ones(2, 2), nn.BatchNorm1d(2).cuda(), torch.cuda.get_rng_state()
+    copy.deepcopy(norm)(x)  # A real GPU loads its libraries at their first use.
     graph, _ = capture(lambda: nn.functional.dropout(norm(x.add_(1))))
     assert x.sum() == 4 and norm.running_mean.sum() == 0 and torch.equal(torch.cuda.get_rng_state(), state)
     graph.replay()
@@ -122,8 +123,8 @@ def test_a_replay_passes_by_the_dispatcher():
         def __torch_dispatch__(self, op, *_):
             raise AssertionError(op)
 
-    x = ones(2, 2)
-    graph, _ = capture(lambda: x.add_(x.half() @ x.half()))
+    x = ones(2, 2).half() @ ones(2, 2).half() / 2
+    graph, _ = capture(lambda: x.add_(x @ x))
     version, watched = x._version, x.detach()  # noqa: SLF001
     assert watch_for_writes(x)
     with Refusing():
@@ -153,14 +154,33 @@ def test_a_replay_that_uses_freed_memory_is_an_error(pinned):
 
 
 def test_a_replay_reads_and_writes_pinned_memory_anew():
-    source = torch.ones(2).pin_memory()
-    graph, target = capture(lambda: (source.to("cuda", non_blocking=True) * 2).to("cpu", non_blocking=True))
+    source, target = torch.ones(2).pin_memory(), torch.ones(2).pin_memory()
+    graph, _ = capture(lambda: target.copy_(source.to("cuda", non_blocking=True) * 2, non_blocking=True))
     for value in (3, 4):
         source.fill_(value)
         graph.replay()
         assert target.isnan().all() or not getattr(torch.cuda, "is_simulated", False)
         torch.cuda.synchronize()
         assert target.tolist() == [2 * value] * 2
+
+
+@pytest.mark.simulated
+def test_a_graph_keeps_the_pinned_memory_that_its_capture_allocates():
+    x = ones(2)
+    graph, result = capture(lambda: x.to("cpu", non_blocking=True).to("cuda", non_blocking=True))
+    graph.replay()
+    assert result.tolist() == [1, 1]
+
+
+@pytest.mark.simulated
+def test_a_pool_is_not_used_again_after_its_last_graph():
+    graph, result = capture(lambda: ones(2))
+    graph.reset()
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
+    with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(RuntimeError, match="use_count > 0"):
+        torch.cuda.CUDAGraph().capture_begin(graph.pool())
+    assert result.isnan().all()
 
 
 def test_a_replay_overwrites_the_results_of_later_graphs_in_its_pool():
@@ -309,7 +329,9 @@ def query_in_a_thread():
     thread.start(), thread.join()
 
 faults = [lambda: x.sum().item(), lambda: x[x > 0], synchronize_in_debug_mode, leave_a_stream_unjoined]
-faults += [query_in_a_thread, event.wait]
+with torch.cuda.graph(earlier := torch.cuda.CUDAGraph()):
+    x.add_(1)
+faults += [query_in_a_thread, event.wait, earlier.reset]
 for number, fault in enumerate(faults):
     with pytest.raises(RuntimeError, match="previous error during capture|unjoined work"):
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
