@@ -15,8 +15,10 @@ from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
 from launcher.distributed.accelerator import is_simulated
 from launcher.launch.plan import Plan
+from launcher.launch.simulation import SHARE_GPUS
 from launcher.launch.start import make_request, run_warm
 from launcher.runs.progress import Display
+from launcher.testing.plugin import record_sharing
 
 CHECKOUT = Path(__file__).parents[1]
 pytest_plugins = ["pytester"]
@@ -28,13 +30,20 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked `long`, as .ci/run does")
 
 
+def lacks_gpus(item):
+    marker = item.get_closest_marker("gpus")
+    return marker is not None and torch.cuda.device_count() < marker.args[0]
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("long"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
     for item in items:
-        if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
-            item.add_marker(pytest.mark.skip(reason=f"needs {marker.args[0]} CUDA device(s)"))
+        marks = list(item.iter_markers("gpus"))
+        may_share = config.getoption("share_gpus") and all(mark.kwargs.get("shared", True) for mark in marks)
+        if lacks_gpus(item) and not (may_share and torch.cuda.device_count()):
+            item.add_marker(pytest.mark.skip(reason=f"needs {marks[0].args[0]} CUDA device(s)"))
         if item.get_closest_marker("simulated") and not is_simulated():
             item.add_marker(pytest.mark.skip(reason="needs simulated GPUs, and so the CPU build of torch"))
 
@@ -56,6 +65,14 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def shared_gpus(request, monkeypatch):
+    """With `--share-gpus`, a test marked `gpus(n)` also runs on fewer GPUs. `gpus(n, shared=False)` is skipped."""
+    if lacks_gpus(request.node):
+        monkeypatch.setenv(SHARE_GPUS, "1")
+        record_sharing(request.node)
 
 
 @pytest.fixture

@@ -62,7 +62,8 @@ class Comparison:
                 f"the key {error.pattern!r}", f"It is not a valid regular expression: {error}.", "Correct it."
             ) from None
         saved = {against.name: against.config} if against else {}
-        placed = {name: check_on_machine(plan, servers).config for name, plan in plans.items()}
+        plans = {name: check_on_machine(plan, servers) for name, plan in plans.items()}
+        placed = {name: plan.config for name, plan in plans.items()}
         self.configs = align(saved | placed)
         # Whether `align` chose the size for all jobs.
         self.chose_micro_batch_size = all(config.micro_batch_size is None for config in (saved | placed).values())
@@ -218,7 +219,9 @@ class Comparison:
         return Mismatch("\n".join(lines), step, failures)
 
     def _must_be_exact(self, name: str) -> bool:
-        ours, theirs = (replace(self.configs[each], slots=1, run_dir=None) for each in (self.baseline, name))
+        ours, theirs = (
+            replace(self.configs[each], slots=1, slots_per_gpu=1, run_dir=None) for each in (self.baseline, name)
+        )
         return ours.reproducible and ours == theirs and not self._against and self._options.tolerance is None
 
     def _keys(self, name: str, a: Snapshot, b: Snapshot) -> list[str]:
@@ -262,6 +265,5 @@ def _kernels(config: Config) -> tuple[object, ...]:
 
 
 def _keep_equal_buffers(a: Config, b: Config) -> bool:
-    return a.reproducible == b.reproducible and (
-        a.reproducible or (a.slots, a.global_batch_size) == (b.slots, b.global_batch_size)
-    )
+    layouts = {(config.slots, config.slots_per_gpu, config.global_batch_size) for config in (a, b)}
+    return a.reproducible == b.reproducible and (a.reproducible or len(layouts) == 1)

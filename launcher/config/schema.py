@@ -153,6 +153,7 @@ class Config:
     """All settings of one job."""
 
     slots: int | str | None = setting(None, whole_number(1, MAX_SLOTS, "auto"), "free", example=2)
+    slots_per_gpu: int = setting(1, whole_number(1, MAX_SLOTS), "free", example=2)
     device: str = setting("auto", ("auto", "cpu", "cuda", "simulated"), "reported")
     nodes: int | str | None = setting(None, _NODES, "free", example="2..4")
     rendezvous: str | None = setting(None, _ADDRESS, "free", example="node1:29400")

@@ -13,6 +13,8 @@ import torch
 
 from launcher.errors import Refusal, refusal
 
+WITHOUT_A_GPU = "Check CUDA_VISIBLE_DEVICES, or use device=cpu with a number of slots, or device=simulated."
+SHARED_GPU = "LAUNCHER_SHARED_GPU"  # With `slots_per_gpu`, this variable has the index of a worker's GPU.
 _PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
 
 
@@ -47,25 +49,35 @@ def count_gpus() -> int:
     return gpus
 
 
-def choose_device(kind: str, slots: int | str) -> tuple[str, int]:
-    """The values of `device` and `slots` on this machine: "cpu", "cuda" or "simulated", and a number."""
+def choose_device(kind: str) -> str:
+    """The value of `device` on this machine: "cpu", "cuda" or "simulated"."""
     if kind not in ("auto", "cpu", "cuda", "simulated"):
         raise refusal(f"device={kind}", "device is one of auto, cpu, cuda, simulated.", "Use one of them.")
     if kind == "simulated":
         importlib.import_module("launcher.simulated").install()
     if kind != "cpu" and is_simulated():
-        return "simulated", importlib.import_module("launcher.simulated").count_slots(slots)
-    gpus = count_gpus() if kind != "cpu" else 0
-    if gpus == 0 and (kind == "cuda" or slots == "auto"):
-        what = "device=cuda" if kind == "cuda" else "slots=auto"
-        why = "No GPU is visible." if kind != "cpu" else "auto counts GPUs, and this job runs on the CPU."
-        fix = "Check CUDA_VISIBLE_DEVICES, or use device=cpu with a number of slots, or device=simulated."
-        raise refusal(what, why, fix)
-    count = gpus if slots == "auto" else int(slots)
-    if 0 < gpus < count:
-        why = f"Each slot needs a GPU of its own, and {gpus} can be seen."
-        raise refusal(f"slots={count}", why, f"Use slots={gpus}, or device=cpu.")
-    return ("cuda" if gpus else "cpu"), count
+        return "simulated"
+    if kind != "cpu" and count_gpus():
+        return "cuda"
+    if kind == "cuda":
+        raise refusal("device=cuda", "No GPU is visible.", WITHOUT_A_GPU)
+    return "cpu"
+
+
+def gpus_for(slots: int) -> int:
+    """How many GPUs a job with that many slots can have on this node."""
+    return importlib.import_module("launcher.simulated").gpus_for(slots) if is_simulated() else count_gpus()
+
+
+def sharing_variables(rank: int, local_rank: int, slots_per_gpu: int) -> dict[str, str]:
+    """The environment of a worker that shares its GPU. NCCL allows that only for ranks on different hosts."""
+    if slots_per_gpu == 1:
+        return {}
+    return {
+        SHARED_GPU: str(local_rank // slots_per_gpu),
+        "NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}",
+        "NCCL_IB_DISABLE": os.environ.get("NCCL_IB_DISABLE", "1"),
+    }
 
 
 def sees_fewer_gpus_than_ranks() -> bool:
@@ -77,7 +89,8 @@ def take_device(kind: str) -> torch.device:
     """This rank's device, which becomes the current one. Call it before any code of the user's."""
     if kind == "cpu":
         return torch.device("cpu")
-    device = device_of(kind, int(os.environ.get("LOCAL_RANK", 0)) % max(1, count_gpus()))
+    index = int(os.environ.get(SHARED_GPU) or os.environ.get("LOCAL_RANK", 0))
+    device = device_of(kind, index % max(1, count_gpus()))
     set_device(device)
     return device
 

@@ -16,6 +16,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.device_wait import DeviceWait
 from launcher.distributed.heartbeat import Heartbeat, HostWait
 from launcher.distributed.shared_memory import SharedMemoryGroup
+from launcher.distributed.slots import ALL_SLOTS
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.torch_private import collectives_so_far
 
@@ -36,6 +37,8 @@ class Context:
         # With a sharded model, a rank that still runs a pass needs the others. They help it before they wait for it.
         self.before_waiting: Callable[[], None] | None = None
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        # With too few GPUs, a job has more slots than ranks. Each rank then runs the micro-batches of several slots.
+        self.slots = int(os.environ.get(ALL_SLOTS, self.size)) if dist.is_initialized() else 1
         self.is_one_node = one_node or self.size == 1
         self.heartbeat = heartbeat or Heartbeat()
         self.on_close = ExitStack()  # for what holds the process group, and would keep its threads alive
@@ -195,7 +198,7 @@ def open_context(
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         uses_nccl = accelerator.is_gpu(device) and size > 1
         with heartbeat.waiting:
-            if uses_nccl:
+            if uses_nccl and accelerator.SHARED_GPU not in os.environ:
                 _require_own_gpu(device, store, rank, size)
             dist.init_process_group(
                 accelerator.backend_for(device),
@@ -222,7 +225,7 @@ def _require_own_gpu(device: torch.device, store: dist.Store, rank: int, size: i
     if rank == 0:
         store.wait([f"refused/{other}" for other in range(size)])
     first, second = [other for other, gpu in enumerate(gpus) if gpu == shared][:2]
-    fix = "Start one worker per GPU (under SLURM, add --gpus-per-task=1), or use device=cpu."
+    fix = "Start one worker per GPU (under SLURM, add --gpus-per-task=1), or use slots_per_gpu or device=cpu."
     raise refusal(
         f"ranks {first} and {second} on one GPU", f"Each slot needs a GPU of its own, and both have {shared}.", fix
     )

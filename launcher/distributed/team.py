@@ -39,7 +39,7 @@ def join(device: str = "auto") -> Iterator[Team]:
     It starts the process group unless there is one already, and ends only one that it started.
     """
     borrowed = dist.is_initialized()
-    context = open_context(choose_device(device, 1)[0], StoreConnection().connect())
+    context = open_context(choose_device(device), StoreConnection().connect())
     # After an error the connections stay open: closing them would raise errors on the other ranks that hide it.
     yield Team(context)
     context.sum([0.0])

@@ -22,7 +22,7 @@ from launcher.runs.folder import CONFIG
 _EFFECTIVE = (
     *("slots", "device", "recipe", "env_set", "chdir", "amp", "tf32", "shard_model", "seed", "reproducible"),
     *("global_batch_size", "aggregation_frequency", "micro_batch_size", "loader", "validate"),
-    *("timeout", "startup_timeout", "simulated_memory_gb", "python_path"),
+    *("timeout", "startup_timeout", "simulated_memory_gb", "python_path", "slots_per_gpu"),
 )
 
 

@@ -127,6 +127,8 @@ def _set_up_ranks(config: Config, cluster: Cluster, stack: ExitStack) -> None:
         variables |= {"LOCAL_WORLD_SIZE": cluster.slots, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR=host)
         torch.set_num_threads(threads_per_slot(cluster.slots or 1))
+    if config.device != "cpu":
+        os.environ.update(accelerator.sharing_variables(cluster.rank or 0, cluster.local_rank, config.slots_per_gpu))
     if cluster.nodes == 1:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, network.LOOPBACK_INTERFACE)

@@ -45,7 +45,7 @@ class Job:
     stopping_message = STOPPING
 
     def __init__(self, plan: Plan, display: Silent, callbacks: JobCallbacks | None = None) -> None:
-        self._callbacks = callbacks
+        self._callbacks, plan = callbacks, plan.to_start()
         self._plan, self._requested_config, self._display = plan, plan.config, display
         self._started = time.monotonic()
         self.caught_signals: list[int] = []  # the stop signals that this process got during `run`
@@ -203,11 +203,11 @@ def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str,
     environment = {**plan.config.env_set, **(environment or {})}
     with tempfile.TemporaryFile() as output:
         fds = [server.requests.fileno(), output.fileno()]
-        agent = Child(server.requests, _AGENT, (plan, plan.config, True), 2, fds, environment)
+        agent = Child(server.requests, _AGENT, (plan.to_start(), plan.config, True), 2, fds, environment)
         try:
             while not isinstance(message := agent.channel.recv(), ExitStatus):
                 if isinstance(message, ConfigDecided):
-                    plan = replace(plan, config=message.config)
+                    plan = plan.checked(message.config)
         except (EOFError, OSError):
             raise TrainingError("The check's process ended without an answer. Its output is above.") from None
         finally:

@@ -24,6 +24,15 @@ class Plan:
     # The `Given` from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
+    has_found_gpus: bool = False  # A check on this machine has turned `device=auto` into `cuda`.
+
+    def checked(self, placed: Config) -> "Plan":
+        found = self.has_found_gpus or (self.config.device, placed.device) == ("auto", "cuda")
+        return replace(self, config=placed, has_found_gpus=found)
+
+    def to_start(self) -> "Plan":
+        """With `device=auto` again, because `device=cuda` would need a GPU for each slot."""
+        return replace(self, config=replace(self.config, device="auto")) if self.has_found_gpus else self
 
     def enter_working_folder(self) -> None:
         """Applies `python_path`. With `chdir=true`, moves into the run folder; a job that is only checked has none."""

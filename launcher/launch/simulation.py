@@ -3,6 +3,9 @@
 import importlib
 import sys
 
+# While the pytest plugin has set this variable, a job gets the `slots_per_gpu` that gives each slot a worker.
+SHARE_GPUS = "LAUNCHER_TEST_SHARES_GPUS"
+
 
 def needs_simulator(device: str) -> bool:
     """In a process that has simulated GPUs itself, as under `pytest --simulate-gpus`, they are what `cuda` means."""

@@ -49,14 +49,11 @@ def install() -> None:
     nccl.register()
 
 
-def count_slots(slots: int | str) -> int:
-    """What `slots` comes to. Each slot gets a GPU, unless CUDA_VISIBLE_DEVICES names the ones that there are."""
-    visible, gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ""), load_library().count_devices()
-    if slots == "auto":
-        return gpus
-    if visible and not visible.startswith("-") and int(slots) > gpus:
-        why = f"Each slot needs a GPU of its own, and CUDA_VISIBLE_DEVICES names {gpus}."
-        raise refusal(f"slots={slots}", why, f"Use slots={gpus}, or unset CUDA_VISIBLE_DEVICES.")
-    if int(slots) > _MAX_GPUS:
+def gpus_for(slots: int) -> int:
+    """Each slot gets a GPU, unless CUDA_VISIBLE_DEVICES names the ones that there are."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if visible and not visible.startswith("-"):
+        return load_library().count_devices()
+    if slots > _MAX_GPUS:
         raise refusal(f"slots={slots}", f"A node has at most {_MAX_GPUS} simulated GPUs.", "Use fewer slots.")
-    return int(slots)
+    return slots

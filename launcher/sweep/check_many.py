@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any
 
 from launcher.config.schema import Config
@@ -35,7 +34,7 @@ def check_together(plans: Sequence[Plan], servers: ForkServers) -> list[Plan | R
                         break
                     answer = child.channel.recv()
                     if isinstance(answer, Config):
-                        results[number] = replace(plan, config=answer)
+                        results[number] = plan.checked(answer)
                     elif answer:
                         results[number] = Refusal(*answer)
     return results

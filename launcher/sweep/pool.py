@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from fractions import Fraction
 from multiprocessing.connection import wait
 
 from launcher.config.compose.hydra_job import JobCallbacks
@@ -29,7 +30,7 @@ class RunnableJob:
     plan: Plan
     callbacks: JobCallbacks | None = None
     number: int = 0  # its `hydra.job.num`
-    gpus: list[str] = field(default_factory=list)
+    gpus: dict[str, Fraction] = field(default_factory=dict)
     display: Silent = field(default_factory=Silent)
 
     @property
@@ -77,7 +78,8 @@ class Pool:
 
     def __init__(self, servers: ForkServers, gpus: int, max_jobs: int | None, fail_fast: bool) -> None:
         visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-        self._free_gpus = (visible or [str(index) for index in range(gpus)])[:gpus]
+        # The part of each GPU that no job has. With `slots_per_gpu=N`, a worker takes 1/N of its GPU.
+        self._free = dict.fromkeys((visible or [str(index) for index in range(gpus)])[:gpus], Fraction(1))
         self._gpus, self._cores = gpus, usable_cores()
         self._servers, self._max_jobs, self._fail_fast = servers, max_jobs or math.inf, fail_fast
         self._running: dict[Job, RunnableJob] = {}
@@ -115,22 +117,32 @@ class Pool:
             for job in self._running:
                 job.close()
 
-    def _gpus_for(self, runnable: RunnableJob) -> int:
-        return min(runnable.slots, self._gpus) if runnable.plan.config.device == "cuda" else 0
+    def _shares_of(self, runnable: RunnableJob) -> list[Fraction]:
+        """How much the job takes of each of its GPUs, the largest first. It may have more slots than there is room."""
+        config, per_gpu = runnable.plan.config, runnable.plan.config.slots_per_gpu
+        firsts = range(0, runnable.slots, per_gpu)[: self._gpus if config.device == "cuda" else 0]
+        return [Fraction(min(per_gpu, runnable.slots - first), per_gpu) for first in firsts]
+
+    def _gpus_for(self, runnable: RunnableJob) -> dict[str, Fraction]:
+        """The least used GPUs, with the share that the job would take of each."""
+        return dict(zip(sorted(self._free, key=lambda gpu: -self._free[gpu]), self._shares_of(runnable), strict=False))
 
     def _has_room(self, runnable: RunnableJob) -> bool:
         cores = sum(other.cores for other in self._running.values()) + runnable.cores
-        fits = len(self._running) < self._max_jobs and self._gpus_for(runnable) <= len(self._free_gpus)
+        has_gpus = all(share <= self._free[gpu] for gpu, share in self._gpus_for(runnable).items())
+        fits = len(self._running) < self._max_jobs and has_gpus
         return not self._running or (fits and (cores <= self._cores or not runnable.cores))
 
     def _start(self, runnable: RunnableJob, on_end: Callable[[RunnableJob], None]) -> None:
-        runnable.gpus = []  # A job that goes on after a rung has had some before.
+        runnable.gpus = {}  # A job that goes on after a rung has had some before.
         try:
             job = Job(runnable.plan, runnable.display, runnable.callbacks)
         except (Refusal, TrainingError) as error:
             self._end(runnable, {"status": "failed", "error": str(error)}, on_end)
             return
-        runnable.gpus = [self._free_gpus.pop(0) for _ in range(self._gpus_for(runnable))]
+        runnable.gpus = self._gpus_for(runnable)
+        for gpu, share in runnable.gpus.items():
+            self._free[gpu] -= share
         self._running[job] = runnable
         job.start(self._servers, {"CUDA_VISIBLE_DEVICES": ",".join(runnable.gpus)} if self._gpus else None)
 
@@ -145,7 +157,8 @@ class Pool:
             self._end(self._running.pop(job), summary, on_end)
 
     def _end(self, runnable: RunnableJob, summary: dict, on_end: Callable[[RunnableJob], None]) -> None:
-        self._free_gpus += runnable.gpus
+        for gpu, share in runnable.gpus.items():
+            self._free[gpu] += share
         runnable.record.read_summary(summary)
         if runnable.record.status == "refused":
             runnable.record.folder = None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from launcher.launch.simulation import needs_simulator
+from launcher.launch.simulation import SHARE_GPUS, needs_simulator
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
@@ -24,6 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--require-gpus", action="store_true", help=text)
     text = "use simulated GPUs where real ones are missing: for slots(n), for device=cuda, and in the tests themselves"
     group.addoption("--simulate-gpus", action="store_true", help=text)
+    text = "let the workers of a test marked slots(n) share the real GPUs, if there are too few"
+    group.addoption("--share-gpus", action="store_true", help=text)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,7 +65,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.config.getoption("simulate_gpus") and not _why_not_simulated():
         item.user_properties.append(("gpus", "simulated"))
     if (slots := _marked_slots(item)) is not None:
-        item.user_properties.append(("device", _device_for(slots, item.config)))
+        item.user_properties.append(("device", device := _device_for(slots, item.config)))
+        if device == "cuda" and _real_gpus() < slots:
+            record_sharing(item)
+
+
+def record_sharing(item: pytest.Item) -> None:
+    if ("gpus", "shared") not in item.user_properties:
+        item.user_properties.append(("gpus", "shared"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,6 +98,8 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
     from launcher.config.compose.composer import compose
     from launcher.config.schema import Config
     from launcher.launch.start import make_request
+    from launcher.runs.folder import EVENTS
+    from launcher.runs.report.records import read_records
     from launcher.testing.basic_test import run_basic_test
 
     numbers, marked = itertools.count(1), _marked_slots(request.node)
@@ -106,7 +117,15 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
         config = _with_device(replace(config, slots=marked or config.slots), marked is not None, request.config)
         if config.device == "simulated" and ("device", "simulated") not in request.node.user_properties:
             request.node.user_properties.append(("device", "simulated"))
-        return run_basic_test(config, config.run_dir or tmp_path / f"run-{next(numbers)}", recipe=recipe)
+        # Simulated GPUs are shared without the flag, so that a marked test never has fewer workers than slots.
+        with pytest.MonkeyPatch.context() as patch:
+            if request.config.getoption("share_gpus") or (marked and config.device == "simulated"):
+                patch.setenv(SHARE_GPUS, "1")
+            result = run_basic_test(config, config.run_dir or tmp_path / f"run-{next(numbers)}", recipe=recipe)
+        starts = [event for event in read_records(result.run_dir / EVENTS) if event.get("kind") == "start"]
+        if any(0 < start.get("gpus", 0) < start.get("workers", 0) for start in starts):
+            record_sharing(request.node)
+        return result
 
     return run
 
@@ -132,7 +151,7 @@ def _marked_slots(item: pytest.Item) -> int | None:
 
 
 def _device_for(slots: int, options: pytest.Config) -> str:
-    if _real_gpus() >= slots:
+    if _real_gpus() >= (1 if options.getoption("share_gpus") else slots):
         return "cuda"
     shortage = f"this test needs {slots} GPUs, and {_real_gpus()} can be seen."
     if options.getoption("require_gpus"):

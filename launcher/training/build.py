@@ -14,6 +14,7 @@ from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
+from launcher.distributed.slots import too_few_workers
 from launcher.errors import refusal
 from launcher.precision.recompute import checkpoint_blocks
 from launcher.training.batch_loss.functions import describe_unused_batch_loss, loss_of, phases_of
@@ -74,6 +75,8 @@ def build_engine(
     view.total_steps = data.train.total_steps
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
     model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
+    if context.slots > context.size and any(isinstance(each, torch.nn.SyncBatchNorm) for each in model.modules()):
+        raise too_few_workers("the model's SyncBatchNorm", context.slots, context.size)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
     if config.activation_checkpointing:
         checkpoint_blocks(model, blocks_of(recipe, model), context.device)

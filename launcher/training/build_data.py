@@ -7,12 +7,15 @@ from typing import Any
 
 from launcher.config.schema import ENDLESS, Config, Length
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.named_sets import UNNAMED, datasets_by_name
+from launcher.data.named_sets import UNNAMED, dataset_name, datasets_by_name
 from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import seed_generators
 from launcher.data.step_loader import StepLoader
+from launcher.data.streams import is_stream
 from launcher.data.streams.sharded.shards import shards_from_recipe
+from launcher.data.streams.sharing import digest_of_start, stream_per_slot
 from launcher.distributed.context import Context
+from launcher.distributed.slots import seeming_to_be
 from launcher.errors import refusal
 from launcher.training.consistency.nodes import require_same_data, require_same_stream_length
 from launcher.training.recipe import Recipe, is_default, own_method
@@ -83,21 +86,39 @@ class _Builder:
 
     def datasets(self, *splits: str) -> list[dict[str, Any]]:
         """The datasets of each split, by name."""
+        context, by_split = self._context, self._ask_recipe(splits)
+        may_differ = context.slots > context.size == 1 and self._config.loader.streams == "auto"
+        if may_differ and (own := self._starts_of_streams(splits, by_split)):
+            # The only worker has no other rank to compare its streams with, so it reads what rank 1 would read.
+            with seeming_to_be(1, context.slots):
+                other = self._starts_of_streams(splits, self._ask_recipe(splits))
+            if differing := [name for name in own if own[name] != other.get(name)]:
+                raise stream_per_slot(differing[0], context)
+            by_split = self._ask_recipe(splits)  # The recipe may keep what it has returned last.
+        for split, sets in zip(splits, by_split, strict=True):
+            require_same_data(split, sets, self._config.loader.workers, context)
+        return by_split
+
+    def _starts_of_streams(self, splits: tuple[str, ...], by_split: list[dict[str, Any]]) -> dict[str, bytes]:
+        return {
+            dataset_name(split, name): digest_of_start(dataset, self._batcher(split, name))
+            for split, sets in zip(splits, by_split, strict=True)
+            for name, dataset in sets.items()
+            if is_stream(dataset)
+        }
+
+    def _ask_recipe(self, splits: tuple[str, ...]) -> list[dict[str, Any]]:
         seed_generators(self._config.seed)
         dataset: Callable[..., Any] = self._recipe.dataset
         parameters = inspect.signature(dataset).parameters
         of_shard = [parameters[name] for name in ("num_shards", "index") if name in parameters]
         if len(of_shard) == 2 and self._config.loader.streams == "sharded":
-            by_split = [shards_from_recipe(dataset, self._batcher(split), self._context) for split in splits]
-        else:
-            if len(of_shard) == 2 and any(each.default is each.empty for each in of_shard):
-                dataset = partial(dataset, num_shards=1, index=0)
-            # Nothing may draw a random number between these calls, or a dataset of random examples would change.
-            given = [dataset(split) for split in splits]
-            by_split = [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
-        for split, sets in zip(splits, by_split, strict=True):
-            require_same_data(split, sets, self._config.loader.workers, self._context)
-        return by_split
+            return [shards_from_recipe(dataset, self._batcher(split), self._context) for split in splits]
+        if len(of_shard) == 2 and any(each.default is each.empty for each in of_shard):
+            dataset = partial(dataset, num_shards=1, index=0)
+        # Nothing may draw a random number between these calls, or a dataset of random examples would change.
+        given = [dataset(split) for split in splits]
+        return [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
 
     def training_loader(self, dataset: Any) -> StepLoader:
         config = self._config

@@ -1,5 +1,6 @@
 """A recipe's run on one rank: resume, build the loop, train, and write the results."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
@@ -13,6 +14,7 @@ from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
+from launcher.distributed.slots import ASKED_DEVICE
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
 from launcher.runs.logged.records import cut_logged
@@ -70,11 +72,12 @@ def run_recipe(
             progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
             rung = RungLimit(pause_at, progress.total_steps) if pause_at else None
             config = _config_to_save(config, engine, data, state)
-            config_text = saved_form(config) if context.rank == 0 else ""
+            config_text = saved_form(with_asked_device(config)) if context.rank == 0 else ""
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
             progress.view, progress.stop_requested = view, context.sum([view.stop_requested])[0] > 0
+            gpus = _count_gpus(context)
             if context.rank == 0:
-                _record_start(config, engine, data, progress)
+                _record_start(config, engine, data, progress, gpus)
 
         stack.enter_context(explaining_out_of_memory(recipe, config, context, data))
         timing = Timing(context, stack)
@@ -150,7 +153,13 @@ def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: Loo
     return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size)
 
 
-def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> None:
+def with_asked_device(config: Config) -> Config:
+    """Where `auto` has chosen GPUs, it is saved as `auto`. With `cuda`, a resume would need a GPU for each slot."""
+    is_chosen = config.device == "cuda" and os.environ.get(ASKED_DEVICE) == "auto"
+    return replace(config, device="auto") if is_chosen else config
+
+
+def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Progress, gpus: int) -> None:
     run_dir = progress.run_dir
     if (last := files.cut_records(run_dir, progress.step, progress.is_validated)) < progress.step:
         print(
@@ -164,6 +173,8 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Pr
         step=progress.step,
         validated=progress.is_validated,
         **_hardware(config, engine),
+        slots=engine.context.slots,
+        gpus=gpus,
         effective_batch=config.effective_batch,
         micro_batch_size=data.train.micro_batch_size,
         total_steps=progress.total_steps,
@@ -194,7 +205,15 @@ def _export(recipe: Recipe, model: Any, run_dir: Path) -> None:
 
 
 def _hardware(config: Config, engine: Engine) -> Record:
-    return {"world_size": engine.context.size, "device": config.device, "dtype": engine.dtype_name}
+    context = engine.context
+    return {"world_size": context.slots, "workers": context.size, "device": config.device, "dtype": engine.dtype_name}
+
+
+def _count_gpus(context: Context) -> int:
+    """On all nodes. All ranks must call it."""
+    if not accelerator.is_gpu(context.device):
+        return 0
+    return len(set(context.gather((os.environ.get("GROUP_RANK"), accelerator.gpu_identity(context.device)))))
 
 
 def _summary(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> Record:

@@ -26,7 +26,7 @@ class TakesAGpuEarly(Toy):
         return model(batch + self.offset).mean(), {"gpu": self.offset.device.index, "connected": self.connected}
 
 
-@pytest.mark.gpus(2)
+@pytest.mark.gpus(2, shared=False)
 def test_the_recipe_is_built_on_its_ranks_gpu_and_nccl_connects_before_the_model(toy):
     run = toy(TakesAGpuEarly, device="cuda", global_batch_size=8)
     assert column(run, "gpu") == [0.5] and column(run, "connected") == [1]
@@ -95,7 +95,7 @@ def old_driver(request, monkeypatch):
 def test_an_old_driver_gives_one_message(old_driver):
     words = r"(?s)cannot use the GPU: The NVIDIA driver on your system is too old \(found version 11040\)\.\n  Update"
     with pytest.raises(Refusal, match=words):
-        accelerator.take_device(accelerator.choose_device("auto", 1)[0])
+        accelerator.take_device(accelerator.choose_device("auto"))
 
     class Channel:
         send = (sent := []).append

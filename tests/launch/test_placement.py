@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from launcher import Refusal
-from launcher.distributed.accelerator import choose_device
 from launcher.launch.cores import usable_cores
 from launcher.launch.forkserver import client
-from launcher.launch.placement import place
+from launcher.launch.placement import count_workers, place
+from launcher.launch.plan import Plan
 from launcher.testing import load_config
 from tests.toys import Net, Toy, column, free_port, records, summary, target, until
 
@@ -56,9 +56,22 @@ def test_a_cgroup_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
 def test_slots_go_by_the_gpus_that_torch_can_see(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_simulated", False, raising=False)
-    assert choose_device("auto", "auto") == ("cuda", 2) and choose_device("cpu", 3) == ("cpu", 3)
-    with pytest.raises(Refusal, match="Use slots=2, or device=cpu"):
-        choose_device("auto", 3)
+
+    def workers(*overrides):
+        placed = place(load_config(*overrides))
+        return placed.device, placed.slots, count_workers(placed)
+
+    assert workers("slots=auto") == ("cuda", 2, 2) and workers("slots=auto", "slots_per_gpu=3") == ("cuda", 6, 6)
+    assert workers("slots=8") == ("cuda", 8, 2) and workers("slots=8", "slots_per_gpu=3") == ("cuda", 8, 6)
+    assert workers("slots=3", "device=cpu") == ("cpu", 3, 3)
+    assert workers("slots=3", "device=cuda", "slots_per_gpu=2") == ("cuda", 3, 3)
+    Path("train.py").touch()
+    for keys in ("device=cuda", "script=train.py", "sync_batchnorm=true drop_last=true", "loader.streams=per_slot"):
+        with pytest.raises(Refusal, match=rf"(?s){keys.partition('=')[0]}=.*Use slots=2, .* slots_per_gpu=3\."):
+            workers("slots=5", *keys.split())
+    # A sweep and a comparison check a job before they start it.
+    plan = Plan(load_config("slots=8"))
+    assert count_workers(place(plan.checked(place(plan.config)).to_start().config)) == 2
     with pytest.raises(Refusal, match="Determined does not support"):
         place(load_config("slots=auto", "rules=determined", "amp.level=O1", "aggregation_frequency=2"))
 

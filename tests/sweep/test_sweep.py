@@ -117,7 +117,8 @@ def test_scripts_are_swept(run_sweep):
     assert Path("sweep/1/logs/rank-0.log").read_text() == "got ['--lr', '0.2']\n"
 
 
-def test_jobs_never_share_a_gpu(monkeypatch):
+def run_in_pool(monkeypatch, visible, configs):
+    """The GPUs of all running jobs after each start, and how many each job got."""
     running, seen = {}, []
 
     class FakeJob:
@@ -137,13 +138,24 @@ def test_jobs_never_share_a_gpu(monkeypatch):
             del running[self]
 
     monkeypatch.setattr(pool, "Job", FakeJob)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,GPU-a,GPU-b")
-    runnables = [
-        pool.RunnableJob(JobRecord([]), Plan(Config(slots=slots, device="cuda"))) for slots in (2, 1, 1, 3, 4, 1)
-    ]
-    pool.Pool(None, 4, None, False).run(runnables, [], lambda runnable: None)
-    assert seen[2] == ["2", "0", "GPU-a", "GPU-b"] and all(len(set(gpus)) == len(gpus) for gpus in seen)
-    assert [len(runnable.gpus) for runnable in runnables] == [2, 1, 1, 3, 4, 1]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(visible))
+    runnables = [pool.RunnableJob(JobRecord([]), Plan(config)) for config in configs]
+    pool.Pool(None, len(visible), None, False).run(runnables, [], lambda runnable: None)
+    return seen, [len(runnable.gpus) for runnable in runnables]
+
+
+def test_jobs_never_share_a_gpu(monkeypatch):
+    visible = ["2", "0", "GPU-a", "GPU-b"]
+    seen, counts = run_in_pool(monkeypatch, visible, [Config(slots=n, device="cuda") for n in (2, 1, 1, 3, 8, 1)])
+    assert seen[2] == visible and all(len(set(gpus)) == len(gpus) for gpus in seen)
+    assert counts == [2, 1, 1, 3, 4, 1]
+
+
+def test_slots_per_gpu_lets_that_many_small_jobs_share_a_gpu(monkeypatch):
+    configs = [Config(slots=n, slots_per_gpu=2, device="cuda") for n in (1, 1, 1, 1, 2, 3)]
+    seen, counts = run_in_pool(monkeypatch, ["0", "1"], configs)
+    assert seen[3] == ["0", "1", "0", "1"] and all(gpus.count("0") <= 2 >= gpus.count("1") for gpus in seen)
+    assert seen[5] == ["0", "1"] and counts == [1, 1, 1, 1, 1, 2]
 
 
 def test_the_csv_keeps_text_escape_formula(tmp_path):

@@ -144,11 +144,35 @@ def test_the_plugin_simulates_gpus_in_a_users_suite(pytester):
     assert junit.count('name="device" value="simulated"') == 2 and junit.count('name="gpus" value="simulated"') == 3
 
 
+SHARING_SUITE = f"""
+import pytest
+from launcher.testing import plugin
+
+plugin._real_gpus = lambda: 1  # The one simulated GPU stands for a real one.
+
+@pytest.mark.slots(2)
+def test_marked(launch):
+    assert launch({target("Net")!r}, "max_length.steps=2").summary["workers"] == 2
+"""
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("flags", [[], ["--simulate-gpus"]])
+@pytest.mark.simulated
+@pytest.mark.parametrize(("flags", "device"), [(["--share-gpus", "--require-gpus"], "cuda"), ([], "simulated")])
+def test_a_marked_test_gets_its_workers_on_one_gpu(pytester, monkeypatch, flags, device):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    pytester.makepyfile(SHARING_SUITE)
+    result = pytester.runpytest_subprocess("--simulate-gpus", *flags, "--junitxml=junit.xml", timeout=180)
+    result.assert_outcomes(passed=1)
+    junit = Path("junit.xml").read_text()
+    assert f'name="device" value="{device}"' in junit and junit.count('name="gpus" value="shared"') == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [[], ["--simulate-gpus"], ["--share-gpus"]])
 def test_only_real_gpus_satisfy_require_gpus(pytester, monkeypatch, flags):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    if flags and is_simulated():
+    if "--simulate-gpus" in flags and is_simulated():
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess("--require-gpus", *flags, "-k", "runs", timeout=180)

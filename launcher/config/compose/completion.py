@@ -18,7 +18,7 @@ from launcher.object_store import is_url
 _SCRIPT_KEYS = (
     *("slots", "device", "nodes", "rendezvous", "script", "script_args", "run_dir", "resume", "report"),
     *("max_restarts", "grace_seconds", "objective", "env_set", "chdir", "python_path", "prune"),
-    *("timeout", "startup_timeout", "logger"),
+    *("timeout", "startup_timeout", "logger", "slots_per_gpu"),
 )
 
 

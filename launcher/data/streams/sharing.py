@@ -14,7 +14,8 @@ from launcher.data.seeding import seed_generators
 from launcher.data.streams import hugging_face
 from launcher.data.streams.rewinding import Rewinder
 from launcher.distributed.context import Context
-from launcher.errors import refusal
+from launcher.distributed.slots import too_few_workers
+from launcher.errors import Refusal, refusal
 from launcher.structure import map_tensors
 
 # Streams that differ between the ranks are compared whole if they have fewer examples than this.
@@ -39,6 +40,8 @@ def is_shared_stream(rewinder: Rewinder, batcher: MicroBatcher, context: Context
     if streams == "auto":
         with rewinder.borrow() as stream:
             shared = _starts_the_same(stream, batcher, context)
+    if not shared and context.slots > context.size:
+        raise stream_per_slot(name, context)
     if not shared and batcher.micro_batch_size * (context.size - 1) >= batcher.global_batch_size:
         what = f"micro_batch_size={batcher.micro_batch_size} on {context.size} slots"
         why = f"Each slot has its own stream in {name}, and the batch is full before the last slot reads from it."
@@ -54,6 +57,18 @@ def is_shared_stream(rewinder: Rewinder, batcher: MicroBatcher, context: Context
         )
     context.note(text)
     return shared
+
+
+def stream_per_slot(name: str, context: Context) -> Refusal:
+    return too_few_workers(f"{name} gives each slot its own stream", context.slots, context.size)
+
+
+def digest_of_start(stream: Any, batcher: MicroBatcher) -> bytes:
+    """Stands for the stream's first batch."""
+    check_stream(stream, batcher.dataset_name)
+    with Rewinder(stream).borrow() as borrowed:
+        seed_generators(batcher.reading_seed(0, -1))
+        return _digest(_digests(itertools.islice(borrowed, batcher.global_batch_size)))
 
 
 def _starts_the_same(stream: Any, batcher: MicroBatcher, context: Context) -> bool:

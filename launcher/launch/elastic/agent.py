@@ -23,6 +23,8 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTime
 
 from launcher.config.schema import Config
 from launcher.config.targets import script_file
+from launcher.distributed.accelerator import sharing_variables
+from launcher.distributed.slots import ALL_SLOTS, ASKED_DEVICE
 from launcher.errors import Refusal
 from launcher.launch import network
 from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WorkersStarting
@@ -32,7 +34,7 @@ from launcher.launch.elastic.supervisor import Supervisor
 from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
-from launcher.launch.placement import place
+from launcher.launch.placement import count_workers, place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import OWNER, add_event, write_text
@@ -97,7 +99,8 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
             nodes.start_pinging(lambda: launcher.finish(_lost_rendezvous(plan.config, nodes)))
             config, launcher.is_guest = nodes.agree(place(asked), config), not nodes.is_host
             nodes.watch_for_room(lambda error: launcher.finish(ExitStatus.of(error, "")))
-        launcher.send(ConfigDecided(config))
+        launcher.send(ConfigDecided(config, count_workers(config)))
+        os.environ[ASKED_DEVICE] = asked.device  # The workers inherit it.
         plan = replace(plan, config=config)
         exit_status = ExitStatus("completed") if config.script else _preflight(requests, plan, fds[1], not check_only)
         if nodes and exit_status.status != "completed":
@@ -174,7 +177,7 @@ class Agent(SimpleElasticAgent):
         self._script_digest = digest_of(self._script)
         spec = WorkerSpec(
             "default",
-            int(plan.config.slots or 1),
+            count_workers(plan.config),
             self._handler,
             entrypoint=plan.config.script or plan.task,
             max_restarts=plan.config.max_restarts,
@@ -214,7 +217,7 @@ class Agent(SimpleElasticAgent):
             defaults |= {"GLOO_SOCKET_IFNAME": interface}
         if group.group_world_size == 1:
             defaults |= {"NCCL_SOCKET_IFNAME": network.LOOPBACK_INTERFACE}
-        environments = {}
+        environments, slots = {}, int(self._config.slots or 1) * self._handler.size
         for worker in group.workers:
             variables = {
                 "RANK": worker.global_rank,
@@ -234,11 +237,14 @@ class Agent(SimpleElasticAgent):
                 "TORCHELASTIC_USE_AGENT_STORE": True,
                 "TORCHELASTIC_ERROR_FILE": Path(str(self._config.run_dir), "logs", f"error-{worker.global_rank}.json"),
                 "LAUNCHER_RUN_DIR": self._config.run_dir,
+                ALL_SLOTS: slots,
                 TOKEN_VARIABLE: token,
             }
+            if self._config.device != "cpu":
+                variables |= sharing_variables(worker.global_rank, worker.local_rank, self._config.slots_per_gpu)
             unset = {name: value for name, value in defaults.items() if name not in os.environ}
             environments[worker.global_rank] = unset | {name: str(value) for name, value in variables.items()}
-        self._launcher.announce_ranks(list(environments), group.workers[0].world_size)
+        self._launcher.announce_ranks(list(environments), slots)
         self._workers = NodeWorkers(self._requests, self._plan, environments)
         self._supervisor = Supervisor(self._workers, self._handler, self._config)
         return {worker.local_rank: worker.global_rank for worker in group.workers}

@@ -17,6 +17,7 @@ class ConfigDecided:
     """To the launcher: the config with its device, slots, dtype and run folder decided."""
 
     config: Config
+    workers: int  # on this node
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class WorkersStarting:
     """To the launcher: the ranks that this node is about to start. The launcher answers `WatchingLogs`."""
 
     ranks: list[int]
-    world_size: int
+    world_size: int  # the slots of all nodes
 
 
 @dataclass(frozen=True)
