@@ -39,7 +39,7 @@ def test_what_cuda_takes_from_the_host_is_accepted():
     assert (ones(2) * torch.tensor(3.0)).tolist() == [3, 3] and ones(3)[torch.tensor([0, 2])].tolist() == [1, 1]
 
 
-@pytest.mark.gpus(2)
+@pytest.mark.gpus(2, shared=False)
 def test_two_gpus_do_not_mix():
     other = ones(2).to("cuda:1")
     with pytest.raises(RuntimeError, match="cuda:0 and cuda:1"):
