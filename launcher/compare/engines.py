@@ -51,7 +51,11 @@ def plan_of(engine: Any) -> Plan:
 
 
 def align(configs: dict[str, Config]) -> dict[str, Config]:
-    """The configs with a `micro_batch_size`, where none was given, that splits the data alike for all."""
+    """The configs with a `micro_batch_size`, where none was given, that splits the data alike for all.
+
+    torch's default TF32 is off, so that fp32 is full fp32.
+    """
+    configs = {name: replace(each, tf32="recipe") if each.tf32 is None else each for name, each in configs.items()}
     (first, baseline), *_ = configs.items()
     for name, config in configs.items():
         if config.script or config.node_range[1] > 1:

@@ -40,6 +40,7 @@ _NODES = Allowed(f"N or MIN..MAX, from 1 to {MAX_NODES}", _is_node_count)
 _ADDRESS = Allowed("host:port", _is_address)
 _PERIOD = Allowed("a number of steps, or a period such as 2epochs, 30s or 10m", lambda v: parse_period(v) is not None)
 _SHARDING = Allowed("true, false or node", lambda value: value in (True, False, "node"))
+_TF32 = Allowed("true, false, recipe or null", lambda value: value in (True, False, "recipe"))
 _DURATION = Allowed("a time such as 2h, 90m or 1h30m, or seconds", lambda v: 0 < (parse_duration(v) or 0) < 1e10)
 _DECAY = Allowed("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _WARMUP = Allowed(
@@ -209,7 +210,7 @@ class Config:
     compile: bool = setting(False, on_resume="reported")
     cuda_graphs: bool = setting(False, on_resume="free")
     activation_checkpointing: bool = setting(False, on_resume="free")
-    tf32: bool | None = setting(None, on_resume="reported")
+    tf32: bool | str | None = setting(None, _TF32, "reported", example=True)
     profile: bool = setting(False, on_resume="free")
 
     logger: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})

@@ -214,14 +214,22 @@ def turn_default_tf32_off() -> None:
     torch.backends.cudnn.allow_tf32 = False
 
 
-def keep_chosen_tf32() -> bool:
-    """Call this after the user's code. Returns whether that code has turned TF32 on for any op."""
+def keep_chosen_tf32() -> None:
+    """Call this after `turn_default_tf32_off` and the user's code."""
     cudnn: Any = torch.backends.cudnn
     chosen = {cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision}
     if "tf32" in chosen and "ieee" not in chosen:
         # The newer flags were used. The older one goes back to torch's default, so that they agree.
         cudnn.allow_tf32 = True
-    return "tf32" in {*chosen, torch.backends.cuda.matmul.fp32_precision}
+
+
+def ops_in_tf32(device: torch.device, setting: bool | str | None = None) -> list[str]:
+    """The fp32 ops that use TF32 on this device: by torch's flags, or by the `tf32` key's value if that is given."""
+    if not (is_gpu(device) and gpu_formats(device)["tf32"]):
+        return []
+    backends: Any = torch.backends
+    ops = {"matrix products": backends.cuda.matmul, "convolutions": backends.cudnn.conv}
+    return [name for name, op in ops.items() if setting is True or (setting is None and op.fp32_precision == "tf32")]
 
 
 def use_deterministic_kernels(device: torch.device) -> None:

@@ -12,6 +12,7 @@ from launcher.config.arguments import BUILT_IN_PATHS
 from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
 from launcher.config.typed import build_config
+from launcher.config.upgrade import upgrade_config
 from launcher.config.yaml_file import read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.object_store import is_url
@@ -136,7 +137,7 @@ def earlier_config(config: Config) -> Config | None:
 
 
 def _read_config(source: Path) -> Config:
-    config, problems = build_config(read_stored_values(read_yaml(source / CONFIG)))
+    config, problems = build_config(read_stored_values(upgrade_config(read_yaml(source / CONFIG))))
     if problems:
         raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
     return config
@@ -212,6 +213,8 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
         config = replace(config, micro_batch_size=earlier.micro_batch_size)
     if config.schedule.total_steps is None:
         config = config.with_schedule_steps(earlier.schedule.total_steps)
+    if config.tf32 is None and earlier.tf32 is not True:
+        config = replace(config, tf32=earlier.tf32)
     if config.amp.dtype is None:
         config = replace(config, amp=replace(config.amp, dtype=earlier.amp.dtype))
     if type(earlier.scheduler) is not type(config.scheduler):
@@ -252,8 +255,6 @@ def _has_no_effect(key: str, earlier: Config, config: Config) -> bool:
         return "auto" in (earlier.device, config.device)
     if key == "smoke":
         return config.smoke
-    if key == "tf32":
-        return not (earlier.tf32 or config.tf32)
     return key.startswith("amp.") and not (earlier.amp.enabled or config.amp.enabled)
 
 

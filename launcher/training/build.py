@@ -38,7 +38,7 @@ from launcher.training.targets.nested import build_arguments
 
 def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
     """The recipe, with its callbacks. What `load_given` returns is used in place of the config's `_target_`s."""
-    if config.device != "cpu":
+    if config.device != "cpu" and config.tf32 in (False, "recipe"):
         accelerator.turn_default_tf32_off()
     given = load_given()
     seed_generators(config.seed)
@@ -89,7 +89,7 @@ def build_engine(
     view.engine = weakref.ref(engine)
     if frozen:
         engine.leave_out(frozen)
-    _decide_tf32(config, context, tell=engine.dtype_name == "fp32" and not resumed and context.rank == 0)
+    _decide_tf32(config, context.device)
     return engine, data
 
 
@@ -105,7 +105,7 @@ def build_engine_without_optimizers(
     model, sharded = build_model(recipe, config, context, first_micro_batch, has_weights=True)
     require_same_code(recipe, context)
     engine = _with_batch_maker(recipe, Engine(model, [], settings, context, sharded), context)
-    _decide_tf32(config, context, tell=False)
+    _decide_tf32(config, context.device)
     return engine
 
 
@@ -123,7 +123,7 @@ def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:
 
 
 def _configure_torch(config: Config, device: torch.device) -> None:
-    if accelerator.is_gpu(device) and config.tf32 is not None:
+    if accelerator.is_gpu(device) and isinstance(config.tf32, bool):
         accelerator.set_tf32(config.tf32)
     if config.reproducible:
         # The number of threads changes the order of sums, and by default it depends on the number of slots.
@@ -131,17 +131,12 @@ def _configure_torch(config: Config, device: torch.device) -> None:
         accelerator.use_deterministic_kernels(device)
 
 
-def _decide_tf32(config: Config, context: Context, tell: bool) -> None:
-    """Runs after the recipe's code. The `tf32` key wins if it is given, and otherwise the recipe's choice stands."""
-    if not accelerator.is_gpu(context.device):
-        return
-    if config.tf32 is not None:
+def _decide_tf32(config: Config, device: torch.device) -> None:
+    """Runs after the recipe's code. `tf32=true` and `tf32=false` win, and otherwise the recipe's choice stands."""
+    if accelerator.is_gpu(device) and isinstance(config.tf32, bool):
         accelerator.set_tf32(config.tf32)
-    elif not accelerator.keep_chosen_tf32() and tell and accelerator.gpu_formats(context.device)["tf32"]:
-        print(
-            "This run computes in full fp32, although the GPU has TF32, which is faster and less exact. "
-            "Add tf32=true to use it, or tf32=false to hide this note."
-        )
+    elif accelerator.is_gpu(device) and config.tf32 == "recipe":
+        accelerator.keep_chosen_tf32()
 
 
 def _check_phases(phases: Any) -> list[Phase]:

@@ -175,6 +175,7 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Pr
         **_hardware(config, engine),
         slots=engine.context.slots,
         gpus=gpus,
+        tf32=accelerator.ops_in_tf32(engine.context.device),
         effective_batch=config.effective_batch,
         micro_batch_size=data.train.micro_batch_size,
         total_steps=progress.total_steps,

@@ -49,7 +49,7 @@ def test_the_target_of_a_non_blocking_copy_is_saved_after_it_has_arrived(toy):
     assert weight(result) == -3
 
 
-@pytest.mark.gpus(2)
+@pytest.mark.gpus(2, shared=False)
 def test_only_tensors_from_a_gpu_go_to_the_device(tmp_path):
     gpu = torch.arange(3.0, device="cuda:0")
     tensors, metadata = encode({"gpu": [gpu], "cpu": torch.ones(1), "large": gpu}, re.compile(r"\.large"))

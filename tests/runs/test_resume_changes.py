@@ -18,9 +18,10 @@ def reported(earlier, config):
     return [message.split()[0] for message in messages]
 
 
-def test_tf32_false_and_null_are_both_off():
-    assert reported(Config(tf32=False), Config()) == []
-    assert reported(Config(tf32=True), Config()) == ["tf32"]
+def test_a_run_that_began_without_tf32_keeps_that():
+    for off in (False, "recipe"):
+        assert carry_over(Config(tf32=off), Config(), pytest.fail).tf32 == off
+    assert reported(Config(tf32=True), Config()) == reported(Config(), Config(tf32=False)) == ["tf32"]
 
 
 def test_the_memory_of_simulated_gpus_may_change():

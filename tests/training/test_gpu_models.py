@@ -1,12 +1,14 @@
 """Models that move their weights, thaw them late or choose TF32 train on a GPU as they do on a CPU."""
 
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from tests.toys import Toy, Weight, column
+from launcher.compare import ModelComparer
+from tests.toys import Toy, Weight, column, records
 
 pytestmark = pytest.mark.gpus(2)
 
@@ -113,12 +115,15 @@ class R(Toy):
 @pytest.mark.parametrize(
     ("code", "given", "expected"),
     [
-        ({}, "null", (0, 0)),
+        ({}, "null", (0, 1)),
         ({}, "true", (1, 1)),
-        ({"in_init": "torch.set_float32_matmul_precision('high')"}, "null", (1, 0)),
-        ({"at_import": "backends.cudnn.allow_tf32 = True"}, "null", (0, 1)),
-        ({"in_build": "backends.cudnn.conv.fp32_precision = 'tf32'"}, "null", (0, 1)),
-        ({"at_import": "backends.fp32_precision = 'tf32'"}, "null", (1, 1)),
+        ({}, "recipe", (0, 0)),
+        ({"at_import": "backends.cudnn.allow_tf32 = False"}, "null", (0, 0)),
+        ({"in_init": "torch.set_float32_matmul_precision('high')"}, "null", (1, 1)),
+        ({"in_init": "torch.set_float32_matmul_precision('high')"}, "recipe", (1, 0)),
+        ({"at_import": "backends.cudnn.allow_tf32 = True"}, "recipe", (0, 1)),
+        ({"in_build": "backends.cudnn.conv.fp32_precision = 'tf32'"}, "recipe", (0, 1)),
+        ({"at_import": "backends.fp32_precision = 'tf32'"}, "recipe", (1, 1)),
         ({"in_build": "backends.fp32_precision = 'tf32'"}, "false", (0, 0)),
     ],
 )
@@ -126,16 +131,18 @@ def test_the_recipes_choice_of_tf32_stands_unless_the_key_is_given(toy, code, gi
     Path("chooses.py").write_text(CHOOSES.format(**dict.fromkeys(["at_import", "in_init", "in_build"], "") | code))
     run = toy("chooses.py:R", f"tf32={given}", device="cuda", slots=1)
     assert (*column(run, "matmul"), *column(run, "conv")) == expected
-    notes = sum(log.read_text().count("Add tf32=true") for log in (run.run_dir / "logs").iterdir())
-    assert notes == (not code and given == "null" and torch.cuda.get_device_capability() >= (8, 0))
+    if torch.cuda.get_device_capability() >= (8, 0):
+        ops = itertools.compress(["matrix products", "convolutions"], expected)
+        assert records(run.run_dir, "events.jsonl")[0]["tf32"] == list(ops)
+
+
+class ExpectsFullFp32(Toy):
+    def loss(self, model, batch):
+        assert not torch.backends.cudnn.allow_tf32
+        return super().loss(model, batch)
 
 
 @pytest.mark.long
-@pytest.mark.simulated
-def test_the_note_on_tf32_comes_once_per_run_and_only_in_fp32(toy):
-    def notes(*overrides, **settings):
-        run = toy(Toy(), *overrides, device="cuda", **settings)
-        return sum(log.read_text().count("Add tf32=true") for log in (run.run_dir / "logs").iterdir())
-
-    assert [notes(f"max_length.steps={steps}", run_dir="run", resume="auto") for steps in (1, 2)] == [1, 1]
-    assert notes("amp=bf16", slots=1) == 0
+def test_compare_measures_against_full_fp32():
+    job = {"recipe": ExpectsFullFp32(), "device": "cuda", "slots": 1}
+    ModelComparer({"one": job, "two": job | {"micro_batch_size": 4}}).compare()
