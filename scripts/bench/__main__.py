@@ -4,9 +4,11 @@ import argparse
 import platform
 import signal
 from importlib import metadata
+from importlib.util import find_spec
 
 from launcher.launch.cores import usable_cores
-from scripts.bench import costs, host, quality, scaling
+from scripts.bench import costs, gpu, host, quality, scaling
+from scripts.bench.gpu_jobs import GPU_JOBS
 from scripts.bench.measure import RECIPES, TOOLS
 from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
@@ -28,6 +30,7 @@ PARTS = {
             sharding,
             quality.accuracy,
             quality.tolerances,
+            gpu.gpu,
         ),
     )
 }
@@ -41,6 +44,8 @@ def main() -> None:
     parser.add_argument("--slots", nargs="+", type=int)
     parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=[tool for tool in TOOLS if "tuned" not in tool])
+    parser.add_argument("--jobs", nargs="+", choices=GPU_JOBS, default=list(GPU_JOBS), help="for the part gpu")
+    parser.add_argument("--columns", nargs="+", choices=gpu.COLUMNS, default=gpu.COLUMNS, help="for the part gpu")
     parser.add_argument("--device", choices=["cpu", "cuda", "simulated"], default="cpu")
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
@@ -51,8 +56,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown[0]}")
     if flags.device == "simulated" and "lightning" in flags.tools and max(flags.slots or [1]) > 1:
         parser.error("Lightning starts workers that have no simulated GPUs. Leave it out of --tools, or use --slots 1.")
-    packages = ["torch", *(name for name in ("accelerate", "lightning") if name in flags.tools)]
-    packages += ["transformers"] if "trainer" in flags.tools else []
+    packages = filter(find_spec, ["torch", "accelerate", "lightning", "transformers", "peft"])
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
     if flags.device == "simulated":

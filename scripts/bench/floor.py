@@ -7,18 +7,17 @@ import torch
 from launcher import AMPConfig
 from launcher.memory import reuse_freed_memory
 from launcher.precision.levels import Precision
-from scripts.bench.jobs import PeerJob
+from scripts.bench.jobs import peer_job
 
-job = PeerJob()
-flags = job.flags
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if flags.device == "cuda" else torch.device("cpu")
+job = peer_job()
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if job.device == "cuda" else torch.device("cpu")
 reuse_freed_memory()
-precision = Precision(AMPConfig() if flags.dtype == "fp32" else AMPConfig(dtype=flags.dtype), device)
+precision = Precision(AMPConfig() if job.dtype == "fp32" else AMPConfig(dtype=job.dtype), device)
 precision.apply(job.model.to(device))
 batch = [tensor.to(device) for tensor in next(iter(job.loader(sampler=False)))]
 torch.distributed.init_process_group("gloo")
 torch.distributed.barrier()  # None may run its passes while another is still starting.
-for _ in range(flags.batches):
+for _ in range(job.batches):
     with precision.forward():
         loss = job.loss(job.model, batch)
     loss.backward()

@@ -1,10 +1,12 @@
 """The jobs that every tool runs: the built-in recipes, with a probe that notes times, losses and the real dtype."""
 
-import argparse
 import atexit
 import json
 import os
+import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from launcher import Recipe
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
 from launcher.recipes.texts import manual
+from scripts.bench.gpu_jobs import GPU_JOBS
 from scripts.bench.measure import RATES
 
 PRETRAINED = "distilbert/distilgpt2"
@@ -91,38 +94,59 @@ class ProbedPretrained(Probed, Pretrained):
     pass
 
 
+@dataclass(frozen=True)
 class PeerJob:
-    """For the other tools: the settings of the recipes' YAML files."""
+    """A job as the other tools run it. They call `end_step(loss)` after each step."""
 
-    def __init__(self) -> None:
-        parser = argparse.ArgumentParser()
-        for name in ("recipe", "dtype", "device"):
-            parser.add_argument(name)
-        for name in ("slots", "batches", "tuned", "examples", "tokens"):
-            parser.add_argument(name, type=int)
-        self.flags = flags = parser.parse_args()
-        self.is_mnist = flags.recipe == "mnist"
-        self.recipe: Recipe = ProbedMnist(channels_last=bool(flags.tuned)) if self.is_mnist else ProbedGpt()
-        if flags.recipe == "pretrained":
-            self.recipe = ProbedPretrained(flags.tokens)
-        self.batch_size = flags.examples // flags.slots
-        self.clip_norm = None if self.is_mnist else 1.0
-        torch.manual_seed(0)
-        self.model = self.recipe.build_model()
+    recipe: Recipe
+    model: torch.nn.Module
+    dtype: str
+    device: str
+    slots: int
+    batches: int
+    batch_size: int
+    lr: float | None  # AdamW's, which comes with clipping. None means Adadelta.
+    workers: int = 0
+    shuffle: bool = True
+    compile_mode: str | None = None
+    end_step: Callable[[torch.Tensor], None] = lambda loss: None
+
+    @property
+    def clip_norm(self) -> float | None:
+        return None if self.lr is None else 1.0
 
     def optimizer(self) -> torch.optim.Optimizer:
         groups = self.recipe.param_groups(self.model)
-        if self.is_mnist:
+        if self.lr is None:
             return torch.optim.Adadelta(groups, lr=1.0)
-        return torch.optim.AdamW(groups, lr=RATES[self.flags.recipe], fused=True)
+        return torch.optim.AdamW(groups, lr=self.lr, fused=True)
 
     def loader(self, sampler: bool) -> DataLoader:
         dataset: Any = self.recipe.dataset("train")
-        pin = self.flags.device == "cuda"
-        if sampler:
-            return DataLoader(dataset, self.batch_size, sampler=DistributedSampler(dataset), pin_memory=pin)
-        return DataLoader(dataset, self.batch_size, shuffle=True, pin_memory=pin)
+        order: Any = {"sampler": DistributedSampler(dataset)} if sampler else {"shuffle": self.shuffle}
+        return DataLoader(dataset, self.batch_size, num_workers=self.workers, pin_memory=self.device == "cuda", **order)
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         result = self.recipe.loss(model, batch)
         return result[0] if isinstance(result, tuple) else result
+
+
+def peer_job() -> PeerJob:
+    """The job that the command line names. `measure.command` and `gpu.command` write those arguments."""
+    return _gpu_job(*sys.argv[2:]) if sys.argv[1] == "gpu" else _recipe_job(*sys.argv[1:4], *map(int, sys.argv[4:]))
+
+
+def _recipe_job(*arguments: Any) -> PeerJob:
+    """It has the settings of the recipe's YAML file."""
+    name, dtype, device, slots, batches, tuned, examples, tokens = arguments
+    recipes = {"mnist": ProbedMnist(channels_last=bool(tuned)), "gpt": ProbedGpt()}
+    recipe = recipes.get(name) or ProbedPretrained(tokens)
+    torch.manual_seed(0)
+    return PeerJob(recipe, recipe.build_model(), dtype, device, slots, batches, examples // slots, RATES.get(name))
+
+
+def _gpu_job(name: str, size: str, repeats: str, compile_mode: str | None = None) -> PeerJob:
+    job = GPU_JOBS[name](size == "tiny", int(repeats))
+    clock = job.new_clock()
+    settings = job.dtype, "cuda", 1, clock.total_steps, job.batch_size, job.lr, job.workers
+    return PeerJob(job, job.build_model(), *settings, shuffle=False, compile_mode=compile_mode, end_step=clock.end_step)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import psutil
 
@@ -23,7 +24,7 @@ ONLY_PASSES = ("passes", "floor")  # on the job's own slots, and with one proces
 TOOLS = ("launcher", "ddp", "accelerate", "lightning", "trainer", *ONLY_PASSES, "launcher-tuned", "ddp-tuned")
 
 _WARM_UP_STEPS = 10
-_LIMIT_SECONDS = 1800
+LIMIT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -65,31 +66,36 @@ def command(tool: str, recipe: str, slots: int, dtype: str, batches: int, device
     script += [recipe, dtype, "cuda" if device == "simulated" else device]
     script += map(str, [slots, batches, int(bool(tuned)), *shape])
     if tool == "lightning":
-        return [sys.executable, *_on(device, script)]
+        return [sys.executable, *on_device(device, script)]
     return under_torchrun(script, slots, device)
 
 
-def _on(device: str, script: list[str]) -> list[str]:
+def on_device(device: str, script: list[str]) -> list[str]:
     return ["-m", "launcher.simulated", *script] if device == "simulated" else script
 
 
 def under_torchrun(script: list[str], slots: int, device: str) -> list[str]:
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={slots}"]
-    return [*torchrun, *_on(device, script)]
+    return [*torchrun, *on_device(device, script)]
+
+
+def start(words: Sequence[str], folder: str, threads: int | None, output: IO[str]) -> psutil.Popen:
+    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": path}
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output)
 
 
 @contextmanager
 def running(words: Sequence[str], folder: str, threads: int | None) -> Iterator[psutil.Popen]:
     """Starts a command in `folder`. Afterwards it is killed if it still runs, and a failure ends the benchmark."""
-    environment = {**os.environ, "BENCHMARK_FOLDER": folder, "PYTHONPATH": str(CHECKOUT)}
-    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(list(words), cwd=folder, env=environment, stdout=output, stderr=output)
+        process = start(words, folder, threads, output)
         try:
             yield process
         finally:
-            _kill_tree(process)
+            kill_tree(process)
         if process.returncode:
             output.seek(0)
             sys.exit(f"{' '.join(words)} failed:\n{output.read()[-3000:]}")
@@ -101,8 +107,8 @@ def measure(words: Sequence[str], threads: int | None = None) -> Measured:
         with running(words, folder, threads) as process:
             pause = 0.5
             while not _ends_within(process, pause):
-                if time.time() - started > _LIMIT_SECONDS:
-                    sys.exit(f"{' '.join(words)} took more than {_LIMIT_SECONDS} s. Lower --batches.")
+                if time.time() - started > LIMIT_SECONDS:
+                    sys.exit(f"{' '.join(words)} took more than {LIMIT_SECONDS} s. Lower --batches.")
                 before = time.perf_counter()
                 memory.append(_tree_memory(process))
                 # Reading it takes time from the processes under test, so a large tree is read less often.
@@ -126,10 +132,17 @@ def _ends_within(process: psutil.Popen, seconds: float) -> bool:
     return process.poll() is not None
 
 
-def _kill_tree(root: psutil.Popen) -> None:
+def process_tree(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def kill_tree(root: psutil.Popen) -> None:
     """Lightning's workers can outlive a SIGTERM, and would then disturb the next measurement."""
     if root.poll() is None:
-        for process in (*root.children(recursive=True), root):
+        for process in reversed(process_tree(root)):
             with suppress(psutil.Error):
                 process.kill()
         root.wait()
@@ -137,10 +150,9 @@ def _kill_tree(root: psutil.Popen) -> None:
 
 def _tree_memory(root: psutil.Process) -> float:
     total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
+    for process in process_tree(root):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
     return total / 2**30
 
 
@@ -151,6 +163,15 @@ def spread(values: Iterable[float | None], digits: int = 1) -> str:
         return ""
     half = f" ± {(max(known) - min(known)) / 2:,.{digits}f}" if len(known) > 1 else ""
     return f"{statistics.median(known):,.{digits}f}{half}"
+
+
+def describe_replays(summary: dict[str, Any] | None) -> str:
+    """How many of a run's passes were replays of CUDA graphs, and why the others were not."""
+    if summary is None:
+        return "the run has not ended"
+    graphs = summary.get("cuda_graphs") or {"replayed": 0, "eager": "all", "reason": None}
+    reason = ": " + " ".join(graphs["reason"].replace("|", "/").split()) if graphs["reason"] else ""
+    return f"{graphs['replayed']} replayed, {graphs['eager']} eager{reason}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

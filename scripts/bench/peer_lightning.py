@@ -5,10 +5,9 @@ from typing import Any
 import lightning
 import torch
 
-from scripts.bench.jobs import PeerJob
+from scripts.bench.jobs import peer_job
 
-job = PeerJob()
-flags = job.flags
+job = peer_job()
 
 
 class Module(lightning.LightningModule):
@@ -19,22 +18,27 @@ class Module(lightning.LightningModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         return job.loss(self.model, batch)
 
+    def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
+        job.end_step(outputs["loss"])
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return job.optimizer()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        # The Trainer's own clipping refuses a fused optimizer under a loss scale.
+        # The Trainer's own clipping refuses a fused optimizer under a loss scale, whose gradients it leaves scaled.
         if job.clip_norm:
+            if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
+                scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(self.parameters(), job.clip_norm)
 
 
-precision: Any = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}[flags.dtype]
+precision: Any = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}[job.dtype]
 lightning.Trainer(
-    accelerator=flags.device,
-    devices=flags.slots,
-    strategy="ddp" if flags.slots > 1 else "auto",
+    accelerator=job.device,
+    devices=job.slots,
+    strategy="ddp" if job.slots > 1 else "auto",
     precision=precision,
-    max_steps=flags.batches,
+    max_steps=job.batches,
     logger=False,
     enable_checkpointing=False,
     enable_progress_bar=False,
