@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+# The value of `waiting_on_device` while the driver has not answered the question.
+NO_ANSWER = -1
+
 
 class RankStatus(ctypes.Structure):
     """The fields that a worker and its agent share. The agent writes the last two, and the worker the rest."""
 
     beats: int  # grows whenever the rank makes progress
     waiting_on_host: int  # the main thread is blocked until other ranks arrive
-    waiting_on_device: int  # the GPU has done its own work, and is in a collective
+    waiting_on_device: int  # the GPU has done its own work, and is in a collective; or NO_ANSWER
     long_timeout: int  # above 0 during work that `startup_timeout` limits, and `timeout` does not
     compiling: int
     training: int  # there is trained state that a stop should save
@@ -25,8 +28,13 @@ class RankStatus(ctypes.Structure):
 
     @property
     def is_waiting(self) -> bool:
-        """Whether the rank waits for other ranks. A hang is blamed on a rank that does not."""
+        """Whether the rank waits for other ranks, or may. A hang is blamed on a rank that does not."""
         return bool(self.waiting_on_host or self.waiting_on_device)
+
+    @property
+    def may_be_behind(self) -> bool:
+        """Whether it is not known that the rank waits. This decides if all ranks seem to wait."""
+        return not self.waiting_on_host and self.waiting_on_device != 1
 
     @property
     def has_long_timeout(self) -> bool:
@@ -61,6 +69,7 @@ class Heartbeat:
     def __init__(self, status: RankStatus | None = None) -> None:
         self.status = RankStatus() if status is None else status
         self.waiting = HostWait(self.status)
+        self.device_seconds = 0.0  # the total time in which the host has waited while its GPU was busy
 
     def beat(self) -> None:
         self.status.beats += 1

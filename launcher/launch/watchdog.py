@@ -23,6 +23,7 @@ _STALLED_SECONDS = 1.0
 # The time that a rank has to print its error, and that the others have to notice the end by themselves.
 _PRINT_SECONDS = 3.0
 # A waiting rank outlasts the rank that it waits for by this much, so that the one at fault is named first.
+# A rank that cannot tell whether it waits comes between the two.
 _WAITING_SECONDS = 5.0
 _END_KEY = "ended"
 
@@ -98,10 +99,10 @@ def watching(
 
     def exit_if_hung(quiet: float) -> None:
         limit = config.startup_timeout if status.has_long_timeout else config.timeout
-        if quiet > limit + _WAITING_SECONDS * status.is_waiting:
-            state = "has waited for another rank" if status.is_waiting else "is behind: no progress"
+        if quiet > limit + _WAITING_SECONDS * (status.is_waiting + (not status.may_be_behind)) / 2:
+            state = "is behind: no progress" if status.may_be_behind else "has waited for another rank"
             print(f"Rank {rank} {state} for {limit:g} seconds.", file=errors, flush=True)
-            if not status.is_waiting:
+            if status.may_be_behind:
                 faulthandler.dump_traceback(errors)
             os._exit(1)
 

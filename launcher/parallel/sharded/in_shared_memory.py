@@ -16,7 +16,7 @@ _KEPT_BUFFERS = 3  # for a block, the block that is gathered early, and the grad
 
 
 class SharedRows:
-    """One row of shared memory for each rank. The ranks must meet between two calls, as they do to announce one."""
+    """One row of shared memory for each rank. The ranks must meet between two calls, in a sum or a barrier."""
 
     def __init__(self, rows: torch.Tensor, context: Context) -> None:
         self._rows, self._context = rows, context

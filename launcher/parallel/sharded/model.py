@@ -45,6 +45,8 @@ class ShardedModel:
         self.requests = Requests(self.units, shards, context)
         # Called with a parameter, and with its whole copy that has just got a gradient on this rank.
         self.on_gradient: Callable[[torch.Tensor, torch.Tensor], None] = lambda parameter, whole: None
+        # A unit's first trained parameter is usually the last to get its gradient.
+        self._last_to_get_gradients = {next((p for p in u.parameters if p.requires_grad), None) for u in self.units}
         self._seen: set[int] = set()  # the units that this rank has run
         self._checked: set[int] = set()
         self._fingerprints: dict[int, list[torch.Tensor]] = {}
@@ -91,6 +93,7 @@ class ShardedModel:
         if self.requests.in_forward:
             return function()
         self.requests.in_forward = True
+        self.requests.begin_forward()
         try:
             result = self.root(function)
         except Exception as error:
@@ -101,9 +104,8 @@ class ShardedModel:
         finally:
             self.requests.in_forward = False
         map_tensors(_require_plain, result)
-        if torch.is_grad_enabled():
-            self.requests.before_backward()
-        else:
+        self.requests.end_forward()
+        if not torch.is_grad_enabled():
             self.end_pass()
         return result
 
@@ -111,6 +113,7 @@ class ShardedModel:
         """Does what the end of a backward pass would do, for a forward pass that has none."""
         self.root.reshard()
         forget_fsdp_forwards(self.root)
+        self.requests.stalls.end_pass()
 
     def go_on_alone(self) -> None:
         """After an error on this rank. Later passes need no other rank, and have the right shapes but wrong values."""
@@ -146,12 +149,25 @@ class ShardedModel:
 
     def _got_gradient(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
         self.on_gradient(parameter, whole)
+        if parameter in self._last_to_get_gradients:
+            self.requests.stalls.has_gradients()
 
     def _before_freeing(self, index: int, module: nn.Module, inputs: Any, output: Any) -> Any:
         if before := self._fingerprints.pop(index, None):
             self._require_unchanged(self.units[index], before)
-        # If a view is changed in place, as by ReLU(inplace=True), it loses the hook that FSDP2 puts on the output.
-        return map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output) if index else None
+        return map_tensors(partial(self._prepare_output, index), output) if index else None
+
+    def _prepare_output(self, index: int, output: torch.Tensor) -> torch.Tensor:
+        if output.requires_grad:
+            # If a view is changed in place, as by ReLU(inplace=True), it loses the hook that FSDP2 puts on the output.
+            output = output.clone() if is_view(output) else output
+            if not output.is_cpu and not output.is_leaf:  # This hook runs before FSDP2's, which waits for the weights.
+                output.register_hook(partial(self._before_backward, index))
+        return output
+
+    def _before_backward(self, index: int, _: torch.Tensor) -> None:
+        if not self.units[index].is_gathered:
+            self.requests.stalls.needs_weights(index)
 
     def _require_unchanged(self, unit: Unit, before: list[torch.Tensor]) -> None:
         after = [fingerprint(whole) for whole in unit.current_parameters()]

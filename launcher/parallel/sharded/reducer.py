@@ -38,11 +38,16 @@ class ShardedReducer:
         self._used.clear()
         self._model.on_gradient = lambda parameter, _: self._used.add(id(parameter))
         self._model.requests.local_sums.clear()
+        self._model.requests.purpose = id(self)
         # The links between nodes are slower, so the replicas sum only once, after the last micro-batch.
         if self._has_replicas:
-            self._model.root.set_requires_all_reduce(False)
+            self._sum_replicas(False)
         if self._flat:
             self._flat.begin()
+
+    def _sum_replicas(self, now: bool) -> None:
+        self._model.root.set_requires_all_reduce(now)
+        self._model.requests.sums_replicas = now
 
     def free_gradients(self) -> None:
         self._gradients = []
@@ -52,7 +57,7 @@ class ShardedReducer:
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         model, requests = self._model, self._model.requests
         if last and self._has_replicas:
-            model.root.set_requires_all_reduce(True)
+            self._sum_replicas(True)
         before = requests.reductions
         if loss is not None:
             loss.backward()

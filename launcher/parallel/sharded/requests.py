@@ -3,12 +3,15 @@
 Every rank must join each all-gather and each reduce-scatter of a block. So a rank announces each of them first, in one
 small sum on the host, and the ranks that do not need it join it for the others. That is how an idle rank takes part in
 a step without running the model, and how the ranks can validate or generate different amounts.
+
+Usually all ranks repeat their last pass. They see that in the sum for a pass's first request, and then run that
+sequence of collectives without further sums. Every rank joins all of it, also one whose pass turns out to differ.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -19,21 +22,11 @@ from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.forward_collectives import always_allowed
 from launcher.parallel.sharded.in_shared_memory import HostBuffers, SharedRows
+from launcher.parallel.sharded.sequences import Kind, Request, Sequences
+from launcher.parallel.sharded.stalls import Stalls
 from launcher.torch_private import finish_fsdp_backward, reduce_fsdp_gradients
 
 LEAVE_OUT = "Leave such modules out of the recipe's blocks(). Their weights are then gathered for the whole pass."
-
-
-class _Kind(IntEnum):
-    """What a rank asks of the others. Of several requests, the largest is served first."""
-
-    NOTHING = 0
-    START_BACKWARD = 1
-    COPY = 2
-    FORWARD_GATHER = 3
-    # FSDP2 is already inside these when they are announced, so the rank cannot serve another request first.
-    BACKWARD_GATHER = 4
-    REDUCE = 5
 
 
 @dataclass(frozen=True)
@@ -66,6 +59,12 @@ class Requests:
     def __init__(self, units: Sequence[Unit], shards: int, context: Context) -> None:
         self._units, self._context = units, context
         self._is_announced = self._has_served_reduce = False
+        self._sequences = Sequences()
+        self._agreed: deque[Request] = deque()  # what all ranks will run next, without announcing it
+        self._joined_with_zeros = 0  # since the last sum
+        self.stalls = Stalls(context)
+        self.purpose: Hashable = None  # of the passes, such as a phase; each has its own sequences
+        self.sums_replicas = False
         self.in_forward = False
         self.reductions = 0  # how many reduce-scatters there have been
         self.local_sums: list[torch.Tensor] = []  # of this rank's own gradients, before each of those
@@ -81,23 +80,34 @@ class Requests:
                 unit.module.set_custom_all_gather(_AllGather(self, index))
                 unit.module.set_custom_reduce_scatter(_ReduceScatter(self, index))
 
+    def begin_forward(self) -> None:
+        self._sequences.begin((self.purpose, torch.is_grad_enabled()))
+
     def before_forward(self, index: int) -> None:
         """Returns when all ranks are about to gather this unit. The caller must then have FSDP2 gather it."""
-        self._wait_for(_Kind.FORWARD_GATHER, index)
+        self._wait_for(Request(Kind.FORWARD_GATHER, index))
         self._is_announced = True
+        self.stalls.needs_weights(index)
 
-    def before_backward(self) -> None:
-        """Returns when no rank is in a forward pass."""
-        self._wait_for(_Kind.START_BACKWARD)
+    def end_forward(self) -> None:
+        """With gradients, it returns when no rank is in a forward pass."""
+        forward = self._sequences.end()
+        while self._agreed and not self.is_alone:
+            self._join(*self._next_agreed()[:2])
+        if torch.is_grad_enabled():
+            self._wait_for(Request(Kind.START_BACKWARD))
+            self._sequences.begin((self.purpose, forward))
 
     def whole_copies(self, index: int) -> list[torch.Tensor]:
         """A unit's parameters as plain tensors, without rounding. The other ranks need not ask for them too."""
-        self._wait_for(_Kind.COPY, index)
+        self._sequences.end()
+        self._wait_for(Request(Kind.COPY, index))
         return self._join_copy(self._units[index])
 
     def serve(self) -> None:
         """Joins the other ranks' collectives until all ranks have called this."""
-        self._wait_for(_Kind.NOTHING)
+        self._sequences.end()
+        self._wait_for(Request(Kind.NOTHING))
         if self._has_served_reduce:
             self._has_served_reduce = False
             finish_fsdp_backward(self._units[0].module)
@@ -106,42 +116,85 @@ class Requests:
         if self.is_alone:
             output.view(-1, len(own)).copy_(own.clone())
             return None
-        self._announce(_Kind.BACKWARD_GATHER, index)
+        self._announce(Request(Kind.BACKWARD_GATHER, index, own.numel(), own.dtype))
         if self._shared:
             return self._shared.all_gather(output, own)
-        with always_allowed(), self._context.collective:
+        with always_allowed(), self.stalls.collective(index):
             return dist.all_gather_single(output, own, **options)
 
     def reduce_scatter(self, index: int, output: torch.Tensor, own: torch.Tensor, **options: Any) -> Any:
-        self._announce(_Kind.REDUCE, index)
+        self._announce(Request(Kind.REDUCE, index, output.numel(), own.dtype, self.sums_replicas))
         self.reductions += 1
         self.local_sums.append(own.sum())
         if self._shared:
             return self._shared.reduce_scatter(output, own)
-        with self._context.collective:
+        with self.stalls.collective():
             return dist.reduce_scatter_single(output, own, **options)
 
-    def _announce(self, kind: _Kind, index: int) -> None:
+    def _announce(self, request: Request) -> None:
         if self._is_announced:
             self._is_announced = False
         elif self.in_forward:
             raise TrainingError(
-                f"The loss takes a derivative through {self._units[index].name}, as a gradient penalty does. With "
-                f"shard_model, a block can run only one backward pass.\n  {LEAVE_OUT}"
+                f"The loss takes a derivative through {self._units[request.unit].name}, as a gradient penalty does. "
+                f"With shard_model, a block can run only one backward pass.\n  {LEAVE_OUT}"
             )
         else:
-            self._wait_for(kind, index)
+            self._wait_for(request)
 
-    def _wait_for(self, kind: _Kind, index: int = 0) -> None:
-        # The latest block goes first. So ranks that are out of step come together again at the start of the next pass.
-        while not self.is_alone and (chosen := self._choose(kind, index)) != (kind, index):
-            if chosen[0] == _Kind.REDUCE:
-                self._is_announced = self._has_served_reduce = True
-                reduce_fsdp_gradients(self._units[chosen[1]].module)
-            elif chosen[0] == _Kind.COPY:
-                self._join_copy(self._units[chosen[1]])
-            elif chosen[0] != _Kind.START_BACKWARD:
-                self._join_gather(self._units[chosen[1]])
+    def _wait_for(self, request: Request) -> None:
+        expected = self._sequences.add(request)
+        while not self.is_alone:
+            if not self._agreed:
+                kind, index, all_expect_it = self._choose(request, expected.digest)
+                if (kind, index) == request[:2]:
+                    self._agreed.extend(expected.requests[1:] if all_expect_it else ())
+                    return
+                self._join(kind, index)
+            elif (agreed := self._next_agreed()) == request:
+                return
+            elif request.kind < Kind.BACKWARD_GATHER:
+                self._join(agreed.kind, agreed.unit)
+            else:
+                self._join_with_zeros(agreed)
+                while self._agreed:
+                    self._join_with_zeros(self._next_agreed())
+
+    def _next_agreed(self) -> Request:
+        if self._shared:
+            self._context.shared_memory_barrier()  # No rank still reads the rows of the last collective.
+        return self._agreed.popleft()
+
+    def _join(self, kind: Kind, index: int) -> None:
+        if kind == Kind.REDUCE:
+            self._is_announced = self._has_served_reduce = True
+            self.stalls.has_gradients()
+            reduce_fsdp_gradients(self._units[index].module)
+            self._is_announced = False  # A unit that is frozen now had nothing to reduce.
+        elif kind == Kind.COPY:
+            self._join_copy(self._units[index])
+        elif kind != Kind.START_BACKWARD:
+            self.stalls.needs_weights(index)
+            self._join_gather(self._units[index])
+
+    def _join_with_zeros(self, request: Request) -> None:
+        """Inside FSDP2, this is all that a rank can do. It does no harm if all ranks do it, which `_choose` checks."""
+        self._joined_with_zeros += 1
+        mesh = self._units[request.unit].parameters[0].device_mesh  # type: ignore[attr-defined]
+        group = mesh.get_group("shard")
+        part = torch.zeros(request.part, dtype=request.dtype, device=self._context.device)
+        whole = part.new_zeros(group.size() * request.part)
+        is_gather = request.kind == Kind.BACKWARD_GATHER
+        if self._shared:
+            self._shared.all_gather(whole, part) if is_gather else self._shared.reduce_scatter(part, whole)
+            return
+        with self._context.collective:
+            if is_gather:
+                dist.all_gather_single(whole, part, group)
+            else:
+                dist.reduce_scatter_single(part, whole, group=group)
+                if request.sums_replicas:
+                    dist.all_reduce(part, group=mesh.get_group("replicate"))
 
     def _join_copy(self, unit: Unit) -> list[torch.Tensor]:
         return [gathered(parameter.detach(), self._context) for parameter in unit.parameters]
@@ -154,21 +207,32 @@ class Requests:
         if not is_needed_here:
             unit.module.reshard()
 
-    def _choose(self, kind: _Kind, index: int) -> tuple[int, int]:
-        context, count = self._context, len(self._units)
-        table = [0.0] * context.size
-        table[context.rank] = kind * count + index
-        with always_allowed():
-            requests = [divmod(int(code), count) for code in context.sum_at_once(table, self._group)]
+    def _choose(self, request: Request, digest: int) -> tuple[Kind, int, bool]:
+        """The request to serve next, and whether all ranks expect the same sequence, which has this `digest`."""
+        context, size, count = self._context, self._context.size, len(self._units)
+        table = [0.0] * (3 * size)
+        table[context.rank :: size] = request.kind * count + request.unit, digest, self._joined_with_zeros
+        self._joined_with_zeros = 0
+        with always_allowed(), self.stalls.host_sum():
+            table = context.sum_at_once(table, self._group)
+        requests = [divmod(int(code), count) for code in table[:size]]
+        digests, with_zeros = table[size : 2 * size], table[2 * size :]
+        if min(with_zeros) != max(with_zeros):
+            rank, other = with_zeros.index(max(with_zeros)), with_zeros.index(min(with_zeros))
+            needed = self._units[requests[rank][1]].name
+            raise TrainingError(self._describe(f"rank {rank} needs {needed} where rank {other} does not"))
+        # The latest block goes first. So ranks that are out of step come together again at the start of the next pass.
         chosen = max(requests)
-        if chosen[0] >= _Kind.BACKWARD_GATHER:
-            for rank, request in enumerate(requests):
-                if request != chosen and request[0] != _Kind.NOTHING:
-                    raise TrainingError(self._describe({rank: request[1], requests.index(chosen): chosen[1]}))
-        return chosen
+        if chosen[0] >= Kind.BACKWARD_GATHER:
+            for rank, each in enumerate(requests):
+                if each != chosen and each[0] != Kind.NOTHING:
+                    both = sorted([(rank, each[1]), (requests.index(chosen), chosen[1])])
+                    where = " and ".join(f"rank {who} needs {self._units[unit].name}" for who, unit in both)
+                    raise TrainingError(self._describe(where))
+        return Kind(chosen[0]), chosen[1], min(digests) == max(digests) > 0
 
-    def _describe(self, units_by_rank: dict[int, int]) -> str:
-        where = " and ".join(f"rank {rank} needs {self._units[i].name}" for rank, i in sorted(units_by_rank.items()))
+    @staticmethod
+    def _describe(where: str) -> str:
         return (
             f"The ranks ran different blocks: in the backward pass, {where}. With shard_model, every micro-batch must "
             "run the same blocks in the same order. Layers that are dropped at random, or that only some examples "

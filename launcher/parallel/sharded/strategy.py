@@ -85,7 +85,7 @@ class ShardedStrategy(ReplicatedStrategy):
             # FSDP2 gathers in the run's own dtype, and a diagnosis tries others.
             for unit in sharded.units if self._level == "O2" else ():
                 stack.enter_context(unit.module.register_forward_pre_hook(partial(cast_weights, unit)))
-            sharded.on_gradient = on_gradient
+            sharded.on_gradient, sharded.requests.purpose = on_gradient, "diagnosis"
             sharded.root.set_reduce_scatter_unused_params(False)
             stack.callback(sharded.root.set_reduce_scatter_unused_params, True)
             stack.callback(sharded.root.reset_iter_state)
