@@ -44,6 +44,7 @@ def train_on_cpu(command, **settings):
 
 def shape(output):
     """The lines without their numbers and paths. Of the progress lines, whose number varies, only the last is kept."""
+    output = re.sub(r"^(Reading data takes|Speed:) .*\n", "", output, flags=re.M)  # Their words follow the clock.
     output = re.sub(r"^(step .*\n)+(?=step )", "", output, flags=re.M)
     output = re.sub(r"(folder: |resume=).*", r"\1PATH", output)
     return [" ".join(line.split()) for line in re.sub(r"\b\d+([.,:]\d+)*", "N", output).splitlines()]

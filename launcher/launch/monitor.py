@@ -20,6 +20,7 @@ from launcher.launch.exit_status import ExitStatus, signal_name
 from launcher.runs import folder as files
 from launcher.runs.checkpoints import list_checkpoints, newest_weights
 from launcher.runs.follow import Follower, LogReader
+from launcher.runs.limits import describe_limit, early_notes
 from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
 from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size, printable
@@ -90,6 +91,7 @@ class RunMonitor:
         self._logs: dict[int, LogReader] = {}
         self._loggers: Loggers | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
+        self._topics_noted: set[str] = set()
         self.restarts = 0
 
     @property
@@ -137,6 +139,10 @@ class RunMonitor:
         else:
             self._follower.update(self._show_record)
         self._display.show(self._follower)
+        for topic, note in () if final else early_notes(self._follower.time_spent, self.config):
+            if topic not in self._topics_noted:
+                self._topics_noted.add(topic)
+                self._display.line(note)
         if self._uploader and self.has_started:
             self._uploader.start()
 
@@ -227,6 +233,7 @@ class RunMonitor:
             "status": exit_status.status,
             **hardware,
             **progress,
+            **self._follower.time_spent.summary(),
             **exit_status.fields,
         }
         summary |= {
@@ -247,6 +254,8 @@ class RunMonitor:
             line(f"Completed {'' if script else f'{steps} '}in {summary['seconds']:.1f} s{clock}.")
             if self.config.smoke and not script:
                 line("The smoke run passed. It does not try loggers or uploads.")
+        if exit_status.status != "failed" and (time_spent := self._follower.time_spent).seconds:
+            line(describe_limit(time_spent, self.config, summary.get("cuda_graphs") or {}))
         if summary["best_step"] not in (None, summary["steps"]):
             line(f"The best weights are those of step {summary['best_step']:,}, in {files.BEST}.")
         if calls := summary.get("device_calls"):

@@ -2,16 +2,28 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.runs.folder import EVENTS, LOGGED, METRICS, TIMING, Record
+from launcher.runs.limits import TimeSpent
 
 # Log lines between these two marks are not shown, so that the user sees one failure and not every rank's.
 FAILURE_MARK, START_MARK = "---- failure ----", "---- next start ----"
 
 _CHUNK = 1 << 22
+
+# When a peer is lost, torch's C++ code writes pages of these. They stay in the log, and the launcher names the cause.
+_FRAMES = re.compile(r"(\[rank\d+\]: ?)?(frame #\d+: .*\(0x|Exception raised from .*\(most recent call first\))")
+_NCCL_DUMP = re.compile(
+    r"(\[rank\d+\]: ?)?\[([EF]\d+ \S+ (ProcessGroupNCCL|NCCLUtils|FlightRecorder\w*|TraceUtils)|"
+    r"[WE]\d+ \S+ TCPStore|W\d+ \S+ ProcessGroupNCCL(?=.*TCPStore))\.\w+:\d+\]"
+    r"|terminate called after throwing an instance of 'c10::Dist| +what\(\): .*(Process group watchdog|NCCL)"
+)
+# The further lines of such a message. NCCL's own words follow the last of these, on a line of their own.
+_REST_OF_DUMP = re.compile(r"nccl\w+Error: |Last error:$")
 
 
 class Tail:
@@ -41,6 +53,7 @@ class LogReader:
     def __init__(self, source: Path | int, prefix: str = "") -> None:
         self._tail, self._prefix = Tail(source, from_end=True), prefix
         self._muted = self._blank = False
+        self._hidden = ""  # the line before, if that was a part of NCCL's dump
 
     def move_to(self, path: Path) -> None:
         self._tail.source = path
@@ -50,7 +63,10 @@ class LogReader:
             line = raw.decode(errors="replace").rstrip("\r").rpartition("\r")[2]
             if line in (FAILURE_MARK, START_MARK):
                 self._muted, self._blank = line == FAILURE_MARK, False
+            elif self._is_dump(line):
+                self._hidden, self._blank = line or self._hidden, False
             elif not self._muted:
+                self._hidden = ""
                 # A blank line is written before each mark, so show one only when ordinary text follows it.
                 if self._blank:
                     yield self._prefix.rstrip()
@@ -58,12 +74,17 @@ class LogReader:
                 if line:
                     yield self._prefix + line
 
+    def _is_dump(self, line: str) -> bool:
+        goes_on = self._hidden and (not line or _REST_OF_DUMP.match(line) or self._hidden == "Last error:")
+        return bool(goes_on or _FRAMES.match(line) or _NCCL_DUMP.match(line))
+
 
 def last_lines(path: Path, count: int = 25) -> str:
     """The end of a log, from its latest start."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
         lines = file.read().decode(errors="replace").rpartition(START_MARK)[2].strip().splitlines()
+        lines = [line for line in lines if not _FRAMES.match(line)]
         # The stack of a crash begins with the innermost call, so its end says the least.
         crashed = [place for place, line in enumerate(lines) if line.startswith("Current thread 0x")]
         lines = lines[: crashed[-1] + count * 3 // 5] if crashed else lines
@@ -82,7 +103,8 @@ class Follower:
         self.start: Record = {}
         self.step: Record = {}
         self.validation: Record | None = None
-        self.timing: Record = {}
+        self.timing: Record = {}  # the latest line of this start
+        self.time_spent = TimeSpent()  # in this start
         self.skipped = 0
         self.rung: Record = {}  # the event, once the job has paused at a rung
 
@@ -110,6 +132,7 @@ class Follower:
                 # Each start truncates the records to its checkpoint, so read them again from the beginning.
                 self._metrics, self._timing = Tail(self._folder / METRICS), Tail(self._folder / TIMING)
                 self.start, self.step, self.validation, self.skipped = event, {}, None, 0
+                self.timing, self.time_spent = {}, TimeSpent()
                 self._logged.offset = event.get("logged_bytes", 0)
                 on_notable(event)
         if self._metrics is None:
@@ -127,13 +150,21 @@ class Follower:
                     on_record(record)
                 if is_new and not is_step:
                     self.step = _parse(latest) if latest else self.step
+                    self._read_timing()
                     on_notable(record)
         self.step = _parse(latest) if latest else self.step
         for line in logged:
             if on_logged and (record := _parse(line)):
                 on_logged(record)
-        for line in list(self._timing.lines())[-1:]:
-            self.timing = _parse(line)
+        self._read_timing()
+
+    def _read_timing(self) -> None:
+        """A start's first step has a line of its own, which is written before the step's record."""
+        for line in map(_parse, self._timing.lines()):
+            if line.get("step", 0) > self.start["step"] and "device" in line:
+                # The first step warms up, so it counts only while there is no other.
+                is_second = self.timing.get("step") == self.start["step"] + 1
+                self.timing, self.time_spent = line, (TimeSpent() if is_second else self.time_spent).plus(line)
 
     def summary(self) -> Record:
         """The fields of a summary, for a run whose workers could not give them."""

@@ -13,6 +13,7 @@ from launcher.config.targets import split_target
 from launcher.redaction import redact
 from launcher.runs.folder import Record
 from launcher.runs.follow import Follower
+from launcher.runs.limits import describe_rates
 from launcher.runs.validation import metrics_of
 from launcher.standard_streams import SafeStream, open_closed_streams
 
@@ -124,7 +125,7 @@ class Display(Silent):
         parts = [f"loss {_number(follower.step.get('loss'))}", f"scale {follower.step.get('loss_scale', 1):.8g}"]
         parts.append(f"skips {follower.skipped}")
         if seconds := follower.timing.get("seconds"):
-            parts.append(f"{follower.timing['examples'] / seconds:,.0f} examples/s")
+            parts += describe_rates(follower.timing["examples"], follower.timing["items"], seconds)
             if total:
                 parts.append(f"{timedelta(seconds=round((total - step) * seconds / follower.timing['steps']))} left")
         self._show_bar(f"step {step}/{total}" if total else f"step {step}", step, total, parts)

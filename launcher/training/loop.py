@@ -88,6 +88,7 @@ class Loop:
             last_result = next(reversed(results.values()))
             for hook in hooks.after_step:
                 hook(engine.model, last_result)
+            self._timing.count_as_compute()
             if progress.state.validation_owed and not progress.stop_signal:
                 self._validate(scheduled=True)
             if progress.should_stop or data.train.is_done:

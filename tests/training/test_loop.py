@@ -117,9 +117,11 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
         timing = Timing(context, stack)
         timing.progress = new_progress(tmp_path)
         timing.on_start(None)
-        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, examples=4))
+        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, batches=[SimpleNamespace(examples=4, count=9)]))
         timing.before_step(None)
         context.collective.seconds += device_wait
+        context.heartbeat.device_seconds += 8
         timing.after_step(None, None)
     (record,) = records(tmp_path, "timing.jsonl")
     assert (record["data"], record["compute"], record["wait"], record["seconds"]) == ([1], [compute], [wait], 11)
+    assert (record["device"], record["examples"], record["items"]) == ([max(0, 8 - wait)], 4, 9)

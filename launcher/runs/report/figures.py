@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from launcher.runs.limits import describe_slow_rank, slowest_rank
 from launcher.runs.report.charts import COLORS, GREY, PART_COLORS, RED, Trace, line_chart, rank_chart
 from launcher.runs.report.logged import Logged, read_logged
 from launcher.runs.report.markup import Html, captioned, legend, tag
@@ -16,7 +17,6 @@ from launcher.runs.validation import set_names
 
 MAX_METRICS = 12
 MAX_RANKS = 32
-STRAGGLER_RATIO = 1.25
 
 Style = Literal["line", "noisy", "held", "points"]
 Axis = Literal["auto", "zero", "log2"]
@@ -119,9 +119,7 @@ def rank_figure(title: str, timing: Timing) -> list[Html]:
     if not len(busy):
         return []
     slowest = np.argsort(-busy, kind="stable").tolist()
-    notes = []
-    if len(busy) > 1 and busy.max() > STRAGGLER_RATIO * (usual := np.median(busy[slowest[1:]])) > 0:
-        notes.append(f"Rank {slowest[0]} was busy {busy.max() / usual:.1f} times as long as the others' median.")
+    notes = [describe_slow_rank(*slow)] if (slow := slowest_rank(busy.tolist())) else []
     if len(busy) > MAX_RANKS:
         notes.append(f"These are the {MAX_RANKS} busiest of {len(busy):,} ranks.")
     keys = legend((color, part) for part, color in PART_COLORS.items())

@@ -22,6 +22,7 @@ class ReadAhead(Callback):
         self._loader, self._timing, self._context = loader, timing, context
         self._is_safe = loader.reads_in_processes or not has_hooks
         self._is_decided = False
+        self._queued = accelerator.record_event(context.device)  # One event serves all steps.
         self._watching = stack.enter_context(ExitStack())
 
     def on_start(self, model: torch.nn.Module) -> None:
@@ -41,7 +42,9 @@ class ReadAhead(Callback):
     def __call__(self) -> None:
         if self._is_safe:
             self._timing.count_as_compute()
-            queued = accelerator.record_event(self._context.device)
+            self._queued.record()
             self._loader.read_ahead()
-            if queued.query():  # Otherwise the GPU was busy all the time, and the reading has cost nothing.
+            if self._queued.query():
                 self._timing.count_as_data()
+            else:
+                self._timing.count_as_device()
