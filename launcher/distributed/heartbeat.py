@@ -69,7 +69,6 @@ class Heartbeat:
     def __init__(self, status: RankStatus | None = None) -> None:
         self.status = RankStatus() if status is None else status
         self.waiting = HostWait(self.status)
-        self.device_seconds = 0.0  # the total time in which the host has waited while its GPU was busy
 
     def beat(self) -> None:
         self.status.beats += 1

@@ -50,8 +50,10 @@ class SlowSync(Toy):
     """Rank 1 learns how slow its GPU is only where it fetches a result."""
 
     def build_model(self):
-        fetch = torch.Tensor.tolist
-        torch.Tensor.tolist = lambda tensor: time.sleep(0.3 * rank() * tensor.is_cuda) or fetch(tensor)
+        from launcher.distributed import fetch
+
+        on_host = fetch.on_host
+        fetch.on_host = lambda tensor: time.sleep(0.3 * rank() * tensor.is_cuda) or on_host(tensor)
         return super().build_model()
 
 

@@ -124,7 +124,7 @@ class Unfit(Chain):
 @long
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("skips", "ran different blocks"), ("detaches", "ran different blocks"), ("memory", "Rank 1 failed")],
+    [("skips", "ran different blocks"), ("detaches", "ran different blocks"), ("memory", "Out of memory on rank 1")],
 )
 def test_a_rank_that_leaves_the_expected_pass_alone_ends_the_run_with_the_cause(run, fault, message):
     failed = run(Unfit(fault), *JOB, shard_model=True)

@@ -118,7 +118,7 @@ def test_a_slow_rank_of_a_run_is_named(toy, capsys):
 
 
 @pytest.mark.gpus(1)
-@pytest.mark.parametrize(("place", "key"), [("host", "cuda_graphs=true")])
+@pytest.mark.parametrize(("place", "key"), [("host", "cuda_graphs=true"), ("device", "amp.level=O1")])
 def test_python_and_the_gpu_are_told_apart(toy, capsys, place, key):
     shares = toy(Sleepy(place), slots=1, device="cuda", global_batch_size=2).summary["time_shares"]
     assert max(shares, key=shares.get) == place and f"Try {key}" in capsys.readouterr().out

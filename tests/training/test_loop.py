@@ -12,6 +12,7 @@ from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Checkpoint, Config, Validate
 from launcher.data.position import Position
+from launcher.distributed import fetch
 from launcher.distributed.context import Context
 from launcher.runs.ownership import FolderToken
 from launcher.training.agreement import ControlFlags
@@ -120,8 +121,8 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
         timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, batches=[SimpleNamespace(examples=4, count=9)]))
         timing.before_step(None)
         context.collective.seconds += device_wait
-        context.heartbeat.device_seconds += 8
+        monkeypatch.setattr(fetch, "seconds_waited", fetch.seconds_waited + 8)
         timing.after_step(None, None)
     (record,) = records(tmp_path, "timing.jsonl")
     assert (record["data"], record["compute"], record["wait"], record["seconds"]) == ([1], [compute], [wait], 11)
-    assert (record["device"], record["examples"], record["items"]) == ([max(0, 8 - wait)], 4, 9)
+    assert (record["device"], record["examples"], record["items"]) == (pytest.approx([max(0, 8 - wait)]), 4, 9)

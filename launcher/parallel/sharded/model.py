@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from launcher.distributed.context import Context
+from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
 from launcher.parallel.places import fingerprint
 from launcher.parallel.replicas import broadcast_model
@@ -171,7 +172,7 @@ class ShardedModel:
 
     def _require_unchanged(self, unit: Unit, before: list[torch.Tensor]) -> None:
         after = [fingerprint(whole) for whole in unit.current_parameters()]
-        changed = (torch.stack(before) != torch.stack(after)).tolist()
+        changed = fetch(torch.stack(before) != torch.stack(after))
         for [(module, name), *_], differs in zip(unit.places, changed, strict=True):
             if differs:
                 prefix = next(prefix for prefix, each in self.model.named_modules() if each is module)

@@ -116,7 +116,7 @@ class Requests:
         if self.is_alone:
             output.view(-1, len(own)).copy_(own.clone())
             return None
-        self._announce(Request(Kind.BACKWARD_GATHER, index, own.numel(), own.dtype))
+        self._announce(Request(Kind.BACKWARD_GATHER, index, own.numel(), own.dtype, self.sums_replicas))
         if self._shared:
             return self._shared.all_gather(output, own)
         with always_allowed(), self.stalls.collective(index):

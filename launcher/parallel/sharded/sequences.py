@@ -29,7 +29,7 @@ class Request(NamedTuple):
     unit: int = 0
     part: int = 0  # the elements of one rank's part
     dtype: torch.dtype | None = None
-    sums_replicas: bool = False  # FSDP2 follows a reduce-scatter with an all-reduce between the replicas
+    sums_replicas: bool = False  # in this pass, FSDP2 follows a reduce-scatter with an all-reduce of the replicas
 
 
 class Sequence(NamedTuple):

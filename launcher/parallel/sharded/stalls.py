@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from launcher.distributed import accelerator
+from launcher.distributed import accelerator, fetch
 from launcher.distributed.context import Context
 from launcher.distributed.device_wait import Collective, DeviceWait
 
@@ -44,7 +44,7 @@ class Stalls:
         queued = accelerator.record_event(self._context.device) if self._wait else None
         yield
         if queued is not None and not queued.query():
-            heartbeat.device_seconds += heartbeat.waiting.seconds - before
+            fetch.seconds_waited += heartbeat.waiting.seconds - before
             heartbeat.waiting.seconds = before
 
     def needs_weights(self, unit: int) -> None:

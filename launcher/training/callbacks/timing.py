@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from launcher.distributed import fetch
 from launcher.distributed.context import Context
 from launcher.runs.folder import TIMING, JsonLinesWriter
 from launcher.training.callbacks.base import Callback
@@ -75,7 +76,7 @@ class Timing(Callback):
     def restart(self) -> None:
         """Leaves out the time since the last hook."""
         self._lap_start, self._host_waited = time.perf_counter(), self._heartbeat.waiting.seconds
-        self._waited_for_gpu, self._gpu_waited = self._heartbeat.device_seconds, self._context.collective.seconds
+        self._waited_for_gpu, self._gpu_waited = fetch.seconds_waited, self._context.collective.seconds
 
     def is_due(self) -> bool:
         return self._data + self._compute + self._wait >= _SECONDS_PER_RECORD
@@ -99,7 +100,7 @@ class Timing(Callback):
 
     def _lap(self) -> float:
         """The seconds since the last lap. The host's wait for other ranks is taken out, and added to the wait."""
-        now, waited, for_gpu = time.perf_counter(), self._heartbeat.waiting.seconds, self._heartbeat.device_seconds
+        now, waited, for_gpu = time.perf_counter(), self._heartbeat.waiting.seconds, fetch.seconds_waited
         elapsed, wait = now - self._lap_start, waited - self._host_waited
         self._wait += wait
         self._device += for_gpu - self._waited_for_gpu
