@@ -6,19 +6,18 @@ import signal
 import time
 import traceback
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem, Refusal, TrainingError
 from launcher.os_errors import with_open_files_advice
 from launcher.redaction import redact
+from launcher.tracebacks import from_users_code, has_users_code, place_of
 
 # What a rank sees when another has gone. It is the consequence of a fault, and is reported only if no cause turns up.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe|connectFullMesh|gloo/transport"
     r"|ncclRemoteError|NCCL communicator was aborted|remote process exited"
 )
-_OWN_CODE = f"{Path(__file__).parents[1]}/"
 _OUT_OF_MEMORY = "A smaller micro_batch_size, or micro_batch_size=auto, gives the same gradient in less memory."
 
 
@@ -50,9 +49,7 @@ class ExitStatus:
             return cls("refused", error=str(error), problems=error.problems)
         if isinstance(error, TrainingError):
             return cls.failure("fatal", f"Training failed: {error}")
-        text = f"{who} failed:\n{_traceback(error)}"
-        if advice := vars(error).get("memory_advice", "OutOfMemory" in type(error).__name__ and _OUT_OF_MEMORY):
-            text += f"\n{advice}"
+        text = f"{who} failed:\n{_describe(error, is_logged=who.startswith('Rank '))}"
         lost_peer = isinstance(error, RuntimeError | ConnectionError) and _LOST_PEER.search(str(error))
         return cls.failure("peer" if lost_peer else "error", text)
 
@@ -85,13 +82,14 @@ def signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
-def _traceback(error: BaseException) -> str:
-    """The traceback, without the launcher's frames above the user's code."""
-    frames = error.__traceback__
-    # The loss is called through a module of ours, and so through `nn.Module.__call__`.
-    while frames and (
-        (file := frames.tb_frame.f_code.co_filename).startswith(_OWN_CODE) or file.endswith("/nn/modules/module.py")
-    ):
-        frames = frames.tb_next
-    is_users = frames is not None and "/torch/" not in frames.tb_frame.f_code.co_filename
-    return "".join(traceback.format_exception(type(error), error, frames if is_users else error.__traceback__)).rstrip()
+def _describe(error: BaseException, is_logged: bool) -> str:
+    """The traceback from the user's code on. Where that would not help, the error and its place come first."""
+    whole = "".join(traceback.format_exception(error))
+    advice = vars(error).get("memory_advice")
+    if not advice and "OutOfMemory" in type(error).__name__:
+        advice = f"{place_of(whole)}\n  {_OUT_OF_MEMORY}"
+    if not advice and (has_users_code(whole) or isinstance(error, SyntaxError) or not place_of(whole)):
+        return from_users_code(whole).rstrip()
+    cause = "".join(traceback.format_exception_only(error)) if advice else from_users_code(whole)
+    rest = "  The whole traceback is in the rank's log." if is_logged else whole.rstrip()
+    return f"{cause}{advice or place_of(whole)}\n{rest}"

@@ -9,6 +9,7 @@ import mmap
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ from launcher.launch.plan import Plan
 from launcher.launch.script_reports import Reporter
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
+from launcher.redaction import redact
 from launcher.runs.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run
@@ -243,9 +245,12 @@ def _set_up_process(rank: int, threads: int) -> None:
 
 
 def log_failure(exit_status: ExitStatus) -> None:
+    """Call it while the error is handled. The terminal shows nothing of what follows the mark."""
+    error: Any = sys.exc_info()[1]
+    whole = redact(getattr(error, "full_traceback", None) or traceback.format_exc())
     with suppress(OSError):
         sys.stdout.flush()
-        print(f"\n{FAILURE_MARK}\n{exit_status.error}", file=sys.stderr, flush=True)
+        print(f"\n{FAILURE_MARK}\n{whole}\n{exit_status.error}", file=sys.stderr, flush=True)
 
 
 def _run_exit_handlers() -> None:

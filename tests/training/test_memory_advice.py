@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.toys import Toy
+from tests.toys import Toy, printed
 
 pytestmark = pytest.mark.simulated
 
@@ -68,8 +68,43 @@ def test_the_error_has_the_sizes_of_this_job_and_what_would_fit(run):
     # 2,048 rows of 128 + 512 floats in each block, and two of the largest tensor for the backward pass.
     assert parts(failed) == {"weights": 8, "gradients": 8, "optimizer state": 16, "EMA": 8, "activations": 88}
     assert fitting(failed) == {"activation_checkpointing=true micro_batch_size=2": 47.3}  # 40 + (16 + 5 + 8) / 4
-    assert re.search(r"That was at .*test_memory_advice.py:\d+: return model", failed.error)
+    assert re.match(
+        r".*\ntorch.OutOfMemoryError.*\n  That was at .*test_memory_advice.py:\d+: return model", failed.error
+    )
+    assert "Traceback" not in failed.error and re.search(r"launcher/training/run.py.*in loss\n", printed(failed), re.S)
     assert "needs about 128 MiB, and its GPU has 54 MiB" in failed.error and "micro_batch_size=auto" in failed.error
+
+
+class Limited(Wide):
+    def on_start(self, model):
+        torch.cuda.set_per_process_memory_fraction(0.25)
+
+
+def test_the_limit_is_the_fraction_that_the_process_may_use(run):
+    failed = run(Limited(rows=256), *ADAM, "ema.decay=0.9", memory(216), slots=1, **JOB)
+    assert "set_per_process_memory_fraction leaves it 54 MiB of its GPU's 216 MiB" in failed.error
+    assert fitting(failed) == {"activation_checkpointing=true micro_batch_size=2": 47.3}
+
+
+@pytest.mark.long
+def test_workers_that_share_a_gpu_share_its_memory(run):
+    failed = run(Wide(rows=256, fail_at=1), *ADAM, memory(128), "slots=2", "slots_per_gpu=2", **JOB)
+    assert "slots_per_gpu leaves it 64 MiB of its GPU's 128 MiB" in failed.error and "should fit" not in failed.error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("words", "weights", "gradients"),
+    [
+        ("slots=1 reproducible=true", 8, 3 * 8),  # `.grad`, this rank's sum, and the total
+        ("slots=4 reproducible=true", 8, 4 * 8),  # and what the other ranks send
+        ("slots=2", 8, 2 * 8),
+        ("slots=2 amp.level=O2", 4 + 8, 4 + 8),
+    ],
+)
+def test_the_gradients_are_those_that_the_reducer_holds(run, words, weights, gradients):
+    found = parts(run(Wide(fail_at=2), *ADAM, "micro_batch_size=2", *words.split(), **JOB))
+    assert (found["weights"], found["gradients"]) == (weights, gradients)
 
 
 @pytest.mark.long
@@ -81,11 +116,11 @@ def test_a_model_that_does_not_fit_at_all_is_told_how_many_slots_it_needs(run):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("size", [1, "auto"])
-def test_without_an_estimate_that_explains_it_nothing_is_promised(run, size):
+@pytest.mark.parametrize(("size", "gradients"), [(1, 4 + 4), ("auto", 4 + 8)])  # DDP's buckets are in fp16
+def test_without_an_estimate_that_explains_it_nothing_is_promised(run, size, gradients):
     words = (*ADAM, "amp.level=O3", "shard_optimizer=true", f"micro_batch_size={size}")
     failed = run(Wide(fail_at=1, failures=100), *words, **JOB)
-    assert parts(failed) == {"weights": 4, "gradients": 8, "optimizer state": 4}
+    assert parts(failed) == {"weights": 4, "gradients": gradients, "optimizer state": 4}
     assert "would fit" not in failed.error and "shard_optimizer=true" not in failed.error
 
 

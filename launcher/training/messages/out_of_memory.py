@@ -3,17 +3,15 @@
 import itertools
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import launcher
-from launcher.config.amp import AMPConfig
+from launcher.config.amp import AMPConfig, casts
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config, show
 from launcher.config.targets import arguments_of
@@ -22,23 +20,26 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
 from launcher.parallel.optimizer_list import needs_closure, parameters_of
+from launcher.precision.casting import LOW_DTYPES
+from launcher.tracebacks import place_of
 from launcher.training.blocks import blocks_of
 from launcher.training.engine import Engine
 from launcher.training.hooks.attached import attached_to
 from launcher.training.messages.activations import measure_activations
-from launcher.training.messages.footprint import Layout, Sizes, parts, state_per_weight
+from launcher.training.messages.sizes import bytes_of, reducer_bytes, state_bytes, state_per_weight
 from launcher.training.optimizers.build import optimizer_class
 from launcher.training.recipe import Recipe
 from launcher.training.step import is_out_of_memory
 
 # The rest of a GPU's memory is left for CUDA itself, for gaps between tensors, and for the error of the estimate.
 _USABLE_SHARE = 0.9
+# What is left of fp32 activations under AMP. It is more than half, because some ops stay in fp32.
+_SHARE_UNDER_AMP = 0.6
 _MAX_SLOTS = 1024
 # What `shard_model` does not work with, and the values that it needs.
 _FOR_SHARDING = {"exchange": "auto", "shard_optimizer": None, "gradient_compression": None, "reproducible": False}
 
-# Settings by their keys. `slots` counts those of all nodes.
-Change = dict[str, Any]
+Change = dict[str, Any]  # Settings by their keys. `slots` counts those of all nodes.
 
 
 @contextmanager
@@ -53,76 +54,111 @@ def explaining_out_of_memory(
         model, engine = view.model(), view.engine()
         if model is None or not (isinstance(error, CannotShrink) or is_out_of_memory(error)):
             raise
-        place = _drop_frames(error)
+        frames = traceback.format_exc()
+        link, error.__context__, error.__cause__ = error.__traceback__, None, None
+        while link:  # The frames hold the activations.
+            link.tb_next, link = None, link.tb_next
         size = data.train.micro_batch_size if data else 1
         with context.heartbeat.long_timeout():
-            advice = place + _Advisor(recipe, config, context, model, engine, size).describe()
+            advice = f"{place_of(frames)}\n{_Advisor(recipe, config, context, model, engine, size).describe()}"
         if isinstance(error, CannotShrink):
-            raise TrainingError(f"{error}\n{advice}") from None
-        if size > 1 and config.micro_batch_size != "auto":
-            vars(error)["memory_advice"] = advice  # `ExitStatus` puts it below the traceback.
-            raise
-        # With `auto`, the error gets here only from outside the training passes: an update, or a validation.
-        when = f"at micro_batch_size={size}" if data else "before the first step"
-        raise TrainingError(f"Out of memory on rank {context.rank} {when}: {error}\n{advice}") from None
+            error = TrainingError(f"{error}\n{advice}")
+        elif size == 1 or config.micro_batch_size == "auto":
+            # With `auto`, the error gets here only from outside the training passes: an update, or a validation.
+            when = f"at micro_batch_size={size}" if data else "before the first step"
+            error = TrainingError(f"Out of memory on rank {context.rank} {when}: {error}\n{advice}")
+        vars(error).update(memory_advice=advice, full_traceback=frames)  # for `ExitStatus`, and for the rank's log
+        raise error from None
 
 
-def _drop_frames(error: BaseException) -> str:
-    """Empties the traceback, which holds the activations. Returns a line with its last place in the user's code."""
-    libraries = tuple(f"{Path(str(package.__file__)).parent}{os.sep}" for package in (torch, launcher))
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-    link, error.__context__, error.__cause__ = error.__traceback__, None, None
-    while link:
-        following, link.tb_next = link.tb_next, None
-        link = following
-    return f"  That was at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}\n" if own else ""
-
-
-@dataclass(frozen=True)
-class _Option:
-    change: Change
-    need: float
+def _limit(config: Config, device: torch.device) -> tuple[float | None, str]:
+    """The bytes of its GPU that a worker may use, and the words that say so."""
+    if not accelerator.is_gpu(device):
+        return None, ""
+    whole, workers = accelerator.gpu_memory(device), min(config.slots_per_gpu, int(os.getenv("LOCAL_WORLD_SIZE", 1)))
+    shares = {"slots_per_gpu": 1 / workers, "set_per_process_memory_fraction": accelerator.memory_fraction(device)}
+    share, cause = min((share, cause) for cause, share in shares.items())
+    if share == 1:
+        return whole, f", and its GPU has {_size(whole)}"
+    return share * whole, f", and {cause} leaves it {_size(share * whole)} of its GPU's {_size(whole)}"
 
 
 class _Advisor:
+    """Measures what the job holds, and works out what each setting would change in that."""
+
     def __init__(
         self, recipe: Recipe, config: Config, context: Context, model: torch.nn.Module, engine: Engine | None, size: int
     ) -> None:
-        self._blocks = blocks_of(recipe, model)
+        self._config, self._slots, self._size, self._blocks = config, context.size, size, blocks_of(recipe, model)
+        self._shards = engine.sharded.shards if engine and engine.sharded else context.size if config.shard_model else 1
+        self._level = config.amp.level if engine else "O0"  # that the model's tensors have now
+        self._capacity, self._limit = _limit(config, context.device)
         optimizers = [phase.optimizer for phase in engine.phases.values()] if engine else []
-        self._can_slice = all(each.parallel.can_shard for each in optimizers)
+        self._can_slice = all(each.parallel.can_shard and not each.parallel.is_sharded for each in optimizers)
         self._can_shard = not any(needs_closure(each.optimizer) for each in optimizers)
+        trained = {parameter for each in optimizers for parameter in each.parallel.parameters}
+        trained = trained or {parameter for parameter in model.parameters() if parameter.requires_grad}
+        tensors, members = [*model.parameters(), *model.buffers()], [m for each in optimizers for m in each.members]
+        self._weights, self._trained = self._at_o0(tensors), self._at_o0(trained)
+        self._outside = self._at_o0({*model.parameters()} - {p for block in self._blocks for p in block.parameters()})
+        self._largest = max((self._at_o0(block.parameters()) for block in self._blocks), default=0)
+        state = sum(map(state_bytes, members))
         if engine:
-            trained = {id(parameter) for each in optimizers for parameter in each.parallel.parameters}
-            state = _state_of(engine)
+            self._state_per_weight = state / max(1, sum(p.nbytes for each in members for p in parameters_of(each)))
         else:
-            trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
-            state = state_per_weight(optimizer_class(config), arguments_of(config.optimizer)) or 0.0
-        is_rounded = engine is not None and config.amp.level in ("O2", "O3")
-        self._sizes = Sizes.of(model, self._blocks, trained, state, is_rounded)
-        if any(each.parallel.is_sharded for each in optimizers):
-            config = replace(config, shard_optimizer=True)
-        shards = engine.sharded.shards if engine and engine.sharded else context.size if config.shard_model else 1
-        self._now = Layout(config, context.size, shards, size)
+            self._state_per_weight = state_per_weight(optimizer_class(config), arguments_of(config.optimizer)) or 0.0
         self._activations = measure_activations(engine, self._blocks) if engine else None
-        self._capacity = accelerator.gpu_memory(context.device) if accelerator.is_gpu(context.device) else None
+        self._held = (self._weights, self._trained * min(self._slots, 2.0), self._trained * self._state_per_weight)
+        if engine and not engine.sharded:
+            weights = bytes_of([*tensors, *(weight for each in optimizers for weight in each.parallel.weights)])
+            sums = sum(reducer_bytes(each.parallel, self._slots) for each in optimizers)
+            self._held = weights, sum(parameter.nbytes for parameter in trained) + sums, state
+
+    def _at_o0(self, tensors: Iterable[torch.Tensor]) -> int:
+        is_rounded = self._level in ("O2", "O3")
+        return sum(t.numel() * (4 if is_rounded and t.dtype in LOW_DTYPES else t.element_size()) for t in tensors)
+
+    def _parts(self, change: Change) -> dict[str, float]:
+        """The bytes on one slot after the `change`, by what they hold."""
+        config, trained, copies = self._changed(change), self._trained, min(self._slots, 2)
+        shards = change.get("slots", self._slots) if config.shard_model is True else self._shards
+        weights, gradients, state = self._held
+        ema = trained / shards if config.ema.decay is not None else 0.0
+        if shards > 1:
+            # FSDP2 gathers the next block while one runs. Each gather and each reduction also has a buffer.
+            weights = self._weights // shards + self._outside + 3 * self._largest
+            gradients = trained / shards + 2 * (self._outside + self._largest) * trained / max(self._weights, 1)
+            state = trained * self._state_per_weight / shards
+        elif config.reproducible != self._config.reproducible:
+            gradients = trained * copies
+        state /= self._slots if config.shard_optimizer and self._can_slice else 1
+        if config.amp.level == "O3" != self._level:
+            sums_in_fp32 = config.reproducible or config.micro_batch_size == "auto"
+            gradients = gradients - (self._level != "O2") * trained / 2 if sums_in_fp32 else trained * copies / 2
+            weights, state = self._weights // 2, state / 2
+        weights += self._weights // 2 if config.amp.level == "O1" else 0  # A pass keeps autocast's copies.
+        parts = {"weights": weights, "gradients": gradients, "optimizer state": state}
+        parts |= {"EMA": ema / 2 if config.amp.level == "O3" else ema} if ema else {}
+        if self._activations:
+            kept = self._activations.checkpointed if config.activation_checkpointing else self._activations.plain
+            kept *= _SHARE_UNDER_AMP if casts(config.amp) and not casts(self._config.amp) else 1
+            parts["activations"] = kept * change.get("micro_batch_size", self._size) / self._size
+        return parts
 
     def describe(self) -> str:
-        held = self._parts(self._now)
-        total, is_known = sum(held.values()), self._activations is not None and self._activations.is_complete
-        capacity = f", and its GPU has {_size(self._capacity)}" if self._capacity else ""
-        lines = [f"  A slot needs {'about' if is_known else 'at least'} {_size(total)}{capacity}:"]
-        shown = {name: _size(size) for name, size in held.items()}
+        total, is_known = self._need({}), self._activations is not None and self._activations.is_complete
+        lines = [f"  A slot needs {'about' if is_known else 'at least'} {_size(total)}{self._limit}:"]
+        shown = {name: _size(size) for name, size in self._parts({}).items()}
         if not is_known:
             shown["activations"] = f"at least {shown['activations']}" if self._activations else "not known"
         lines += [f"    {name:<16} {size}" for name, size in shown.items()]
-        options = self._options(total)
-        if self._fits(total):  # The estimate lacks something, so it cannot tell what would fit.
+        options = self._options()
+        if self._fits({}):  # The estimate lacks something, so it cannot tell what would fit.
             if is_known:
                 lines.append("  That should fit. Look for other processes on the GPU, and tensors that the code keeps.")
             groups = {"Each of these needs less:": options}
         else:
-            fitting = [option for option in options if self._fits(option.need)]
+            fitting = list(filter(self._fits, options))
             rest = "but is not enough by itself" if self._capacity else "on each slot"
             groups = {
                 "Each of these would fit" + (":" if is_known else ", if the activations leave room:"): fitting,
@@ -130,98 +166,67 @@ class _Advisor:
             }
         for title, group in groups.items():
             lines += [f"  {title}", *map(self._describe, group)] if group else []
-        if self._now.micro_batch_size > 1:
-            can_shrink = self._now.config.micro_batch_size != "auto" and self._layout({"micro_batch_size": "auto"})
+        if self._size > 1:
+            is_new = self._config.micro_batch_size != "auto"
+            can_shrink = is_new and not check_rules(self._changed({"micro_batch_size": "auto"}))
             auto = " micro_batch_size=auto halves it until a step fits." if can_shrink else ""
             lines.append(f"  A smaller micro_batch_size gives the same gradient.{auto}")
         lines.append("  A smaller model needs less too, as do frozen layers and an optimizer with less state.")
         return "\n".join(lines)
 
-    def _describe(self, option: _Option) -> str:
-        words = " ".join(f"{key}={show(value)}" for key, value in option.change.items() if key != "slots")
-        slots = f" on {option.change['slots']} slots" if "slots" in option.change else ""
-        warning = " Small updates are then lost." if option.change.get("amp.level") == "O3" else ""
-        return f"    {(words + slots).strip()}: {_size(option.need)}.{warning}"
+    def _describe(self, change: Change) -> str:
+        words = " ".join(f"{key}={show(value)}" for key, value in change.items() if key != "slots")
+        slots = f" on {change['slots']} slots" if "slots" in change else ""
+        warning = " Small updates are then lost." if change.get("amp.level") == "O3" else ""
+        return f"    {(words + slots).strip()}: {_size(self._need(change))}.{warning}"
 
-    def _options(self, total: float) -> list[_Option]:
+    def _options(self) -> list[Change]:
         """Each switch that saves memory, and the fewest that fit together if none of those that keep the run does."""
-        now, config = self._now, self._now.config
-        keeping: list[Change] = [{"micro_batch_size": 1}] if now.micro_batch_size > 1 else []
-        keeping += [{"activation_checkpointing": True}] if self._blocks else []
-        keeping += [{"shard_optimizer": True}] if self._can_slice and now.shards == 1 else []
-        keeping += [self._sharding()] if self._can_shard and now.slots > now.shards else []
+        config = self._config
+        sharding: Change = {} if config.shard_model is True else {"shard_model": True}
+        sharding |= {key: value for key, value in _FOR_SHARDING.items() if (getattr(config, key) or value) != value}
+        sharding |= {"micro_batch_size": self._size} if config.micro_batch_size == "auto" else {}
+        smaller: list[Change] = [{"micro_batch_size": 1}] if self._size > 1 else []
+        smaller += [{"activation_checkpointing": True}] if self._blocks else []
+        keeping = smaller + ([{"shard_optimizer": True}] if self._can_slice and self._shards == 1 else [])
+        keeping += [sharding] if self._can_shard and self._slots > self._shards else []
         changing: list[Change] = [{"amp.level": "O1"}] if config.amp.level == "O0" else []
         # A sharded model has no copies at O2, and at O1 a pass keeps one of each weight.
-        changing += [{"amp.level": "O2"}] if config.amp.level != "O2" and now.shards > 1 else []
+        changing += [{"amp.level": "O2"}] if config.amp.level != "O2" and self._shards > 1 else []
         changing += [{"reproducible": False}, {"ema.decay": None}, {"amp.level": "O3"}]
-        options = [each for each in map(self._option, keeping + changing) if each and each.need < 0.99 * total]
-        if self._fits(total) or self._capacity is None:
+        options = [each for each in self._allowed(keeping + changing) if self._need(each) < 0.99 * self._need({})]
+        if self._capacity is None or any(map(self._fits, self._allowed([{}, *keeping]))):
             return options
-        if not any(self._fits(option.need) for option in options if option.change.keys() <= _keys(keeping)):
-            more_slots = [n for n in (now.slots << k for k in range(1, 11)) if n <= _MAX_SLOTS and self._can_shard]
-            others = [change for change in keeping if change.keys().isdisjoint({"shard_model", "shard_optimizer"})]
-            searches = [_unions(keeping), *(_unions(others, self._sharding() | {"slots": n}) for n in more_slots)]
-            found = (each for each in map(self._option, itertools.chain(*searches)) if each and self._fits(each.need))
-            options = [*itertools.islice(found, 1), *options]
-        return options
+        more_slots = [n for n in (self._slots << k for k in range(1, 11)) if n <= _MAX_SLOTS and self._can_shard]
+        unions = itertools.chain(_unions(keeping, {}), *(_unions(smaller, sharding | {"slots": n}) for n in more_slots))
+        return [*itertools.islice(filter(self._fits, self._allowed(unions)), 1), *options]
 
-    def _sharding(self) -> Change:
-        config = self._now.config
-        change: Change = {} if config.shard_model is True else {"shard_model": True}
-        change |= {key: value for key, value in _FOR_SHARDING.items() if (getattr(config, key) or value) != value}
-        return change | ({"micro_batch_size": self._now.micro_batch_size} if config.micro_batch_size == "auto" else {})
+    def _allowed(self, changes: Iterable[Change]) -> Iterator[Change]:
+        """Those that no rule refuses. One with smaller micro-batches gets the largest that fit, if any do."""
+        for change in changes:
+            halves = range(1, self._size.bit_length() if change.get("micro_batch_size") == 1 else 0)
+            best = next(filter(self._fits, (change | {"micro_batch_size": self._size >> k} for k in halves)), change)
+            if not check_rules(self._changed(best)):
+                yield best
 
-    def _option(self, change: Change) -> _Option | None:
-        """None if a rule refuses it. With smaller micro-batches, it has the largest that fit, if any do."""
-        changes = [change]
-        if change.get("micro_batch_size") == 1:
-            size = self._now.micro_batch_size
-            changes = [change | {"micro_batch_size": size >> k} for k in range(1, size.bit_length())] or changes
-        layouts = [(each, layout) for each in changes if (layout := self._layout(each))]
-        options = [_Option(each, sum(self._parts(layout).values())) for each, layout in layouts]
-        return next((option for option in options if self._fits(option.need)), options[-1] if options else None)
-
-    def _layout(self, change: Change) -> Layout | None:
-        now, config = self._now, self._now.config
-        config = replace(config, **{key: value for key, value in change.items() if "." not in key and key != "slots"})
+    def _changed(self, change: Change) -> Config:
+        config = replace(self._config, **{k: value for k, value in change.items() if "." not in k and k != "slots"})
         if "amp.level" in change:
             config = replace(config, amp=AMPConfig(level=change["amp.level"], dtype=config.amp.dtype))
-        if "ema.decay" in change:
-            config = replace(config, ema=replace(config.ema, decay=None))
-        slots, size = change.get("slots", now.slots), change.get("micro_batch_size", "auto")
-        shards = slots if config.shard_model is True else now.shards
-        layout = Layout(config, slots, shards, now.micro_batch_size if size == "auto" else size)
-        return None if check_rules(config) else layout
+        return replace(config, ema=replace(config.ema, decay=None)) if "ema.decay" in change else config
 
-    def _parts(self, layout: Layout) -> dict[str, float]:
-        return parts(self._sizes, layout, self._activations, self._now)
+    def _need(self, change: Change) -> float:
+        return sum(self._parts(change).values())
 
-    def _fits(self, need: float) -> bool:
-        return self._capacity is not None and need <= _USABLE_SHARE * self._capacity
+    def _fits(self, change: Change) -> bool:
+        return self._capacity is not None and self._need(change) <= _USABLE_SHARE * self._capacity
 
 
-def _keys(changes: Sequence[Change]) -> set[str]:
-    return {key for change in changes for key in change}
-
-
-def _unions(changes: Sequence[Change], base: Change | None = None) -> Iterator[Change]:
+def _unions(changes: Sequence[Change], base: Change) -> Iterator[Change]:
     """`base` with each choice of the `changes`, the fewest first."""
     for number in range(len(changes) + 1):
         for chosen in itertools.combinations(reversed(changes), number):
-            yield reduce(dict.__or__, chosen, base or {})
-
-
-def _state_of(engine: Engine) -> float:
-    """The state of all optimizers, as a multiple of the trained weights."""
-    state = weights = 0.0
-    for phase in engine.phases.values():
-        for member in phase.optimizer.members:
-            own = sum(parameter.nbytes for parameter in parameters_of(member))
-            multiple = state_per_weight(type(member), getattr(member, "defaults", {}))
-            values = (value for of_weight in member.state.values() for value in of_weight.values())
-            state += sum(v.nbytes for v in values if torch.is_tensor(v)) if multiple is None else multiple * own
-            weights += own
-    return state / max(weights, 1.0)
+            yield reduce(dict.__or__, chosen, base)
 
 
 def _size(size: float) -> str:
