@@ -21,7 +21,14 @@ BOTH_SIDES = {"d_model": 16} | {
     for key, value in {"layers": 2, "attention_heads": 2, "ffn_dim": 32}.items()
 }
 IMAGES = {"image_size": 16, "patch_size": 4}
-RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "basic"}
+# Rounding can change the side of a ReLU, and so the whole gradient of a tiny model.
+RESNET = {
+    "hidden_act": "silu",
+    "embedding_size": 8,
+    "hidden_sizes": [8, 16],
+    "depths": [1, 1],
+    "layer_type": "basic",
+}
 
 
 def tokens(length=8):
@@ -101,14 +108,30 @@ FAMILIES = {
         BOTH_SIDES | TOKENS | {"num_mel_bins": 8, "max_source_positions": 8, "decoder_start_token_id": 1},
         lambda: {"input_features": torch.randn(8, 16), "labels": tokens(5)},
     ),
-    # Detection: Hungarian matching, labels as a list of dicts, and frozen BatchNorm
+    # Detection: Hungarian matching, labels as a list of dicts, and frozen BatchNorm. With the usual small weights, all
+    # queries predict nearly the same, and rounding decides the matching.
     "detr": Family(
         "DetrForObjectDetection",
-        BOTH_SIDES | {"num_queries": 3, "backbone_config": {"model_type": "resnet", **RESNET}},
+        BOTH_SIDES
+        | {
+            "num_queries": 3,
+            "init_std": 0.3,
+            "activation_function": "gelu",
+            "backbone_config": {"model_type": "resnet", **RESNET},
+        },
         boxes,
     ),
     "yolos": Family(
-        "YolosForObjectDetection", ENCODER | {"image_size": [16, 16], "patch_size": 4, "num_detection_tokens": 3}, boxes
+        "YolosForObjectDetection",
+        ENCODER
+        | {
+            "image_size": [16, 16],
+            "patch_size": 4,
+            "num_detection_tokens": 3,
+            "initializer_range": 0.3,
+            "layer_norm_eps": 0.01,
+        },
+        boxes,
     ),
     # Drop-path
     "swin": Family(

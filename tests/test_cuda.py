@@ -1,4 +1,4 @@
-"""The CUDA path. `scripts/gpu` runs these; without enough GPUs they skip."""
+"""The CUDA path. `scripts/gpu` runs these. Where torch has no CUDA, they run on simulated GPUs."""
 
 import warnings
 
@@ -20,10 +20,10 @@ FP16 = ("amp.level=O1", "amp.init_scale=1024", "device=cuda")
 )
 def test_an_overflow_on_one_rank_makes_all_skip(toy, slots, switch):
     huge = 60_000 if "O2" in switch else HUGE  # At O2, the input itself must fit into fp16.
-    run = toy(
-        Toy([1, 1, 1, huge, 2, 2, 2, 2]), *FP16, switch, slots=slots, global_batch_size=2, aggregation_frequency=2
-    )
-    assert column(run, "skipped") == [True, False] and column(run, "loss_scale") == [1024, 512] and weight(run) == -2
+    recipe = Toy([1, 1, 1, huge, *[257 / 128] * 4])
+    run = toy(recipe, *FP16, switch, slots=slots, global_batch_size=2, aggregation_frequency=2)
+    assert column(run, "skipped") == [True, False] and column(run, "loss_scale") == [1024, 512]
+    assert weight(run) == (-256 if "bf16" in switch and slots > 1 else -257) / 128  # bf16 has no 257
 
 
 @on_one_and_two

@@ -1,12 +1,14 @@
 """The memory into which a save copies the state."""
 
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from launcher.checkpoint.staging import Staging
+from launcher.training.callbacks import interval
+from launcher.training.callbacks.timing import Timing
 from tests.toys import Toy, column
 
 
@@ -20,24 +22,23 @@ def test_reserving_leaves_the_copy_that_is_being_written_alone():
 
 
 class Large(Toy):
-    """Records whether memory was reserved before each step. Step 2 takes `pause` seconds."""
+    """Records whether memory was reserved before each step. By the clock of its worker, each pass takes a minute."""
 
-    def __init__(self, pause):
-        super().__init__()
-        self.pause, self.has_reserved = pause, False
+    now, has_reserved = 0, False
 
     def build_model(self):
         model = super().build_model()
         model.large = nn.Parameter(torch.zeros(9_000_000), requires_grad=False)
         Staging.reserve = lambda *_: setattr(self, "has_reserved", True)
+        interval.time, Timing.is_due = SimpleNamespace(monotonic=lambda: self.now), lambda _: True
         return model
 
     def loss(self, model, batch):
-        time.sleep(self.pause * (self.progress.step == 2))
+        self.now += 60
         return model(batch).mean(), {"reserved": self.has_reserved}
 
 
-@pytest.mark.parametrize("every, pause, since", [("100", 0, 2), ("10m", 0, None), ("2s", 1.1, 4)])
-def test_memory_is_reserved_only_for_a_save_that_is_likely_to_come(toy, every, pause, since):
-    run = toy(Large(pause), "slots=2", "global_batch_size=2", f"checkpoint.every={every}")
+@pytest.mark.parametrize("every, since", [("100", 2), ("10m", None), ("5m", 4), ("3m", 3)])
+def test_memory_is_reserved_only_for_a_save_that_is_likely_to_come(toy, every, since):
+    run = toy(Large(), "slots=2", "global_batch_size=2", f"checkpoint.every={every}")
     assert column(run, "reserved") == [since is not None and step >= since for step in (1, 2, 3, 4)]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from launcher import Refusal
-from tests.toys import Net, column, distance, same_weights
+from tests.toys import Net, Toy, column, distance, same_weights, weight
 
 
 class Overflowing(Net):
@@ -50,8 +50,18 @@ def test_a_switch_keeps_the_run(train, plain_weights, switch, tolerance):
     unbroken = train(recipe, *job, *switch.split(), "max_length.steps=4")
     assert column(unbroken, "skipped") == [False, True, False, False] and unbroken.summary["loss_scale"] == 128
     assert distance(unbroken.state_dict(), expected) <= tolerance * distance(one, expected)
+    assert "compression" not in switch or distance(unbroken.state_dict(), expected) > 0
     first = train(recipe, *job, *switch.split(), "max_length.steps=3")
     assert same_weights(train(recipe, "max_length.steps=4", resume=first.run_dir), unbroken)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.long, pytest.mark.gpus(2)])])
+@pytest.mark.parametrize(
+    ("dtype", "gradient", "rounded"), [("bf16", 257, 256), ("fp16", 2049, 2048), ("fp16", 257, 257)]
+)
+def test_compression_rounds_the_gradient(toy, device, dtype, gradient, rounded):
+    run = toy(Toy([gradient] * 2), gradient_compression=dtype, global_batch_size=2, device=device)
+    assert weight(run) == -rounded
 
 
 def test_the_profile_has_a_trace_for_each_rank(train):
@@ -66,9 +76,16 @@ def test_sharding_an_optimizer_that_needs_whole_tensors_is_refused(train):
         train(Net(), "optimizer=torch.optim.Adafactor", shard_optimizer=True)
 
 
-@pytest.mark.parametrize("amp", ["amp=none", "amp.level=O1", "amp.level=O2 amp.dtype=bf16"])
+class Spiking(Net):
+    """The gradient of step 2 is too large for fp16."""
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (1e6 if self.progress.step == 2 else 1)
+
+
+@pytest.mark.parametrize("amp", ["amp=none", "amp.level=O1 amp.init_scale=16", "amp.level=O2 amp.dtype=bf16"])
 def test_reproducible_gives_the_same_bits_on_any_slots_and_across_a_resume(train, amp):
-    recipe = Net(size=70, width=5000, dropout=0.3, noise=0.1, norm=True)
+    recipe = Spiking(size=70, width=5000, dropout=0.3, noise=0.1, norm=True)
     job = (
         "reproducible=true",
         "global_batch_size=28",
@@ -79,7 +96,8 @@ def test_reproducible_gives_the_same_bits_on_any_slots_and_across_a_resume(train
     runs = [train(recipe, *job, *amp.split(), "max_length.steps=6", slots=slots) for slots in (1, 2, 3, 5)]
     first = train(recipe, *job, *amp.split(), "max_length.steps=4", slots=3)
     runs.append(train(recipe, "max_length.steps=6", slots=2, resume=first.run_dir))
-    assert len({run.summary["checksum"] for run in runs}) == 1 and runs[0].summary["skipped"] < 6
+    assert len({run.summary["checksum"] for run in runs}) == 1
+    assert column(runs[0], "skipped") == [False, "O1" in amp, False, False, False, False]
 
 
 @pytest.mark.long
