@@ -62,6 +62,7 @@ def _copy(fn: Callable[[Any], Any], value: Any, device: torch.device | None, own
     if isinstance(value, np.ndarray):
         return value.copy(order="K")
     has_to = callable(getattr(type(value), "to", None))
+    copied: Any
     if isinstance(value, list):
         copied = copy.copy(value)  # A subclass may have another constructor, and attributes.
         copied[:] = [_copy(fn, item, device, owners) for item in value]

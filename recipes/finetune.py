@@ -259,7 +259,8 @@ def _skip_masks_without_padding() -> None:
         if padding is None or padding.stride(-1) or options.get("q_length", length) != length:
             return sdpa_mask(*args, **options)
         is_only_causal = options.get("allow_is_causal_skip") and (window is None or length < window)
-        return None if is_only_causal else sdpa_mask(*args, **options | {"allow_is_causal_skip": False})
+        options["allow_is_causal_skip"] = False
+        return None if is_only_causal else sdpa_mask(*args, **options)
 
     AttentionMaskInterface.register("sdpa", mask)
 
