@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import signal
 import subprocess
@@ -12,20 +11,27 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import psutil
 
-LIMIT_SECONDS = 8 * 60
-# The other checks must end this early, so that the benchmark has the machine to itself.
-_BENCHMARK_SECONDS = 130
-_TABLE_SECONDS = 10
+from launcher.launch.cores import usable_cores
+from scripts.bench.measure import describe_replays, process_tree
+
+# These run side by side. The timed parts follow, each with the machine to itself.
+_CHECKS = ("doctor", "main", "ranks", "tests")
+_TIMED = {
+    "benchmark": "gpu --columns plain accelerate lightning trainer launcher graphs",
+    "compiled": "gpu --columns reduce-overhead graphs-compile",
+    "recipes": "peers --recipes mnist gpt --tools launcher ddp floor --repeats 1",
+}
+_DEFAULT_PARTS = (*_CHECKS, "benchmark")
+_ENDING_SECONDS = 10
 _ACCURACY = 0.92
 _SHARED_STEPS = 10
-# The micro-batch size of two slots, which makes one slot the same run.
-_MAIN_JOB = ("amp.level=O1", "micro_batch_size=32", "report=false")
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,10 @@ def run_check(name: str, words: list[str], deadline: float, log: Path, judge: Ca
             code = None
         finally:
             _end(process)
-    lines = [line.strip() for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    lines = [line.strip("= ") for line in log.read_text(errors="replace").splitlines() if line.strip()]
     if code != 0:
         reason = "out of time" if code is None else f"exit status {int(code)}"
-        return Outcome(name, False, time.time() - started, f"{reason}: {lines[-1][:160] if lines else 'no output'}")
+        return Outcome(name, False, time.time() - started, f"{reason}: {lines[-1][:300] if lines else 'no output'}")
     try:
         return Outcome(name, True, time.time() - started, judge())
     except (CheckFailed, OSError, LookupError, ValueError) as error:
@@ -65,48 +71,83 @@ def run_check(name: str, words: list[str], deadline: float, log: Path, judge: Ca
 
 
 def _end(process: psutil.Popen) -> None:
-    with suppress(psutil.Error):
-        for each in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                each.kill()
+    """An interrupt comes first, at which pytest and the benchmark print what they have so far."""
+    tree = process_tree(process)
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            process.send_signal(signal.SIGINT)
+            process.wait(_ENDING_SECONDS)
+    for each in (*process_tree(process), *tree):
+        with suppress(psutil.Error):
+            each.kill()
 
 
+@dataclass(frozen=True)
 class Checks:
-    """The five checks, for real or simulated GPUs. Their logs go to `reports`."""
+    """The parts, for real or simulated GPUs. Their logs go to `reports`."""
 
-    def __init__(self, simulated: bool, reports: Path, runs: Path, deadline: float) -> None:
-        self._simulated, self._device = simulated, "simulated" if simulated else "cuda"
-        self._reports, self._runs, self._deadline = reports, runs, deadline - _TABLE_SECONDS
+    simulated: bool
+    reports: Path
+    runs: Path
+    deadline: float
 
-    def _run(self, name: str, words: list[str], limit: float, judge: Callable[[], str]) -> Outcome:
-        end = self._deadline - (0 if name == "benchmark" else _BENCHMARK_SECONDS)
-        return run_check(name, words, min(end, time.time() + limit), self._log(name), judge)
+    def log(self, name: str) -> Path:
+        return self.reports / f"{name}.txt"
 
-    def _log(self, name: str) -> Path:
-        return self._reports / f"{name.replace(' ', '-').lower()}.txt"
+    def _run(self, name: str, words: list[str], judge: Callable[[], str]) -> Outcome:
+        return run_check(name, words, self.deadline, self.log(name), judge)
+
+    def _train(self, name: str, overrides: str, judge: Callable[[], str]) -> Outcome:
+        words = ["-m", "launcher", *overrides.split(), *["device=simulated"] * self.simulated]
+        return self._run(name, [*words, f"run_dir={self.runs / name}"], judge)
+
+    def _summary(self, name: str) -> dict[str, Any]:
+        summary = json.loads((self.runs / name / "summary.json").read_text())
+        if summary["device"] == "cpu":
+            raise CheckFailed("it ran on the CPU")
+        return summary
 
     def doctor(self) -> Outcome:
         def judge() -> str:
-            rows = [line for line in self._log("doctor").read_text().splitlines() if line.startswith("cuda")]
+            rows = [line for line in self.log("doctor").read_text().splitlines() if line.startswith("cuda")]
             if not rows[0].startswith("cuda:0"):
                 raise CheckFailed(rows[0].removeprefix("cuda").strip())
             return f"{len(rows)} x {rows[0].removeprefix('cuda:0').strip()}"
 
-        return self._run("doctor", ["-m", "launcher", "doctor", *["--simulated"] * self._simulated], 120, judge)
+        return self._run("doctor", ["-m", "launcher", "doctor", *["--simulated"] * self.simulated], judge)
 
-    def main_job(self) -> Outcome:
+    def main(self) -> Outcome:
         def judge() -> str:
-            summary = json.loads((self._runs / "one" / "summary.json").read_text())
-            text = f"accuracy {summary['validation']['accuracy']:.3f} in {summary['dtype']} on {summary['device']}"
-            if summary["validation"]["accuracy"] < _ACCURACY:
+            summary = self._summary("main")
+            accuracy = summary["validation"]["accuracy"]
+            text = f"accuracy {accuracy:.3f} in {summary['dtype']} on {summary['device']}"
+            if accuracy < _ACCURACY:
                 raise CheckFailed(f"{text}, below {_ACCURACY}")
+            return f"{text}; passes: {describe_replays(summary)}"
+
+        return self._train("main", "slots=8 amp.level=O1", judge)
+
+    def ranks(self) -> Outcome:
+        """Two workers share a GPU over NCCL. With the micro-batches of `main`, that is the same run."""
+
+        def losses(run: str) -> list[float]:
+            records = map(json.loads, (self.runs / run / "metrics.jsonl").read_text().splitlines())
+            return [record["loss"] for record in records if record["kind"] == "train"][:_SHARED_STEPS]
+
+        def judge() -> str:
+            if (workers := self._summary("ranks")["workers"]) != 2:
+                raise CheckFailed(f"it had {workers} workers, not 2")
+            error = max(abs(two / one - 1) for one, two in zip(losses("main"), losses("ranks"), strict=True))
+            text = f"2 workers on one GPU: the losses of {_SHARED_STEPS} steps are within {error:.1e} of main's"
+            if not error < 0.02:
+                raise CheckFailed(f"{text}, which is too far")
             return text
 
-        words = ["-m", "launcher", "slots=1", f"device={self._device}", *_MAIN_JOB, f"run_dir={self._runs / 'one'}"]
-        return self._run("main job", words, 150, judge)
+        overrides = f"slots=2 slots_per_gpu=2 micro_batch_size=8 amp.level=O1 max_length.steps={_SHARED_STEPS}"
+        return self._train("ranks", overrides, judge)
 
-    def cuda_tests(self) -> Outcome:
-        junit = self._reports / "cuda.xml"
+    def tests(self) -> Outcome:
+        junit = self.reports / "tests.xml"
 
         def judge() -> str:
             suite = ElementTree.parse(junit).getroot()[0].attrib
@@ -116,80 +157,66 @@ class Checks:
             return f"{passed} passed, {suite['skipped']} skipped"
 
         # The project's own options would put simulated GPUs in the place of missing real ones.
-        options = f"--import-mode=importlib{' --simulate-gpus' * self._simulated}"
-        words = ["-m", "pytest", "-q", "-rfEs", "-o", f"addopts={options}", "-m", "gpus", f"--junitxml={junit}"]
-        return self._run("CUDA tests", words, math.inf, judge)
+        words = ["-m", "pytest", "-o", "addopts=--import-mode=importlib", "-m", "gpus", "--share-gpus"]
+        words += ["--simulate-gpus" if self.simulated else "--long", f"--numprocesses={min(6, usable_cores())}"]
+        words += ["--dist=worksteal", "--continue-on-collection-errors", "-v", "-rsfE", f"--junitxml={junit}"]
+        return self._run("tests", words, judge)
 
-    def shared_gpu(self) -> Outcome:
-        def losses(run: str) -> list[float]:
-            records = map(json.loads, (self._runs / run / "metrics.jsonl").read_text().splitlines())
-            return [record["loss"] for record in records if record["kind"] == "train"][:_SHARED_STEPS]
-
-        def judge() -> str:
-            error = max(abs(two / one - 1) for one, two in zip(losses("one"), losses("two"), strict=True))
-            text = f"the losses of {_SHARED_STEPS} steps are within {error:.1e} of one slot's"
-            if not error < 0.02:
-                raise CheckFailed(f"{text}, which is too far")
-            return text
-
-        words = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-        words += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        words += [*["-m", "launcher.simulated"] * self._simulated, str(Path(__file__).with_name("shared_gpu.py"))]
-        words += [f"device={self._device}", *_MAIN_JOB, f"max_length.steps={_SHARED_STEPS}"]
-        return self._run("two ranks on one GPU", [*words, f"run_dir={self._runs / 'two'}"], 120, judge)
-
-    def benchmark(self, more: list[str]) -> Outcome:
-        def judge() -> str:
-            rows = [line.split(" | ") for line in self._log("benchmark").read_text().splitlines() if " | " in line][1:]
-            if self._simulated:
-                return f"{len(rows)} runs; their times are not a GPU's"
-            return "examples or tokens/s: " + "; ".join(f"{row[0][2:]} {row[2]} {row[3]} {row[7]}" for row in rows)
-
-        words = ["-m", "scripts.bench", "peers", "--device", self._device, "--slots", "1", "--repeats", "1"]
-        # The pretrained model has to be downloaded, and a GPU machine may have no network.
-        words += ["--recipes", "mnist", "gpt"]
-        words += [
-            "--dtypes",
-            "fp16",
-            "--tools",
-            "launcher",
-            "ddp",
-            "floor",
-            "--batches",
-            "15" if self._simulated else "200",
-        ]
-        return self._run("benchmark", [*words, *more], math.inf, judge)
+    def timed(self, name: str, more: list[str]) -> Outcome:
+        words = ["-m", "scripts.bench", *_TIMED[name].split(), "--device"]
+        words += ["simulated", "--batches", "15"] if self.simulated else ["cuda"]
+        text = "the times are not a GPU's" if self.simulated else "the times are above"
+        outcome = self._run(name, [*words, *more], lambda: text)
+        print(self.log(name).read_text(errors="replace"), flush=True)
+        return outcome
 
 
-def table(outcomes: list[Outcome], simulated: bool, seconds: float) -> str:
+def run_parts(parts: list[str], checks: Checks, more: list[str]) -> list[Outcome]:
+    """If a timed part follows, the other checks get half of the time."""
+    timed = [part for part in parts if part in _TIMED]
+    early = replace(checks, deadline=(time.time() + checks.deadline) / 2) if timed else checks
+    with ThreadPoolExecutor(1) as background:
+        tests = background.submit(early.tests) if "tests" in parts else None
+        outcomes = [early.doctor()] if "doctor" in parts else []
+        outcomes += [early.main()] if {"main", "ranks"} & {*parts} else []
+        outcomes += [early.ranks()] if "ranks" in parts else []
+        outcomes += [tests.result()] if tests else []
+    return outcomes + [checks.timed(part, more) for part in timed]
+
+
+def table(outcomes: list[Outcome], simulated: bool, seconds: float, limit: float) -> str:
     where = "a simulated GPU" if simulated else "this machine's GPU"
     lines = [f"| Check on {where} | Result | Seconds | |", "|---|---|---|---|"]
     for each in outcomes:
         detail = each.detail.replace("|", "/")
         lines.append(f"| {each.name} | {'ok' if each.passed else 'FAILED'} | {each.seconds:.0f} | {detail} |")
     result = "ok" if all(each.passed for each in outcomes) else "FAILED"
-    return "\n".join([*lines, f"| all, with the set-up | {result} | {seconds:.0f} | the limit is {LIMIT_SECONDS} |"])
+    return "\n".join([*lines, f"| all, with the set-up | {result} | {seconds:.0f} | the limit is {limit:.0f} |"])
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/gpu", description=__doc__, epilog="Other arguments go to the benchmark.")
+    parser = argparse.ArgumentParser("scripts/gpu", description=__doc__, epilog="Other flags go to the benchmark.")
+    text = f"any of {', '.join([*_CHECKS, *_TIMED])} (default: {' '.join(_DEFAULT_PARTS)})"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=text)
     parser.add_argument("--simulated", action="store_true", help="rehearse on one simulated GPU")
+    parser.add_argument("--minutes", type=float, default=8, help="the time limit (default: 8)")
+    parser.add_argument("--reports", type=Path, default="reports/gpu", help="the folder for the logs and the table")
     flags, more = parser.parse_known_args()
-    started = float(os.environ.get("GPU_CHECK_STARTED", time.time()))
+    if unknown := [part for part in flags.parts if part not in (*_CHECKS, *_TIMED)]:
+        parser.error(f"there is no part {unknown[0]}. Put the parts before the flags, and choose {text}.")
+    started, limit = float(os.environ.get("GPU_CHECK_STARTED", time.time())), 60 * flags.minutes
     if flags.simulated:
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    reports = Path("reports/gpu").absolute()
-    reports.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as runs, ThreadPoolExecutor(1) as background:
-        checks = Checks(flags.simulated, reports, Path(runs), started + LIMIT_SECONDS)
-        doctor = checks.doctor()
-        # The tests take longest, and most of that is the start of workers, so two other checks run beside them.
-        tests = background.submit(checks.cuda_tests)
-        main_job, shared = checks.main_job(), checks.shared_gpu()
-        outcomes = [doctor, main_job, tests.result(), shared, checks.benchmark(more)]
-    text = table(outcomes, flags.simulated, time.time() - started)
-    (reports / "table.md").write_text(f"{text}\n")
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    # A background job of a shell ignores SIGINT, and would pass that on to the checks.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
+    flags.reports.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as runs:
+        checks = Checks(flags.simulated, flags.reports.absolute(), Path(runs), started + limit - _ENDING_SECONDS)
+        outcomes = run_parts(flags.parts or list(_DEFAULT_PARTS), checks, more)
+    text = table(outcomes, flags.simulated, time.time() - started, limit)
+    (flags.reports / "table.md").write_text(f"{text}\n")
     print(f"\n{text}")
     return int(not all(each.passed for each in outcomes))
 

@@ -65,6 +65,8 @@ def gpu(flags: argparse.Namespace) -> None:
                     text = f"failed. {outcome}" if isinstance(outcome, str) else _describe(outcome)
                     print(f"{job}, {column}: {text}", flush=True)
                 cells[job][column] = _FAILED if isinstance(outcome, str) else outcome
+    except KeyboardInterrupt:
+        sys.exit("\nThe benchmark was interrupted. Its tables have what was measured until then.")
     finally:
         print_tables(cells)
     if wrong := list(problems(cells)):

@@ -19,7 +19,7 @@ def test_each_kind_of_failure_becomes_a_row():
         check("", too_low),
         check("import time; time.sleep(99)", seconds=0.2),
     ]
-    rows = [line.strip("| ").split(" | ") for line in table(outcomes, True, 5).splitlines()]
+    rows = [line.strip("| ").split(" | ") for line in table(outcomes, True, 5, 480).splitlines()]
     assert rows[0][0] == "Check on a simulated GPU" and rows[-1][1] == "FAILED"
     assert [(row[1], row[3]) for row in rows[2:-1]] == [
         ("ok", "fine"),
@@ -27,3 +27,12 @@ def test_each_kind_of_failure_becomes_a_row():
         ("FAILED", "accuracy 0.5"),
         ("FAILED", "out of time: no output"),
     ]
+
+
+def test_a_check_that_is_out_of_time_can_still_print_its_results():
+    code = """
+import signal, time
+signal.signal(signal.SIGINT, lambda *_: exit("3 passed so far"))
+time.sleep(99)
+"""
+    assert run_check("check", ["-c", code], time.time() + 2, Path("log"), str).detail == "out of time: 3 passed so far"
