@@ -17,7 +17,7 @@ def test_each_kind_of_failure_becomes_a_row():
         check(""),
         check("exit('a | b')"),
         check("", too_low),
-        check("import time; time.sleep(99)", seconds=0.2),
+        check("import signal, time; signal.signal(signal.SIGINT, signal.SIG_DFL); time.sleep(99)", seconds=1),
     ]
     rows = [line.strip("| ").split(" | ") for line in table(outcomes, True, 5, 480).splitlines()]
     assert rows[0][0] == "Check on a simulated GPU" and rows[-1][1] == "FAILED"
