@@ -89,7 +89,7 @@ def take_device(kind: str) -> torch.device:
     """This rank's device, which becomes the current one. Call it before any code of the user's."""
     if kind == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get(SHARED_GPU) or os.environ.get("LOCAL_RANK", 0))
+    index = int(os.environ.get(SHARED_GPU) or os.environ.get("LOCAL_RANK") or 0)
     device = device_of(kind, index % max(1, count_gpus()))
     set_device(device)
     return device

@@ -121,8 +121,10 @@ class NodeWorkers:
         return ranks
 
     def behind(self) -> list[int]:
-        """The ranks that others wait for."""
-        return self.frozen() or [rank for rank in self._running() if not self._status[rank].is_waiting]
+        """The ranks that others wait for. A rank that cannot tell whether it waits counts if there is no other."""
+        running = {rank: self._status[rank] for rank in self._running()}
+        busy = [rank for rank, status in running.items() if not status.is_waiting]
+        return self.frozen() or busy or [rank for rank, status in running.items() if status.may_be_behind]
 
     def stack(self, rank: int) -> str:
         """The Python stack of the rank's main thread. This wakes a frozen rank, so the others are killed first."""
