@@ -130,6 +130,22 @@ def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(tiny, 
 
 
 @pytest.mark.long
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_replay_of_the_loss_on_other_pairs_gives_their_loss(tiny, name):
+    recipe, model, first = model_and_batch(tiny, name)
+    model, static = model.cuda(), [part.cuda() for part in first]
+    other = [part.cuda() for part in recipe.collate([recipe.dataset("train")[index] for index in (4, 5, 8, 9)])]
+    expected, graph = recipe.loss(model, other).item(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = recipe.loss(model, static)
+    for part, new in zip(static, other, strict=True):
+        part.copy_(new)
+    graph.replay()
+    assert loss.item() == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_compiled_attention_gets_no_dense_mask(tiny, name):
     recipe, model, batch = model_and_batch(tiny, name)
