@@ -1,6 +1,8 @@
 """The CUDA path. `scripts/gpu` runs these. Where torch has no CUDA, they run on simulated GPUs."""
 
 import warnings
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import launcher
 from launcher import Refusal
 from launcher.compare import ModelComparer
+from launcher.distributed import fetch
 from tests.toys import HUGE, Net, Toy, column, distance, same_weights, target, weight
 
 on_one_and_two = pytest.mark.parametrize("slots", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
@@ -69,7 +72,7 @@ def test_a_real_shortage_of_memory_shrinks_the_micro_batch(toy):
     assert weight(toy(Hungry(), device="cuda", slots=1, micro_batch_size="auto", global_batch_size=8)) == -1
 
 
-@pytest.mark.gpus(2)
+@pytest.mark.gpus(2, shared=False)
 def test_visible_devices_are_numbered_from_zero(toy, monkeypatch):
     class Where(Toy):
         def loss(self, model, batch):
@@ -83,7 +86,7 @@ def test_visible_devices_are_numbered_from_zero(toy, monkeypatch):
 
 
 @pytest.mark.gpus(1)
-def test_a_step_waits_for_the_device_once():
+def test_a_step_waits_for_the_device_once(monkeypatch):
     recipe = Net(dropout=0.1, norm=True, size=64)
     with launcher.join("cuda") as team:
         model = recipe.build_model().to(team.device)
@@ -91,6 +94,8 @@ def test_a_step_waits_for_the_device_once():
         trainer = launcher.Trainer(model, optimizer, team, amp=launcher.AMPConfig.fp16_static(8), clip_norm=1)
         steps = iter(launcher.Loader(recipe.dataset("train"), team, global_batch_size=8, aggregation_frequency=2))
         trainer.step(next(steps), recipe.loss)
+        # The debug mode warns of every wait but that for an event, which is how the step fetches its result.
+        monkeypatch.setattr(fetch, "on_host", on_host := Mock(wraps=fetch.on_host))
         with warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -99,4 +104,12 @@ def test_a_step_waits_for_the_device_once():
             finally:
                 torch.cuda.set_sync_debug_mode("default")
                 trainer.close()
-    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 1
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0 and on_host.call_count == 1
+
+
+@pytest.mark.long
+@pytest.mark.gpus(1)
+def test_a_script_finds_its_shared_gpu_by_its_local_rank(train):
+    Path("train.py").write_text("import os\nopen('gpu-' + os.environ['RANK'], 'w').write(os.environ['LOCAL_RANK'])")
+    train("script=train.py", device="cuda", slots=2, slots_per_gpu=2)
+    assert [Path(f"gpu-{rank}").read_text() for rank in (0, 1)] == ["0", "0"]

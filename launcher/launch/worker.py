@@ -153,6 +153,8 @@ def resume_smoke_run(plan: Plan, context: Context) -> dict[str, Any]:
 def run_script(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> None:
     rank, path, status = int(os.environ["RANK"]), str(plan.config.script), _connect_to_agent(fds)
     Reporter.current = Reporter(plan.config, status, *plan.arguments)
+    # Scripts take LOCAL_RANK for the index of their GPU.
+    os.environ["LOCAL_RANK"] = os.environ.get(accelerator.SHARED_GPU, os.environ["LOCAL_RANK"])
     for number in active_stop_signals():
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)
