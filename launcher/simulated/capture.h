@@ -35,7 +35,9 @@ struct Capture {
   std::set<std::weak_ptr<void>, std::owner_less<>> needs;  // what the steps use, but do not keep alive
   std::set<const void*> own_pinned_memory;
 
-  void check_whole() const { TORCH_CHECK(!is_broken, "CUDA error: operation failed due to a previous error during capture"); }
+  void check_whole() const {
+    TORCH_CHECK(!is_broken, "CUDA error: operation failed due to a previous error during capture");
+  }
 
   [[noreturn]] void fail(const char* why) {
     is_broken = true;
@@ -55,7 +57,9 @@ struct Capture {
   }
 
   // Whether this thread may make a call that CUDA counts as unsafe, such as waiting for another stream.
-  bool allows_unsafe_call() const { return mode == kRelaxed || (mode == kThreadLocal && thread != std::this_thread::get_id()); }
+  bool allows_unsafe_call() const {
+    return mode == kRelaxed || (mode == kThreadLocal && thread != std::this_thread::get_id());
+  }
 };
 
 // A process has one capture at a time.

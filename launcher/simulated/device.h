@@ -31,7 +31,9 @@ inline c10::StreamId current_stream(c10::Device device = c10::kCUDA) {
   return current_streams[device.has_index() ? device.index() : current_device];
 }
 
-inline std::shared_ptr<Capture> current_capture(c10::Device device = c10::kCUDA) { return capture_of(current_stream(device)); }
+inline std::shared_ptr<Capture> current_capture(c10::Device device = c10::kCUDA) {
+  return capture_of(current_stream(device));
+}
 
 // Does `work` now, or at each replay if the stream is capturing.
 inline void run_or_capture(c10::StreamId stream, std::function<void()> work) {
@@ -101,7 +103,9 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
     const auto capture = capture_of(stream.id());
     if (!capture) *event = {queue().end(stream.id())};
     else if (!event_is_external) *event = {{}, capture->number, capture->streams[stream.id()]};
-    else capture->need(event), capture->add(stream.id(), [event = event.get()] { *event = {queue().end(current_stream())}; });
+    else
+      capture->need(event),
+          capture->add(stream.id(), [event = event.get()] { *event = {queue().end(current_stream())}; });
   }
   void block(void* handle, const c10::Stream& stream) const override {
     if (!handle) return;
@@ -113,7 +117,8 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
       auto& counts = capture->streams[stream.id()];
       for (const auto& [other, count] : event->steps_before) counts[other] = std::max(counts[other], count);
     } else if (!capture_of(stream.id())) {
-      TORCH_CHECK(!event->capture, "CUDA error: invalid argument. The event was last recorded in a capture, and is not external.");
+      TORCH_CHECK(!event->capture,
+                  "CUDA error: invalid argument. The event was last recorded in a capture, and is not external.");
       queue().keep_busy_until(stream.id(), event->mark.time);
     } else {
       if (!event_is_external) capture->fail("dependency created on uncaptured work in another stream");
@@ -121,7 +126,9 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
       capture->add(stream.id(), [event = event.get()] { queue().keep_busy_until(current_stream(), event->mark.time); });
     }
   }
-  void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override { delete static_cast<std::shared_ptr<Event>*>(handle); }
+  void destroyEvent(void* handle, c10::DeviceIndex) const noexcept override {
+    delete static_cast<std::shared_ptr<Event>*>(handle);
+  }
   bool queryEvent(void* event) const override { return !event || queue().has_passed(mark(event)); }
   void synchronizeEvent(void* event) const override {
     if (event) queue().wait_for(mark(event));

@@ -91,7 +91,9 @@ class DeviceGenerator : public c10::GeneratorImpl {
   c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
     return c10::make_intrusive<DeviceGenerator>(device().index(), state);
   }
-  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override { state = of(at::Generator(other)).state; }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    state = of(at::Generator(other)).state;
+  }
 
  private:
   DeviceGenerator* clone_impl() const override {

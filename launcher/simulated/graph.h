@@ -32,7 +32,8 @@ class Graph {
 
   // As in torch 2.11, a failure leaves the generators and the pool as they are during a capture.
   void end() {
-    TORCH_CHECK(underway_ && underway_->first_stream == current_stream(), "Capture must end on the same stream it began on.");
+    TORCH_CHECK(underway_ && underway_->first_stream == current_stream(),
+                "Capture must end on the same stream it began on.");
     const auto capture = std::move(underway_);
     Locked locked(state_lock());
     capture_slot().reset();

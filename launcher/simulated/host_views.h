@@ -74,8 +74,9 @@ class HostViews {
       if ((memory_ == kZeros || impl->data() == host.data()) && impl->nbytes() == host.nbytes()) continue;
       auto bytes = device_memory().adopt(host, impl->device());
       if (const auto capture = current_capture(impl->device()); capture && memory_ == kShared && impl->nbytes())
-        capture->add(current_stream(impl->device()), std::bind(memcpy, bytes.get(), device_memory().address_for(*capture, *impl),
-                                                               std::min(impl->nbytes(), host.nbytes())));
+        capture->add(current_stream(impl->device()),
+                     std::bind(memcpy, bytes.get(), device_memory().address_for(*capture, *impl),
+                               std::min(impl->nbytes(), host.nbytes())));
       impl->set_data_ptr(std::move(bytes));
       impl->set_nbytes(host.nbytes());
     }
@@ -85,7 +86,8 @@ class HostViews {
  private:
   c10::DataPtr bytes_for(const c10::Storage& storage) const {
     if (memory_ == kShared) return borrow(const_cast<void*>(storage.data()), new c10::Storage(storage), c10::kCPU);
-    if (memory_ == kAddresses) return {device_memory().address_for(*any_capture(), *storage.unsafeGetStorageImpl()), c10::kCPU};
+    if (memory_ == kAddresses)
+      return {device_memory().address_for(*any_capture(), *storage.unsafeGetStorageImpl()), c10::kCPU};
     void* zeros = calloc(storage.nbytes(), 1);
     return {zeros, zeros, free, c10::kCPU};
   }

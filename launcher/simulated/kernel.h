@@ -57,7 +57,8 @@ class Kernel : public c10::OperatorKernel {
     }
     const auto device = common_device(op.schema(), values);
     for (const size_t place : written_places_) map_tensors(values[place], note_write);
-    if (const auto capture = launches_ ? current_capture(device) : nullptr) return record(*capture, op, device, values, *stack);
+    if (const auto capture = launches_ ? current_capture(device) : nullptr)
+      return record(*capture, op, device, values, *stack);
     if (launches_) queue().launch();
     if (waits_for_device(values)) queue().synchronize(current_stream(device), true);
 
@@ -73,7 +74,8 @@ class Kernel : public c10::OperatorKernel {
 
   static std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
     std::vector<at::Tensor> found;
-    for (const auto& value : values) map_tensors(value, [&](const at::Tensor& tensor) { return found.emplace_back(tensor); });
+    for (const auto& value : values)
+      map_tensors(value, [&](const at::Tensor& tensor) { return found.emplace_back(tensor); });
     return found;
   }
 
@@ -109,10 +111,12 @@ class Kernel : public c10::OperatorKernel {
     capture.check_whole();
     const auto inputs = tensors_in(values);
     if (name_ == "_foreach_copy_" && !std::ranges::all_of(inputs, &at::Tensor::is_cuda)) {
-      for (size_t half = inputs.size() / 2, each = 0; each < half; ++each) inputs[each].copy_(inputs[half + each], values[2].toBool());
+      for (size_t half = inputs.size() / 2, each = 0; each < half; ++each)
+        inputs[each].copy_(inputs[half + each], values[2].toBool());
       return;
     }
-    TORCH_CHECK(!takes_indices_ || fills_mask(values) || std::ranges::all_of(inputs, &at::Tensor::is_cuda), kUnpinnedInCapture);
+    TORCH_CHECK(!takes_indices_ || fills_mask(values) || std::ranges::all_of(inputs, &at::Tensor::is_cuda),
+                kUnpinnedInCapture);
     if (waits_for_device(values)) queue().synchronize(current_stream(device));
     TORCH_CHECK_NOT_IMPLEMENTED(!is_sparse(op, values), "A simulated GPU cannot capture ops on sparse tensors.");
     const auto random = random_state(values, device);
@@ -124,7 +128,8 @@ class Kernel : public c10::OperatorKernel {
     Stack arguments = to_host(views, values);
     std::vector<c10::Storage> targets;  // null for a result that is an argument
     for (const auto& result : tensors_in(torch::jit::last(stack, op.schema().returns().size())))
-      targets.push_back(result.is_cuda() && !views.has_view_of(result.storage()) ? views.to_host(result.storage()) : c10::Storage());
+      targets.push_back(result.is_cuda() && !views.has_view_of(result.storage()) ? views.to_host(result.storage())
+                                                                                 : c10::Storage());
     capture.add(current_stream(device), [this, op, arguments, targets, random, offset] {
       Stack results = arguments;
       run_on_host(op, results, random ? Draw{random->seed, random->offset_at_replay + offset} : Draw());
@@ -132,7 +137,8 @@ class Kernel : public c10::OperatorKernel {
       for (size_t each = 0; each < targets.size(); ++each) {
         if (!targets[each]) continue;
         const auto& bytes = computed.at(each).storage();
-        TORCH_CHECK(bytes.nbytes() == targets[each].nbytes(), "The size of the result of ", name_, " has changed since the capture.");
+        TORCH_CHECK(bytes.nbytes() == targets[each].nbytes(), "The size of the result of ", name_,
+                    " has changed since the capture.");
         if (bytes.data()) memcpy(targets[each].mutable_data(), bytes.data(), bytes.nbytes());
       }
     });
@@ -188,7 +194,8 @@ class Kernel : public c10::OperatorKernel {
   // Whether an op that takes indices is `x[mask] = number`.
   bool fills_mask(const Stack& values) const {
     if (name_ == "index" || !values[2].toTensor().is_cpu() || values[1].toListRef().size() != 1) return false;
-    return std::ranges::any_of(tensors_in(values[1]), [](const auto& index) { return index.is_cuda() && index.dtype() == c10::kBool; });
+    return std::ranges::any_of(tensors_in(values[1]),
+                               [](const auto& index) { return index.is_cuda() && index.dtype() == c10::kBool; });
   }
 
   bool waits_for_device(const Stack& values) const {
@@ -202,7 +209,8 @@ class Kernel : public c10::OperatorKernel {
   static bool is_sparse(const c10::OperatorHandle& op, const Stack& values) {
     for (size_t place = 0; place < values.size(); ++place) {
       const auto& value = values[place];
-      if (value.isInt() && op.schema().arguments()[place].name() == "layout" && value.toLayout() == c10::kSparse) return true;
+      if (value.isInt() && op.schema().arguments()[place].name() == "layout" && value.toLayout() == c10::kSparse)
+        return true;
       if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_sparse()) return true;
       if (value.isTensorList() && std::ranges::any_of(tensors_in(value), &at::Tensor::is_sparse)) return true;
     }
@@ -214,7 +222,8 @@ class Kernel : public c10::OperatorKernel {
     if (name_ == "native_dropout") return dropout(values, draw);
     if (generator_place_) values[*generator_place_] = draw.on_host();
     const auto result_dtype = widen(values);
-    op.redispatchBoxed(c10::DispatchKeySet(is_sparse(op, values) ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), &values);
+    op.redispatchBoxed(c10::DispatchKeySet(is_sparse(op, values) ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU),
+                       &values);
     for (auto& value : values)
       if (result_dtype) value = map_tensors(value, [&](const at::Tensor& tensor) { return tensor.to(*result_dtype); });
   } catch (const c10::Error& error) {

@@ -83,9 +83,10 @@ TORCH_LIBRARY(simulated, library) {
     Queue::sleep_until(queue().end(current_stream()).time);  // a collective starts when the work before it is done
     return HostViews().to_host(note_write(tensor));
   });
-  library.def("register_generator(int graph, Generator? generator) -> ()", [](int64_t graph, std::optional<at::Generator> generator) {
-    reinterpret_cast<Graph*>(graph)->register_generator(generator.value());
-  });
+  library.def("register_generator(int graph, Generator? generator) -> ()",
+              [](int64_t graph, std::optional<at::Generator> generator) {
+                reinterpret_cast<Graph*>(graph)->register_generator(generator.value());
+              });
   library.def("resize_storage(Storage storage, int size) -> ()", [](c10::Storage storage, int64_t size) {
     const c10::DeviceGuard current(storage.device());
     TORCH_CHECK_NOT_IMPLEMENTED(!current_capture(), "A simulated GPU cannot capture the resizing of a storage.");

@@ -15,7 +15,8 @@ c10::DataPtr borrow(void* bytes, Owner* owner, c10::Device device) {
 }
 
 inline const char* const kUsesFreedMemory =
-    "CUDA error: an illegal memory access was encountered. The graph uses a tensor or an event that was freed after its capture.";
+    "CUDA error: an illegal memory access was encountered. The graph uses a tensor or an event that was freed after "
+    "its capture.";
 
 // The memory of the graphs that share a pool. It keeps what their tensors free, for later tensors in a capture.
 struct Pool {
