@@ -195,15 +195,18 @@ def table(outcomes: list[Outcome], simulated: bool, seconds: float, limit: float
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("scripts/gpu", description=__doc__, epilog="Other flags go to the benchmark.")
-    text = f"any of {', '.join([*_CHECKS, *_TIMED])} (default: {' '.join(_DEFAULT_PARTS)})"
-    parser.add_argument("parts", nargs="*", metavar="PART", help=text)
+    names = [*_CHECKS, *_TIMED]
+    listing = f"The parts are: {', '.join(names)}. The default is: {' '.join(_DEFAULT_PARTS)}."
+    epilog = f"{listing} Other flags go to the benchmark."
+    parser = argparse.ArgumentParser("scripts/gpu [PART...]", description=__doc__, epilog=epilog)
     parser.add_argument("--simulated", action="store_true", help="rehearse on one simulated GPU")
     parser.add_argument("--minutes", type=float, default=8, help="the time limit (default: 8)")
     parser.add_argument("--reports", type=Path, default="reports/gpu", help="the folder for the logs and the table")
-    flags, more = parser.parse_known_args()
-    if unknown := [part for part in flags.parts if part not in (*_CHECKS, *_TIMED)]:
-        parser.error(f"there is no part {unknown[0]}. Put the parts before the flags, and choose {text}.")
+    # A positional argument would also take the values of the benchmark's flags.
+    parts = [word for word in sys.argv[1:] if word in names]
+    flags, more = parser.parse_known_args([word for word in sys.argv[1:] if word not in names])
+    if more and not more[0].startswith("-"):
+        parser.error(f"there is no part {more[0]}. {listing}")
     started, limit = float(os.environ.get("GPU_CHECK_STARTED", time.time())), 60 * flags.minutes
     if flags.simulated:
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
@@ -214,7 +217,7 @@ def main() -> int:
     flags.reports.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as runs:
         checks = Checks(flags.simulated, flags.reports.absolute(), Path(runs), started + limit - _ENDING_SECONDS)
-        outcomes = run_parts(flags.parts or list(_DEFAULT_PARTS), checks, more)
+        outcomes = run_parts(parts or list(_DEFAULT_PARTS), checks, more)
     text = table(outcomes, flags.simulated, time.time() - started, limit)
     (flags.reports / "table.md").write_text(f"{text}\n")
     print(f"\n{text}")

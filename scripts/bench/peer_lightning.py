@@ -4,6 +4,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from scripts.bench.jobs import peer_job
 
@@ -38,6 +39,7 @@ lightning.Trainer(
     devices=job.slots,
     strategy="ddp" if job.slots > 1 else "auto",
     precision=precision,
+    plugins=[LightningEnvironment()],  # Otherwise it starts MPI to look for a cluster, if mpi4py is installed.
     max_steps=job.batches,
     logger=False,
     enable_checkpointing=False,
