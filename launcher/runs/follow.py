@@ -161,10 +161,11 @@ class Follower:
     def _read_timing(self) -> None:
         """A start's first step has a line of its own, which is written before the step's record."""
         for line in map(_parse, self._timing.lines()):
-            if line.get("step", 0) > self.start["step"] and "device" in line:
-                # The first step warms up, so it counts only while there is no other.
-                is_second = self.timing.get("step") == self.start["step"] + 1
-                self.timing, self.time_spent = line, (TimeSpent() if is_second else self.time_spent).plus(line)
+            with suppress(KeyError, TypeError, ValueError):  # A script may write a file of this name.
+                if line["step"] > self.start["step"]:
+                    # The first step warms up, so it counts only while there is no other.
+                    is_second = self.timing.get("step") == self.start["step"] + 1
+                    self.timing, self.time_spent = line, (TimeSpent() if is_second else self.time_spent).plus(line)
 
     def summary(self) -> Record:
         """The fields of a summary, for a run whose workers could not give them."""

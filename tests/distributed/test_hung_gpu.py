@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launcher.runs.follow import last_lines
-from tests.toys import Toy, rank
+from tests.toys import Net, Toy, rank
 
 DUMP = """\
 [rank0]:[W102 12:00:00.100 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl(fd=9): Failed to recv, got 0 bytes.
@@ -58,6 +58,17 @@ class Hangs(Toy):
         return super().loss(model, batch)
 
 
+class HangsInAPass(Net):
+    """Rank 1 waits in `.item()` after a collective of the same step, so its driver cannot say whether that is over."""
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        if rank() == 1 and self.progress.step == 3:
+            torch.cuda._sleep(10**13)  # noqa: SLF001
+            loss.item()
+        return loss
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
@@ -66,6 +77,7 @@ class Hangs(Toy):
         pytest.param(Hangs("gpu", reads=True), "", marks=pytest.mark.long),
         pytest.param(Hangs("gpu", reads=True), "shard_optimizer=true", marks=pytest.mark.long),
         pytest.param(Hangs("python", reads=True), "shard_optimizer=true", marks=pytest.mark.long),
+        pytest.param(HangsInAPass(), "shard_model=true", marks=pytest.mark.long),
     ],
 )
 def test_the_rank_that_hangs_is_named_alone(run, recipe, overrides):

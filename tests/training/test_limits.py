@@ -70,7 +70,7 @@ def test_a_run_that_ends_between_two_looks_shows_the_rate_of_its_own_steady_step
     add_event(tmp_path, "start", step=1, total_steps=3, world_size=1, validated=True)
     older = {"step": 1, "steps": 1, "examples": 1, "seconds": 50, "data": [0], "compute": [50], "wait": [0]}
     files = {
-        "timing.jsonl": [older, line((0, 90, 0, 0)), line((3, 1, 0, 0), step=3, items=8000)],
+        "timing.jsonl": [older, line((0, 90, 0, 0)), line((3, 1, 0, 0), step=3, items=8000), {"step": 4}],
         "metrics.jsonl": [{"kind": "train", "step": 3, "loss": 1}, {"kind": "validation", "step": 3, "loss": 1}],
     }
     for name, lines in files.items():
