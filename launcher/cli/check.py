@@ -19,6 +19,6 @@ def main(arguments: list[str]) -> int:
     composed.callbacks()
     config = check_folder_and_store(composed.config, print)
     with shared_servers() as servers:
-        config = check_on_machine(Plan(config), servers).config
-    print(f"This can run: {describe_job(config)}")
+        plan = check_on_machine(Plan(config), servers)
+    print(f"This can run: {describe_job(plan.config, hardware=plan.hardware)}")
     return 0

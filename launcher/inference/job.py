@@ -18,7 +18,7 @@ from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
 from launcher.runs.folder import TIMING
 from launcher.runs.follow import Tail
-from launcher.runs.progress import Silent, describe_hardware
+from launcher.runs.progress import Hardware, Silent, describe_hardware
 
 
 class InferenceMonitor(RunMonitor):
@@ -26,9 +26,9 @@ class InferenceMonitor(RunMonitor):
 
     _records: Tail | None = None
 
-    def announce(self, config: Config, world_size: int = 1) -> None:
+    def announce(self, config: Config, hardware: Hardware, world_size: int = 1) -> None:
         self.config = config
-        self._display.line(f"Running on {describe_hardware(config)}.")
+        self._display.line(f"Running on {describe_hardware(config, hardware)}.")
 
     def update(self, final: bool = False) -> None:
         super().update(final)

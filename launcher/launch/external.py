@@ -28,7 +28,7 @@ from launcher.launch.cores import threads_per_slot
 from launcher.launch.elastic.nodes import serve_store
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import Result, RunMonitor
-from launcher.launch.placement import place
+from launcher.launch.placement import hardware_of, place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker, sees_run_folder, take_node_folder, write_marker
 from launcher.launch.watchdog import announce_end, stopping_in_time, watching
@@ -83,7 +83,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
         token = FolderToken.of_worker(Path(str(config.run_dir)))
         monitor = RunMonitor(config, display, context.rank == 0, started, token, uploader)
         monitor.restarts = restarts
-        monitor.announce(config, context.size)
+        monitor.announce(config, hardware_of(config, cluster.slots or 1), context.size)
         monitor.watch([context.rank], context.size)
         stack.callback(send_pdb_to(err, heartbeat.status, config.run_dir))
         watch_compiler(heartbeat)

@@ -150,7 +150,7 @@ class Job:
                 continue
             self._monitor = monitor = self._monitor or RunMonitor(message.config, self._display, False, self._started)
             if isinstance(message, ConfigDecided):
-                monitor.announce(message.config)
+                monitor.announce(message.config, message.hardware)
             elif isinstance(message, WorkersStarting):
                 monitor.watch(message.ranks, message.world_size)
                 self._agent.send(WatchingLogs())
@@ -207,7 +207,7 @@ def check_on_machine(plan: Plan, servers: ForkServers, environment: Mapping[str,
         try:
             while not isinstance(message := agent.channel.recv(), ExitStatus):
                 if isinstance(message, ConfigDecided):
-                    plan = plan.checked(message.config)
+                    plan = replace(plan.checked(message.config), hardware=message.hardware)
         except (EOFError, OSError):
             raise TrainingError("The check's process ended without an answer. Its output is above.") from None
         finally:

@@ -23,7 +23,15 @@ from launcher.runs.follow import Follower, LogReader
 from launcher.runs.limits import describe_limit, early_notes
 from launcher.runs.loggers.forwarding import Loggers
 from launcher.runs.ownership import FolderToken
-from launcher.runs.progress import Silent, count, describe_job, describe_metrics, describe_missing_size, printable
+from launcher.runs.progress import (
+    Hardware,
+    Silent,
+    count,
+    describe_job,
+    describe_metrics,
+    describe_missing_size,
+    printable,
+)
 from launcher.runs.upload.uploader import Uploader
 from launcher.runs.validation import metrics_of, objective_in
 from launcher.runs.weights import step_of_best
@@ -92,17 +100,17 @@ class RunMonitor:
         self._loggers: Loggers | None = None
         self._world_size = config.slots if isinstance(config.slots, int) else None
         self._topics_noted: set[str] = set()
-        self.restarts = 0
+        self.restarts, self._hardware = 0, Hardware()
 
     @property
     def has_started(self) -> bool:
         """Whether the workers have begun to train, as far as `update` has seen."""
         return bool(self._follower.start)
 
-    def announce(self, config: Config, world_size: int = 1) -> None:
+    def announce(self, config: Config, hardware: Hardware, world_size: int = 1) -> None:
         """Prints the banner. `config` has the device and the slots that were chosen on this machine."""
-        self.config = config
-        self._display.line(describe_job(config, world_size))
+        self.config, self._hardware = config, hardware
+        self._display.line(describe_job(config, world_size, hardware))
         if config.reproducible and config.micro_batch_size is None and not config.script:
             self._display.warn(describe_missing_size(config.fixed_micro_batch_size(world_size)))
 
@@ -154,6 +162,10 @@ class RunMonitor:
     def _show_record(self, record: files.Record) -> None:
         if self.config.script:
             return  # It prints what it wants to show.
+        tf32 = tuple(record.get("tf32", ()))
+        if record["kind"] == "start" and tf32 != self._hardware.tf32 and not self.config.amp.enabled:
+            self._hardware = replace(self._hardware, tf32=tf32)
+            self._display.line(f"The recipe has set TF32 itself: {'on for ' + ' and '.join(tf32) if tf32 else 'off'}.")
         if record["kind"] == "validation":
             self._display.show(self._follower)
             self._display.line(f"validation at step {record['step']}: {describe_metrics(record)}")
@@ -227,7 +239,8 @@ class RunMonitor:
             earlier = files.read_json(self.folder / files.SUMMARY)
             progress = {key: earlier.get(key, value) for key, value in progress.items()}
         dtype = None if self.config.script else lowest_dtype(self.config.amp)
-        hardware = {"world_size": self._world_size, "device": self.config.device, "dtype": dtype}
+        workers = self._world_size if self.config.script else None  # A recipe's are in its start event.
+        hardware = {"world_size": self._world_size, "workers": workers, "device": self.config.device, "dtype": dtype}
         summary = {
             "format": files.FORMAT,
             "status": exit_status.status,

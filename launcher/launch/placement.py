@@ -11,6 +11,7 @@ from launcher.distributed.slots import too_few_workers
 from launcher.errors import Refusal, refusal
 from launcher.launch.simulation import SHARE_GPUS
 from launcher.precision.levels import choose_dtype
+from launcher.runs.progress import Hardware
 
 
 def place(config: Config, is_one_of_the_workers: bool = False) -> Config:
@@ -49,3 +50,11 @@ def count_workers(placed: Config) -> int:
     """On this node: one for each slot, or as many as the GPUs have room for."""
     slots = int(placed.slots or 1)
     return slots if placed.device == "cpu" else min(slots, accelerator.gpus_for(slots) * placed.slots_per_gpu)
+
+
+def hardware_of(placed: Config, workers: int) -> Hardware:
+    if placed.device == "cpu":
+        return Hardware(workers)
+    is_fp32 = not (placed.script or placed.amp.enabled)
+    tf32 = accelerator.ops_in_tf32(accelerator.device_of(placed.device), placed.tf32) if is_fp32 else []
+    return Hardware(workers, math.ceil(workers / placed.slots_per_gpu), tuple(tf32))

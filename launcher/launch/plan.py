@@ -3,12 +3,13 @@
 import os
 import pickle
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.targets import Given
+from launcher.runs.progress import Hardware
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     # The `Given` from Python. It stays pickled until it reaches a process that may run the user's code.
     packed_recipe: bytes | None = None
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
+    hardware: Hardware = field(default_factory=Hardware)  # as a check on this machine has found it
     has_found_gpus: bool = False  # A check on this machine has turned `device=auto` into `cuda`.
 
     def checked(self, placed: Config) -> "Plan":

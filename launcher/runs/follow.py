@@ -170,7 +170,7 @@ class Follower:
     def summary(self) -> Record:
         """The fields of a summary, for a run whose workers could not give them."""
         return {
-            **{key: self.start[key] for key in ("world_size", "device", "dtype") if key in self.start},
+            **{key: self.start[key] for key in ("world_size", "workers", "device", "dtype") if key in self.start},
             "batches": self.step.get("batches", 0),
             "steps": self.step.get("step", 0),
             "skipped": self.skipped,

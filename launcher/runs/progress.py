@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -30,9 +31,21 @@ def printable(name: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 
 
-def describe_job(config: Config, world_size: int = 1) -> str:
+@dataclass(frozen=True)
+class Hardware:
+    """What a job has on this node, beyond what its config says. The default says nothing."""
+
+    workers: int = 0
+    gpus: int = 0
+    tf32: tuple[str, ...] = ()  # the ops of an fp32 job that use TF32, unless the recipe changes that
+
+
+_UNKNOWN = Hardware()
+
+
+def describe_job(config: Config, world_size: int = 1, hardware: Hardware = _UNKNOWN) -> str:
     """The banner: the first line that a run prints."""
-    slots, simulated = _describe_slots(config), config.device == "simulated"
+    slots, simulated = _describe_slots(config, hardware), config.device == "simulated"
     if config.script:
         return f"Running {Path(config.script).name} on {slots}{', simulated GPUs' if simulated else ''}."
     batch = f"effective batch {config.effective_batch}"
@@ -40,19 +53,25 @@ def describe_job(config: Config, world_size: int = 1) -> str:
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
     size = "auto" if config.micro_batch_size == "auto" else config.fixed_micro_batch_size(world_size)
     batch += f", micro-batch {size}"
-    return f"Training {split_target(config.recipe['_target_'])[1]} on {describe_hardware(config)}, {batch}."
+    return f"Training {split_target(config.recipe['_target_'])[1]} on {describe_hardware(config, hardware)}, {batch}."
 
 
-def describe_hardware(config: Config) -> str:
+def describe_hardware(config: Config, hardware: Hardware = _UNKNOWN) -> str:
     """Such as "2 slots, cuda, fp16 at O1"."""
     dtype = "fp8 with bf16" if uses_fp8(config.amp) else dtype_of(config.amp)
     device = "simulated GPUs" if config.device == "simulated" else config.device
     precision = f"{dtype} at {config.amp.precision_mode or config.amp.level}" if config.amp.enabled else dtype
-    return f"{_describe_slots(config)}, {device}, {precision}"
+    if hardware.tf32:
+        precision += f" with TF32 {' and '.join(hardware.tf32)}"
+    return f"{_describe_slots(config, hardware)}, {device}, {precision}"
 
 
-def _describe_slots(config: Config) -> str:
-    return count(int(config.slots or 1), "slot") + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
+def _describe_slots(config: Config, hardware: Hardware) -> str:
+    slots = count(int(config.slots or 1), "slot")
+    if 0 < hardware.gpus < int(config.slots or 1):
+        slots += f" on {count(hardware.gpus, 'GPU')}"
+        slots += f" ({hardware.workers} workers)" if hardware.workers > hardware.gpus else ""
+    return slots + (f" per node, nodes={config.nodes}" if config.nodes != 1 else "")
 
 
 def describe_missing_size(size: int) -> str:

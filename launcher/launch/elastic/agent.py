@@ -34,7 +34,7 @@ from launcher.launch.elastic.supervisor import Supervisor
 from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
-from launcher.launch.placement import count_workers, place
+from launcher.launch.placement import count_workers, hardware_of, place
 from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import OWNER, add_event, write_text
@@ -99,7 +99,7 @@ def run_agent(channel: Connection, fds: Sequence[int], plan: Plan, asked: Config
             nodes.start_pinging(lambda: launcher.finish(_lost_rendezvous(plan.config, nodes)))
             config, launcher.is_guest = nodes.agree(place(asked), config), not nodes.is_host
             nodes.watch_for_room(lambda error: launcher.finish(ExitStatus.of(error, "")))
-        launcher.send(ConfigDecided(config, count_workers(config)))
+        launcher.send(ConfigDecided(config, hardware_of(config, count_workers(config))))
         os.environ[ASKED_DEVICE] = asked.device  # The workers inherit it.
         plan = replace(plan, config=config)
         exit_status = ExitStatus("completed") if config.script else _preflight(requests, plan, fds[1], not check_only)

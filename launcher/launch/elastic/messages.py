@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.config.schema import Config
+from launcher.runs.progress import Hardware
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class ConfigDecided:
     """To the launcher: the config with its device, slots, dtype and run folder decided."""
 
     config: Config
-    workers: int  # on this node
+    hardware: Hardware
 
 
 @dataclass(frozen=True)
