@@ -81,7 +81,8 @@ class Bert(GpuJob):
         from transformers import BertConfig, BertForSequenceClassification
 
         sizes: dict[str, Any] = _TINY_LAYERS | {"intermediate_size": 64} if self.tiny else {}
-        return BertForSequenceClassification(BertConfig(**sizes | {"num_labels": 16}))
+        sizes["num_labels"] = 16
+        return BertForSequenceClassification(BertConfig(**sizes))
 
     def examples(self, count: int) -> list[torch.Tensor]:
         width = 16 if self.tiny else 128
@@ -138,7 +139,8 @@ class Resnet(GpuJob):
         from transformers import ResNetConfig, ResNetForImageClassification
 
         sizes: dict[str, Any] = {"embedding_size": 8, "hidden_sizes": [32], "depths": [1]} if self.tiny else {}
-        model: Any = ResNetForImageClassification(ResNetConfig(**sizes | {"num_labels": 1000}))
+        sizes["num_labels"] = 1000
+        model: Any = ResNetForImageClassification(ResNetConfig(**sizes))
         return model.to(memory_format=torch.channels_last)
 
     def examples(self, count: int) -> list[torch.Tensor]:
