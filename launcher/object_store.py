@@ -3,14 +3,15 @@
 import posixpath
 import re
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from launcher.background import in_background
 from launcher.errors import Refusal, refusal
 from launcher.redaction import redact
 
@@ -51,21 +52,10 @@ class StoreError(Exception):
 
 def in_time(call: Callable[[], T]) -> T:
     """The result of `call`, or a `StoreError` after `ANSWER_SECONDS`. A store's own retries can take many minutes."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(call())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(ANSWER_SECONDS)
-    if results:
-        return results[0]
-    raise errors[0] if errors else StoreError(f"no answer within {ANSWER_SECONDS:g} seconds")
+    answer = in_background("store", call)
+    if not wait([answer], ANSWER_SECONDS).done:
+        raise StoreError(f"no answer within {ANSWER_SECONDS:g} seconds")
+    return answer.result()
 
 
 class Store:

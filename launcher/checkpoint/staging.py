@@ -2,15 +2,17 @@
 
 import mmap
 import sys
-import threading
 import weakref
+from concurrent.futures import Future
 
 import numpy as np
 import torch
 
+from launcher.background import in_background
 from launcher.checkpoint.tensor_file import Tensors
 from launcher.distributed import accelerator
 from launcher.memory import huge_page_memory
+from launcher.parallel.packing import packed_size, packed_views
 
 
 class Staging:
@@ -22,7 +24,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        self._touching: threading.Thread | None = None
+        self._touching: Future[None] | None = None
         self._unpin: weakref.finalize | None = None
 
     def reserve(self, tensors: Tensors) -> None:
@@ -31,27 +33,20 @@ class Staging:
         if (memory := self._memory_for(tensors)) is earlier:
             return  # It may hold a copy that is still being written.
         pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
-        self._touching = threading.Thread(target=np.copyto, args=(pages, np.uint8(0)), daemon=True)
-        self._touching.start()
+        self._touching = in_background("staging", lambda: np.copyto(pages, np.uint8(0)))
 
     def copy(self, tensors: Tensors) -> Tensors:
         """Contiguous copies, valid until the next call. It waits for a GPU only once."""
-        memory, copies, offset = self._memory_for(tensors), {}, 0
-        for name, tensor in tensors.items():
-            if tensor.numel():
-                place = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-                copies[name] = place.view(tensor.shape).copy_(tensor, non_blocking=True)
-            else:
-                copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype)
-            offset += _aligned_size(tensor)
+        places = packed_views(torch.frombuffer(self._memory_for(tensors), dtype=torch.uint8), tensors.values())
+        copies = {name: to.copy_(tensors[name], non_blocking=True) for name, to in zip(tensors, places, strict=True)}
         for device in _gpus_of(tensors):
             accelerator.synchronize(device)
         return copies
 
     def _memory_for(self, tensors: Tensors) -> mmap.mmap:
         if self._touching is not None:
-            self._touching.join()
-        size = sum(map(_aligned_size, tensors.values()))
+            self._touching.result()
+        size = packed_size(tensors.values())
         if self._memory is None or len(self._memory) < size:
             if self._unpin:
                 self._unpin()
@@ -73,7 +68,3 @@ class Staging:
 
 def _gpus_of(tensors: Tensors) -> set[torch.device]:
     return {tensor.device for tensor in tensors.values() if accelerator.is_gpu(tensor.device)}
-
-
-def _aligned_size(tensor: torch.Tensor) -> int:
-    return -(-tensor.nbytes // 64) * 64

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
+from launcher.distributed.fetch import fetch
+from launcher.parallel.hashing import bits, weighted_sum
+from launcher.parallel.packing import Layout, packed_size, packed_views
 from launcher.torch_private import foreach_copy_, module_attribute, own_buffers, unsaved_buffer_names
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# It is odd, because the sums wrap around: 1,024 floats of 1.0 would have the same sum as 1,024 zeros.
 _ROW = 1023
-_PRIME = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +62,6 @@ class Place:
         )
 
 
-class Layout(NamedTuple):
-    """What a rank must know about a tensor in order to receive it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
 def layout_of(value: Any) -> Layout | None:
     return Layout(tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else None
 
@@ -77,20 +72,15 @@ def is_dense(value: Any) -> bool:
     return ordinary and not (value.is_quantized or value.is_meta or value.is_nested)
 
 
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view as integers, in which NaN equals NaN."""
-    real = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
-    return real.view(_INTEGERS[real.element_size()])
-
-
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """One number on the tensor's device, which almost any change of its values changes."""
+    """One number on the tensor's device, which almost any change of its values or of their order changes.
+
+    Only the sums of the rows and of the columns of a table are hashed, which is about as fast as reading it.
+    """
     integers = bits(tensor).reshape(-1)
-    # Sums in the integers' own dtype are fast, but wrap: 512 times the bits of 1.0 is 0. So a row's length is odd.
     whole = len(integers) - len(integers) % _ROW
-    rows = integers[:whole].view(-1, _ROW).sum(1, dtype=integers.dtype)
-    of_rows, of_rest = ((part.long() % _PRIME).sum() for part in (rows, integers[whole:]))
-    return of_rows * _ROW + of_rest
+    sums = [integers[:whole].view(-1, _ROW).sum(dim, dtype=integers.dtype) for dim in (0, 1) if whole]
+    return weighted_sum(torch.cat([*sums, integers[whole:]]))
 
 
 def different(pairs: dict[str, tuple[Any, Any]]) -> set[str]:
@@ -103,7 +93,7 @@ def different(pairs: dict[str, tuple[Any, Any]]) -> set[str]:
         elif old is not new and (layout_of(old) or layout_of(new) or type(old) is not type(new) or old != new):
             found.add(key)
     for by_key in flags.values():
-        found |= {key for key, flag in zip(by_key, torch.stack([*by_key.values()]).tolist(), strict=True) if flag}
+        found |= {key for key, flag in zip(by_key, fetch(torch.stack([*by_key.values()])), strict=True) if flag}
     return found
 
 
@@ -151,12 +141,8 @@ class Packed:
     """One block of memory with room for a copy of each tensor. `copies` are in the order of `tensors`."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
-        # With the widest elements first, each tensor's bytes can be viewed in its own dtype.
-        order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
-        sizes = [tensors[index].nbytes for index in order]
-        self._bytes = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        pieces = dict(zip(order, self._bytes.split(sizes) if sizes else (), strict=True))
-        self.copies = [pieces[index].view(each.dtype).view(each.shape) for index, each in enumerate(tensors)]
+        self._bytes = torch.empty(packed_size(tensors), dtype=torch.uint8, device=device)
+        self.copies = packed_views(self._bytes, tensors)
         self._packing = Copies()
         for copy, tensor in zip(self.copies, tensors, strict=True):
             self._packing.add(copy, tensor)

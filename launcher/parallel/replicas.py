@@ -1,15 +1,11 @@
 """Making and checking that all ranks hold the same weights."""
 
-import hashlib
-
 import torch
-import torch.distributed as dist
 
 from launcher.distributed.context import Context
+from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
-
-# It is odd, because the sums wrap around: 1,024 floats of 1.0 would have the same sum as 1,024 zeros.
-_ROW_LENGTH = 1023
+from launcher.parallel.places import Packed, fingerprint
 
 
 @torch.no_grad()
@@ -26,10 +22,7 @@ def broadcast_model(model: torch.nn.Module, context: Context) -> None:
         raise TrainingError("The ranks built different models: the names or shapes of their weights differ.")
     for name, tensor in tensors.items():
         if len({checksums[name] for _, checksums in reports}) > 1:
-            packed = tensor.contiguous()
-            with context.collective:
-                dist.broadcast(packed.view(-1).view(torch.uint8), 0)
-            tensor.copy_(packed)
+            Packed([tensor], tensor.device).broadcast(0, context)
 
 
 def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context, shards: int = 1) -> None:
@@ -49,19 +42,6 @@ def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context
             )
 
 
-def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, bytes]:
-    """The device sums the rows and the columns of a table of integers, which is about as fast as reading it.
-
-    Only those sums are hashed. The columns show values that have changed places within a row.
-    """
-    checksums = {}
-    for name, tensor in tensors.items():
-        raw = tensor.reshape(-1).contiguous().view(torch.uint8)
-        whole = len(raw) - len(raw) % (4 * _ROW_LENGTH)
-        parts = [raw[whole:]]
-        if whole:
-            aligned = raw[:whole] if raw.storage_offset() % 4 == 0 else raw[:whole].clone()
-            table = aligned.view(torch.int32).view(-1, _ROW_LENGTH)
-            parts += [table.sum(dimension, dtype=torch.int32).view(torch.uint8) for dimension in (0, 1)]
-        checksums[name] = hashlib.sha256(torch.cat(parts).cpu().numpy().tobytes()).digest()[:8]
-    return checksums
+def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    queued = {name: fingerprint(tensor) for name, tensor in tensors.items()}  # before the host waits for the first
+    return {name: fetch(value) for name, value in queued.items()}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from launcher.distributed.context import Context, all_gather_flat
+from launcher.parallel.packing import aligned, packed_size
 from launcher.parallel.places import Copies
 from launcher.parallel.slices import ParameterSlice, Shard
 
 _BUFFER_BYTES = 64 << 20
-_ALIGNMENT = 16  # bytes, so that a slice of any dtype can start there
 
 
 class ShardGather:
@@ -20,8 +20,8 @@ class ShardGather:
 
     def __init__(self, weights: Sequence[torch.Tensor], shards: Sequence[Shard], context: Context) -> None:
         self._context = context
-        largest = max(sum(_aligned(part.of(weights[part.index]).nbytes) for part in shard) for shard in shards)
-        row_bytes = min(largest, _aligned(_BUFFER_BYTES // context.size))
+        largest = max(packed_size(part.of(weights[part.index]) for part in shard) for shard in shards)
+        row_bytes = min(largest, aligned(_BUFFER_BYTES // context.size))
         self._buffer = torch.empty(context.size * row_bytes, dtype=torch.uint8, device=context.device)
         rows = self._buffer.view(context.size, row_bytes)
         self._own_row = rows[context.rank]
@@ -56,9 +56,5 @@ def _cut_into_rounds(
             stop = min(part.stop, start + (len(row) - offset) // weight.itemsize)
             piece = ParameterSlice(part.index, start, stop).of(weight)
             pieces.append((number, piece, row[offset : offset + piece.nbytes].view(piece.dtype)))
-            start, sent = stop, sent + _aligned(piece.nbytes)
+            start, sent = stop, sent + aligned(piece.nbytes)
     return pieces
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

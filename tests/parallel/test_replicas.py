@@ -1,8 +1,10 @@
 """All ranks start from the weights of rank 0, however their own differ."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from launcher.parallel.places import fingerprint
 from tests.toys import Toy, column
 
 
@@ -22,3 +24,12 @@ class DiffersByRank(Toy):
 def test_constant_and_reordered_tensors_come_from_rank_0(toy):
     run = toy(DiffersByRank())
     assert column(run, "constant") == column(run, "swapped") == [0]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
+def test_a_fingerprint_sees_each_change_of_a_value_or_of_the_order(dtype):
+    start = (torch.arange(4000) % 101).to(dtype)
+    # Within a row, within a column, and after the last whole row.
+    changed = [start.index_put((torch.tensor(p),), start[p[::-1]]) for p in ([0, 1], [1, 1024], [3998, 3999])]
+    changed += [start.index_put((torch.tensor(p),), -start[p]) for p in ([1], [1, 2], [1, 1025], [3998, 3999])]
+    assert fingerprint(start) == fingerprint(start.clone()) and fingerprint(start) not in map(fingerprint, changed)

@@ -1,12 +1,12 @@
 """Summing the gradients of sparse embeddings as rows, at a cost that does not grow with the size of the table."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import torch
 
 from launcher.distributed.context import Context, all_gather_flat
 from launcher.parallel.norms import norms
+from launcher.parallel.packing import Layout, aligned, packed_size, packed_views
 from launcher.parallel.reducers.base import GradientReducer, Gradients, dtype_of_sum, scale_in_place
 from launcher.torch_private import sparse_rows
 
@@ -111,32 +111,30 @@ def _added(parts: Sequence[Rows], table: torch.Tensor) -> torch.Tensor:
 
 
 class _RowExchange:
-    """Gives all ranks the rows that each has of one table. A row's bytes end with its number."""
+    """Gives all ranks the rows that each has of one table."""
 
     def __init__(self, table: torch.Tensor, context: Context) -> None:
         self._context, self._dtype, self._columns = context, dtype_of_sum(table), table.shape[1]
-        size = self._columns * self._dtype.itemsize
-        self._width = size + -size % 8 + 8
         self._group = context.shared_memory if context.device.type == "cpu" else None
         self._shared = torch.empty(0, dtype=torch.uint8)
 
     def __call__(self, own: Rows | None, sizes: list[int]) -> list[Rows]:
         """The result is valid until the ranks next wait for each other."""
-        context, shape = self._context, (len(sizes), max(1, *sizes), self._width)
-        size = math.prod(shape)
+        context = self._context
+        layouts = [(Layout((count,), torch.int64), Layout((count, self._columns), self._dtype)) for count in sizes]
+        size = len(sizes) * max(aligned(1), *map(packed_size, layouts))
         if self._group and len(self._shared) < size:
             memory = self._group.allocate(2 * size)
             self._group = None if memory is None else self._group
             self._shared = self._shared if memory is None else torch.frombuffer(memory, dtype=torch.uint8)
         blocks = self._shared[:size] if self._group else torch.empty(size, dtype=torch.uint8, device=context.device)
-        blocks = blocks.view(shape)
-        numbers, values = blocks.view(torch.int64)[..., -1], blocks.view(self._dtype)[..., : self._columns]
-        rows = [(numbers[rank, :count], values[rank, :count]) for rank, count in enumerate(sizes)]
+        blocks = blocks.view(len(sizes), -1)
+        rows = [(numbers, values) for numbers, values in map(packed_views, blocks, layouts)]
         for target, source in zip(rows[context.rank], own or (), strict=False):
             target.copy_(source)
         if self._group:
             context.shared_memory_barrier()
         else:
             with context.collective:
-                all_gather_flat(blocks.view(-1), blocks[context.rank].view(-1))
+                all_gather_flat(blocks.view(-1), blocks[context.rank])
         return rows

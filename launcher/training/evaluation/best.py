@@ -1,14 +1,14 @@
 """Keeping `best.safetensors` equal to the weights of the step that the run counts as its best."""
 
-import threading
+from concurrent import futures
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from launcher.background import in_background
 from launcher.checkpoint.manager import Checkpoints
-from launcher.checkpoint.shards import is_dtensor
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.tensor_file import write_tensors
 from launcher.checkpoint.weights import with_plain_names, write_weights
@@ -17,6 +17,7 @@ from launcher.runs.checkpoints import find_damage, list_checkpoints
 from launcher.runs.folder import BEST, CHECKPOINTS, replacing, writing
 from launcher.runs.ownership import FolderToken
 from launcher.runs.weights import best_header, step_of_best
+from launcher.structure import is_dtensor
 from launcher.training.callbacks.base import Callback, LoopState
 from launcher.training.engine import Engine
 
@@ -30,8 +31,7 @@ class BestWeights(Callback):
 
     def __init__(self, engine: Engine, token: FolderToken) -> None:
         self._engine, self._context, self._token = engine, engine.context, token
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._writing: futures.Future[None] | None = None
 
     def restore(self, checkpoints: Checkpoints, state: LoopState, objective: Objective) -> None:
         """For a resume. It may load an earlier checkpoint into the engine, so load the latest one afterwards."""
@@ -75,8 +75,8 @@ class BestWeights(Callback):
         if self.progress.state.best_step == self.progress.step:
             with self._context.heartbeat.long_timeout():
                 self._write(self.progress.step)
-        elif self._error:
-            raise self._error
+        elif self._writing and self._writing.done():
+            self._writing.result()
 
     def on_end(self, model: torch.nn.Module) -> None:
         # The user's `on_end` may read the file. An error is left to `wait`, which comes after the last checkpoint.
@@ -96,27 +96,23 @@ class BestWeights(Callback):
         copies = Staging().copy(with_plain_names(weights))
 
         def write() -> None:
-            try:
-                with replacing(self._token.locate() / BEST) as partial:
-                    write_tensors(partial, copies, best_header(step), in_fp32=True)
-            except BaseException as error:
-                self._error = error
+            with replacing(self._token.locate() / BEST) as partial:
+                write_tensors(partial, copies, best_header(step), in_fp32=True)
 
-        self._thread = threading.Thread(target=write, name="best weights", daemon=True)
-        self._thread.start()
+        self._writing = in_background("best weights", write)
 
     def wait(self) -> None:
         """Returns on all ranks once the file is complete."""
 
         def join() -> None:
             self.let_finish(None)
-            if self._error:
-                raise self._error
+            if self._writing:
+                self._writing.result()
 
         self._context.run_on_rank_0(join)
 
     def let_finish(self, seconds: float | None) -> None:
         """Waits that long at most for a write. It runs no collective, so it also works after an error."""
-        if self._thread:
+        if self._writing:
             with self._context.heartbeat.long_timeout():
-                self._thread.join(seconds)
+                futures.wait([self._writing], seconds)
