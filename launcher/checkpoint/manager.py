@@ -4,10 +4,10 @@ Each file is written by one rank, and no rank reads another's file during a save
 """
 
 import shutil
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from launcher.background import in_background
 from launcher.checkpoint.loaded import LoadedCheckpoint as LoadedCheckpoint
 from launcher.checkpoint.receipts import Receipts
 from launcher.checkpoint.serialization import LARGE_STATE, encode
-from launcher.checkpoint.shards import is_dtensor, shards_to_store
+from launcher.checkpoint.shards import shards_to_store
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.tensor_file import Tensors, write_tensors
 from launcher.checkpoint.transfer import FileTransfer
@@ -29,6 +30,7 @@ from launcher.errors import Refusal, TrainingError, refusal
 from launcher.runs import checkpoints
 from launcher.runs.folder import CONFIG, MODEL, Record, sync, writing
 from launcher.runs.ownership import FolderToken
+from launcher.structure import is_dtensor
 
 _POLL_SECONDS = 0.002
 # A smaller model is saved without overlap. Writing it is quick, and in the background the write would lag many steps
@@ -85,7 +87,7 @@ class Checkpoints:
         self._transfer = transfer
         self._remote = transfer if transfer and transfer.is_remote else None
         self._staging: dict[str, Staging] = defaultdict(Staging)
-        self._thread: threading.Thread | None = None
+        self._finishing: Future[None] | None = None
         self._last_save: _Save | None = None
         self._error: BaseException | None = None
         self._follow_up_error: BaseException | None = None  # one that another rank's error may have caused
@@ -204,8 +206,7 @@ class Checkpoints:
             with context.heartbeat.long_timeout():
                 self._attempt(save, lambda: self._write(save, files))
             files = {}
-        self._thread = threading.Thread(target=self._finish, args=(save, files, names), name="checkpoint", daemon=True)
-        self._thread.start()
+        self._finishing = in_background("checkpoint", lambda: self._finish(save, files, names))
         if wait:
             self.wait()
 
@@ -216,11 +217,11 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Returns on all ranks once the last save is complete."""
-        if self._thread is None or self._last_save is None:
+        if self._finishing is None or self._last_save is None:
             return
         with self._context.heartbeat.long_timeout():
-            self._thread.join()
-            self._thread = None
+            self._finishing.result()
+            self._finishing = None
             errors = self._context.gather((self._error, self._follow_up_error))
         for error in (*(first for first, _ in errors), *(follow_up for _, follow_up in errors)):
             if error is not None:
@@ -236,13 +237,13 @@ class Checkpoints:
         """
         deadline, save = time.monotonic() + seconds, self._last_save
         with self._context.heartbeat.long_timeout(), suppress(OSError, TrainingError, dist.DistError):
-            while self._thread and save and self._is_unfinished(save) and time.monotonic() < deadline:
+            while save and self._is_unfinished(save) and time.monotonic() < deadline:
                 time.sleep(10 * _POLL_SECONDS)
 
     def _is_unfinished(self, save: _Save) -> bool:
-        if self._remote:
-            return self._remote.names_in(save.partial) is not None
-        return (self._folder / save.partial).exists()
+        if self._finishing is None:
+            return False
+        return not self._finishing.done() if self._remote else (self._folder / save.partial).exists()
 
     def _begin(self, step: int, partial: str) -> None:
         """Makes the temporary folder of a checkpoint."""
@@ -266,13 +267,17 @@ class Checkpoints:
             with writing(self._folder / f"step-{save.step}"):
                 return action()
         except Exception as error:
-            is_first = True
-            # The first rank that fails removes the folder. The others then fail too.
-            with suppress(OSError, TrainingError):
-                is_first = (self._folder / save.partial).exists() and not isinstance(error, dist.DistError)
-                shutil.rmtree(self._folder / save.partial, ignore_errors=True)
-            self._error, self._follow_up_error = (error, None) if is_first else (None, error)
+            self._give_up(save, error)
             return None
+
+    def _give_up(self, save: _Save, error: Exception) -> None:
+        is_first = True
+        # The first rank that fails removes the folder. The others then fail too.
+        with suppress(OSError, TrainingError):
+            is_first = (self._folder / save.partial).exists() and not isinstance(error, dist.DistError)
+            shutil.rmtree(self._folder / save.partial, ignore_errors=True)
+        if not (self._error or self._follow_up_error):
+            self._error, self._follow_up_error = (error, None) if is_first else (None, error)
 
     def _write(self, save: _Save, files: Files) -> None:
         for name, (tensors, metadata) in files.items():
@@ -290,20 +295,25 @@ class Checkpoints:
             records = [self._folder.parent / name for name in save.records if self._context.rank == 0]
             for path in (*(partial / name for name in own), *records):
                 sync(path)
-            described = {name: checkpoints.describe_file(partial / name) for name in own}
-            if self._remote:
-                for name in own:
-                    self._remote.send(save.partial, name)
-            return described
+            return {name: checkpoints.describe_file(partial / name) for name in own}
+
+        def transfer(action: Callable[[FileTransfer], None]) -> None:
+            """Unlike `_attempt`, it also runs after an error, since other ranks wait for this one."""
+            try:
+                if self._transfer:
+                    action(self._transfer)
+            except Exception as error:
+                self._give_up(save, error)
 
         written = self._attempt(save, write)
-        if written is None:
+        transfer(lambda files: files.move_to_rank_0(save.partial, names if written else []))
+        if self._error or self._follow_up_error:
             with suppress(dist.DistError):
                 save.receipts.post(None)
-            return
         self._attempt(save, lambda: save.receipts.post(written))
         if self._context.rank == 0:
             self._attempt(save, lambda: self._complete(save))
+        transfer(FileTransfer.wait_for_rank_0)
 
     def _complete(self, save: _Save) -> None:
         while (receipts := save.receipts.collect()) is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher.checkpoint import transfer
 from launcher.runs import checkpoints
 from tests.toys import Net, distance, free_port, summary, target, until
 
@@ -22,6 +23,12 @@ def on_two_disks(run, *job, slots=1):
         return host.result(), guest.result()
 
 
+class InSmallChunks(Net):
+    def build_model(self):
+        vars(transfer)["_CHUNK_BYTES"] = 10_000
+        return super().build_model()
+
+
 @pytest.mark.parametrize(
     "switches",
     [
@@ -31,7 +38,7 @@ def on_two_disks(run, *job, slots=1):
 )
 @pytest.mark.long
 def test_the_run_folder_gets_the_files_of_all_ranks_and_a_resume_brings_them_back(run, train, switches):
-    job = (Net(width=4096), *JOB, *switches.split())
+    job = (InSmallChunks(width=4096), *JOB, *switches.split())
     assert [result.status for result in on_two_disks(run, *job, "max_length.steps=5")] == ["completed"] * 2
     assert checkpoints.find_damage(Path("store/checkpoints/step-5")) is None
     (folder,) = Path("guest/this-node").iterdir()
@@ -47,21 +54,33 @@ def test_the_run_folder_gets_the_files_of_all_ranks_and_a_resume_brings_them_bac
 
 
 class FullDisk(Net):
-    """Rank 0 cannot write the file that rank 1 sends to it."""
+    """The rank `writer` cannot write the state file of the rank `owner`."""
+
+    def __init__(self, writer, owner):
+        super().__init__(width=4096)
+        self.writer, self.owner = writer, owner
 
     def on_start(self, model):
-        def name_on_a_full_disk(step):
+        def state_name(rank):
+            checkpoints.state_name = ordinary
             (folder := self.progress.run_dir / "checkpoints/.partial-full").mkdir(parents=True)
-            (folder / "state-1.safetensors").symlink_to("/dev/full")
-            return folder.name
+            (folder / ordinary(self.owner)).symlink_to("/dev/full")
+            return ordinary(rank)
 
-        checkpoints.partial_name = name_on_a_full_disk
+        ordinary, checkpoints.partial_name = checkpoints.state_name, lambda step: ".partial-full"
+        if self.progress.rank == self.writer:
+            checkpoints.state_name = state_name
+            # A remote node would first empty its folder.
+            transfer.FileTransfer.drop_copies = lambda self: None
 
 
 @pytest.mark.long
-def test_a_full_disk_on_the_node_of_rank_0_is_named(run):
-    for result in on_two_disks(run, FullDisk(width=4096), *JOB, "max_length.steps=2"):
-        assert "On the node of rank 0" in result.error and "No space left" in result.error
+@pytest.mark.parametrize(
+    ("writer", "owner", "place"), [(0, 1, "On the node of rank 0"), (0, 0, "host/"), (1, 1, "guest/")]
+)
+def test_a_full_disk_on_either_node_is_named(run, writer, owner, place):
+    for result in on_two_disks(run, FullDisk(writer, owner), *JOB, "max_length.steps=2"):
+        assert place in result.error and "No space left" in result.error
     assert not any(Path("host/checkpoints").iterdir())
 
 
