@@ -24,8 +24,6 @@ IMPORTED_BY_PATH = {
     "launcher.recipes.pictures": ["save_sheet"],
     "launcher.recipes.texts": ["documents", "find_files", "is_json_lines", "manual", "text_pairs"],
     "launcher.runs.logged.png": ["encode_png"],
-    "launcher.runs.logger_mlflow": ["MLflow"],
-    "launcher.runs.logger_tensorboard": ["TensorBoard"],
     "launcher.runs.loggers.mlflow": ["MLflow"],
     "launcher.runs.loggers.tensorboard": ["TensorBoard"],
     "launcher.runs.loggers.wandb": ["WandB"],

@@ -11,8 +11,8 @@ from launcher.checkpoint.shards import sharded_tensors
 from launcher.checkpoint.tensor_file import TensorFile
 from launcher.checkpoint.weights import SavedWeights, open_checkpoint_weights
 from launcher.distributed.context import Context
-from launcher.runs.checkpoints import MANIFEST, state_name
-from launcher.runs.folder import read_json
+from launcher.runs.checkpoints import state_name
+from launcher.runs.folder import MANIFEST, read_json
 
 
 class LoadedCheckpoint:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.serialization import read_nested
-from launcher.checkpoint.shards import SavedTensor, is_dtensor, read_like, read_onto_mesh
+from launcher.checkpoint.shards import SavedTensor, read_like, read_onto_mesh
 from launcher.parallel.local_optimizer import Piece, has_weight_shape
 from launcher.parallel.slices import ParameterSlice, Shard
+from launcher.structure import is_dtensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.checkpoint.shards import SavedTensor, is_dtensor, read_onto_mesh, sharded_tensors, shards_to_store
+from launcher.checkpoint.shards import SavedTensor, read_onto_mesh, sharded_tensors, shards_to_store
 from launcher.checkpoint.tensor_file import TensorFile
 from launcher.checkpoint.tensor_file import Tensors as Tensors
 from launcher.errors import TrainingError
+from launcher.structure import is_dtensor
 
 # The places in a rank's state whose tensors the engine reads itself, each straight into its place in this layout.
 LARGE_STATE = re.compile(r"\.optimizers\.|\.learners\..*?\.(ema\[|loose_weights\.)")

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from launcher.checkpoint.shards import SavedTensor, is_dtensor, read_like, sharded_tensors
+from launcher.checkpoint.shards import SavedTensor, read_like, sharded_tensors
 from launcher.checkpoint.tensor_file import TensorFile, Tensors, file_layout, write_tensors
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.runs import checkpoints
 from launcher.runs.folder import MODEL, read_json, replacing
+from launcher.structure import is_dtensor
 from launcher.torch_private import own_buffers
 
 _LEFT_OUT = "left_out"

@@ -9,8 +9,8 @@ from pathlib import Path
 from launcher.config.schema import MAX_NODES, MAX_SLOTS
 from launcher.errors import Refusal, refusal
 from launcher.os_errors import refusing_os_errors
-from launcher.runs.checkpoints import MANIFEST, find_damage, is_checkpoint, latest_intact, list_checkpoints
-from launcher.runs.folder import BEST, CHECKPOINTS, MODEL, MODEL_STEP, SUMMARY, read_json
+from launcher.runs.checkpoints import find_damage, is_checkpoint, latest_intact, list_checkpoints
+from launcher.runs.folder import BEST, CHECKPOINTS, MANIFEST, MODEL, MODEL_STEP, SUMMARY, read_json
 
 
 @dataclass(frozen=True)

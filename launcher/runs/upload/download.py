@@ -9,8 +9,7 @@ from launcher.config.schema import show
 from launcher.errors import refusal
 from launcher.object_store import Store, StoreError
 from launcher.runs import checkpoints
-from launcher.runs.checkpoints import MANIFEST
-from launcher.runs.folder import CHECKPOINTS, CONFIG, METRICS, MODEL, TIMING, replacing, sync, writing
+from launcher.runs.folder import CHECKPOINTS, CONFIG, MANIFEST, METRICS, MODEL, TIMING, replacing, sync, writing
 from launcher.runs.links import leads_out
 from launcher.runs.upload.mirror import Downloaded, version_of
 from launcher.runs.upload.stored_run import StoredCheckpoint, is_result, stored_checkpoints

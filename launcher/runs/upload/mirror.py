@@ -12,8 +12,7 @@ from pathlib import Path
 from launcher.object_store import Store
 from launcher.redaction import redact
 from launcher.runs import checkpoints
-from launcher.runs.checkpoints import MANIFEST
-from launcher.runs.folder import CHECKPOINTS, FORMAT, SUMMARY, UPLOAD, UPLOADING, Record, read_json
+from launcher.runs.folder import CHECKPOINTS, FORMAT, MANIFEST, SUMMARY, UPLOAD, UPLOADING, Record, read_json
 from launcher.runs.upload.stored_run import (
     StoredCheckpoint,
     is_result,

@@ -10,8 +10,7 @@ from pathlib import PurePosixPath
 
 from launcher.config.secrets import SECRETS_FILE
 from launcher.object_store import Store
-from launcher.runs.checkpoints import MANIFEST
-from launcher.runs.folder import CHECKPOINTS, CONFIG, LOCK, NODE_FOLDERS, OWNER, SHARED_MARKER, UPLOAD, Record
+from launcher.runs.folder import CHECKPOINTS, CONFIG, LOCK, MANIFEST, NODE_FOLDERS, OWNER, SHARED_MARKER, UPLOAD, Record
 
 _CHECKPOINT_FILE = re.compile(rf"{CHECKPOINTS}/(step-(\d+)(?:\.old)?)/(.+)")
 _NEVER_COPIED = (SECRETS_FILE, LOCK, OWNER, SHARED_MARKER, UPLOAD, "..")
