@@ -126,3 +126,21 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
     (record,) = records(tmp_path, "timing.jsonl")
     assert (record["data"], record["compute"], record["wait"], record["seconds"]) == ([1], [compute], [wait], 11)
     assert (record["device"], record["examples"], record["items"]) == (pytest.approx([max(0, 8 - wait)]), 4, 9)
+
+
+def test_a_sum_on_the_host_is_no_wait_while_the_gpu_is_busy(tmp_path, monkeypatch):
+    clock = SimpleNamespace(perf_counter=iter([0.0, 0.0, 4.0, 10.0]).__next__)
+    monkeypatch.setattr("launcher.training.callbacks.timing.time", clock)
+    context = Context(CPU)
+    with ExitStack() as stack:
+        timing = Timing(context, stack)
+        timing.progress = new_progress(tmp_path)
+        timing.on_start(None)
+        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, batches=[]))
+        timing.before_step(None)
+        context.heartbeat.waiting.seconds += 3
+        timing.count_as_device()
+        context.heartbeat.waiting.seconds += 1
+        timing.after_step(None, None)
+    (record,) = records(tmp_path, "timing.jsonl")
+    assert (record["compute"], record["device"], record["wait"]) == ([9], [4], [1])

@@ -30,6 +30,11 @@ class Timing(Callback):
         self._first_step = 0
         self._clear()
 
+    def _clear(self) -> None:
+        self._data = self._compute = self._wait = self._device = 0.0
+        self._steps = self._examples = 0
+        self._items: float = 0
+
     def on_start(self, model: torch.nn.Module) -> None:
         if self.progress.rank == 0:
             self._file = self._stack.enter_context(closing(JsonLinesWriter(self.progress.run_dir / TIMING)))
@@ -106,8 +111,3 @@ class Timing(Callback):
         self._device += for_gpu - self._waited_for_gpu
         self._lap_start, self._host_waited, self._waited_for_gpu = now, waited, for_gpu
         return elapsed - wait
-
-    def _clear(self) -> None:
-        self._data = self._compute = self._wait = self._device = 0.0
-        self._steps = self._examples = 0
-        self._items: float = 0
