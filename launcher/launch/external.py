@@ -13,6 +13,7 @@ from typing import TextIO
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the default group, whose threads can abort the exit.
 
 from launcher.config.cluster import Cluster
 from launcher.config.compose.hydra_job import JobCallbacks
