@@ -19,7 +19,7 @@ from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.redaction import hide_override
 from launcher.runs.folder import make_folder, new_folder
-from launcher.runs.progress import count, describe_job
+from launcher.runs.progress import Hardware, count, describe_job
 
 _DEFAULT_STEPS = 20
 _PROGRESS_SECONDS = 5.0
@@ -114,7 +114,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
     )
     comparison = Comparison(plans, options, servers, against)
     for name, config in comparison.configs.items():
-        print(f"{name}: {describe_job(config)}", flush=True)
+        print(f"{name}: {describe_job(config, hardware=comparison.hardware.get(name, Hardware()))}", flush=True)
     if comparison.chose_micro_batch_size:
         size = comparison.configs[comparison.baseline].micro_batch_size
         print(

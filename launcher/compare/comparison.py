@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.compare.drift import Drift
-from launcher.compare.engines import align, lockstep
+from launcher.compare.engines import align, in_full_fp32, lockstep
 from launcher.compare.probe import Orders
 from launcher.compare.same_draws import OWN_GENERATOR
 from launcher.compare.saved import BaselineWriter, SavedBaseline
@@ -62,8 +62,9 @@ class Comparison:
                 f"the key {error.pattern!r}", f"It is not a valid regular expression: {error}.", "Correct it."
             ) from None
         saved = {against.name: against.config} if against else {}
-        plans = {name: check_on_machine(plan, servers) for name, plan in plans.items()}
+        plans = {name: check_on_machine(in_full_fp32(plan), servers) for name, plan in plans.items()}
         placed = {name: plan.config for name, plan in plans.items()}
+        self.hardware = {name: plan.hardware for name, plan in plans.items()}
         self.configs = align(saved | placed)
         # Whether `align` chose the size for all jobs.
         self.chose_micro_batch_size = all(config.micro_batch_size is None for config in (saved | placed).values())
@@ -224,6 +225,13 @@ class Comparison:
         )
         return ours.reproducible and ours == theirs and not self._against and self._options.tolerance is None
 
+    def _keeps_equal_buffers(self, name: str) -> bool:
+        a, b = self.configs[self.baseline], self.configs[name]
+        # A saved baseline has no record of its workers.
+        workers = {self.hardware[each].workers if each in self.hardware else a.slots for each in (self.baseline, name)}
+        is_cut_alike = len(workers) == 1 and a.global_batch_size == b.global_batch_size
+        return a.reproducible == b.reproducible and (a.reproducible or is_cut_alike)
+
     def _keys(self, name: str, a: Snapshot, b: Snapshot) -> list[str]:
         """The keys to compare. Patterns match the `state_dict`'s names, and a matching name includes its gradient."""
         keys = list(dict.fromkeys([*a.tensors, *b.tensors]))
@@ -239,11 +247,7 @@ class Comparison:
                 for key in keys
                 if key.startswith(OUTPUT) or any(p.match(key.removeprefix(GRADIENT)) for p in self._patterns)
             ]
-        elif (
-            self._options.compare_fn is None
-            and a.buffers
-            and not _keep_equal_buffers(self.configs[self.baseline], self.configs[name])
-        ):
+        elif self._options.compare_fn is None and a.buffers and not self._keeps_equal_buffers(name):
             keys = [key for key in keys if key not in a.buffers]
             if not self.compared:
                 self.notes.append(
@@ -262,8 +266,3 @@ class Comparison:
 def _kernels(config: Config) -> tuple[object, ...]:
     """The settings that decide which kernels draw a job's random numbers."""
     return config.device, config.amp, config.compile
-
-
-def _keep_equal_buffers(a: Config, b: Config) -> bool:
-    layouts = {(config.slots, config.slots_per_gpu, config.global_batch_size) for config in (a, b)}
-    return a.reproducible == b.reproducible and (a.reproducible or len(layouts) == 1)

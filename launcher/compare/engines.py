@@ -50,12 +50,13 @@ def plan_of(engine: Any) -> Plan:
     return Plan(compose(request).config, packed_recipe=packed)
 
 
-def align(configs: dict[str, Config]) -> dict[str, Config]:
-    """The configs with a `micro_batch_size`, where none was given, that splits the data alike for all.
+def in_full_fp32(plan: Plan) -> Plan:
+    """Without the TF32 that torch has on by default."""
+    return replace(plan, config=replace(plan.config, tf32="recipe")) if plan.config.tf32 is None else plan
 
-    torch's default TF32 is off, so that fp32 is full fp32.
-    """
-    configs = {name: replace(each, tf32="recipe") if each.tf32 is None else each for name, each in configs.items()}
+
+def align(configs: dict[str, Config]) -> dict[str, Config]:
+    """The configs with a `micro_batch_size`, where none was given, that splits the data alike for all."""
     (first, baseline), *_ = configs.items()
     for name, config in configs.items():
         if config.script or config.node_range[1] > 1:

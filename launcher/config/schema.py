@@ -210,7 +210,7 @@ class Config:
     compile: bool = setting(False, on_resume="reported")
     cuda_graphs: bool = setting(False, on_resume="free")
     activation_checkpointing: bool = setting(False, on_resume="free")
-    tf32: bool | str | None = setting(None, _TF32, "reported", example=True)
+    tf32: bool | str | None = setting(None, _TF32, "reported", example="recipe")
     profile: bool = setting(False, on_resume="free")
 
     logger: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})

@@ -16,7 +16,7 @@ from launcher.config.schema import Config
 from launcher.config.yaml_file import read_yaml
 from launcher.distributed.slots import ASKED_DEVICE
 from launcher.training.run import with_asked_device
-from tests.toys import Net, Toy, column, free_port, records, summary, target, until, weight
+from tests.toys import Net, Toy, column, free_port, printed, records, summary, target, until, weight
 
 pytestmark = pytest.mark.simulated
 long = pytest.mark.long
@@ -103,6 +103,35 @@ def test_torchruns_workers_share_a_gpu(cli):
     words = ("-m", "launcher", *JOB, "slots_per_gpu=2", "run_dir=run")
     code, output = cli.finish(cli.torchrun(2, *words, env={"CUDA_VISIBLE_DEVICES": "0"}))
     assert code == 0 and layouts("run") == [(2, 2, 1)], output
+
+
+SCRIPT = """
+import os, torch, torch.distributed as dist
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+dist.all_reduce(total := torch.ones(1, device="cuda"))
+print("sum", total.item())
+dist.destroy_process_group()
+"""
+
+
+@long
+def test_a_script_needs_slots_per_gpu_and_then_runs_unchanged(train, gpus):
+    gpus(1)
+    Path("train.py").write_text(SCRIPT)
+    with pytest.raises(Refusal, match="slots_per_gpu=2"):
+        train(script="train.py", device="simulated")
+    run = train(script="train.py", device="simulated", slots_per_gpu=2)
+    assert printed(run).count("sum 2.0") == run.summary["workers"] == 2
+
+
+@long
+def test_compare_leaves_out_the_buffers_of_another_number_of_workers(gpus):
+    gpus(1)
+    job = [*JOB, "reproducible=false", "slots=2"]
+    comparer = ModelComparer({"one": job, "two": [*job, "slots_per_gpu=2"]})
+    comparer.compare()
+    assert "Buffers are not compared" in comparer.notes[0]
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -86,10 +86,10 @@ def test_the_memory_limit_is_met_and_auto_shrinks_the_micro_batch(run, toy, caps
     assert "Out of memory at micro_batch_size=16" in capsys.readouterr().out
 
 
-def test_visible_devices_limit_the_slots(run, monkeypatch):
+def test_visible_devices_limit_the_slots_of_device_cuda(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    with pytest.raises(Refusal, match="Use slots=1, or unset CUDA_VISIBLE_DEVICES"):
-        run(Toy(), device="simulated")
+    with pytest.raises(Refusal, match="Use slots=1, or let the workers share"):
+        run(Toy(), device="cuda")
 
 
 def test_a_killed_rank_resumes_to_the_same_bits(train):
