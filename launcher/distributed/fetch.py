@@ -11,21 +11,16 @@ seconds_waited = 0.0  # by this process, for its GPU
 
 
 def fetch(tensor: torch.Tensor) -> Any:
-    """`tensor.tolist()`, by way of `on_host`."""
-    return on_host(tensor).tolist()
+    """`tensor.tolist()`, with one host sync.
 
-
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor.cpu()` for a small tensor, with one host sync.
-
-    While `cpu` or `tolist` waits for a GPU, the driver blocks the CUDA calls of all other threads. Behind a collective
-    that cannot end, no thread could then tell which rank hangs. A wait for an event does not block them.
+    While `tolist` waits for a GPU, the driver blocks the CUDA calls of all other threads. Behind a collective that
+    cannot end, no thread could then tell which rank hangs. A wait for an event does not block them.
     """
     global seconds_waited
     if not accelerator.is_gpu(tensor.device):
-        return tensor
+        return tensor.tolist()
     copy = tensor.to("cpu", non_blocking=True)
     copied, start = accelerator.record_event(tensor.device), time.perf_counter()
     copied.synchronize()
     seconds_waited += time.perf_counter() - start
-    return copy
+    return copy.tolist()

@@ -50,10 +50,10 @@ class SlowSync(Toy):
     """Rank 1 learns how slow its GPU is only where it fetches a result."""
 
     def build_model(self):
-        from launcher.distributed import fetch
+        from launcher.training import agreement, metrics
 
-        on_host = fetch.on_host
-        fetch.on_host = lambda tensor: time.sleep(0.3 * rank() * tensor.is_cuda) or on_host(tensor)
+        fetch = agreement.fetch
+        agreement.fetch = metrics.fetch = lambda tensor: time.sleep(0.3 * rank() * tensor.is_cuda) or fetch(tensor)
         return super().build_model()
 
 
