@@ -27,10 +27,10 @@ from launcher.config.compose.completion import (
 from launcher.config.compose.determined import import_experiment
 from launcher.config.compose.determined_search import DeterminedSearch
 from launcher.config.compose.groups import (
-    RECIPE_YAML,
     default_layers,
     expand_choices,
     file_layers,
+    recipe_target,
     without_other_recipes,
 )
 from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
@@ -43,7 +43,7 @@ from launcher.config.compose.hydra_settings import (
     with_output_dir,
 )
 from launcher.config.compose.interpolation import interpolate
-from launcher.config.compose.layers import Tree, delete, merge, nest, stack, without_derived_values
+from launcher.config.compose.layers import Layer, Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.compose.own_keys.accept import accept_own_keys
 from launcher.config.compose.own_keys.values import (
     expand_aliases,
@@ -248,26 +248,24 @@ def merge_layers(request: Request, notes: list[str]) -> Merged:
     for item in values:
         if item.key_or_group not in GROUPS and not item.is_delete():
             typed = merge(typed, nest(item.key_or_group, item.value()))
-    from_files = [*file_layers(files, for_hydra), *expand_choices(files, [_own_file(path) for path in plain])]
-    from_command = expand_choices(files, [*choices, typed, *request.layers])
+    from_files = [*file_layers(files, for_hydra), *expand_choices(files, map(_own_file, plain))]
+    from_command = expand_choices(files, map(Layer, [*choices, typed, *request.layers]))
 
     given = stack([*from_files, *from_command])
     require_local("determined", given.get("determined"))
     base = expand_choices(files, _resumed_config(given, request.cluster))
     from_files, from_command = (expand_aliases(layers, given) for layers in (from_files, from_command))
-    chosen = stack([*base, *from_files, *from_command])
+    chosen = [*base, *from_files, *from_command]
     defaults = default_layers(files, chosen)
     search = None
     if given.get("determined"):
         path = Path(str(given["determined"])).expanduser()
         experiment, search = import_experiment(path, stack([*defaults, given]), flatten(typed), notes)
-        from_files += expand_choices(files, [experiment])
-    target = chosen.get("recipe", {}).get("_target_")
-    layers = [*defaults, *without_other_recipes([*base, *from_files, *from_command], target)]
+        from_files += expand_choices(files, [Layer(experiment)])
+    layers = [*defaults, *without_other_recipes([*base, *from_files, *from_command], recipe_target(chosen))]
     tree = stack(layers)
     # Again, for the keys that the recipe's own YAML has.
     tree = stack(expand_aliases(layers, tree)) if "${" in str(tree) else tree
-    tree.pop(RECIPE_YAML, None)
     for item in values:
         if item.is_delete():
             delete(tree, item.key_or_group)
@@ -330,11 +328,11 @@ def _as_words(request: Request) -> list[str]:
     ]
 
 
-def _own_file(path: Path) -> Tree:
+def _own_file(path: Path) -> Layer:
     tree = read_yaml(path)
     # A run's saved config has every key, and its run_dir is dropped. In a file that the user wrote, run_dir is kept.
     is_saved = {"run_dir", "script_args", "grace_seconds"} <= tree.keys()
-    return without_derived_values(upgrade_config(tree)) if is_saved else tree
+    return Layer(without_derived_values(upgrade_config(tree)) if is_saved else tree)
 
 
 def _saved_run_folders(given: Tree, files: list[Path]) -> list[Path]:
@@ -345,7 +343,7 @@ def _saved_run_folders(given: Tree, files: list[Path]) -> list[Path]:
 
 
 @refusing_os_errors()
-def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
+def _resumed_config(given: Tree, cluster: Cluster) -> list[Layer]:
     """With `resume=PATH`, the run's own config, so that only what is to change needs to be typed."""
     if given.get("resume") in (None, "auto"):
         return []
@@ -355,4 +353,4 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Tree]:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
     saved = without_derived_values(upgrade_config(saved))
-    return [{key: value for key, value in saved.items() if key not in placement}]
+    return [Layer({key: value for key, value in saved.items() if key not in placement})]

@@ -1,13 +1,13 @@
 """Replacing choices such as `optimizer=sgd` by their layers, and finding the recipe's default settings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from launcher.config.arguments import is_built_in
 from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
-from launcher.config.compose.layers import TARGETED, Tree, as_built_in_schedule, merge, stack
-from launcher.config.compose.loggers import SEVERAL
+from launcher.config.compose.layers import TARGETED, Layer, Tree, as_built_in_schedule, merge, stack
 from launcher.config.schema import show
 from launcher.config.targets import absolute_target, has_target, source_file, split_target
 from launcher.config.yaml_file import read_yaml
@@ -15,65 +15,62 @@ from launcher.errors import nearest, refusal
 
 _DEFAULT_OPTIMIZER = "adamw"
 _DEFAULT_RECIPE = "mnist"
-# A chosen recipe's layers wait under this key, until `default_layers` puts them below the user's files.
-RECIPE_YAML = "_recipe_yaml_"
 _AMP_SPELLINGS = {"on": "default", "true": "default", "fp16": "default", "float16": "default", "bfloat16": "bf16"}
 
 
-def file_layers(files: ConfigFiles, choices: Sequence[str]) -> list[Tree]:
+def file_layers(files: ConfigFiles, choices: Sequence[str]) -> list[Layer]:
     """The layers of the files that Hydra would merge."""
     found = files.layers(choices)
     recipe = _defer_recipe(files, [tree for path, tree in found if path.startswith("recipe/")])
-    others = [_mark_option(path, tree) for path, tree in found if not path.startswith("recipe/")]
+    others = [_option(path.partition("/")[0], tree) for path, tree in found if not path.startswith("recipe/")]
     return [*recipe, *expand_choices(files, others)]
 
 
-def _defer_recipe(files: ConfigFiles, trees: Sequence[Tree]) -> list[Tree]:
+def _defer_recipe(files: ConfigFiles, trees: Sequence[Tree]) -> list[Layer]:
     """A recipe option as one layer that only chooses the class. Its other settings are defaults."""
-    layers = expand_choices(files, [_mark_option("recipe/", tree) for tree in trees])
-    target = stack(layers).get("recipe", {}).get("_target_")
-    return [{"recipe": {"_target_": target}, RECIPE_YAML: layers}] if target else layers
+    layers = expand_choices(files, [_option("recipe", tree) for tree in trees])
+    target = recipe_target(layers)
+    return [Layer({"recipe": {"_target_": target}}, recipe_yaml=layers)] if target else layers
 
 
-def without_other_recipes(layers: Sequence[Tree], target: Any) -> list[Tree]:
+def recipe_target(layers: Sequence[Layer]) -> Any:
+    return stack(layers).get("recipe", {}).get("_target_")
+
+
+def without_other_recipes(layers: Sequence[Layer], target: Any) -> list[Layer]:
     """The layers without the recipes that a later choice replaced. `stack` would drop the chosen one's defaults."""
-    return [
-        {key: value for key, value in layer.items() if key != "recipe" or value.get("_target_", target) == target}
-        for layer in layers
-    ]
+
+    def kept(values: Tree) -> Tree:
+        return {key: item for key, item in values.items() if key != "recipe" or item.get("_target_", target) == target}
+
+    return [replace(layer, values=kept(layer.values)) for layer in layers]
 
 
-def _mark_option(path: str, tree: Tree) -> Tree:
-    """Marks a group option's arguments as defaults, so that arguments set by the user anywhere override them."""
-    group = path.partition("/")[0]
-    if (
-        group == "logger"
-        and isinstance(named := tree.get(group), dict)
-        and named
-        and all(map(has_target, named.values()))
-    ):
-        # An option of the form `NAME: {_target_: ...}`. Several of those add up.
-        tree = merge(tree, {group: {"_target_": SEVERAL}})
-    if group in TARGETED and isinstance(tree.get(group), dict) and "_target_" in tree[group]:
-        return merge(tree, {group: {"_option_": True}})
-    return as_built_in_schedule(tree) if group == "scheduler" else tree
+def _option(group: str, tree: Tree) -> Layer:
+    """The layer of a file in the folder of `group`."""
+    section = tree[group] if isinstance(tree.get(group), dict) else {}
+    if group == "logger" and section and all(map(has_target, section.values())):
+        return Layer(tree, group, loggers=())
+    if "_target_" in section:
+        return Layer(tree, group)
+    return Layer(as_built_in_schedule(tree) if group == "scheduler" else tree)
 
 
-def expand_choices(files: ConfigFiles, layers: Sequence[Tree]) -> list[Tree]:
+def expand_choices(files: ConfigFiles, layers: Iterable[Layer]) -> list[Layer]:
     """Replaces each `group: name` by the option's own layers, or by a `_target_`."""
     expanded = []
     for layer in layers:
         # Choices are taken out first: a dotted key beside one, such as `optimizer.lr`, would take its place.
-        choices = {group: layer[group] for group in GROUPS if not isinstance(layer.get(group, {}), dict)}
-        layer = merge({}, {key: value for key, value in layer.items() if key not in choices})
+        choices = {group: layer.values[group] for group in GROUPS if not isinstance(layer.values.get(group, {}), dict)}
+        values = merge({}, {key: value for key, value in layer.values.items() if key not in choices})
         for group, choice in choices.items():
             expanded += _choose(files, group, choice)
         for group in TARGETED:
-            if isinstance(layer.get(group, {}).get("_target_"), str):
-                layer[group]["_target_"] = absolute_target(layer[group]["_target_"])
-        if layer.get("callbacks") is not None:
-            layer["callbacks"] = _callback_sections(layer["callbacks"])
-        expanded.append(layer)
+            if isinstance(values.get(group, {}).get("_target_"), str):
+                values[group]["_target_"] = absolute_target(values[group]["_target_"])
+        if values.get("callbacks") is not None:
+            values["callbacks"] = _callback_sections(values["callbacks"])
+        expanded.append(replace(layer, values=values))
     return expanded
 
 
@@ -89,15 +86,15 @@ def _callback_sections(callbacks: Any) -> Tree:
     return sections
 
 
-def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
+def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Layer]:
     if group == "logger" and isinstance(choice, list):
         return _choose_loggers(files, choice)
     name = show(choice)
-    if group in ("amp", "logger") and name.lower() in ("off", "false", "null", "none"):
-        return [{"logger": {"_target_": None}}] if group == "logger" else files.option("amp", "none")
-    if group == "prune" and name.lower() in ("off", "false", "null"):
-        return files.option("prune", "none")
-    if choice is None:
+    if group in ("amp", "logger", "prune") and name.lower() in ("off", "false", "null", "none"):
+        if group == "logger":
+            return [Layer({"logger": {"_target_": None}})]
+        name = "none"
+    elif choice is None:
         return []
     options = files.options(group)
     if group == "amp" and name not in options:
@@ -106,9 +103,9 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     if option is not None and group == "recipe":
         return _defer_recipe(files, files.option(group, option))
     if option is not None:
-        return expand_choices(files, [_mark_option(f"{group}/", tree) for tree in files.option(group, option)])
+        return expand_choices(files, [_option(group, tree) for tree in files.option(group, option)])
     if group in TARGETED and re.search(r"[.:]|\$\{", name):
-        return [{group: {"_target_": absolute_target(name)}}]
+        return [Layer({group: {"_target_": absolute_target(name)}})]
     guess = nearest(name, options)
     other = ", or FILE.py:CLASS or MODULE:CLASS" if group in TARGETED else ""
     fix = f"Did you mean {group}={guess}?" if guess else "Use one of those."
@@ -119,12 +116,12 @@ def _choose(files: ConfigFiles, group: str, choice: Any) -> list[Tree]:
     raise refusal(f"{group}={name}", f"{group} is one of {', '.join(options)}{other}.", fix)
 
 
-def _choose_loggers(files: ConfigFiles, choices: list[Any]) -> list[Tree]:
+def _choose_loggers(files: ConfigFiles, choices: list[Any]) -> list[Layer]:
     """`logger=[a,b]` as one layer, which has each logger under the name of its option or of its class."""
     named: Tree = {}
     for choice in choices:
-        chosen = stack(expand_choices(files, [{"logger": choice}])).get("logger", {})
-        if has_target(chosen) and not str(chosen["_target_"]).startswith(SEVERAL):
+        chosen = stack(expand_choices(files, [Layer({"logger": choice})])).get("logger", {})
+        if has_target(chosen):
             is_option = isinstance(choice, str) and not re.search(r"[.:]", choice)
             chosen = {(choice if is_option else split_target(str(chosen["_target_"]))[1]).lower(): chosen}
         for name, spec in chosen.items():
@@ -133,35 +130,36 @@ def _choose_loggers(files: ConfigFiles, choices: list[Any]) -> list[Tree]:
                 raise refusal("the list of loggers", f"It has {name} twice.", fix)
             if has_target(spec):
                 named[name] = spec
-    return [{"logger": {"_target_": f"{SEVERAL}{','.join(named)}", "_option_": True, **named}}]
+    return [Layer({"logger": named}, "logger", tuple(named))]
 
 
-def default_layers(files: ConfigFiles, given: Tree) -> list[Tree]:
-    """The layers with the lowest precedence: the default optimizer, and the recipe's YAML."""
+def default_layers(files: ConfigFiles, chosen: Sequence[Layer]) -> list[Layer]:
+    """The layers that go below the `chosen` ones: the default optimizer, and the recipe's YAML."""
+    given = stack(chosen)
     if given.get("script"):
         return []
     layers = _choose(files, "optimizer", _DEFAULT_OPTIMIZER)
     target = given.get("recipe", {}).get("_target_")
     if not target:
-        return layers + _option_layers(files, _DEFAULT_RECIPE)
+        return layers + _recipe_yaml(_choose(files, "recipe", _DEFAULT_RECIPE))
     if not isinstance(target, str):
         raise refusal(
             f"recipe._target_={show(target)}", "That is not a class name.", "Use FILE.py:CLASS or MODULE:CLASS."
         )
-    chosen = given.get(RECIPE_YAML, [])
-    is_last_choice = stack(chosen).get("recipe", {}).get("_target_") == target
-    return [*layers, *_class_defaults(files, target), *(chosen if is_last_choice else [])]
+    option = _recipe_yaml(chosen)
+    return [*layers, *_class_defaults(files, target), *(option if recipe_target(option) == target else [])]
 
 
-def _option_layers(files: ConfigFiles, recipe: str) -> list[Tree]:
-    return stack(_choose(files, "recipe", recipe)).get(RECIPE_YAML, [])
+def _recipe_yaml(layers: Sequence[Layer]) -> list[Layer]:
+    """The layers of the last option of `recipe` that these choose."""
+    return next((list(layer.recipe_yaml) for layer in reversed(layers) if layer.recipe_yaml), [])
 
 
-def _class_defaults(files: ConfigFiles, target: str) -> list[Tree]:
+def _class_defaults(files: ConfigFiles, target: str) -> list[Layer]:
     """A built-in recipe's option, or the YAML beside the source of any other."""
     if is_built_in(target):
         name = split_target(target)[0].rpartition(".")[2]
-        return _option_layers(files, name) if name in files.options("recipe") else []
+        return _recipe_yaml(_choose(files, "recipe", name)) if name in files.options("recipe") else []
     source = source_file(target)
     for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
         if beside.is_file():
@@ -173,5 +171,5 @@ def _class_defaults(files: ConfigFiles, target: str) -> list[Tree]:
             for tree in own:
                 if isinstance(tree.get("recipe"), dict):
                     tree["recipe"]["_target_"] = target
-            return expand_choices(files, own)
+            return expand_choices(files, map(Layer, own))
     return []

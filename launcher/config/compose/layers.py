@@ -1,8 +1,8 @@
 """Merging layers. A layer is a partial config, with only the values that one file or command line sets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from launcher.config.amp import AMPConfig
@@ -19,6 +19,19 @@ _DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level
 # In a section, this key has the `${...}` that the section's other keys are laid over, once it is resolved.
 BASE = "_base_"
 _OUR_KEYS = {"hydra", *(item.name for item in fields(Config))}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer's values, and what `stack` must know about where they come from."""
+
+    values: Tree
+    # The group, if this is one of its options and names a class. Arguments that the user sets anywhere then win.
+    option_of: str | None = None
+    # If it chooses loggers by name: the list of names. It is empty for an option's file, and so those files add up.
+    loggers: tuple[str, ...] | None = None
+    # If it chooses an option of `recipe`: that option's layers. They are defaults, and go below the user's files.
+    recipe_yaml: Sequence["Layer"] = ()
 
 
 def is_own_key(name: Any) -> bool:
@@ -76,37 +89,36 @@ def delete(tree: Tree, key: str) -> None:
         delete(tree[name], rest)
 
 
-def stack(layers: list[Tree]) -> Tree:
+def stack(layers: Sequence[Layer | Tree]) -> Tree:
     """Later layers win. If one chooses another class or length unit, the earlier arguments or unit are dropped."""
     merged: Tree = {}
+    chosen: Tree = dict.fromkeys(TARGETED)
     # Arguments given without a `_target_` are meant for whichever class is chosen in the end.
     untargeted: dict[str, Tree] = {group: {} for group in TARGETED}
-    for layer in layers:
-        if isinstance(layer.get("logger"), dict) and "_target_" in layer["logger"]:
+    for layer in (each if isinstance(each, Layer) else Layer(each) for each in layers):
+        values = layer.values if chosen["scheduler"] else as_built_in_schedule(layer.values)
+        sections = {group: values[group] for group in TARGETED if isinstance(values.get(group), dict)}
+        choices = {group: section["_target_"] for group, section in sections.items() if "_target_" in section}
+        if layer.loggers is not None:
+            choices["logger"] = layer.loggers
+        if "logger" in choices:
             # A choice replaces the loggers that earlier layers gave by name.
             untargeted["logger"] = {key: value for key, value in untargeted["logger"].items() if not has_target(value)}
-        if not (isinstance(merged.get("scheduler"), dict) and merged["scheduler"].get("_target_")):
-            layer = as_built_in_schedule(layer)
-        for group in TARGETED:
-            section = layer.get(group)
-            if not isinstance(section, dict):
-                continue
-            if "_target_" not in section:
+        for group, section in sections.items():
+            if group not in choices:
                 untargeted[group] = merge(untargeted[group], section, (group,))
-            elif section["_target_"] != merged.get(group, {}).get("_target_"):
-                merged[group] = {}
-        if isinstance(layer.get("max_length"), dict) and any(v is not None for v in layer["max_length"].values()):
+            elif choices[group] != chosen[group]:
+                merged[group], chosen[group] = {}, choices[group]
+        if isinstance(values.get("max_length"), dict) and any(v is not None for v in values["max_length"].values()):
             merged.pop("max_length", None)
-        if isinstance(layer.get("amp"), dict) and isinstance(merged.get("amp"), dict):
-            merged["amp"] = _drop_overridden_switch(merged["amp"], layer["amp"])
-        _drop_replaced_callbacks(merged.get("callbacks"), layer.get("callbacks"))
-        merged = merge(merged, layer)
-        for group in TARGETED:
-            if isinstance(layer.get(group), dict) and "_target_" in layer[group]:
-                given = layer[group] if not layer[group].get("_option_") else {}
-                untargeted[group] = {key: value for key, value in untargeted[group].items() if key not in given}
-                merged[group] = merge(merged[group], untargeted[group], (group,))
-                merged[group].pop("_option_", None)
+        if isinstance(values.get("amp"), dict) and isinstance(merged.get("amp"), dict):
+            merged["amp"] = _drop_overridden_switch(merged["amp"], values["amp"])
+        _drop_replaced_callbacks(merged.get("callbacks"), values.get("callbacks"))
+        merged = merge(merged, values)
+        for group in choices:
+            if group != layer.option_of:
+                untargeted[group] = {key: value for key, value in untargeted[group].items() if key not in values[group]}
+            merged[group] = merge(merged[group], untargeted[group], (group,))
     return merged
 
 

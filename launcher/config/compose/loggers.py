@@ -5,21 +5,16 @@ from typing import Any
 from launcher.config.targets import absolute_target, has_target, split_target
 from launcher.errors import nearest, refusal
 
-# While layers are merged, this `_target_` marks a choice such as `logger=[tensorboard,wandb]`.
-SEVERAL = "_several_"
 _BUILT_IN = ("mlflow", "tensorboard", "wandb")
 
 
 def finish_loggers(section: dict[str, Any]) -> dict[str, Any]:
     """The section as a config keeps it, without the settings of loggers that were not chosen. Raises `Refusal`."""
-    target = section.get("_target_", SEVERAL)
-    if not target:
-        return {}
-    if not str(target).startswith(SEVERAL):
-        return _finish_one(section)
+    if "_target_" in section:
+        return _finish_one(section) if section["_target_"] else {}
     named = {name: value for name, value in section.items() if has_target(value)}
     for name, value in section.items() if named else ():
-        if name not in (*named, *_BUILT_IN, "_target_") and value is not None:
+        if name not in (*named, *_BUILT_IN) and value is not None:
             guess = nearest(str(name), list(named)) if isinstance(value, dict) else None
             example = f"logger.{guess}" if guess else f"logger.{next(iter(named))}.{name}"
             why = f"This job's loggers are {', '.join(named)}, and each has its settings under its own name."

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from launcher.config.compose.layers import Tree, is_own_key
+from launcher.config.compose.layers import Layer, Tree, is_own_key
 from launcher.config.compose.own_keys.references import Key, leaves, overlaps, referred_keys
 from launcher.config.typed import translate
 from launcher.errors import Problem, Refusal, nearest, refusal
@@ -11,7 +11,7 @@ _MOST_NAMED = 8
 
 
 def accept_own_keys(
-    tree: Tree, from_files: Sequence[Tree], typed: Sequence[Tree], groups: Collection[str], notes: list[str]
+    tree: Tree, files: Sequence[Layer], command: Sequence[Layer], groups: Collection[str], notes: list[str]
 ) -> Tree:
     """The top-level keys of `tree` that an interpolation or a defaults list uses. Raises `Refusal` for a typo.
 
@@ -21,6 +21,7 @@ def accept_own_keys(
     unknown = {name: value for name, value in tree.items() if is_own_key(name)}
     if not unknown:
         return {}
+    from_files, typed = [layer.values for layer in files], [layer.values for layer in command]
     # An interpolation counts even if an override has replaced it.
     referred = {key for layer in [*from_files, *typed] for key in referred_keys(layer)}
     own = {name: value for name, value in unknown.items() if name in groups or any(name == k[0] for k in referred)}

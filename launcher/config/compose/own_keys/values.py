@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from launcher.config.compose.interpolation import interpolate_key
-from launcher.config.compose.layers import BASE, TARGETED, Tree, is_own_key, merge
+from launcher.config.compose.layers import BASE, TARGETED, Layer, Tree, is_own_key, merge
 from launcher.config.compose.own_keys.references import Key, alias_of, referred_keys
 from launcher.config.secrets import escape
 from launcher.config.targets import absolute_target
 
 
-def expand_aliases(layers: Sequence[Tree], tree: Tree) -> list[Tree]:
+def expand_aliases(layers: Sequence[Layer], tree: Tree) -> list[Layer]:
     """Turns `optimizer: ${model.optimizer}` into a section with that `_target_`, and an interpolation per argument.
 
     The class is then known while the layers are merged, and `optimizer.lr=0.1` changes one argument.
@@ -33,10 +35,7 @@ def expand_aliases(layers: Sequence[Tree], tree: Tree) -> list[Tree]:
             inner["_target_"] = None
         return layer | {group: inner | {name: item for name, item in layer[group].items() if name != "_target_"}}
 
-    layers = list(layers)
-    for group in TARGETED:
-        layers = [expanded(layer, group) for layer in layers]
-    return layers
+    return [replace(layer, values=reduce(expanded, TARGETED, layer.values)) for layer in layers]
 
 
 def _follow(tree: Tree, alias: str) -> tuple[str, Any]:
