@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Config, show
@@ -43,7 +42,7 @@ def is_built_in(target: str) -> bool:
 
 def unquote_numbers(config: Config) -> Config:
     """Converts quoted numbers in the recipe's and optimizer's numeric arguments, as the schema does for its keys."""
-    annotations = _known_annotations(config.recipe)
+    annotations = _read_constructor(config.recipe.get("_target_") or "") or {}
     numeric = [name for name, text in annotations.items() if text.removesuffix(" | None") in ("int", "float")]
 
     def convert(spec: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -70,7 +69,7 @@ def check_arguments(config: Config) -> list[Problem]:
 
 def recipe_arguments(spec: dict[str, Any]) -> set[str]:
     """The names that the recipe is known to take, from its YAML and its source."""
-    return {*arguments_of(spec), *_known_annotations(spec)}
+    return {*arguments_of(spec), *(_read_constructor(spec.get("_target_") or "") or ())}
 
 
 def unknown_arguments(group: str, owner: str, given: Collection[str], known: Collection[str]) -> Iterator[Problem]:
@@ -103,36 +102,31 @@ def _check_callbacks(callbacks: dict[str, Any]) -> Iterator[Problem]:
             yield from _check_class(key, spec)
 
 
-def _check_scheduler(config: Config) -> Iterator[Problem]:
+def _check_scheduler(config: Config) -> list[Problem]:
     if not isinstance(config.scheduler, dict):
-        return
-    target = config.scheduler["_target_"]
-    what, (source, name) = f"scheduler={show(target)}", split_target(str(target))
+        return []
+    fix = "Use scheduler=FILE.py:NAME or scheduler=MODULE.NAME."
+    return _check_name("scheduler", config.scheduler["_target_"], "a class or a function", fix)
+
+
+def _check_name(group: str, target: Any, kind: str, fix: str) -> list[Problem]:
+    what, (source, name) = f"{group}={show(target)}", split_target(str(target))
     if not isinstance(target, str) or not source or not name or name == "py":
-        fix = "Use scheduler=FILE.py:NAME or scheduler=MODULE.NAME."
-        yield Problem(what, "That is not the name of a class or a function.", fix)
-    elif source.endswith(".py") and not os.path.isfile(source):
-        yield Problem(what, f"There is no file {source}.", "Check the path.")
+        return [Problem(what, f"That is not the name of {kind}.", fix)]
+    is_missing = source.endswith(".py") and not os.path.isfile(source)
+    return [Problem(what, f"There is no file {source}.", "Check the path.")] if is_missing else []
 
 
 def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
+    """What the source alone shows. `check_call` sees the rest, once the class is imported."""
     target, arguments = spec.get("_target_", ""), arguments_of(spec)
-    source, name = split_target(target)
-    if not source or not name or name == "py":
-        yield Problem(
-            f"{group}={target}",
-            "That is not the name of a class.",
-            f"Use {group}=FILE.py:CLASS or {group}=MODULE:CLASS.",
-        )
-        return
-    path = source_file(target)
-    if path is not None and not os.path.isfile(path):
-        yield Problem(f"{group}={target}", f"There is no file {path}.", "Check the path.")
+    if problems := _check_name(group, target, "a class", f"Use {group}=FILE.py:CLASS or {group}=MODULE:CLASS."):
+        yield from problems
         return
     for key in BUILT_IN_PATHS if is_built_in(target) else ():
         if arguments.get(key) is not None and not os.path.exists(str(arguments[key])):
             yield Problem(f"{group}.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
-    annotations = _read_constructor(path, name) if path else None
+    name, annotations = split_target(target)[1], _read_constructor(target)
     if annotations is None:
         return
     yield from unknown_arguments(group, name, arguments, annotations)
@@ -144,14 +138,11 @@ def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
             )
 
 
-def _known_annotations(spec: dict[str, Any]) -> dict[str, str]:
-    target = spec.get("_target_") or ""
-    path = source_file(target)
-    return (_read_constructor(path, split_target(target)[1]) if path else None) or {}
-
-
-def _read_constructor(path: Path, name: str) -> dict[str, str] | None:
+def _read_constructor(target: str) -> dict[str, str] | None:
     """The annotation of each constructor argument, or None if the source alone does not show the arguments."""
+    path, name = source_file(target), split_target(target)[1]
+    if path is None:
+        return None
     try:
         module = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):
