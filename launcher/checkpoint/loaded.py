@@ -9,6 +9,7 @@ import torch
 from launcher.checkpoint.serialization import LARGE_STATE, StateReader
 from launcher.checkpoint.shards import sharded_tensors
 from launcher.checkpoint.tensor_file import TensorFile
+from launcher.checkpoint.upgrade import upgrade_entry
 from launcher.checkpoint.weights import SavedWeights, open_checkpoint_weights
 from launcher.distributed.context import Context
 from launcher.runs.checkpoints import state_name
@@ -53,7 +54,7 @@ class _RankEntries(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
-            self._values[key] = self._reader.build(self._nodes[key], f".{key}")
+            self._values[key] = upgrade_entry(key, self._reader.build(self._nodes[key], f".{key}"))
         return self._values[key]
 
     def __iter__(self) -> Iterator[str]:

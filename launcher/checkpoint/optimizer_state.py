@@ -69,8 +69,7 @@ def _joined(key: str, pieces: list[Piece], weight: torch.Tensor) -> Any:
     if not (pieces[0]["span"] and isinstance(value, SavedTensor) and len(value.shape) == 1):
         return value
     shards = [replace(piece["state"][key].shards[0], offsets=(piece["span"][0],)) for piece in pieces]
-    # Format 1 has no strides. Its weights had those that the model gives them.
-    return _SavedSlices(weight.shape, value.dtype, shards, strides=tuple(pieces[0].get("strides", weight.stride())))
+    return _SavedSlices(weight.shape, value.dtype, shards, strides=tuple(pieces[0]["strides"] or weight.stride()))
 
 
 def _read(key: str, value: Any, weight: torch.Tensor, part: ParameterSlice | None) -> Any:

@@ -198,12 +198,12 @@ class StepLoader:
             why = "When each slot has its own stream, the saved position is valid only for the same number of slots."
             raise refusal(f"resuming on {self._context.size} slots", why, "Resume on as many slots as the run had.")
         self.position = Position(**state["position"])
-        self._seek(Bookmark(state["stream_state"], state.get("stream_checksum")))
+        self._seek(Bookmark(state["stream_state"], state["stream_checksum"]))
         if self._sharded:
             self._sharded.load_places(state["shards"])
         if self._indexed:
             self._indexed.load_order_state(self.position, state)
-            self._indexed.load_state(self._batcher, self.position, state.get("dataset_state"))
+            self._indexed.load_state(self._batcher, self.position, state["dataset_state"])
 
     def one_epoch(self) -> Generator[MicroBatch, None, None]:
         """This rank's micro-batches of one unshuffled epoch, or of the loader's length if that is shorter.

@@ -24,7 +24,7 @@ class LossScale:
     def restored(cls, amp: AMPConfig, saved: dict[str, Any]) -> "LossScale":
         """From a `state_dict`. Under other precision settings the saved scale means nothing, so it starts afresh."""
         counters, now = dict(saved), _settings(amp)
-        then = counters.pop("settings", {})  # Older checkpoints have none.
+        then = counters.pop("settings")
         if any(now.get(key, value) != value for key, value in then.items()):
             return cls.initial(amp)
         if not (amp.enabled and amp.dynamic_loss_scaling) and counters["value"] != cls.initial(amp).value:

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import AMPConfig
+from launcher.checkpoint.upgrade import upgrade_entry
 from launcher.precision.scale import LossScale
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -62,4 +63,5 @@ def test_a_saved_scale_counts_only_at_the_precision_that_gave_it():
     for other in (AMPConfig(True, keep_fp32=["wo"]), AMPConfig(level="O2"), AMPConfig.bf16(), AMPConfig()):
         assert LossScale.restored(other, saved) == LossScale.initial(other)
     del saved["settings"]  # as in older checkpoints
+    saved = upgrade_entry("learners", {"main": {"scheduler": None, "scale": saved}})["main"]["scale"]
     assert LossScale.restored(amp, saved).value == 4 and LossScale.restored(AMPConfig.bf16(), saved).value == 1

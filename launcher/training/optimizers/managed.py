@@ -166,7 +166,7 @@ class ManagedOptimizer:
         if self._ema:
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
                 copy_saved(ema, saved)
-        if shared.get("own_state") is not None:
+        if shared["own_state"] is not None:
             self.optimizer.load_state_dict(shared["own_state"])
             follow_sharding(self.optimizer)
         else:

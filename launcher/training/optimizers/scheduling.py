@@ -126,15 +126,11 @@ class Schedule:
             "objective": self._objective and asdict(self._objective),
         }
 
-    def load_state_dict(self, state: Any) -> None:
-        own = self.state_dict()
-        if not isinstance(state, dict) or state.keys() != own.keys():
-            # A checkpoint of the first release has only the state of its one scheduler.
-            state = own | {"schedulers": [state]}
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["schedulers"]) != len(self.schedulers):
             raise ValueError(f"They had {len(state['schedulers'])} schedulers, and now have {len(self.schedulers)}")
         self._updates, self._epoch, self._full_rates = state["updates"], state["epoch"], state["full_rates"]
-        if state["objective"] != own["objective"]:
+        if state["objective"] != (self._objective and asdict(self._objective)):
             return  # The best value so far is that of another metric. The rates stay, and the patience starts again.
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
             if isinstance(saved, dict):
