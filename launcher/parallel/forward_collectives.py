@@ -1,7 +1,7 @@
 """A forward pass that calls collectives itself needs every rank. An idle rank must be an error, and not a hang."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from launcher.distributed.context import Context
-from launcher.errors import TrainingError
+from launcher.distributed.slots import seeming_to_be, too_few_workers
+from launcher.errors import Refusal, TrainingError
 from launcher.torch_private import call_below_backend_select, collectives_so_far, dispatcher_ops, unregister
 
 T = TypeVar("T")
@@ -36,6 +37,10 @@ class ForwardCollectives:
         context = self._context
         if is_idle and self.seen:
             raise TrainingError(self._describe_step(step, context.rank))
+        if context.slots > context.size:
+            with self._without_collectives(phase, is_idle):
+                yield
+            return
         if context.size == 1 or self.seen:
             yield
             return
@@ -48,6 +53,25 @@ class ForwardCollectives:
         with self.forbidden(self._describe_step(step, idle[0])) if idle else nullcontext():
             yield
         self.seen = collectives_so_far() != before
+
+    @contextmanager
+    def _without_collectives(self, phase: str, is_idle: bool) -> Iterator[None]:
+        """With fewer workers than slots, a collective would see only some of the slots' micro-batches."""
+        context, before = self._context, collectives_so_far()
+        refusal = partial(too_few_workers, "the forward pass calls a collective", context.slots, context.size)
+        with ExitStack() as stack:
+            if not is_idle and phase not in self._checked_phases:
+                self._checked_phases.add(phase)
+                stack.enter_context(self.forbidden(refusal()))
+            stack.enter_context(self.as_in_a_pass())
+            yield
+        if collectives_so_far() != before:
+            raise refusal()
+
+    def as_in_a_pass(self) -> AbstractContextManager[None]:
+        """Inside, the user's code sees the world size that it sees in `micro_step`."""
+        context = self._context
+        return seeming_to_be(0, context.slots) if context.slots > context.size == 1 else nullcontext()
 
     def _describe_step(self, step: int, rank: int) -> str:
         who = "synchronised BatchNorm" if self._syncs_batchnorm else "the forward pass calls a collective, which"
@@ -79,12 +103,12 @@ class ForwardCollectives:
 
     @staticmethod
     @contextmanager
-    def forbidden(message: str) -> Iterator[None]:
-        """Inside, a collective raises a `TrainingError`. Other ops run exactly as they do outside."""
+    def forbidden(error: str | Refusal) -> Iterator[None]:
+        """Inside, a collective raises the refusal, or a `TrainingError`. Other ops run exactly as they do outside."""
 
         def refuse(name: str, *args: Any, **kwargs: Any) -> Any:
             if not _IS_ALLOWED.get():
-                raise TrainingError(message)
+                raise TrainingError(error) if isinstance(error, str) else error
             op, _, overload = name.partition(".")
             return call_below_backend_select(
                 getattr(getattr(torch.ops.c10d, op), overload or "default"), *args, **kwargs
