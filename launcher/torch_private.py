@@ -1,20 +1,26 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+fused_sgd_ = torch._fused_sgd_
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
@@ -233,6 +239,50 @@ def unmark_as_sharded(module: torch.nn.Module) -> None:
     vars(module).pop("_is_fsdp_managed_module", None)
 
 
-def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook of this optimizer, or of all optimizers, runs before its `step`."""
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook of this optimizer, or of all optimizers, runs before or after its `step`."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_post_hooks or _global_optimizer_pre_hooks)
+
+
+address_of = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_ptr`, it does not count as a write.
+gradient_hooks = attrgetter("_backward_hooks")
+
+
+def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def global_module_hooks() -> tuple[dict[int, Any], ...]:
+    """The dicts of the hooks that run in every module's passes."""
+    file = torch.nn.modules.module
+    forward = file._global_forward_pre_hooks, file._global_forward_hooks
+    return *forward, file._global_backward_pre_hooks, file._global_backward_hooks
+
+
+def compiled_graphs() -> int:
+    """A number that rises whenever torch.compile has compiled something."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
+
+
+@contextmanager
+def refusing_device_syncs() -> Iterator[None]:
+    """Inside, `torch.cuda.synchronize()` raises, as other syncs do in torch's sync debug mode."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    bindings = vars(torch._C)
+    before = {name: bindings[name] for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice")}
+    bindings.update(dict.fromkeys(before, refuse))
+    try:
+        yield
+    finally:
+        bindings.update(before)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """The part of `capture_end` that some torch releases leave out when the capture has failed."""
+    with suppress(RuntimeError, AttributeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)

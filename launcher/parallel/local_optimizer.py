@@ -5,6 +5,8 @@ for all), and their `state`. With a span, it also has the `strides` that give th
 """
 
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not, methodcaller, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -78,10 +80,13 @@ class LocalOptimizer:
                     self._targets.append(_Target(index, part, tensor))
                 index += 1
             group["params"][:] = tensors
+        self._tensors = [target.tensor for target in self._targets]
 
     def set_gradients(self, gradients: Gradients, used: Sequence[bool]) -> None:
         """A parameter that no rank used gets no gradient, so the optimizer skips it, as in plain PyTorch."""
         sparse_adams = [each for each in members_of(self._optimizer) if isinstance(each, optim.SparseAdam)]
+        if not sparse_adams and self._has(gradients, used):
+            return
         sparse = {id(tensor) for each in sparse_adams for tensor in parameters_of(each)}
         for index, part, tensor in self._targets:
             gradient = gradients[index] if used[index] else None
@@ -91,6 +96,13 @@ class LocalOptimizer:
                 gradient = part.of(gradient) if part else gradient.to_sparse(1) if id(tensor) in sparse else gradient
                 gradient = gradient if gradient.dtype is tensor.dtype else gradient.to(tensor.dtype)
             tensor.grad = gradient
+
+    def _has(self, gradients: Gradients, used: Sequence[bool]) -> bool:
+        """Whether the gradients are already in place. They are on one rank, and finding that out is quick."""
+        now = list(map(attrgetter("grad"), self._tensors))
+        if list(map(is_not, now, repeat(None))) != used or any(map(attrgetter("is_sparse"), compress(now, used))):
+            return False
+        return all(compress(map(is_, now, gradients), used))
 
     def added_parameters(self) -> list[torch.Tensor]:
         """The parameters that the optimizer has got since, as from `add_param_group`."""
@@ -119,11 +131,14 @@ class LocalOptimizer:
     @torch.no_grad()
     def prepare_fused_kernels(self) -> None:
         """Goes before each update."""
-        for group in self._optimizer.param_groups:
-            for tensor in group["params"] if group.get("fused") else ():
-                # The CPU's kernels pair the elements in memory order, and do not check the strides.
-                if (gradient := tensor.grad) is not None and gradient.stride() != tensor.stride():
-                    tensor.grad = torch.empty_like(tensor).copy_(gradient)
+        stride = torch.Tensor.stride
+        for group in filter(methodcaller("get", "fused"), self._optimizer.param_groups):
+            gradients = list(map(attrgetter("grad"), group["params"]))
+            used = list(map(is_not, gradients, repeat(None)))
+            tensors = list(compress(group["params"], used))
+            # The CPU's kernels pair the elements in memory order, and do not check the strides.
+            for tensor in compress(tensors, map(ne, map(stride, tensors), map(stride, compress(gradients, used)))):
+                tensor.grad = torch.empty_like(tensor).copy_(tensor.grad)
         self._add_missing_momentum()
 
     def _add_missing_momentum(self) -> None:
@@ -133,7 +148,9 @@ class LocalOptimizer:
         """
         sgds = [each for each in members_of(self._optimizer) if isinstance(each, optim.SGD)]
         for state, group in [(each.state, group) for each in sgds for group in each.param_groups]:
-            for tensor in group["params"] if group.get("fused") and group["momentum"] else ():
+            buffers = map(methodcaller("get", "momentum_buffer"), state.values())
+            is_complete = sum(map(is_not, buffers, repeat(None))) >= len(self._tensors)
+            for tensor in group["params"] if group.get("fused") and group["momentum"] and not is_complete else ():
                 if tensor.grad is not None and state[tensor].get("momentum_buffer") is None:
                     gradient = (-tensor.grad if group["maximize"] else tensor.grad) + group["weight_decay"] * tensor
                     buffer = torch.empty_like(tensor).copy_(gradient)

@@ -16,7 +16,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError, refusal
 from launcher.parallel.forward_collectives import ForwardCollectives
-from launcher.parallel.fused_unscale import can_unscale, unscaling
+from launcher.parallel.fused_update import can_unscale, kernel_calls, step_through_torch
 from launcher.parallel.local_optimizer import (
     LocalOptimizer,
     Piece,
@@ -29,7 +29,7 @@ from launcher.parallel.master_weights import MasterWeights, Tensors
 from launcher.parallel.norms import Norms, norms_by_parameter
 from launcher.parallel.optimizer_list import members_of
 from launcher.parallel.reducers.base import GradientReducer, Gradients, LocalReducer
-from launcher.parallel.reducers.buckets import BucketReducer
+from launcher.parallel.reducers.buckets import BucketPlan, BucketReducer, plan_buckets
 from launcher.parallel.reducers.ddp import DdpReducer
 from launcher.parallel.reducers.flat import FlatReducer
 from launcher.parallel.reducers.sparse import SparseReducer, sparse_weights
@@ -37,7 +37,7 @@ from launcher.parallel.replicas import broadcast_model, check_replicas
 from launcher.parallel.shard_gather import ShardGather
 from launcher.parallel.slices import Shard, split_into_shards
 from launcher.parallel.state.forward_state import ForwardState
-from launcher.precision.levels import Precision
+from launcher.precision.levels import TORCH_DTYPES, Precision
 from launcher.torch_private import foreach_copy_, sparse_rows
 
 T = TypeVar("T")
@@ -57,6 +57,7 @@ class ParallelSettings:
     bucket_mb: float
     ordered: bool  # sum in the order of the data, so that the bits do not depend on the number of ranks
     ddp_setting: str  # what the user typed to get `reducer="ddp"`, for messages
+    replays: bool = False  # whether passes may be replayed as CUDA graphs
 
 
 class ReplicatedStrategy:
@@ -133,7 +134,7 @@ class ParallelOptimizer:
         # What an update changes: each parameter's fp32 master weight if it has one, and otherwise its own data.
         self.weights = [masters.get(id(parameter), parameter.detach()) for parameter in self.parameters]
         self._with_master = [i for i, parameter in enumerate(self.parameters) if id(parameter) in masters]
-        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
+        self._addresses = list(map(torch.Tensor.data_ptr, self.parameters))
         as_rows = set() if settings.sharding == "always" else sparse_weights(model) & taking_sparse_gradients(optimizer)
         self._sparse = [index for index, parameter in enumerate(self.parameters) if id(parameter) in as_rows]
         sizes = [0 if id(parameter) in as_rows else parameter.numel() for parameter in self.parameters]
@@ -150,8 +151,10 @@ class ParallelOptimizer:
         self._gather: ShardGather | None = None
         # The other reducers multiply a few large buffers, which costs the host little.
         is_alone_on_gpu = isinstance(self.reducer, LocalReducer) and accelerator.is_gpu(context.device)
-        self._may_unscale_in_step = is_alone_on_gpu and all(w.dtype is torch.float32 for w in self.weights)
-        self._factor_in_step = 1.0
+        may_unscale_in_step = is_alone_on_gpu and all(w.dtype is torch.float32 for w in self.weights)
+        self._divisor = torch.ones((), dtype=torch.float32, device=context.device) if may_unscale_in_step else None
+        self.unscales_in_step = self._has_stepped = False
+        self.calls_kernels = False  # whether the last `step` ran nothing but fused kernels and copies
         self._local = LocalOptimizer(optimizer, self.weights, set(self._with_master), shard if self._sharded else None)
 
     def _should_shard(self, settings: ParallelSettings) -> bool:
@@ -188,11 +191,22 @@ class ParallelOptimizer:
         places = {id(parameter): place for place, parameter in enumerate(model.parameters())}
         order = sorted(range(len(self.parameters)), key=lambda index: places.get(id(self.parameters[index]), -1))
         if uses_ddp:
-            return DdpReducer(self.parameters, order, context, settings.bucket_mb, settings.compression)
+            ddp = DdpReducer(self.parameters, order, context, settings.bucket_mb, settings.compression)
+            if not settings.replays or self.sums_16_bits:
+                return ddp
+            # DDP cannot send what a CUDA graph has computed. With its buckets, our sums have the bits of its own.
+            plan = BucketPlan(ddp.bucket_indices(), True, TORCH_DTYPES.get(settings.compression))
+            ddp.close()
+            del ddp
+        else:
+            plan = plan_buckets(parameters, order, settings.bucket_mb * 2**20)
         # The model's own collectives must come in the same order on all ranks, so no bucket may come between them.
-        return BucketReducer(
-            parameters, weights, order, context, settings.bucket_mb, must_wait=lambda: collectives.seen
-        )
+        return BucketReducer(parameters, weights, plan, context, must_wait=lambda: collectives.seen)
+
+    @property
+    def sums_16_bits(self) -> bool:
+        """Whether a trained weight has 16 bits and no master weight."""
+        return any(weight.element_size() <= 2 for weight in self.weights)
 
     @property
     def overlaps(self) -> bool:
@@ -232,18 +246,29 @@ class ParallelOptimizer:
         return norms_by_parameter(parts, self._context.device)
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
-        """Gives the optimizer the reduced gradients times `factor`. The multiplication may wait for `step`."""
-        can_wait = self._may_unscale_in_step and factor > 0 and can_unscale(self._optimizer)
-        now, self._factor_in_step = (1.0, factor) if can_wait else (factor, 1.0)
-        self._local.set_gradients(self.reducer.scaled(now), used)
+        """Gives the optimizer the reduced gradients times `factor`."""
+        self._local.set_gradients(self.scale_gradients(factor), used)
+
+    def scale_gradients(self, factor: float) -> Gradients:
+        """Multiplies the reduced gradients by `factor`, or leaves that to `step`."""
+        self.unscales_in_step = self._divisor is not None and 0 < factor != 1.0 and can_unscale(self._optimizer)
+        if self._divisor is not None and self.unscales_in_step:
+            self._divisor.fill_(1 / factor)
+        return self.reducer.scaled(1.0 if self.unscales_in_step else factor)
 
     def step(self, *closure: Callable[[], float]) -> None:
         """Afterwards the model has the new weights on all ranks."""
         self.follow_parameters()
         self._local.prepare_fused_kernels()
-        factor = self._factor_in_step
-        with nullcontext() if factor == 1.0 else unscaling(self._optimizer, factor, self._context.device):
-            self._optimizer.step(*closure)
+        divisor = self._divisor if self.unscales_in_step else None
+        # A scheduler warns unless it has seen one call of the optimizer's own `step`.
+        calls = kernel_calls(self._optimizer, divisor) if self._has_stepped else None
+        if calls is None:
+            step_through_torch(self._optimizer, divisor, *closure)
+        with torch.no_grad():
+            for call in calls or ():
+                call()
+        self._has_stepped, self.calls_kernels = True, calls is not None and not self._sharded
         if self._sharded:
             self._gather_weights()
         self.copy_masters_to_model(only_updated_rows=True)
@@ -258,7 +283,7 @@ class ParallelOptimizer:
 
     def follow_parameters(self) -> None:
         """Finds the parameters that `p.data = ...` or `set_` has moved, as an RNN's `flatten_parameters` does."""
-        if self._addresses == [parameter.data_ptr() for parameter in self.parameters]:
+        if self._addresses == list(map(torch.Tensor.data_ptr, self.parameters)):
             return
         with_master = set(self._with_master)
         for index, (parameter, weight) in enumerate(zip(self.parameters, self.weights, strict=True)):
@@ -275,7 +300,7 @@ class ParallelOptimizer:
                 parameter.data = weight.copy_(parameter.data)
         self._local.follow_weights()
         self._gather = None
-        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
+        self._addresses = list(map(torch.Tensor.data_ptr, self.parameters))
 
     def added_parameters(self) -> list[torch.Tensor]:
         return self._local.added_parameters()
@@ -295,7 +320,7 @@ class ParallelOptimizer:
                 rows, indices = sparse_rows(master.grad)[0], [other for other in indices if other != index]
                 parameter.index_copy_(0, rows, master[rows].to(parameter.dtype))
         if indices:
-            foreach_copy_([self.parameters[i] for i in indices], [self.weights[i] for i in indices])
+            foreach_copy_([*map(self.parameters.__getitem__, indices)], [*map(self.weights.__getitem__, indices)])
 
     def full_gradients(self) -> dict[int, torch.Tensor]:
         """The last update's gradients by parameter index, on rank 0. All ranks must call it."""

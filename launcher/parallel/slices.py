@@ -26,8 +26,8 @@ class ParameterSlice:
 Shard = Sequence[ParameterSlice]  # all the slices of one rank
 
 
-def padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def padded(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def split_into_shards(sizes: Sequence[int], ranks: int) -> list[list[ParameterSlice]]:
@@ -49,13 +49,13 @@ def split_into_shards(sizes: Sequence[int], ranks: int) -> list[list[ParameterSl
 class FlatLayout:
     """The offsets of some tensors of one dtype, by parameter index, when they lie end to end in a flat tensor."""
 
-    def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
+    def __init__(self, tensors: dict[int, torch.Tensor], alignment: int = ALIGNMENT) -> None:
         self._tensors = tensors
         self._offsets: dict[int, int] = {}
         self.size = 0
         for index, tensor in tensors.items():
             self._offsets[index] = self.size
-            self.size += padded(max(1, tensor.numel()))
+            self.size += padded(max(alignment > 1, tensor.numel()), alignment)
 
     def views(self, flat: torch.Tensor) -> dict[int, torch.Tensor]:
         """Each tensor's view of `flat`, with its own shape and memory format."""

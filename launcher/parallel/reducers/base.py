@@ -1,6 +1,8 @@
 """Summing the gradients over the ranks: the interface, and the reducer for a single rank."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from operator import is_not
 from typing import Any, Protocol
 
 import torch
@@ -41,8 +43,13 @@ def dtype_of_sum(weight: torch.Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
 
 
+def clear_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
 def scale_in_place(gradients: Gradients, factor: float) -> Gradients:
-    present = [gradient for gradient in gradients if gradient is not None]
+    present: Any = list(filter(partial(is_not, None), gradients))
     if factor != 1.0 and present:
         foreach_mul_(present, factor)
     return gradients
@@ -96,8 +103,7 @@ class LocalReducer:
     def begin(self) -> None:
         self._fp32.sums.clear()
         self._gradients = []
-        for parameter in self._parameters:
-            parameter.grad = None
+        clear_gradients(self._parameters)
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         if loss is not None:

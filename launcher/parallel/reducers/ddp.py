@@ -13,6 +13,7 @@ from launcher.parallel.norms import norms
 from launcher.parallel.reducers.base import (
     Fp32Sums,
     Gradients,
+    clear_gradients,
     graph_nodes,
     has_reentrant_checkpoint,
     scale_in_place,
@@ -110,8 +111,7 @@ class DdpReducer:
     def begin(self) -> None:
         self._fp32.sums.clear()
         self._buffers, self._own_norms = [], []
-        for parameter in self._parameters:
-            parameter.grad = None
+        clear_gradients(self._parameters)
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         if loss is not None and (not last or self._fp32.sums or has_reentrant_checkpoint(graph_nodes(loss))):
@@ -136,6 +136,12 @@ class DdpReducer:
 
     def own_norms(self) -> list[torch.Tensor]:
         return self._own_norms
+
+    def bucket_indices(self) -> list[list[int]]:
+        """The parameters in each of DDP's buckets, in the order of their memory. All ranks must call it."""
+        self.backward(None, last=True)
+        self.begin()
+        return list(self._in_bucket.values())
 
     def close(self) -> None:
         """Frees DDP, which holds this object through its hook, in a cycle that Python cannot collect."""

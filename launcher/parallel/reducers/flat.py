@@ -1,13 +1,15 @@
 """Summing gradients in flat tensors after the backward pass: in shared memory, in a fixed order, or both."""
 
 from collections.abc import Sequence
+from operator import or_
 
 import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context, all_gather_flat
 from launcher.parallel.norms import norms
-from launcher.parallel.reducers.base import Gradients, dtype_of_sum
+from launcher.parallel.reducers.base import Gradients, clear_gradients, dtype_of_sum
+from launcher.parallel.reducers.sums import GradientSums
 from launcher.parallel.slices import FlatLayout, Shard
 
 
@@ -41,6 +43,8 @@ class FlatReducer:
     That order does not depend on the number of ranks, and so the bits of the sum do not either.
     """
 
+    sent_groups: Sequence[Sequence[int]] = ()
+
     def __init__(
         self,
         parameters: Sequence[torch.Tensor],
@@ -60,34 +64,34 @@ class FlatReducer:
         self._local, self._total = [local[i] for i in range(len(weights))], [total[i] for i in range(len(weights))]
         self.in_shared_memory = all(flat.all_ranks is not None for flat in self._flats)
         self.name = "shared memory" if self.in_shared_memory else "buffers"  # as in `exchange=buffers`
-        self._used = [False] * len(parameters)  # got a gradient in this step
-        self._filled = [False] * len(parameters)  # got a gradient since the last sum
-        self._own_norms: list[torch.Tensor] = []
-        self._sums_in_step = 0
+        self.sums = GradientSums(parameters, self._local, [flat.local for flat in self._flats])  # since the last sum
+        self.sums_each_pass = ordered
+        self.restart()
 
     def begin(self) -> None:
-        self._used, self._filled = [False] * len(self._used), [False] * len(self._used)
-        self._own_norms, self._sums_in_step = [], 0
-        for parameter in self._parameters:
-            parameter.grad = None
+        self.restart()
+        clear_gradients(self._parameters)
+
+    def restart(self) -> None:
+        self.sums.restart()
+        self._used, self._sums_in_step = [False] * len(self._parameters), 0
+        self._own_norms: list[torch.Tensor] = []
 
     def backward(self, loss: torch.Tensor | None, last: bool) -> None:
         if loss is not None:
             loss.backward()
-        for index, parameter in enumerate(self._parameters):
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is not None:
-                gradient = gradient.to_dense() if gradient.is_sparse else gradient
-                (self._local[index].add_ if self._filled[index] else self._local[index].copy_)(gradient)
-                self._used[index] = self._filled[index] = True
+        self.sums.take(range(len(self._parameters)))
+        clear_gradients(self._parameters)
+        self.after_replay(last, ())
+
+    def after_replay(self, last: bool, ready: Sequence[torch.Event]) -> None:
         if self._ordered or last:
             self._sum_over_ranks(last)
 
     def _sum_over_ranks(self, last: bool) -> None:
-        for view, filled in zip(self._local, self._filled, strict=True):
-            if not filled:
-                view.zero_()
-        self._filled = [False] * len(self._filled)
+        self.sums.zero_missing(range(len(self._parameters)))
+        self._used = list(map(or_, self._used, self.sums.filled))
+        self.sums.restart()
         # If this rank's gradients are about to be overwritten, keep their norms to report where an overflow began.
         if self._context.size > 1 and not (last and self.in_shared_memory):
             self._own_norms += norms([flat.local for flat in self._flats])
@@ -122,7 +126,8 @@ class FlatReducer:
             rows = rows[2:]
         elif self._sums_in_step == 0:
             # An idle rank adds +0, which would turn a sum of -0 into +0. Starting from +0 always gives that result.
-            total.zero_()
+            torch.add(rows[0], 0.0, out=total)
+            rows = rows[1:]
         for row in rows:
             total.add_(row)
 

@@ -1,19 +1,17 @@
 """Remembering a model's buffers at the start of each step, at a cost that grows only with what may have changed."""
 
 from collections.abc import Collection
+from operator import attrgetter, getitem, is_
 from typing import Any
 
 import torch
 
 from launcher.distributed.context import Context
 from launcher.parallel.places import Packed, Place, broadcast_in_place, is_dense
-from launcher.torch_private import is_unwritten, watch_for_writes
+from launcher.torch_private import buffer_slots, is_unwritten, watch_for_writes
 
-_LARGE_BYTES = 1 << 16
-
-
-def _identify(value: Any) -> tuple[Any, ...]:
-    return (id(value), value.shape, value.dtype) if isinstance(value, torch.Tensor) else (id(value),)
+LARGE_BYTES = 1 << 16
+_LAYOUT = attrgetter("shape", "dtype")
 
 
 def _can_be_written(value: Any) -> bool:
@@ -31,7 +29,7 @@ class BufferCopies:
     def __init__(self, places: dict[str, Place], always_small: Collection[str], context: Context) -> None:
         self._places, self._context = places, context
         values = {key: place.get() for key, place in places.items() if key not in always_small}
-        large = (key for key, value in values.items() if is_dense(value) and value.nbytes >= _LARGE_BYTES)
+        large = (key for key, value in values.items() if is_dense(value) and value.nbytes >= LARGE_BYTES)
         # For each large buffer, a view of it as it was when it was copied.
         self._large: dict[str, torch.Tensor | None] = dict.fromkeys(large)
         self._copies: dict[str, Any] = {}
@@ -48,7 +46,10 @@ class BufferCopies:
         self._large = {key: view for key, view in self._large.items() if key not in own}
         self._small = {key: place for key, place in self._places.items() if key not in self._large}
         self._values = {key: place.get() for key, place in self._small.items()}  # This keeps each `id` in use.
-        self._identities = [*map(_identify, self._values.values())]
+        self._in_slots = [buffer_slots(place.module) for place in self._small.values()]
+        self._names = [place.name for place in self._small.values()]
+        self._tensors = [value for value in self._values.values() if isinstance(value, torch.Tensor)]
+        self._layouts = list(map(_LAYOUT, self._tensors))
         packed = {k: v for k, v in self._values.items() if is_dense(v) and _can_be_written(v) and v.device == device}
         groups = [key for key in packed if key not in own], [key for key in packed if key in own]
         self._blocks = [Packed([packed[key] for key in keys], device) for keys in groups]
@@ -57,7 +58,11 @@ class BufferCopies:
         self._unpacked = [key for key in self._small if key not in packed]
 
     def _small_are_in_place(self) -> bool:
-        return self._identities == [_identify(place.get()) for place in self._small.values()]
+        try:
+            are_same = all(map(is_, map(getitem, self._in_slots, self._names), self._values.values()))
+        except KeyError:  # A buffer was deleted.
+            return False
+        return are_same and self._layouts == list(map(_LAYOUT, self._tensors))
 
     def save(self, changing: Collection[str]) -> dict[str, Any]:
         """The value of each buffer now. They are valid until the step ends."""

@@ -65,6 +65,7 @@ class ForwardState:
         self._search: Search | None = None
         self._has_searched = False
         self._found: set[str] = set()  # in this step
+        self.may_have_replaced = False  # whether the last `commit` may have put other tensors into the model
         self._is_rewound = self._has_whole_step_pass = False
 
     def _first_findings(self) -> _Findings:
@@ -106,7 +107,7 @@ class ForwardState:
 
     def _begin_stats(self) -> None:
         if self._averaged:
-            self._averaged.begin([self._start[key] for key in self._stats])
+            self._averaged.begin()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -156,7 +157,7 @@ class ForwardState:
         if self._search:
             self._found = self._search.changed()
         elif suspects:
-            unknown = (key for key in suspects if key not in self._findings.changing and key not in self._stats)
+            unknown = set(suspects).difference(self._findings.changing, self._stats)
             pairs = {key: (self._start[key], self._buffers[key].get()) for key in unknown}
             if self._ordered:
                 self._found |= different(pairs)
@@ -209,6 +210,7 @@ class ForwardState:
     def commit(self) -> None:
         """Ends a step that was applied."""
         findings, context = self._findings, self._context
+        self.may_have_replaced = bool(findings.changing)
         findings.updates[self._phase] = findings.updates.get(self._phase, 0) + 1
         if self._collectives.seen:
             findings.can_take_turns.clear()

@@ -1,15 +1,43 @@
 """Running statistics, such as BatchNorm's, that do not depend on the number of ranks."""
 
 from collections.abc import Sequence
+from operator import getitem, is_
 
 import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
-from launcher.parallel.places import Place
+from launcher.parallel.places import Copies, Place
+from launcher.torch_private import buffer_slots
 
 # The buffers of batch and instance normalisation, and the vectors of spectral normalisation.
 NAMES = frozenset({"running_mean", "running_var", "num_batches_tracked", "_u", "_v", "weight_u", "weight_v"})
+
+
+class _Joined:
+    """Reads and writes many tensors as one vector in fp64, with a few launches for each dtype."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors, self._copies = tensors, Copies()
+        by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+        for tensor in tensors:
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            by_dtype.setdefault(real.dtype, []).append(real.detach())
+        self._blocks = [alike[0].new_empty(sum(map(torch.numel, alike))) for alike in by_dtype.values()]
+        for block, alike in zip(self._blocks, by_dtype.values(), strict=True):
+            for part, tensor in zip(block.split([*map(torch.numel, alike)]), alike, strict=True):
+                self._copies.add(part.view(tensor.shape), tensor)
+
+    def read(self) -> torch.Tensor:
+        self._copies.run()
+        return torch.cat([block.double() for block in self._blocks])
+
+    def write(self, start: torch.Tensor, change: torch.Tensor | None = None) -> None:
+        sizes = [len(block) for block in self._blocks]
+        changes = [None] * len(sizes) if change is None else change.split(sizes)
+        for block, values, added in zip(self._blocks, start.split(sizes), changes, strict=True):
+            block.copy_(values if added is None else values + (added if block.is_floating_point() else added.round()))
+        self._copies.run(backwards=True)
 
 
 class AveragedStats:
@@ -19,17 +47,21 @@ class AveragedStats:
     """
 
     def __init__(self, places: Sequence[Place], context: Context) -> None:
-        self._places, self._context = places, context
-        self._start: list[torch.Tensor] = []
+        self._slots: list[Any] = [buffer_slots(place.module) for place in places]
+        self._names, self._context = [place.name for place in places], context
+        self._join([place.get() for place in places])
         self._changes: list[torch.Tensor] = []
         self._of_whole_step: torch.Tensor | None = None
 
-    def begin(self, start: list[torch.Tensor]) -> None:
-        self._start, self._changes, self._of_whole_step = start, [], None
+    def _join(self, tensors: list[torch.Tensor]) -> None:
+        self._joined, self._addresses = _Joined(tensors), list(map(torch.Tensor.data_ptr, tensors))
+
+    def begin(self) -> None:
+        self._start, self._changes, self._of_whole_step = self._follow_buffers().read(), [], None
 
     def after_micro_step(self, ran: bool) -> None:
         change = self.undo()
-        self._changes.append(torch.cat([change, change.new_tensor([ran])]))
+        self._changes.append(torch.cat([change, change.new_full((1,), ran)]))
 
     def after_whole_step_pass(self) -> None:
         """That pass is the same on all ranks and runs once, so its change counts in full."""
@@ -37,10 +69,19 @@ class AveragedStats:
 
     def undo(self) -> torch.Tensor:
         """Goes back to the step's start, and returns the change since then."""
-        now, start = _flatten([place.get() for place in self._places]), _flatten(self._start)
-        for place, value in zip(self._places, self._start, strict=True):
-            place.put(value)
-        return torch.where(now == start, 0.0, now - start)  # inf minus inf would be NaN.
+        joined = self._follow_buffers()
+        now = joined.read()
+        joined.write(self._start)
+        return torch.where(now == self._start, 0.0, now - self._start)  # inf minus inf would be NaN.
+
+    def _follow_buffers(self) -> _Joined:
+        """Other code may have replaced a buffer, and not changed it in place."""
+        now, before = list(map(getitem, self._slots, self._names)), self._joined.tensors
+        if not all(map(is_, now, before)) or self._addresses != list(map(torch.Tensor.data_ptr, now)):
+            for slots, name, old, new in zip(self._slots, self._names, before, now, strict=True):
+                slots[name] = old if new is old else new.detach().to(old.dtype, copy=True)
+            self._join(list(map(getitem, self._slots, self._names)))
+        return self._joined
 
     def commit(self) -> None:
         rows = [torch.stack(self._changes)]
@@ -54,13 +95,4 @@ class AveragedStats:
         total = total[:-1] / total[-1]
         if self._of_whole_step is not None:
             total += self._of_whole_step
-        means = total.split([_flatten([start]).numel() for start in self._start])
-        for place, start, mean in zip(self._places, self._start, means, strict=True):
-            change = torch.view_as_complex(mean.view(-1, 2).clone()) if start.is_complex() else mean
-            change = change if start.is_floating_point() or start.is_complex() else change.round().long()
-            place.put((start + change.view(start.shape)).to(start.dtype))
-
-
-def _flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
-    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
-    return torch.cat([tensor.detach().reshape(-1).double() for tensor in real])
+        self._follow_buffers().write(self._start, total)
