@@ -85,11 +85,10 @@ def test_imports_point_up_the_layers():
             assert used.isdisjoint(LAYERS[place + 1 :]), path
 
 
-def test_one_file_knows_the_accelerator():
+def test_only_the_accelerator_and_the_capture_call_cuda():
     files = [path for path in (CHECKOUT / "launcher").rglob("*.py") if path.parent.name != "simulated"]
-    assert [path.name for path in files if re.search(r"torch\.(backends\.)?cuda\.\w", path.read_text())] == [
-        "accelerator.py"
-    ]
+    calling = {path.name for path in files if re.search(r"(?<!`)torch\.(backends\.)?cuda\.\w", path.read_text())}
+    assert calling == {"accelerator.py", "cuda.py"}
 
 
 def test_the_fork_server_does_not_import_hydra():

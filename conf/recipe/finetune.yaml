@@ -22,6 +22,7 @@ optimizer:
 scheduler:
   name: linear
 clip_norm: 1.0
+cuda_graphs: true
 global_batch_size: 8
 max_length:
   epochs: 1

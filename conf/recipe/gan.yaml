@@ -11,6 +11,7 @@ optimizer:
 objective:
   metric: distance
   mode: min
+cuda_graphs: true
 global_batch_size: 64
 max_length:
   batches: 3000

@@ -16,6 +16,7 @@ scheduler:
   name: cosine
   warmup_steps: 10
 clip_norm: 1.0
+cuda_graphs: true
 global_batch_size: 32
 max_length:
   batches: 500

@@ -10,6 +10,7 @@ recipe:
 optimizer:
   _target_: torch.optim.Adadelta
   lr: 1.0
+cuda_graphs: true
 global_batch_size: 64
 max_length:
   batches: 200

@@ -17,7 +17,7 @@ from launcher.precision.diagnose.replay import record_ops
 from launcher.precision.levels import Precision
 from launcher.training.engine import Engine
 from launcher.training.overflow.replays import bare_loss
-from launcher.training.step import accumulation_scale, total_counts
+from launcher.training.step import accumulation_scale, loss_weights
 
 LOSS, NORM = f"{OUTPUT}loss", f"{GRADIENT}(norm)"
 
@@ -42,12 +42,8 @@ class Trials:
     def passes(self, step: StepData) -> list[list[Pass]]:
         """The step's passes, by phase. A step without items has none."""
         settings = self._engine.settings
-        micros = (micro for batch in step.batches for micro in batch.micro_batches)
-        shares = [
-            (micro, micro.count / total)
-            for micro, total in zip(micros, total_counts(settings, step), strict=True)
-            if micro
-        ]
+        pairs = zip(step.micro_steps, loss_weights(settings, step, 1), strict=True)
+        shares = [(micro, share) for micro, share in pairs if micro]
         factor = accumulation_scale(settings, step)
         return [[Pass(phase, *each, factor) for each in shares] for phase in self._engine.phases if shares]
 

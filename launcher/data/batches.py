@@ -66,6 +66,7 @@ class StepData:
     batches: list[Batch]
     micro_batches_per_batch: int  # of a full batch, on all ranks together
     default_micro_batch_size: int | None = None  # the size, if a hand-written loop did not give one
+    was_read_ahead: bool = False  # during the step before, so that no code of the user's has read data since
 
     @property
     def count(self) -> float:
@@ -75,5 +76,10 @@ class StepData:
     def examples(self) -> int:
         return sum(batch.examples for batch in self.batches)
 
+    @property
+    def micro_steps(self) -> list[MicroBatch | None]:
+        """This rank's micro-batches, with None where it is idle."""
+        return [micro for batch in self.batches for micro in batch.micro_batches]
+
     def local_micro_batches(self) -> Iterator[MicroBatch]:
-        return (micro for batch in self.batches for micro in batch.micro_batches if micro)
+        return filter(None, self.micro_steps)

@@ -57,6 +57,10 @@ class Lookahead(Generic[T]):
     def __next__(self) -> T:
         return self._ready.popleft() if self._ready else next(self._items)
 
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
     def fill(self, count: int) -> None:
         self._ready.extend(itertools.islice(self._items, max(0, count - len(self._ready))))
 

@@ -98,6 +98,7 @@ class StepLoader:
         while True:
             self._before_last_step = (self.position, self._bookmark)
             batches: list[Batch] = []
+            ready = self._batches_read_ahead()
             while len(batches) < self._batches_per_step and not self.is_done and (batch := next(source, None)):
                 batches.append(batch)
             if not batches:
@@ -106,7 +107,12 @@ class StepLoader:
             self.position = self.position.after_step()
             per_batch = self._batcher.micro_batches_per_batch
             default_size = self.micro_batch_size if self.micro_batch_size_is_default else None
-            yield StepData(self.position.steps, batches[-1].epoch, batches, per_batch, default_size)
+            number, epoch = self.position.steps, batches[-1].epoch
+            yield StepData(number, epoch, batches, per_batch, default_size, was_read_ahead=ready >= len(batches))
+
+    def _batches_read_ahead(self) -> int:
+        upcoming = self._upcoming and self._upcoming()
+        return upcoming.ready if upcoming else 0
 
     @property
     def is_done(self) -> bool:

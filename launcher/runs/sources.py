@@ -11,7 +11,8 @@ from launcher.runs.folder import FORMAT, SOURCES, read_json, write_json
 from launcher.runs.ownership import FolderToken
 
 _OWN_PACKAGES = ("launcher", "hydra_plugins")
-_OWN_MAIN = str(Path(__file__).parents[1] / "__main__.py")
+_OWN_FOLDER = f"{Path(__file__).parents[1]}/"
+_OWN_MAIN = f"{_OWN_FOLDER}__main__.py"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
@@ -48,6 +49,11 @@ def loaded_sources(recipe_module: str) -> Sources:
         if (package == recipe_module.partition(".")[0] or not is_library) and (digest := _first_digest(path)):
             sources[name] = SourceFile(path, digest)
     return sources
+
+
+def is_users_file(path: str) -> bool:
+    """Whether it is neither a library's file nor the launcher's. A notebook's cell has a name such as `<cell 1>`."""
+    return not (_is_installed(path) or path.startswith((_OWN_FOLDER, "<frozen")))
 
 
 def current_sources(earlier: Sources, recipe_module: str) -> Sources:

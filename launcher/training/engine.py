@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,7 +45,7 @@ from launcher.training.optimizers.managed import ManagedOptimizer
 from launcher.training.optimizers.scheduling import Schedule, describe_unused_lr_scale
 from launcher.training.overflow.watch import OverflowWatch
 from launcher.training.settings import Settings
-from launcher.training.step import OutOfMemory, StepResult, TrainingPhase, accumulate_gradients, take_step
+from launcher.training.step import OutOfMemory, Stages, StepResult, TrainingPhase, take_step
 
 if TYPE_CHECKING:
     from launcher.parallel.sharded.model import ShardedModel
@@ -57,6 +59,10 @@ def _no_loss(model: Any, batch: Any) -> Any:
 
 def _without(by_id: dict[int, torch.Tensor], parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [by_id[key] for key in by_id.keys() - set(map(id, parameters))]
+
+
+def _set_requires_grad(parameters: Sequence[torch.Tensor], value: bool) -> None:
+    list(map(torch.Tensor.requires_grad_, parameters, repeat(value)))
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,9 @@ class Engine:
         trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
         self.sharded = sharded
         if sharded is None:
-            self.strategy = ReplicatedStrategy(model, self.precision, trained, settings.parallel, context)
+            replays = settings.cuda_graphs and not any(isinstance(spec.loss, BatchLoss) for spec in specs)
+            parallel = replace(settings.parallel, replays=replays)
+            self.strategy = ReplicatedStrategy(model, self.precision, trained, parallel, context)
         else:
             from launcher.parallel.sharded.strategy import ShardedStrategy  # Importing FSDP2 is slow.
 
@@ -102,6 +110,8 @@ class Engine:
         self.overflows = OverflowWatch(self)
         self.metric_names = ["loss"]
         self._has_stepped = False
+        self.passes = 0  # this rank's, in training
+        self.python_calls = 0  # rises whenever code may have changed the Python values of the model or the recipe
         self._left_out: FrozenParameters | None = None
         self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
         self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
@@ -118,7 +128,7 @@ class Engine:
             scale=LossScale.initial(self.settings.amp),
             optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
             other_parameters=_without(trained, parallel.parameters),
-            accumulate=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else accumulate_gradients,
+            stages=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else Stages(),
         )
 
     def _compile(self, overlaps: bool, function: LossFunction) -> LossFunction:
@@ -188,6 +198,11 @@ class Engine:
         self.current_micro_batch = micro
         return self._run(partial(self._root, loss, micro.on(self.context.device)), micro.seed)
 
+    def forward_on_device(self, loss: LossFunction, batch: Any) -> LossAndMetrics:
+        """`forward` for a batch that has been moved, and without the seeding."""
+        with self.precision.forward():
+            return self._root(loss, batch)
+
     def call(self, function: Callable[[Any, Any], T], micro: MicroBatch) -> T:
         """`forward` for a function that returns something else than a loss."""
         self.current_micro_batch = micro
@@ -199,6 +214,7 @@ class Engine:
         return self._run(partial(call_loss, functions.batch_loss, self.model, encoded, "batch_loss()"), seed)
 
     def _run(self, function: Callable[[], T], seed: int) -> T:
+        self.python_calls += 1
         seed_generators(seed, self.context.device)
         with self.precision.forward():
             return self.strategy.run(function)
@@ -262,18 +278,19 @@ class Engine:
             )
         for each in self.phases.values():
             each.optimizer.train()
-        paused = [parameter.requires_grad_(False) for parameter in phase.other_parameters if parameter.requires_grad]
+        paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
+        _set_requires_grad(paused, False)
         try:
             outcome = take_step(self, phase, step, flags, meanwhile)
         finally:
-            for parameter in paused:
-                parameter.requires_grad_(True)
-        for name, parameter in self._frozen.items():
-            if parameter.grad is not None:
-                raise TrainingError(
-                    f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
-                    "  To train it from a later step on, list it in the optimizer's parameter groups."
-                )
+            _set_requires_grad(paused, True)
+        self.passes += sum(map(bool, step.micro_steps))
+        self.python_calls += outcome[0].skipped or self.strategy.state.may_have_replaced
+        for name in compress(self._frozen, map(is_not, map(attrgetter("grad"), self._frozen.values()), repeat(None))):
+            raise TrainingError(
+                f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
+                "  To train it from a later step on, list it in the optimizer's parameter groups."
+            )
         if not self._has_stepped and self.context.rank == 0:
             # This waits for the first step, because the loss may set the modes itself.
             trained = {id(p) for each in self.phases.values() for p in each.optimizer.parallel.parameters}
@@ -292,6 +309,7 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
+        self.python_calls += 1
         self.strategy.wait_for_passes()
         with ExitStack() as stack:
             for phase in self.phases.values():
@@ -309,6 +327,7 @@ class Engine:
     @torch.no_grad()
     def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
         """`function(model, batch)` at the run's precision, without gradients."""
+        self.python_calls += 1
         with self.precision.forward():
             return self.strategy.run(partial(function, self.model, micro.on(self.context.device)))
 
@@ -322,6 +341,7 @@ class Engine:
 
     def exposing_weights(self) -> AbstractContextManager[None]:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
+        self.python_calls += 1
         return self.strategy.weights.in_fp32(self.context.note)
 
     def wait_for_passes(self) -> None:
@@ -353,6 +373,7 @@ class Engine:
 
     def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
         """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
+        self.python_calls += 1  # The caller has called the user's `state_dict`.
         weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights(), widen=False))
         if step is not None:
             self.check_replicas(weights, step)

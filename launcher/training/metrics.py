@@ -12,6 +12,8 @@ import torch
 from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
 
+NamedValues = list[tuple[str, Any]]  # the loss and the metrics of one pass: numbers, or tensors on the device
+
 # The fields of a record, which a metric must not overwrite.
 RESERVED = frozenset(
     ("kind", "step", "batches", "epoch", "count", "lr", "grad_norm", "loss_scale", "skipped", "overflow", "phases")
@@ -49,15 +51,23 @@ class MetricSums:
         self.totals: dict[str, list[float]] = {}  # by name: the sum over the items, and their number
         self._pending: list[tuple[str, Any, float]] = []
 
-    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: float, source: str = "loss()") -> None:
-        self._pending.append(("loss", loss.detach(), count))
+    @staticmethod
+    def values_of(loss: torch.Tensor, metrics: Mapping[str, Any], source: str = "loss()") -> NamedValues:
+        values: NamedValues = [("loss", loss.detach())]
         for name, value in metrics.items():
             check_metric(name, value, source)
             # A copy, since the next pass may change the value in place, as it would a counter in a buffer.
             if _is_on_device(value):
-                self._pending.append((name, value.detach().clone(), count))
+                values.append((name, value.detach().clone()))
             else:
-                self._pending.append((name, value.item() if hasattr(value, "item") else value, count))
+                values.append((name, value.item() if hasattr(value, "item") else value))
+        return values
+
+    def add(self, loss: torch.Tensor, metrics: Mapping[str, Any], count: float, source: str = "loss()") -> None:
+        self.add_values(self.values_of(loss, metrics, source), count)
+
+    def add_values(self, values: NamedValues, count: float, copy: bool = False) -> None:
+        self._pending += [(name, v.clone() if copy and _is_on_device(v) else v, count) for name, v in values]
 
     @property
     def names(self) -> set[str]:

@@ -36,6 +36,7 @@ from launcher.training.callbacks.validation import Validation
 from launcher.training.consistency.code import SourceRecorder
 from launcher.training.engine import Engine
 from launcher.training.evaluation.best import BestWeights
+from launcher.training.graphs.start import start_graphs, summary_of
 from launcher.training.hooks.attached import attached_to
 from launcher.training.hooks.in_loop import UserHooks
 from launcher.training.hooks.saved_state import load_hook_state
@@ -101,7 +102,11 @@ def run_recipe(
             from launcher.training.callbacks.device_calls import DeviceCallCounter
 
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
+        graphs = start_graphs(engine, recipe, view, stack) if engine.settings.cuda_graphs else None
         Loop(engine, data, progress, callbacks, validation, checkpointing, timing, read_ahead).run()
+        passes = {"cuda_graphs": summary_of(graphs, engine.passes)}
+        if graphs:
+            graphs.drop()  # `on_end` and `export` may need the memory.
         if not progress.is_interrupted:
             if config.smoke and not is_second_part:
                 checkpointing.save_and_wait()
@@ -114,7 +119,7 @@ def run_recipe(
             user_hooks.write_logged("end")
         elif rung and not progress.stop_signal:
             ending = rung.measure(validation, config.objective)
-        return _summary(config, engine, data, progress) | ending | (counter.summary() if counter else {})
+        return _summary(config, engine, data, progress) | passes | ending | (counter.summary() if counter else {})
 
 
 def _build(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import needs_flat_buffers
 from launcher.config.schema import Config
+from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.parallel.replicated import ParallelSettings
 from launcher.precision.levels import resolve_amp
@@ -24,6 +25,7 @@ class Settings:
     use_ema: bool
     ema_decay: float
     compile: bool
+    cuda_graphs: bool  # false on the CPU
     seed: int
     parallel: ParallelSettings
 
@@ -31,7 +33,7 @@ class Settings:
 def resolve_settings(config: Config, context: Context) -> Settings:
     """Refuses AMP settings that the device cannot run."""
     if config.micro_batch_size == "auto":
-        micro_batch_size = math.ceil(config.global_batch_size / context.size)
+        micro_batch_size = math.ceil(config.global_batch_size / context.slots)
     else:
         micro_batch_size = config.fixed_micro_batch_size(context.size)
 
@@ -51,6 +53,7 @@ def resolve_settings(config: Config, context: Context) -> Settings:
         use_ema=config.ema.decay is not None,
         ema_decay=config.ema.decay or 0.0,
         compile=config.compile,
+        cuda_graphs=config.cuda_graphs and accelerator.is_gpu(context.device),
         seed=config.seed,
         parallel=ParallelSettings(
             reducer="flat" if flat else "ddp" if ddp_setting else "ddp_if_possible",

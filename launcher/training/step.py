@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed import accelerator
 from launcher.errors import TrainingError
+from launcher.parallel.norms import Norms
+from launcher.parallel.reducers.base import Gradients
 from launcher.precision.scale import LossScale
 from launcher.training.agreement import Accumulated, Agreement, ControlFlags, FlagSource, agree
 from launcher.training.loss import LossFunction
@@ -41,7 +43,7 @@ class StepResult:
 
 @dataclass
 class TrainingPhase:
-    """A phase as the engine runs it: one loss, one loss scale, its optimizers, and the stage that accumulates."""
+    """A phase as the engine runs it: one loss, one loss scale, its optimizers, and the stages of its step."""
 
     name: str
     every: int
@@ -50,7 +52,52 @@ class TrainingPhase:
     scale: LossScale
     optimizer: ManagedOptimizer
     other_parameters: list[torch.Tensor]  # those that only other phases train
-    accumulate: Callable[[Engine, TrainingPhase, StepData, float], Accumulated]
+    stages: Stages
+
+
+class Stages:
+    """The work of a step that launches kernels. A loss over the whole step and CUDA graphs do it in other ways."""
+
+    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+        """Runs the passes of this rank's micro-batches, each weighted by its share of the items."""
+        reducer, local = phase.optimizer.parallel.reducer, Accumulated(MetricSums(), out_of_memory=False)
+        weights = loss_weights(engine.settings, step, scale)
+
+        def weighted_loss(place: int, micro: MicroBatch) -> torch.Tensor | None:
+            loss, metrics = engine.forward(phase.compiled_loss, micro)
+            local.sums.add(loss, metrics, micro.count)
+            return if_differentiable(engine, loss if weights[place] == 1.0 else loss * weights[place])
+
+        reducer.begin()
+        run_micro_steps(engine, phase, step, local, weighted_loss, reducer.backward)
+        return local
+
+    def norms(self, phase: TrainingPhase, gradients: Gradients, used: list[bool]) -> Norms:
+        return phase.optimizer.parallel.local_norms(gradients)
+
+    def after_reading_ahead(self, engine: Engine) -> None:
+        """Comes while the GPU works on the step's last pass."""
+
+    def update(
+        self, engine: Engine, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
+    ) -> None:
+        phase.optimizer.parallel.set_gradients(factor, used)
+        phase.optimizer.update(closure)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What becomes of a step's summed gradient. One multiplication by `factor` unscales and clips it."""
+
+    skip: bool
+    norm: float
+    factor: float
+
+
+def decide(agreed: Agreement, scale: float, clip_norm: float) -> Decision:
+    norm = agreed.scaled_norm / scale
+    clip = clip_norm / norm if norm > clip_norm else 1.0
+    return Decision(skip=not math.isfinite(norm + agreed.loss), norm=norm, factor=clip / scale)
 
 
 class OutOfMemory(Exception):
@@ -69,52 +116,68 @@ def take_step(
     if count == 0:
         return StepResult(None, 0, lr, None, loss_scale), flags().agree(context)
     scale = loss_scale * accumulation_scale(settings, step)
-    # After running out of memory, the GPU may have no room for the sum.
-    sums_on_device = accelerator.is_gpu(context.device) and parallel.overlaps and not settings.shrink_on_out_of_memory
-
-    def compute_gradients(flags: FlagSource) -> tuple[Accumulated, Agreement, float]:
-        local = phase.accumulate(engine, phase, step, scale)
-        local.found_state = state.has_news()
-        gradients, used = parallel.reducer.reduce()
-        local.used, local.norms = used, parallel.local_norms(gradients)
-        if accelerator.is_gpu(context.device):  # A skipped step needs them, and must not wait a second time.
-            local.own_norms = parallel.reducer.own_norms()
-        if meanwhile:
-            meanwhile()
-        agreed = agree(context, engine.metric_names, local, flags, on_device=sums_on_device)
-        if agreed.out_of_memory:
-            state.restore()
-            raise OutOfMemory
-        if agreed.found_state and state.share_news():
-            state.restore()
-            return compute_gradients(flags)
-        norm = agreed.scaled_norm / scale
-        if math.isfinite(norm + agreed.loss):
-            state.merge_weights()
-            clip = settings.clip_norm / norm if norm > settings.clip_norm else 1.0
-            parallel.set_gradients(clip / scale, agreed.used)  # One multiplication unscales and clips.
-        return local, agreed, norm
 
     def closure() -> float:
         # An optimizer such as L-BFGS calls this to get the loss and the gradients at its trial weights.
         parallel.copy_masters_to_model()
         state.restore(weights=False)
-        return compute_gradients(ControlFlags)[1].loss
+        _, agreed = _sum_gradients(engine, phase, step, scale, ControlFlags, meanwhile)
+        if not (decision := decide(agreed, scale, settings.clip_norm)).skip:
+            state.merge_weights()
+            parallel.set_gradients(decision.factor, agreed.used)
+        return agreed.loss
 
     state.begin(phase.name)
-    local, agreed, norm = compute_gradients(flags)
-    if not math.isfinite(norm + agreed.loss):
+    local, agreed = _sum_gradients(engine, phase, step, scale, flags, meanwhile)
+    decision, overflow = decide(agreed, scale, settings.clip_norm), None
+    if decision.skip:
         state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
         overflow = locate_overflow(context, optimizer, local, agreed)
-        return StepResult(agreed.loss, count, lr, norm, loss_scale, True, agreed.metrics, overflow), agreed.flags
-    if any(agreed.used):
-        # An optimizer that draws random numbers must draw the same ones on all ranks.
-        seed_generators(derive_seed(settings.seed, "update", step.number), context.device)
-        optimizer.update(closure)
-        phase.scale = phase.scale.update(overflowed=False)
-    state.commit()
-    return StepResult(agreed.loss, count, lr, norm, loss_scale, False, agreed.metrics), agreed.flags
+    else:
+        state.merge_weights()
+        if any(agreed.used):
+            # An optimizer that draws random numbers must draw the same ones on all ranks.
+            seed_generators(derive_seed(settings.seed, "update", step.number), context.device)
+            phase.stages.update(engine, phase, decision.factor, agreed.used, closure)
+            phase.scale = phase.scale.update(overflowed=False)
+        else:
+            parallel.set_gradients(decision.factor, agreed.used)
+        state.commit()
+    result = StepResult(agreed.loss, count, lr, decision.norm, loss_scale, decision.skip, agreed.metrics, overflow)
+    return result, agreed.flags
+
+
+def _sum_gradients(
+    engine: Engine,
+    phase: TrainingPhase,
+    step: StepData,
+    scale: float,
+    flags: FlagSource,
+    meanwhile: Callable[[], None] | None,
+) -> tuple[Accumulated, Agreement]:
+    """Runs the passes, and sums over the ranks. The host waits for the GPU once, at the end."""
+    context, state, parallel = engine.context, engine.strategy.state, phase.optimizer.parallel
+    on_gpu = accelerator.is_gpu(context.device)
+    # After running out of memory, the GPU may have no room for the sum.
+    sums_on_device = on_gpu and parallel.overlaps and not engine.settings.shrink_on_out_of_memory
+    while True:
+        local = phase.stages.accumulate(engine, phase, step, scale)
+        local.found_state = state.has_news()
+        gradients, local.used = parallel.reducer.reduce()
+        local.norms = phase.stages.norms(phase, gradients, local.used)
+        if on_gpu:  # A skipped step needs them, and must not wait a second time.
+            local.own_norms = parallel.reducer.own_norms()
+        if meanwhile:
+            meanwhile()
+            phase.stages.after_reading_ahead(engine)
+        agreed = agree(context, engine.metric_names, local, flags, on_device=sums_on_device)
+        if agreed.out_of_memory:
+            state.restore()
+            raise OutOfMemory
+        if not (agreed.found_state and state.share_news()):
+            return local, agreed
+        state.restore()  # The passes change state, and so run again, with the ranks taking turns.
 
 
 def accumulation_scale(settings: Settings, step: StepData) -> int:
@@ -126,27 +189,14 @@ def accumulation_scale(settings: Settings, step: StepData) -> int:
     return 1 if settings.amp.level == "O3" else step.micro_batches_per_batch
 
 
-def accumulate_gradients(engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
-    """Runs the forward and backward pass of this rank's micro-batches, each weighted by its share of the items."""
-    reducer, local = phase.optimizer.parallel.reducer, Accumulated(MetricSums(), out_of_memory=False)
-    totals = total_counts(engine.settings, step)
-
-    def weighted_loss(place: int, micro: MicroBatch) -> torch.Tensor | None:
-        loss, metrics = engine.forward(phase.compiled_loss, micro)
-        local.sums.add(loss, metrics, micro.count)
-        weight = scale * micro.count / totals[place]
-        return if_differentiable(engine, loss if weight == 1.0 else loss * weight)
-
-    reducer.begin()
-    run_micro_steps(engine, phase, step, local, weighted_loss, reducer.backward)
-    return local
-
-
-def total_counts(settings: Settings, step: StepData) -> list[float]:
-    """For each micro-step, the number of items of which its loss is a share."""
-    step_count = step.count
-    averages = settings.average_aggregated_gradients
-    return [step_count if averages else batch.count for batch in step.batches for _ in batch.micro_batches]
+def loss_weights(settings: Settings, step: StepData, scale: float) -> list[float]:
+    """For each micro-step, `scale` times its share of the items."""
+    step_count, averages = step.count, settings.average_aggregated_gradients
+    return [
+        scale * micro.count / (step_count if averages else batch.count) if micro else 0.0
+        for batch in step.batches
+        for micro in batch.micro_batches
+    ]
 
 
 def run_micro_steps(
@@ -159,7 +209,7 @@ def run_micro_steps(
 ) -> None:
     """Calls `forward(place, micro)` for each of this rank's micro-batches, and `backward(loss, last)` even if idle."""
     state, collectives = engine.strategy.state, engine.strategy.collectives
-    micro_steps = [micro for batch in step.batches for micro in batch.micro_batches]
+    micro_steps = step.micro_steps
 
     def loss_of(place: int, micro: MicroBatch | None) -> torch.Tensor | None:
         return None if micro is None or local.out_of_memory else forward(place, micro)

@@ -21,7 +21,7 @@ from launcher.training.batch_loss.rows import Rows, StepRows, detached, gather_r
 from launcher.training.loss import LossFunction
 from launcher.training.metrics import MetricSums
 from launcher.training.settings import Settings
-from launcher.training.step import TrainingPhase, if_differentiable, run_micro_steps
+from launcher.training.step import Stages, TrainingPhase, if_differentiable, run_micro_steps
 
 if TYPE_CHECKING:
     from launcher.training.engine import Engine
@@ -43,14 +43,14 @@ class _WithGradients(torch.autograd.Function):
         return None, *ctx.gradients
 
 
-class WholeStepAccumulator:
-    """Takes the place of `accumulate_gradients` for a phase with a `BatchLoss`."""
+class WholeStepAccumulator(Stages):
+    """The stages of a phase with a `BatchLoss`."""
 
     def __init__(self) -> None:
         self._rows: StepRows = {}  # of the last step, for a diagnosis
         self._has_compared = False
 
-    def __call__(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
         functions, reducer, settings = phase.compiled_loss, phase.optimizer.parallel.reducer, engine.settings
         assert isinstance(functions, BatchLoss)
         local, self._rows = Accumulated(MetricSums(), out_of_memory=False), {}

@@ -66,7 +66,6 @@ class UserHooks(Callback):
         # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
         if self._caller.has("after_step"):
             self._agree_on_stop()
-            self._timing.count_as_compute()
 
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
         with self._context.heartbeat.long_timeout():

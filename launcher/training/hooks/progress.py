@@ -27,6 +27,7 @@ class RunView:
     total_steps: int | None = None
     results: dict[str, StepResult] = field(default_factory=dict)
     stop_requested: bool = False  # on this rank
+    was_used: bool = False  # A CUDA graph cannot replay a pass that uses its progress.
     folder: FolderToken | str = "."
     log: Callable[[str, Any], None] = lambda name, value: None
     # A weak reference. The engine holds the recipe, which must be freed at the end so that its files are closed.
@@ -38,7 +39,12 @@ class Progress:
     """Where the run stands. Apart from `rank`, it is the same on all ranks. It is `self.progress` in a callback."""
 
     def __init__(self, view: RunView) -> None:
-        self._view = view
+        self._run = view
+
+    @property
+    def _view(self) -> RunView:
+        self._run.was_used = True
+        return self._run
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Progress:
         return self

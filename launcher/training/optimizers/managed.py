@@ -54,6 +54,8 @@ class ManagedOptimizer:
         # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.
         self._has_modes = any(map(_has_modes, self.members))
         self._cannot_save_own_state = False
+        parts = [*self.members, *(scheduler.schedulers if scheduler else ())]
+        self.is_torchs_own = all(type(each).__module__.startswith(("torch.", "launcher.")) for each in parts)
 
     @property
     def lr(self) -> float | None:
@@ -61,12 +63,18 @@ class ManagedOptimizer:
         return None if lr is None else float(lr)
 
     def update(self, closure: Callable[[], float]) -> None:
+        self.change_weights(closure)
+        self.advance_schedule()
+
+    def change_weights(self, closure: Callable[[], float]) -> None:
         """Only an optimizer that requires `closure`, such as L-BFGS, gets it."""
         self.parallel.step(*([closure] if self._needs_closure else []))
         if self._ema:
             with torch.no_grad():
                 ema, weights = map(self.parallel.own_parts, (self._ema, self.parallel.weights))
                 foreach_lerp_(ema, weights, 1.0 - self._ema_decay)
+
+    def advance_schedule(self) -> None:
         if self.scheduler is not None:
             self.scheduler.after_update()
 

@@ -18,7 +18,7 @@ from launcher.precision.diagnose.replay import Pass, ReplayFailed, StepReplay
 from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
 from launcher.training.batch_loss.accumulate import WholeStepAccumulator, whole_step_weight
 from launcher.training.loss import LossFunction, call_loss
-from launcher.training.step import StepResult, TrainingPhase, accumulation_scale, total_counts
+from launcher.training.step import StepResult, TrainingPhase, accumulation_scale, loss_weights
 
 if TYPE_CHECKING:
     from launcher.training.engine import Engine
@@ -56,14 +56,13 @@ def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any
         return context.gather(value)
 
     passes: list[Pass | None] = []
-    micro_steps = (micro for batch in step.batches for micro in batch.micro_batches)
-    for place, (micro, total) in enumerate(zip(micro_steps, total_counts(settings, step), strict=True)):
+    for place, (micro, share) in enumerate(zip(step.micro_steps, loss_weights(settings, step, 1), strict=True)):
         if micro is None:
             passes.append(None)
             continue
-        loss, share = phase.loss, micro.count / total
-        if isinstance(phase.accumulate, WholeStepAccumulator):
-            loss, share = phase.accumulate.replayed_loss(engine, phase, place), whole_step_weight(settings, step)
+        loss = phase.loss
+        if isinstance(phase.stages, WholeStepAccumulator):
+            loss, share = phase.stages.replayed_loss(engine, phase, place), whole_step_weight(settings, step)
         passes.append(Pass(partial(replayed_loss, loss, micro), accumulation_scale(settings, step) * share))
     passes += [None] * (max(gather(len(passes))) - len(passes))
     inside = {id(parameter) for parameter in engine.model.parameters()}

@@ -1,0 +1,1 @@
+"""`cuda_graphs=true`: replaying passes and updates as CUDA graphs, where that cannot change a result."""
