@@ -1,10 +1,12 @@
 """Nodes that do not see the run folder. Here they are on loopback, and each has another `run_dir`."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from launcher.checkpoint import transfer
 from launcher.runs import checkpoints
@@ -51,6 +53,35 @@ def test_the_run_folder_gets_the_files_of_all_ranks_and_a_resume_brings_them_bac
     (host, guest), unbroken = on_two_disks(run, *job, "max_length.steps=6"), train(*job, "max_length.steps=6")
     assert host.best_step == 2 and Path("store/best.safetensors").read_bytes() == best
     assert distance(host.state_dict(), unbroken.state_dict()) < 1e-6 and guest.validation == host.validation
+
+
+class DiesWhileSending(InSmallChunks):
+    """Once, the rank `victim` exits after the first chunk of a file."""
+
+    def __init__(self, victim):
+        super().__init__(width=4096)
+        self.victim = victim
+
+    def on_start(self, model):
+        name = "send_object_list" if self.victim else "recv_object_list"
+        call = getattr(dist, name)
+
+        def then_exit(*arguments):
+            call(*arguments)
+            Path("died").touch()
+            os._exit(1)
+
+        if self.progress.rank == self.victim and not Path("died").exists():
+            setattr(dist, name, then_exit)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_during_a_transfer_costs_one_restart(run, train, victim):
+    job = (*JOB, "shard_optimizer=true", "checkpoint.every=2", "max_length.steps=4")
+    host, guest = on_two_disks(run, DiesWhileSending(victim), *job, "max_restarts=1")
+    assert (host.status, guest.status, host.summary["restarts"]) == ("completed", "completed", 1)
+    assert distance(host.state_dict(), train(Net(width=4096), *job).state_dict()) < 1e-6
 
 
 class FullDisk(Net):
