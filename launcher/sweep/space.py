@@ -71,7 +71,7 @@ def _distribution(override: Override) -> Distribution:
         raise refusal(hide_override(str(override.input_line)), why, fix) from None
 
 
-def _numbers(low: float, high: float, step: float | None = None, log: bool = False) -> Distribution:
+def _numbers(low: Any, high: Any, step: float | None = None, log: bool = False) -> Distribution:
     if isinstance(low, int) and isinstance(high, int) and isinstance(step, int | None):
         return IntDistribution(low, high, log, step or 1)
     return FloatDistribution(float(low), float(high), log, step)

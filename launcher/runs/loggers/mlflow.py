@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from launcher.runs.folder import write_json
 from launcher.runs.logged.records import read_image
 from launcher.runs.loggers.forwarding import logged_values, new_records, scalars
 from launcher.runs.report.settings import flat_settings
@@ -124,9 +125,7 @@ class MLflow:
             raise
 
     def _save_state(self) -> None:
-        partial = self._state_path.with_suffix(".json.tmp")
-        partial.write_text(json.dumps({"run_id": self._run_id, "last_steps": self._last_steps}))
-        partial.replace(self._state_path)
+        write_json(self._state_path, {"run_id": self._run_id, "last_steps": self._last_steps})
 
 
 def _valid_name(name: str) -> str:
