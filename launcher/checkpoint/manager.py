@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from launcher.background import in_background
-from launcher.checkpoint.loaded import LoadedCheckpoint as LoadedCheckpoint
+from launcher.checkpoint.loaded import LoadedCheckpoint
 from launcher.checkpoint.receipts import Receipts
 from launcher.checkpoint.serialization import LARGE_STATE, encode
 from launcher.checkpoint.shards import shards_to_store

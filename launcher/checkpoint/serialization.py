@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from launcher.checkpoint.shards import SavedTensor, read_onto_mesh, sharded_tensors, shards_to_store
-from launcher.checkpoint.tensor_file import TensorFile
-from launcher.checkpoint.tensor_file import Tensors as Tensors
+from launcher.checkpoint.tensor_file import TensorFile, Tensors
 from launcher.errors import TrainingError
 from launcher.structure import is_dtensor
 

@@ -15,7 +15,7 @@ import torch
 
 from launcher.checkpoint.tensor_file import TensorFile, Tensors
 from launcher.errors import refusal
-from launcher.structure import is_dtensor as is_dtensor
+from launcher.structure import is_dtensor
 from launcher.torch_private import shard_offsets
 
 _SHARDS = "shards"

@@ -12,6 +12,7 @@ from launcher.os_errors import refusing_os_errors
 from launcher.runs.folder import (
     CHECKPOINT_FORMAT,
     CHECKPOINTS,
+    MANIFEST,
     MODEL,
     MODEL_STEP,
     SUMMARY,
@@ -20,7 +21,6 @@ from launcher.runs.folder import (
     sync,
     write_json,
 )
-from launcher.runs.folder import MANIFEST as MANIFEST
 
 # A checkpoint has this suffix for the moment in which a new save of the same step takes its place.
 _OLD = ".old"

@@ -108,7 +108,7 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     folder.read_json(source / SUMMARY)
     saved = _checkpoints_of(source)
     for checkpoint in saved:
-        folder.read_json(checkpoint / checkpoints.MANIFEST)
+        folder.read_json(checkpoint / folder.MANIFEST)
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
         raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
@@ -303,7 +303,7 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
         start = checkpoints.latest_intact(source / CHECKPOINTS, warn)
     if start is None:
         return
-    manifest = folder.read_json(start / checkpoints.MANIFEST)
+    manifest = folder.read_json(start / folder.MANIFEST)
     best = {step: start.with_name(f"step-{step}") for step in checkpoints.best_steps(manifest)}
     with folder.writing(target):
         for step, checkpoint in (best | {manifest["step"]: start}).items():

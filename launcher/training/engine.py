@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from launcher.checkpoint.frozen import FrozenParameters, left_out_weights
-from launcher.checkpoint.manager import LoadedCheckpoint, RankState
-from launcher.checkpoint.serialization import Tensors
-from launcher.checkpoint.shards import is_dtensor
+from launcher.checkpoint.loaded import LoadedCheckpoint
+from launcher.checkpoint.manager import RankState
+from launcher.checkpoint.tensor_file import Tensors
 from launcher.checkpoint.weights import load_into, with_plain_names
 from launcher.config.amp import lowest_dtype
 from launcher.data.batches import MicroBatch, StepData
@@ -26,6 +26,7 @@ from launcher.parallel.replicated import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.recompute import stop_checkpointing
 from launcher.precision.scale import LossScale
+from launcher.structure import is_dtensor
 from launcher.torch_private import splitting_graphs
 from launcher.training.agreement import ControlFlags, FlagSource
 from launcher.training.batch_loss.accumulate import WholeStepAccumulator

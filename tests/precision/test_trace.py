@@ -14,8 +14,9 @@ from launcher.cli.ops_table import print_lists, print_trace
 from launcher.config.amp import AMPConfig, OpMoves
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
+from launcher.precision.diagnose.recorder import OpRecord
 from launcher.precision.diagnose.replay import Pass, StepReplay
-from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
+from launcher.precision.diagnose.trace import diagnose, trace
 
 
 class Apply(nn.Module):

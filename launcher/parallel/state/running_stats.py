@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from operator import getitem, is_
+from typing import Any
 
 import torch
 import torch.distributed as dist

@@ -7,7 +7,7 @@ import torch
 from launcher.config.amp import AMPConfig
 from launcher.precision.diagnose.fixes import lower_scales, precision_fixes, scale_fixes
 from launcher.precision.diagnose.isolation import isolated
-from launcher.precision.diagnose.recorder import OpRecord as OpRecord
+from launcher.precision.diagnose.recorder import OpRecord
 from launcher.precision.diagnose.replay import Overflow, ReplayFailed, Run, StepReplay, record_ops
 from launcher.precision.levels import Precision
 

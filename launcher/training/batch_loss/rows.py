@@ -1,33 +1,21 @@
 """The tensors that `encode` returns: checking them, sending them to all ranks, and joining them."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.errors import TrainingError
+from launcher.parallel.packing import Layout, packed_size, packed_views
 
 Rows = dict[str, torch.Tensor]
 # The rows of all ranks, by their micro-batch's place in the step and then by rank, which is the order of the data.
 StepRows = dict[tuple[int, int], Rows]
-
-# Each tensor starts at a multiple of this many bytes in the message, so that it can be viewed as any dtype.
-_ALIGNMENT = 16
-
-
-class _Description(NamedTuple):
-    """What a rank must know about another rank's tensor in order to receive it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+# What a rank must know about another rank's rows in order to receive them: by place and name, the layout and
+# `requires_grad`.
+_Described = dict[int, dict[str, tuple[Layout, bool]]]
 
 
 def checked_rows(encoded: Any) -> Rows:
@@ -62,7 +50,7 @@ def gather_rows(own: Mapping[int, Rows] | None, context: Context) -> StepRows | 
     described = context.gather(None if own is None else {place: _describe(rows) for place, rows in own.items()})
     if own is None or None in described:
         return None
-    size = max(sum(_padded(each.bytes) for rows in rank.values() for each in rows.values()) for rank in described)
+    size = max(packed_size(_layouts(rank)) for rank in described)
     message = torch.zeros(max(size, 1), dtype=torch.uint8, device=context.device)
     for place, views in _views(message, described[context.rank]).items():
         for name, view in views.items():
@@ -75,23 +63,20 @@ def gather_rows(own: Mapping[int, Rows] | None, context: Context) -> StepRows | 
     return {key: found[key] for key in sorted(found)}
 
 
-def _describe(rows: Rows) -> dict[str, _Description]:
-    return {name: _Description(tuple(value.shape), value.dtype, value.requires_grad) for name, value in rows.items()}
+def _describe(rows: Rows) -> dict[str, tuple[Layout, bool]]:
+    return {name: (Layout(tuple(value.shape), value.dtype), value.requires_grad) for name, value in rows.items()}
 
 
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _layouts(described: _Described) -> list[Layout]:
+    return [layout for rows in described.values() for layout, _ in rows.values()]
 
 
-def _views(message: torch.Tensor, described: dict[int, dict[str, _Description]]) -> dict[int, Rows]:
-    views: dict[int, Rows] = {place: {} for place in described}
-    start = 0
-    for place, descriptions in described.items():
-        for name, each in descriptions.items():
-            view = message[start : start + each.bytes].view(each.dtype).view(each.shape)
-            views[place][name] = view.detach().requires_grad_(each.requires_grad)
-            start += _padded(each.bytes)
-    return views
+def _views(message: torch.Tensor, described: _Described) -> dict[int, Rows]:
+    views = iter(packed_views(message, _layouts(described)))
+    return {
+        place: {name: next(views).detach().requires_grad_(requires_grad) for name, (_, requires_grad) in rows.items()}
+        for place, rows in described.items()
+    }
 
 
 def joined(parts: Sequence[Rows], context: Context) -> Rows:

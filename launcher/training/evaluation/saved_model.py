@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.loaded import LoadedCheckpoint
-from launcher.checkpoint.shards import is_dtensor
 from launcher.checkpoint.weights import open_weights, plain_name
 from launcher.distributed.context import Context
 from launcher.errors import Refusal, refusal
 from launcher.runs.weights import ChosenWeights, version_of
+from launcher.structure import is_dtensor
 from launcher.training.engine import Engine
 from launcher.training.recipe import Recipe, is_default
 

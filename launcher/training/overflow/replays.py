@@ -14,8 +14,9 @@ from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
 from launcher.precision.diagnose.fixes import lower_scales
 from launcher.precision.diagnose.isolation import frozen, restoring_attributes
+from launcher.precision.diagnose.recorder import OpRecord
 from launcher.precision.diagnose.replay import Pass, ReplayFailed, StepReplay
-from launcher.precision.diagnose.trace import OpRecord, diagnose, trace
+from launcher.precision.diagnose.trace import diagnose, trace
 from launcher.training.batch_loss.accumulate import WholeStepAccumulator, whole_step_weight
 from launcher.training.loss import LossFunction, call_loss
 from launcher.training.step import StepResult, TrainingPhase, accumulation_scale, loss_weights
