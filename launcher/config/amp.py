@@ -31,9 +31,13 @@ class OpMoves:
     """Ops to move into each list, such as `softmax` or `my_library::my_op`."""
 
     low: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Ops whose inputs O1 casts to `amp.dtype`."""
     fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Ops whose inputs O1 casts to fp32."""
     follow: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Ops whose inputs O1 leaves as they are."""
     widest: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Ops whose inputs O1 casts to the widest among them."""
 
 
 @dataclass(frozen=True)
@@ -45,22 +49,38 @@ class AMPConfig:
     """
 
     enabled: bool | None = None
+    """false turns AMP off, whatever the preset is. true alone means O1."""
     level: str | None = setting(None, LEVELS, "reported")
+    """What is cast: nothing, each op, the model beside fp32 master weights, or all. A dtype alone means O1."""
     dtype: str | None = setting(None, DTYPES, "reported")
+    """The low dtype: by default fp16, and bf16 with `amp.fp8`."""
     dynamic_loss_scaling: bool | None = setting(None, on_resume="reported")
+    """With false, the loss scale stays at `init_scale`. By default true in fp16, except at O3."""
     init_scale: float | None = setting(None, _SCALE, "reported", example=65536)
+    """The first loss scale: by default 65536, and 1 for bf16 and O3."""
     growth_factor: float = setting(2.0, Allowed("a finite number above 1", lambda value: 1 < value < math.inf))
+    """Multiplies the scale after `growth_interval` steps in a row without an overflow."""
     backoff_factor: float = setting(0.5, Allowed("a number between 0 and 1", lambda value: 0 < value < 1))
+    """Multiplies the scale after `hysteresis` overflows."""
     growth_interval: int = setting(2000, COUNT)
+    """The steps without an overflow after which the scale grows."""
     min_scale: float = setting(1.0, _SCALE, "reported")
+    """The smallest loss scale."""
     max_scale: float = setting(2.0**24, _SCALE, "reported")
+    """The largest loss scale."""
     hysteresis: int = setting(1, COUNT)
+    """The overflows after which the scale falls."""
     max_skips: int = setting(50, COUNT, "free")
+    """The run fails after this many skipped steps in a row."""
     precision_mode: str | None = setting(None, tuple(MODES), "reported")
+    """One of MindSpore's precision modes, which is a preset for the op lists of O1."""
     ops: OpMoves = field(default_factory=OpMoves)
     keep_fp32: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Modules that stay in fp32, as shell-style patterns for the names of `named_modules()`."""
     fp8: bool = setting(False, on_resume="reported")
+    """Runs the matrix products of linear layers in float8, and all else in bf16."""
     keep_bf16: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """Layers that stay out of float8, as patterns like those of `keep_fp32`."""
 
     def __post_init__(self) -> None:
         def put(name: str, value: Any) -> None:

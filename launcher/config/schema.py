@@ -1,6 +1,7 @@
 """Every config key: its type, its default, the values that it allows, and how a resume treats a change to it.
 
-A resume refuses a change unless the entry says otherwise. docs/config.md gives the meaning of each key.
+A resume refuses a change unless the entry says otherwise. The line below a key is its meaning, which
+scripts/reference.py copies into the manual.
 """
 
 import re
@@ -56,9 +57,13 @@ class Length:
     """`max_length.*`: how long to train, in one of four units."""
 
     batches: int | None = setting(None, COUNT, "free", example=200)
+    """Train for this many batches. Give one unit of `max_length`; without any, a run has 1 epoch."""
     steps: int | None = setting(None, COUNT, "free", example=200)
+    """Train for this many steps. A unit on the command line replaces another unit from a file."""
     epochs: int | None = setting(None, COUNT, "free", example=3)
+    """Train for this many epochs."""
     records: int | None = setting(None, COUNT, "free", example=10000)
+    """Train on this many examples."""
 
 
 # The length of a run that has only `max_time`.
@@ -70,12 +75,19 @@ class Scheduler:
     """`scheduler.*`: a built-in learning rate schedule. Any other is a dict with `_target_` and its arguments."""
 
     name: str = setting("constant", ("constant", "cosine", "linear", "step"))
+    """The built-in schedule. `scheduler=` chooses one of these, `plateau`, or any class or function."""
     warmup_steps: int | str = setting(0, _WARMUP, example="10%")
+    """Update n of the warm-up uses n / `warmup_steps` of the rate. A share such as `10%` is rounded up."""
     min_lr: float = setting(0.0, NOT_NEGATIVE)
+    """The rate at which the decay ends."""
     total_steps: int | None = setting(None, COUNT, example=1000)
+    """The length of the schedule. By default, the run's length at its first start."""
     step_size: int = setting(1000, COUNT)
+    """The schedule `step` multiplies the rate by `gamma` after this many updates."""
     gamma: float = setting(0.1, positive_up_to(1))
+    """The factor of the schedule `step`."""
     interval: str = setting("step", ("step", "epoch"))
+    """Whether the scheduler counts applied updates, or epochs. The warm-up always counts updates."""
 
 
 PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"
@@ -88,8 +100,11 @@ class Loading:
     """`loader.*`: how the data are read."""
 
     workers: int = setting(0, whole_number(0, 256), "free")
+    """DataLoader workers per slot. The data do not depend on it."""
     streams: str = setting("auto", ("auto", "shared", "per_slot", "sharded"), "free")
+    """How the slots share a stream: all read it, each has its own, or it is split into shards."""
     read_ahead: bool = setting(True, on_resume="free")
+    """On GPUs, reads the next batch while the GPU works on this step."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +112,9 @@ class Objective:
     """`objective.*`: the metric that decides which checkpoint, or which job of a sweep, is the best."""
 
     metric: str = setting("loss", on_resume="reported")
+    """The metric that picks the best weights, stops early and ranks a sweep."""
     mode: str = setting("min", ("min", "max"), "reported")
+    """Whether a lower or a higher value of that metric is better."""
 
     def name_in(self, metrics: Mapping[str, Any]) -> str:
         """The metric's name in a validation's record. With several sets, `loss` means `NAME/loss` of the first."""
@@ -114,6 +131,7 @@ class EarlyStop:
     """`early_stop.*`: ending a run whose objective no longer improves."""
 
     patience: int | None = setting(None, COUNT, "free", example=3)
+    """Ends the run after this many validations without a new best."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +139,11 @@ class Prune:
     """`prune.*`: ending the worse jobs of a sweep early."""
 
     name: str = setting("none", ("none", "asha"), "free")
+    """`prune=asha` ends the worse jobs of a sweep early."""
     rungs: int = setting(3, whole_number(1, 20), "free")
+    """The number of points at which jobs are compared, including the end."""
     divisor: float = setting(3.0, Allowed("a number above 1, up to 1,000", lambda value: 1 < value <= 1000), "free")
+    """Each rung is this many times as long as the one before, and 1 in this many jobs reaches it."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +151,7 @@ class Ema:
     """`ema.*`: an exponential moving average of the weights."""
 
     decay: float | None = setting(None, _DECAY, example=0.999)
+    """Keeps a moving average of the trained weights, which validation and export then use."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +159,9 @@ class Validate:
     """`validate.*`: when to validate, and on how much of the data."""
 
     every: int | str | None = setting(None, _PERIOD, "free", example="1epochs")
+    """When to validate, besides at the end. The units are steps, batches, epochs, s, m and h."""
     batches: int | None = setting(None, COUNT, "reported", example=50)
+    """Validates on only the first N batches of each set."""
 
 
 @dataclass(frozen=True)
@@ -145,8 +169,11 @@ class Checkpoint:
     """`checkpoint.*`: when to save, how many checkpoints to keep, and whether they hold frozen parameters."""
 
     every: int | str | None = setting("10m", _PERIOD, "free")
+    """When to save, besides at the end. The units are those of `validate.every`."""
     keep: int = setting(2, COUNT, "free")
+    """How many of the latest checkpoints to keep, besides the best."""
     frozen: bool = setting(True, None, "free")
+    """With false, checkpoints leave out the parameters that no optimizer holds, as for LoRA."""
 
 
 @dataclass(frozen=True)
@@ -154,71 +181,121 @@ class Config:
     """All settings of one job."""
 
     slots: int | str | None = setting(None, whole_number(1, MAX_SLOTS, "auto"), "free", example=2)
+    """Slots per node: by default 1, or torchrun's or SLURM's count. `auto` takes every visible GPU."""
     slots_per_gpu: int = setting(1, whole_number(1, MAX_SLOTS), "free", example=2)
+    """How many workers share each GPU. On a CPU it does nothing."""
     device: str = setting("auto", ("auto", "cpu", "cuda", "simulated"), "reported")
+    """`auto` is `cuda` if there is a GPU, and else `cpu`. `cuda` refuses more slots than GPUs."""
     nodes: int | str | None = setting(None, _NODES, "free", example="2..4")
+    """The number of nodes, or a range within which they may come and go. By default 1, or SLURM's count."""
     rendezvous: str | None = setting(None, _ADDRESS, "free", example="node1:29400")
+    """The address of one node, with a free port, at which the nodes meet."""
 
     recipe: dict[str, Any] = field(default_factory=dict)
+    """A built-in name, `file.py:Class` or `module:Class`; by default `mnist`. `recipe.*` are its arguments."""
     callbacks: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "reported"})
+    """Callbacks by name, each with a `_target_` and its arguments."""
     script: str | None = setting(None, on_resume="reported")
+    """A file or a module to run on each slot, in the place of a recipe."""
     script_args: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
+    """The script's arguments, which can also follow `--`."""
     env_set: dict[str, str] = field(default_factory=dict, metadata={"on_resume": "reported"})
+    """More environment variables for the workers. `hydra.job.env_set` is saved here."""
     chdir: bool = setting(False, on_resume="reported")
+    """Runs the recipe or the script in the run folder. `hydra.job.chdir` is saved here."""
 
     global_batch_size: int = setting(64, whole_number(1, 2**26))
+    """The examples of a batch, on all slots together."""
     aggregation_frequency: int = setting(1, whole_number(1, 2**16))
+    """The batches of a step. Times `global_batch_size`, it is the effective batch."""
     micro_batch_size: int | str | None = setting(None, whole_number(1, 2**26, "auto"), "reported", example=8)
+    """The examples of one forward pass; by default a slot's share. `auto` halves it when memory runs out."""
     average_aggregated_gradients: bool = True
+    """With false, a step's gradient is the sum of its batches' mean gradients, and not their mean."""
     max_length: Length = field(default_factory=Length)
     max_time: float | str | None = setting(None, _DURATION, "free", example="2h")
+    """Ends the run as completed after this much time, which adds up over resumes."""
     smoke: bool = False
+    """Tries a few steps, a validation, a resume and the export."""
     optimizer: dict[str, Any] = field(default_factory=dict)
+    """`adamw` (the default), `adam`, `sgd`, `adadelta`, or a class. `optimizer.*` are its arguments."""
     scheduler: Scheduler | dict[str, Any] = field(default_factory=Scheduler)
+    """`constant`, `cosine`, `linear`, `step`, `plateau`, or a class or function with `scheduler.*` as arguments."""
     clip_norm: float | None = setting(None, POSITIVE, example=1.0)
+    """The maximum gradient norm. Clipping comes after the all-reduce and unscaling."""
     amp: AMPConfig = field(default_factory=AMPConfig)
 
     seed: int = setting(0, whole_number(0, 2**64 - 1))
+    """The seed of all randomness."""
     shuffle: bool = True
+    """Shuffles each epoch."""
     drop_last: bool = False
+    """Drops an epoch's short last batch."""
     loader: Loading = field(default_factory=Loading)
     reproducible: bool = setting(False, on_resume="reported")
+    """With a fixed `micro_batch_size`, gives the same bits on any number of slots."""
 
     objective: Objective = field(default_factory=Objective)
     early_stop: EarlyStop = field(default_factory=EarlyStop)
     prune: Prune = field(default_factory=Prune)
     ema: Ema = field(default_factory=Ema)
     sync_batchnorm: bool = setting(False, on_resume="reported")
+    """On real or simulated GPUs, computes BatchNorm over all slots."""
     init_from: str | None = setting(None, on_resume="free")
+    """Takes the first weights from a run, a checkpoint, a Hugging Face folder, or a safetensors or torch file."""
     validate: Validate = field(default_factory=Validate)
 
     run_dir: str | None = setting(None, on_resume="free")
+    """The run folder; by default a new one under `outputs/`. One that holds another run is refused."""
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     resume: str | None = setting(None, on_resume="free")
+    """`auto`, or the folder or URL of a run or a checkpoint to continue."""
     upload_to: str | None = setting(None, on_resume="free")
+    """A URL to which checkpoints and results are copied in the background."""
     storage_options: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
+    """fsspec's options for the object store."""
     max_restarts: int = setting(0, whole_number(0, 10**9), "free")
+    """How often to restart from the last checkpoint after a worker is lost, fails or freezes."""
     timeout: float = setting(600.0, _SECONDS, "free")
+    """The time without progress that counts as a hang. A script is watched only if it reports."""
     startup_timeout: float = setting(3600.0, _SECONDS, "free")
+    """The same for start-up, `prepare`, compiling, `summarize`, export and waiting for a save."""
     grace_seconds: float = setting(60.0, _SECONDS_OR_ZERO, "free")
+    """How long a run may take to save after a signal."""
 
     exchange: str = setting("auto", ("auto", "ddp", "buffers"), "free")
+    """What sums the gradients: DistributedDataParallel, or the launcher's own buffers."""
     shard_model: bool | str = setting(False, _SHARDING, "free", example="node")
+    """Shards the model with FSDP2 over all slots, or with `node` over those of each node."""
     shard_optimizer: bool | None = setting(None, on_resume="free")
+    """Each rank keeps only its part of the optimizer's state. By default, on for sums in shared memory."""
     gradient_compression: str | None = setting(None, DTYPES, "reported")
+    """Sends the gradients in this dtype, with DDP's communication hook."""
     bucket_mb: float = setting(25.0, positive_up_to(10**5), "free")
+    """The size of the gradient buckets, in MiB."""
     compile: bool = setting(False, on_resume="reported")
+    """Applies `torch.compile` to the recipe's training loss, which includes the model."""
     cuda_graphs: bool = setting(False, on_resume="free")
+    """Replays each pass as a CUDA graph. It never changes a result."""
     activation_checkpointing: bool = setting(False, on_resume="free")
+    """Runs each block again in the backward pass, which saves memory."""
     tf32: bool | str | None = setting(None, _TF32, "reported", example="recipe")
+    """Turns TF32 on or off. null keeps torch's defaults. `recipe` is off, unless the recipe turns it on."""
     profile: bool = setting(False, on_resume="free")
+    """Writes `profile/rank-N.json`, a Chrome trace of up to five early steps."""
 
     logger: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
+    """`none`, `tensorboard`, `mlflow`, `wandb`, a class, or a list of them. `logger.*` are the arguments."""
     report: bool = setting(True, on_resume="free")
+    """Writes `report.html` when the run ends."""
     rules: str = setting("native", ("native", "determined"), "free")
+    """`determined` adds Determined's restriction, and is the default with one of its files."""
     determined: str | None = setting(None, on_resume="free")
+    """A Determined experiment file to take settings from."""
     simulated_memory_gb: float = setting(80.0, positive_up_to(10**6), "free")
+    """The memory of each simulated GPU, in GiB."""
     python_path: list[str] = field(default_factory=list, metadata={"on_resume": "free"})
+    """More folders for imports. The working folder is added if a `_target_` or the script is found there."""
 
     @property
     def node_range(self) -> tuple[int, int]:
