@@ -5,18 +5,18 @@ from pathlib import Path as _Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launcher.api.callback import Callback
+    from launcher.api.progress import Progress
+    from launcher.api.recipe import Phase, Recipe
     from launcher.config.amp import AMPConfig
     from launcher.data.loader import Loader, Step
     from launcher.distributed.team import Team, join
+    from launcher.engine.step import StepResult
     from launcher.errors import Refusal, TrainingError
     from launcher.inference.commands import evaluate, predict
     from launcher.launch.monitor import Result
     from launcher.launch.script_reports import report
     from launcher.launch.start import train
-    from launcher.training.hooks.callback import Callback
-    from launcher.training.hooks.progress import Progress
-    from launcher.training.recipe import Phase, Recipe
-    from launcher.training.step import StepResult
     from launcher.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -50,10 +50,10 @@ _HOMES = {
     "launch.script_reports": ("report",),
     "launch.start": ("train",),
     "data.loader": ("Loader", "Step"),
-    "training.hooks.callback": ("Callback",),
-    "training.hooks.progress": ("Progress",),
-    "training.recipe": ("Phase", "Recipe"),
-    "training.step": ("StepResult",),
+    "api.callback": ("Callback",),
+    "api.progress": ("Progress",),
+    "api.recipe": ("Phase", "Recipe"),
+    "engine.step": ("StepResult",),
     "distributed.team": ("Team", "join"),
     "training.trainer": ("Trainer",),
 }

@@ -17,7 +17,7 @@ from launcher.distributed.accelerator import is_simulated
 from launcher.launch.plan import Plan
 from launcher.launch.simulation import SHARE_GPUS
 from launcher.launch.start import make_request, run_warm
-from launcher.runs.progress import Display
+from launcher.reporting.terminal import Display
 from launcher.testing.plugin import record_sharing
 
 CHECKOUT = Path(__file__).parents[1]

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from launcher.api.recipe import Recipe
+from launcher.build.engine import build_engine
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed.context import open_context
+from launcher.engine.engine import Engine
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.worker import check_recipe
-from launcher.training.build import build_engine
-from launcher.training.engine import Engine
 from launcher.training.hooks.caller import HookCaller
-from launcher.training.recipe import Recipe
 
 
 def placed_for_one_process(config: Config) -> Config:

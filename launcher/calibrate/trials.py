@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from launcher.checks.overflow.replays import bare_loss
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
 from launcher.data.batches import MicroBatch, StepData
+from launcher.engine.engine import Engine
+from launcher.engine.step import accumulation_scale, loss_weights
 from launcher.precision.diagnose.isolation import frozen, isolated, restoring_attributes
 from launcher.precision.diagnose.recorder import OpRecord
 from launcher.precision.diagnose.replay import record_ops
 from launcher.precision.levels import Precision
-from launcher.training.engine import Engine
-from launcher.training.overflow.replays import bare_loss
-from launcher.training.step import accumulation_scale, loss_weights
 
 LOSS, NORM = f"{OUTPUT}loss", f"{GRADIENT}(norm)"
 

@@ -7,7 +7,7 @@ import torch
 from launcher.checkpoint.shards import is_first_replica, local_part
 from launcher.checkpoint.tensor_file import Tensors
 from launcher.distributed.context import Context
-from launcher.parallel.hashing import weighted_sum
+from launcher.model.hashing import weighted_sum
 from launcher.structure import is_dtensor
 
 

@@ -11,8 +11,8 @@ import torch
 from launcher.background import in_background
 from launcher.checkpoint.tensor_file import Tensors
 from launcher.distributed import accelerator
+from launcher.distributed.packing import packed_size, packed_views
 from launcher.memory import huge_page_memory
-from launcher.parallel.packing import packed_size, packed_views
 
 
 class Staging:

@@ -4,8 +4,8 @@ from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import check_on_machine
 from launcher.launch.plan import Plan
-from launcher.runs.progress import describe_job
-from launcher.runs.upload.start import check_folder_and_store
+from launcher.reporting.terminal import describe_job
+from launcher.storage.start import check_folder_and_store
 
 
 def main(arguments: list[str]) -> int:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.compose.composer import Request
-from launcher.config.compose.layers import without_derived_values
+from launcher.config.tree.layers import without_derived_values
 from launcher.errors import refusal
 from launcher.launch.forkserver.client import ForkServers, shared_servers
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.redaction import hide_override
+from launcher.reporting.terminal import Hardware, count, describe_job
 from launcher.runs.folder import make_folder, new_folder
-from launcher.runs.progress import Hardware, count, describe_job
 
 _DEFAULT_STEPS = 20
 _PROGRESS_SECONDS = 5.0

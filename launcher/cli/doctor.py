@@ -17,7 +17,7 @@ from launcher.launch.forkserver.client import ForkServers, shared_servers
 from launcher.launch.job import Job
 from launcher.launch.monitor import Result, versions
 from launcher.launch.plan import Plan
-from launcher.runs.progress import Silent, count
+from launcher.reporting.terminal import Silent, count
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
 
 def _trace(config: Config, scratch: str) -> None:
     from launcher.calibrate.in_process import build_in_process, placed_for_one_process
-    from launcher.training.overflow.replays import trace_ops
+    from launcher.checks.overflow.replays import trace_ops
 
     # One slot's micro-batch is run, however many slots the job has.
     config = placed_for_one_process(config)

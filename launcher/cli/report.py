@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from launcher.cli.options import Parser
+from launcher.reporting.page import write_report
 from launcher.runs.folder import REPORT
-from launcher.runs.report.page import write_report
 
 
 def main(arguments: list[str]) -> int:

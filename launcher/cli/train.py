@@ -18,7 +18,7 @@ from launcher.config.compose.composer import (
     open_files,
     parse_overrides,
 )
-from launcher.config.compose.hydra_files import GROUPS
+from launcher.config.hydra.files import GROUPS
 from launcher.config.secrets import shown_values, stored_values
 from launcher.errors import Refusal, refusal
 

@@ -14,9 +14,9 @@ from launcher.errors import Refusal, TrainingError, refusal
 from launcher.runs.folder import CONFIG, lock_folder
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import LockedFolder
-from launcher.runs.upload.mirror import Downloaded
-from launcher.runs.upload.start import check_stores, make_mirror
-from launcher.runs.upload.uploader import Uploader
+from launcher.storage.mirror import Downloaded
+from launcher.storage.start import check_stores, make_mirror
+from launcher.storage.uploader import Uploader
 
 
 def main(arguments: list[str]) -> int:

@@ -8,10 +8,10 @@ import numpy as np
 
 from launcher.compare.snapshot import GRADIENT, OUTPUT
 from launcher.compare.tolerance import Difference
+from launcher.reporting.charts import COLORS, GREY, Trace, line_chart
+from launcher.reporting.markup import Html, legend, page, section, tag
+from launcher.reporting.records import Curve
 from launcher.runs.folder import write_text
-from launcher.runs.report.charts import COLORS, GREY, Trace, line_chart
-from launcher.runs.report.markup import Html, legend, page, section, tag
-from launcher.runs.report.records import Curve
 
 _MAX_POINTS = 256
 # The ends of the logarithmic axis, at which exact agreement and a non-finite error are drawn.

@@ -24,7 +24,7 @@ from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request, pack
-from launcher.runs.progress import Silent
+from launcher.reporting.terminal import Silent
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
+from launcher.api.recipe import Recipe
+from launcher.build.engine import build_engine, validation_loss
 from launcher.compare.same_draws import SameDraws
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Config
 from launcher.data.batches import StepData
 from launcher.distributed.context import Context
+from launcher.engine.batch_loss.functions import wrapped
+from launcher.engine.step import StepResult
 from launcher.errors import refusal
+from launcher.evaluation.scoring import scorer_for
 from launcher.structure import map_tensors
-from launcher.training.batch_loss.functions import wrapped
-from launcher.training.batch_loss.scoring import scorer_for
-from launcher.training.build import build_engine, validation_loss
 from launcher.training.hooks.caller import HookCaller
-from launcher.training.recipe import Recipe
-from launcher.training.step import StepResult
 
 
 @dataclass(frozen=True)

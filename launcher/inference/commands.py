@@ -20,12 +20,12 @@ from launcher.launch.exit_status import signal_name
 from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request
+from launcher.reporting.terminal import Display, count, printable
 from launcher.runs.folder import finite_or_none, writing
-from launcher.runs.progress import Display, count, printable
 from launcher.runs.weights import choose_weights
 
 PathLike = str | os.PathLike[str]
-_TASKS = "launcher.training.evaluation.tasks"
+_TASKS = "launcher.evaluation.tasks"
 
 
 def evaluate(

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.config.compose.hydra_job import job_environment
+from launcher.config.hydra.job import job_environment
 from launcher.config.schema import Config
 from launcher.errors import TrainingError
 from launcher.launch.exit_status import ExitStatus
@@ -16,9 +16,9 @@ from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.job import Job
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.plan import Plan
+from launcher.reporting.follow import Tail
+from launcher.reporting.terminal import Hardware, Silent, describe_hardware
 from launcher.runs.folder import TIMING
-from launcher.runs.follow import Tail
-from launcher.runs.progress import Hardware, Silent, describe_hardware
 
 
 class InferenceMonitor(RunMonitor):

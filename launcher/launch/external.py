@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Imported later, it would keep the default group, whose threads can abort the exit.
 
+from launcher.build.engine import build_recipe
 from launcher.config.cluster import Cluster
-from launcher.config.compose.hydra_job import JobCallbacks
+from launcher.config.hydra.job import JobCallbacks
 from launcher.config.schema import Config
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, open_context
@@ -34,16 +35,15 @@ from launcher.launch.plan import Plan
 from launcher.launch.shared_folder import remove_marker, sees_run_folder, take_node_folder, write_marker
 from launcher.launch.watchdog import announce_end, stopping_in_time, watching
 from launcher.launch.worker import check_recipe, exit_status_of, log_failure, resume_smoke_run, watch_compiler
+from launcher.reporting.follow import START_MARK
+from launcher.reporting.terminal import Display, Silent
 from launcher.runs.folder import OWNER, SUMMARY, holds_run, log_path, read_json, write_text
-from launcher.runs.follow import START_MARK
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
-from launcher.runs.progress import Display, Silent
 from launcher.runs.resume import LockedFolder
-from launcher.runs.upload.start import take_folder_and_store
-from launcher.runs.upload.uploader import Uploader
 from launcher.standard_streams import duplicate_stream
-from launcher.training.build import build_recipe
-from launcher.training.consistency.code import RESTARTED_VARIABLE
+from launcher.storage.start import take_folder_and_store
+from launcher.storage.uploader import Uploader
+from launcher.training.duties.sources import RESTARTED_VARIABLE
 from launcher.training.run import FIRST_PART_DONE, run_recipe
 
 # A script may call `launcher.train` several times. After a restart, each call resumes the run that it made before.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from launcher.config.compose.hydra_job import JobCallbacks
+from launcher.config.hydra.job import JobCallbacks
 from launcher.errors import Refusal, TrainingError
 from launcher.launch import network
 from launcher.launch.elastic.messages import ConfigDecided, Note, Restarting, Stop, WatchingLogs, WorkersStarting
@@ -21,11 +21,11 @@ from launcher.launch.plan import Plan
 from launcher.launch.simulation import build_simulator
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.os_errors import check_open_files
-from launcher.runs.follow import LogReader, Tail
-from launcher.runs.progress import Silent
+from launcher.reporting.follow import LogReader, Tail
+from launcher.reporting.terminal import Silent
 from launcher.runs.resume import LockedFolder
-from launcher.runs.upload.start import take_folder_and_store
-from launcher.runs.upload.uploader import Uploader
+from launcher.storage.start import take_folder_and_store
+from launcher.storage.uploader import Uploader
 
 POLL_SECONDS = 0.2
 STOPPING = "Stopping after this step. A second Ctrl-C stops at once, without saving."
@@ -173,7 +173,7 @@ class Job:
             self.start(servers)
             if self._plan.config.report:
                 # This process is idle while the fork server imports torch, so import the report now.
-                importlib.import_module("launcher.runs.report.page")
+                importlib.import_module("launcher.reporting.page")
             while (result := self.poll()) is None:
                 wait(self.wait_handles, POLL_SECONDS)
                 for number in self.caught_signals[forwarded:]:

@@ -17,13 +17,9 @@ from launcher.config.compose.quoting import path_override
 from launcher.config.schema import Config, show
 from launcher.errors import Refusal, TrainingError
 from launcher.launch.exit_status import ExitStatus, signal_name
-from launcher.runs import folder as files
-from launcher.runs.checkpoints import list_checkpoints, newest_weights
-from launcher.runs.follow import Follower, LogReader
-from launcher.runs.limits import describe_limit, early_notes
-from launcher.runs.loggers.forwarding import Loggers
-from launcher.runs.ownership import FolderToken
-from launcher.runs.progress import (
+from launcher.reporting.follow import Follower, LogReader
+from launcher.reporting.limits import describe_limit, early_notes
+from launcher.reporting.terminal import (
     Hardware,
     Silent,
     count,
@@ -32,9 +28,13 @@ from launcher.runs.progress import (
     describe_missing_size,
     printable,
 )
-from launcher.runs.upload.uploader import Uploader
+from launcher.runs import folder as files
+from launcher.runs.checkpoints import list_checkpoints, newest_weights
+from launcher.runs.loggers.forwarding import Loggers
+from launcher.runs.ownership import FolderToken
 from launcher.runs.validation import metrics_of, objective_in
 from launcher.runs.weights import step_of_best
+from launcher.storage.uploader import Uploader
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Result:
 
     def metrics(self, kind: str = "train") -> list[dict[str, Any]]:
         """The records of `metrics.jsonl` of one kind, "train" or "validation"."""
-        from launcher.runs.report.records import read_records
+        from launcher.reporting.records import read_records
 
         return [record for record in read_records(self.run_dir / files.METRICS) if record.get("kind") == kind]
 
@@ -184,7 +184,7 @@ class RunMonitor:
                 files.write_json(self.folder / files.SUMMARY, summary)
                 files.add_event(self.folder, "end", status=exit_status.status)
                 if self.config.report:
-                    importlib.import_module("launcher.runs.report.page").write_report(
+                    importlib.import_module("launcher.reporting.page").write_report(
                         [self.folder], self.folder / files.REPORT
                     )
             except (Refusal, TrainingError) as error:
@@ -204,7 +204,7 @@ class RunMonitor:
         """A script's exit status, with the results that it has given to `launcher.report`, also in earlier starts."""
         if not (self.folder / files.METRICS).exists():
             return exit_status
-        from launcher.runs.report.records import read_chunks, read_records
+        from launcher.reporting.records import read_chunks, read_records
 
         if not any(event.get("kind") == "start" for event in read_records(self.folder / files.EVENTS)):
             return exit_status  # The file is the script's own.

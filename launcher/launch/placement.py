@@ -11,7 +11,7 @@ from launcher.distributed.slots import too_few_workers
 from launcher.errors import Refusal, refusal
 from launcher.launch.simulation import SHARE_GPUS
 from launcher.precision.levels import choose_dtype
-from launcher.runs.progress import Hardware
+from launcher.reporting.terminal import Hardware
 
 
 def place(config: Config, is_one_of_the_workers: bool = False) -> Config:

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.targets import Given
-from launcher.runs.progress import Hardware
+from launcher.reporting.terminal import Hardware
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Plan:
         sys.path += [folder for folder in self.config.python_path if folder not in sys.path]
         if self.config.chdir and os.path.isdir(self.config.run_dir or ""):
             # Imported here, so that other jobs' workers do not wait for Hydra.
-            from launcher.config.compose.hydra_job import enter_run_folder
+            from launcher.config.hydra.job import enter_run_folder
 
             enter_run_folder(str(self.config.run_dir))
 

@@ -14,9 +14,9 @@ from typing import Any
 from launcher.config.arguments import FROM_PYTHON
 from launcher.config.cluster import Cluster, read_cluster
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_job import JobCallbacks, job_environment
-from launcher.config.compose.layers import Tree
+from launcher.config.hydra.job import JobCallbacks, job_environment
 from launcher.config.targets import Given
+from launcher.config.tree.layers import Tree
 from launcher.errors import TrainingError, refusal
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.forkserver.client import ForkServers, warm_servers
@@ -24,7 +24,7 @@ from launcher.launch.job import Job
 from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
 from launcher.launch.simulation import install_simulator
-from launcher.runs.progress import Display, Silent
+from launcher.reporting.terminal import Display, Silent
 
 
 def run_once(

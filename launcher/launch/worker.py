@@ -22,6 +22,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.api.recipe import Recipe
+from launcher.build.engine import build_recipe
+from launcher.build.optimizers import optimizer_class
+from launcher.build.schedule import check_scheduler
+from launcher.checks.same_arguments import check_against_defaults
 from launcher.config.targets import is_module, load_target
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, connect_store, open_context
@@ -37,15 +42,10 @@ from launcher.launch.script_reports import Reporter
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
 from launcher.redaction import redact
-from launcher.runs.follow import FAILURE_MARK
+from launcher.reporting.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run
-from launcher.training.build import build_recipe
-from launcher.training.consistency.code import require_code_of_running_job
-from launcher.training.consistency.defaults import check_against_defaults
-from launcher.training.optimizers.build import optimizer_class
-from launcher.training.optimizers.build_schedule import check_scheduler
-from launcher.training.recipe import Recipe
+from launcher.training.duties.sources import require_code_of_running_job
 
 # A process ignores this signal unless it has asked for it.
 STACK_SIGNAL = signal.SIGURG

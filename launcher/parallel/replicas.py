@@ -5,7 +5,7 @@ import torch
 from launcher.distributed.context import Context
 from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
-from launcher.parallel.places import Packed, fingerprint
+from launcher.model.places import Packed, fingerprint
 
 
 @torch.no_grad()

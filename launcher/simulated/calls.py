@@ -69,7 +69,7 @@ def _users_line() -> str | None:
             return line
         if file.startswith(_LAUNCHER):
             # The launcher's hooks and op wrappers also run inside the user's model, so the search goes on past them.
-            if "/precision/" in file or "/simulated/" in file:
+            if any(part in file for part in ("/precision/", "/model/activation_checkpointing", "/simulated/")):
                 continue
             break
         if not file.startswith((*_INSTALLED, *_PYTHON, _TORCH)):

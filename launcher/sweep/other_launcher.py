@@ -12,15 +12,15 @@ from hydra.core.utils import JobReturn
 
 from launcher.config.cluster import read_cluster
 from launcher.config.compose.composer import Request, compose, parse_overrides
-from launcher.config.compose.hydra_job import SweepCallbacks
-from launcher.config.compose.hydra_sweep import HydraSweep, overrides_of_job
 from launcher.config.compose.quoting import path_override
+from launcher.config.compose.sweep import HydraSweep, overrides_of_job
+from launcher.config.hydra.job import SweepCallbacks
 from launcher.config.schema import Prune
 from launcher.launch.plan import Plan
 from launcher.launch.start import run_scheduled
 from launcher.redaction import redact
+from launcher.reporting.terminal import Display, count
 from launcher.runs import folder as files
-from launcher.runs.progress import Display, count
 from launcher.sweep.pool import RunnableJob
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from multiprocessing.connection import wait
 
-from launcher.config.compose.hydra_job import JobCallbacks
+from launcher.config.hydra.job import JobCallbacks
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.launch.cores import own_threads, threads_per_slot, usable_cores
 from launcher.launch.forkserver.client import ForkServers
 from launcher.launch.job import POLL_SECONDS, Job
 from launcher.launch.plan import Plan
-from launcher.runs.progress import Silent
+from launcher.reporting.terminal import Silent
 from launcher.sweep.results import JobRecord
 
 # A job keeps the threads that it would have alone, because their number changes the rounding. Idle threads sleep,

@@ -9,9 +9,9 @@ from typing import Any
 
 from launcher.config.schema import Objective
 from launcher.redaction import hide_override
+from launcher.reporting.ranking import rank_key
 from launcher.runs.folder import FORMAT, Record, write_json, write_text
-from launcher.runs.report.ranking import rank_key
-from launcher.runs.report.settings import differing_keys, override_settings
+from launcher.runs.settings import differing_keys, override_settings
 from launcher.runs.validation import metrics_of
 
 SWEEP = "sweep.json"

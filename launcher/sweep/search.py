@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from omegaconf import DictConfig
 
 from launcher.config.compose.composer import hydra_errors
-from launcher.config.compose.hydra_sweep import HydraSweep
+from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Objective
 from launcher.errors import refusal
 from launcher.runs import folder as files

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from launcher.config.compose.composer import hydra_errors
-from launcher.config.compose.hydra_sweep import MAX_JOBS, HydraSweep
+from launcher.config.compose.sweep import MAX_JOBS, HydraSweep
 from launcher.config.schema import show
 from launcher.config.setting import whole_number
 from launcher.errors import nearest, refusal

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna import Trial
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from launcher.config.compose.hydra_sweep import MAX_JOBS
+from launcher.config.compose.sweep import MAX_JOBS
 from launcher.errors import refusal
 from launcher.redaction import hide_override
 

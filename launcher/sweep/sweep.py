@@ -16,9 +16,9 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobStatus, env_override
 
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_files import reading_files_once
-from launcher.config.compose.hydra_sweep import HydraSweep, determined_overrides
 from launcher.config.compose.quoting import shell_override
+from launcher.config.compose.sweep import HydraSweep, determined_overrides
+from launcher.config.hydra.files import reading_files_once
 from launcher.config.schema import Config, Prune, flatten
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
@@ -27,10 +27,10 @@ from launcher.launch.forkserver.client import shared_servers
 from launcher.launch.job import STOPPING, check_on_machine
 from launcher.launch.plan import Plan
 from launcher.lifetime import catching_stops, passing_on_ctrl_z
+from launcher.reporting.terminal import Display, count
 from launcher.runs import folder as files
-from launcher.runs.progress import Display, count
 from launcher.runs.resume import check_folder
-from launcher.runs.upload.start import check_stores
+from launcher.storage.start import check_stores
 from launcher.sweep.check_many import check_together
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.other_launcher import hand_over
@@ -118,7 +118,7 @@ class Sweep:
         self._write_results()
         self._display.line(f"\n{table_text(self._jobs, self._objective)}")
         if self._wants_report:
-            from launcher.runs.report.page import write_report
+            from launcher.reporting.page import write_report
 
             write_report([self.folder], self.folder / files.REPORT)
         if pruned := sum(job.status == "pruned" for job in self._jobs):
@@ -152,7 +152,7 @@ class Sweep:
         if runnables and self._hydra.uses_pool:
             if self._wants_report:
                 # Import it now, while this process waits for the fork server to import torch.
-                importlib.import_module("launcher.runs.report.page")
+                importlib.import_module("launcher.reporting.page")
             runnables = self._check_all_on_machine(runnables)
         refused = [job for job in jobs if job.status == "refused"]
         if not before and (error := self.refusal_of_all_jobs()):

@@ -13,9 +13,9 @@ from launcher.errors import Refusal
 from launcher.launch.monitor import Result
 from launcher.launch.plan import Plan
 from launcher.launch.start import pack, run_warm
+from launcher.reporting.terminal import Display
 from launcher.runs import checkpoints
 from launcher.runs.folder import CHECKPOINTS, MODEL
-from launcher.runs.progress import Display
 from launcher.runs.validation import items_behind
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
-from launcher.config.compose.determined import BATCHES_PER_STEP, NATIVE_PARALLEL
-from launcher.config.compose.layers import stack, without_derived_values
+from launcher.config.determined.experiment import BATCHES_PER_STEP, NATIVE_PARALLEL
 from launcher.config.rules import check_values
 from launcher.config.schema import Config, flatten
+from launcher.config.tree.layers import stack, without_derived_values
 from launcher.config.typed import build_config
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Refusal, refusal

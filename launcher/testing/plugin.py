@@ -98,8 +98,8 @@ def launch(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., Resu
     from launcher.config.compose.composer import compose
     from launcher.config.schema import Config
     from launcher.launch.start import make_request
+    from launcher.reporting.records import read_records
     from launcher.runs.folder import EVENTS
-    from launcher.runs.report.records import read_records
     from launcher.testing.basic_test import run_basic_test
 
     numbers, marked = itertools.count(1), _marked_slots(request.node)

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from launcher.data.batches import StepData
 from launcher.data.own_order import OrderError
 from launcher.data.recipe_data import RecipeData
+from launcher.engine.agreement import ControlFlags
+from launcher.engine.engine import Engine
 from launcher.errors import TrainingError
-from launcher.training.agreement import ControlFlags
-from launcher.training.callbacks.base import Callback, Hooks, Progress
-from launcher.training.callbacks.checkpoint import Checkpointing
-from launcher.training.callbacks.timing import Timing
-from launcher.training.callbacks.validation import Validation
-from launcher.training.engine import Engine
+from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.timing import Timing
+from launcher.training.duties.validation import Validation
+from launcher.training.state import Callback, Hooks, Progress
 
 
 class Loop:

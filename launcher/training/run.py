@@ -7,45 +7,45 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from launcher.api.attached import attached_to
+from launcher.api.recipe import Recipe, is_default
+from launcher.build.engine import build_engine, validation_loss
+from launcher.build.schedule import needs_length
 from launcher.checkpoint.manager import Checkpoints
 from launcher.checkpoint.transfer import FileTransfer
+from launcher.checks.memory.advice import explaining_out_of_memory
 from launcher.config.period import parse_duration
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.distributed.slots import ASKED_DEVICE
+from launcher.engine.engine import Engine
+from launcher.engine.graphs.start import start_graphs, summary_of
+from launcher.optim.built_in_schedules import schedule_length
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
 from launcher.runs.logged.records import cut_logged
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import saved_form
-from launcher.training.build import build_engine, validation_loss
-from launcher.training.callbacks.base import Callback, LoopState, Progress
-from launcher.training.callbacks.checkpoint import Checkpointing
-from launcher.training.callbacks.early_stop import EarlyStopping
-from launcher.training.callbacks.metrics import MetricsWriter
-from launcher.training.callbacks.profiler import Profiler
-from launcher.training.callbacks.read_ahead import ReadAhead
-from launcher.training.callbacks.rung import RungLimit
-from launcher.training.callbacks.skip_limit import SkipLimit
-from launcher.training.callbacks.smoke import SmokeLimit, with_short_validation
-from launcher.training.callbacks.time_limit import TimeLimit
-from launcher.training.callbacks.timing import Timing
-from launcher.training.callbacks.validation import Validation
-from launcher.training.consistency.code import SourceRecorder
-from launcher.training.engine import Engine
-from launcher.training.evaluation.best import BestWeights
-from launcher.training.graphs.start import start_graphs, summary_of
-from launcher.training.hooks.attached import attached_to
-from launcher.training.hooks.in_loop import UserHooks
+from launcher.training.duties.best_weights import BestWeights
+from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.early_stop import EarlyStopping
+from launcher.training.duties.metrics import MetricsWriter
+from launcher.training.duties.plateau import Plateau
+from launcher.training.duties.profiler import Profiler
+from launcher.training.duties.read_ahead import ReadAhead
+from launcher.training.duties.rung import RungLimit
+from launcher.training.duties.skip_limit import SkipLimit
+from launcher.training.duties.smoke import SmokeLimit, with_short_validation
+from launcher.training.duties.sources import SourceRecorder
+from launcher.training.duties.time_limit import TimeLimit
+from launcher.training.duties.timing import Timing
+from launcher.training.duties.user_hooks import UserHooks
+from launcher.training.duties.validation import Validation
 from launcher.training.hooks.saved_state import load_hook_state
 from launcher.training.loop import Loop
-from launcher.training.messages.out_of_memory import explaining_out_of_memory
-from launcher.training.optimizers.build_schedule import needs_length
-from launcher.training.optimizers.plateau import Plateau
-from launcher.training.optimizers.schedule import schedule_length
-from launcher.training.recipe import Recipe, is_default
+from launcher.training.state import Callback, LoopState, Progress
 
 FIRST_PART_DONE: Record = {"smoke": "first part"}
 
@@ -99,7 +99,7 @@ def run_recipe(
         if config.loader.read_ahead and accelerator.is_gpu(context.device):
             callbacks.append(read_ahead := ReadAhead(data.train, timing, user_hooks.runs_between_steps, context, stack))
         if config.device == "simulated":
-            from launcher.training.callbacks.device_calls import DeviceCallCounter
+            from launcher.training.duties.device_calls import DeviceCallCounter
 
             callbacks.insert(1, counter := DeviceCallCounter(context, stack))
         graphs = start_graphs(engine, recipe, view, stack) if engine.settings.cuda_graphs else None

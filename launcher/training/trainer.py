@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from launcher.api.blocks import checked_blocks
 from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
@@ -16,22 +17,21 @@ from launcher.data.loader import Loader, Step, internal_of
 from launcher.data.seeding import preserving_generators
 from launcher.distributed.context import Context
 from launcher.distributed.team import Team, context_of
+from launcher.engine.engine import Engine, PhaseSpec
+from launcher.engine.loss import LossFunction
+from launcher.engine.settings import resolve_settings
+from launcher.engine.step import StepResult
 from launcher.errors import Refusal, refusal
-from launcher.parallel.blocks import repeated_modules
+from launcher.evaluation.validate import validate
+from launcher.model.blocks import repeated_modules
+from launcher.optim.schedule import Schedule
+from launcher.parallel.fsdp.mesh import count_shards, require_unsharded
 from launcher.parallel.optimizer_list import join_optimizers
-from launcher.parallel.sharded.mesh import count_shards, require_unsharded
 from launcher.precision.levels import Precision
-from launcher.runs.progress import describe_missing_size
-from launcher.training.blocks import checked_blocks
-from launcher.training.engine import Engine, PhaseSpec
-from launcher.training.evaluation.validate import validate
-from launcher.training.loss import LossFunction
-from launcher.training.optimizers.scheduling import Schedule
-from launcher.training.settings import resolve_settings
-from launcher.training.step import StepResult
+from launcher.reporting.terminal import describe_missing_size
 
 if TYPE_CHECKING:
-    from launcher.parallel.sharded.model import ShardedModel
+    from launcher.parallel.fsdp.model import ShardedModel
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -166,7 +166,7 @@ def _place(
     chosen = repeated_modules(model) if blocks is None else checked_blocks(blocks, model)
     sharded = None
     if (shards := count_shards(config.shard_model, context)) > 1:
-        from launcher.parallel.sharded.model import ShardedModel  # Importing FSDP2 is slow.
+        from launcher.parallel.fsdp.model import ShardedModel  # Importing FSDP2 is slow.
 
         sharded = ShardedModel(model, chosen, shards, Precision(config.amp, context.device), context)
         for member in members:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from launcher.training.engine import Engine
+from launcher.engine.engine import Engine
 
 # The files by which a process and the benchmark talk, in that order.
 READY, GO, RESULT = "ready", "go", "result.json"

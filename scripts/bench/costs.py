@@ -21,13 +21,13 @@ from launcher.checkpoint.manager import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.loader import internal_of
 from launcher.distributed.team import context_of
+from launcher.engine.engine import Engine, PhaseSpec
+from launcher.engine.settings import resolve_settings
 from launcher.precision.levels import Precision
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
-from launcher.runs.report.page import write_report
-from launcher.runs.report.records import read_records
-from launcher.training.engine import Engine, PhaseSpec
-from launcher.training.settings import resolve_settings
+from launcher.reporting.page import write_report
+from launcher.reporting.records import read_records
 from scripts.bench.measure import command, measure, print_table, spread
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import launcher
-from launcher.runs.report.records import read_records
+from launcher.reporting.records import read_records
 from scripts.bench.costs import quiet_train
 from scripts.bench.measure import print_table, spread
 

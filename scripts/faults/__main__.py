@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.runs.report.records import read_records
+from launcher.reporting.records import read_records
 from launcher.simulated.build import unsuitable_torch
 from scripts.faults.launches import BrokenPromise, Launch
 from scripts.faults.options import Options, draw_options

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from launcher.runs.report.records import read_records
+from launcher.reporting.records import read_records
 
 _WAIT_SECONDS = 180
 

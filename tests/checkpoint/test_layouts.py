@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import launcher
-from tests.parallel.sharded_toys import Language, largest_difference, plain_loop
+from tests.parallel.fsdp.sharded_toys import Language, largest_difference, plain_loop
 from tests.toys import Net, column, printed, rank, same_weights
 
 JOB = ("global_batch_size=8", "micro_batch_size=2", "shuffle=false", "clip_norm=0.5", "optimizer.lr=0.01")
@@ -95,7 +95,7 @@ def test_each_rank_reads_only_its_own_part(train):
 
 @pytest.mark.long
 def test_a_light_checkpoint_in_shards_serves_a_resume_init_from_and_evaluate(train, toys_on_path):
-    recipe, job = "recipe=tests.parallel.sharded_toys.Language", (*JOB, "optimizer=sgd", "checkpoint.frozen=false")
+    recipe, job = "recipe=tests.parallel.fsdp.sharded_toys.Language", (*JOB, "optimizer=sgd", "checkpoint.frozen=false")
     first = train(None, recipe, *job, "max_length.steps=2", **SHARDED)
     checkpoint = shutil.copytree(first.run_dir / "checkpoints/step-2", Path("step-2"))
     assert first.state_dict().keys() - load_file(checkpoint / "model-0.safetensors").keys() == {

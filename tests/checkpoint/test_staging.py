@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from launcher.checkpoint.staging import Staging
-from launcher.training.callbacks import interval
-from launcher.training.callbacks.timing import Timing
+from launcher.training.duties import interval
+from launcher.training.duties.timing import Timing
 from tests.toys import Toy, column
 
 

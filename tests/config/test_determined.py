@@ -5,7 +5,7 @@ import pytest
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_sweep import determined_overrides
+from launcher.config.compose.sweep import determined_overrides
 from launcher.config.schema import Length
 
 OLD = """

@@ -13,7 +13,7 @@ import launcher
 from launcher import Refusal
 from launcher.cli.main import main
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_sweep import HydraSweep
+from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Config
 from launcher.config.yaml_file import to_yaml
 from launcher.launch.forkserver import client

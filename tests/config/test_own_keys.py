@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_sweep import HydraSweep
+from launcher.config.compose.sweep import HydraSweep
 from launcher.config.yaml_file import to_yaml
 from tests.toys import write_files
 

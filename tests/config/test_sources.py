@@ -89,7 +89,7 @@ def test_interpolations_keep_their_meaning(monkeypatch):
     ("first", "double"), [("x" * 1000, "'${A}${A}'"), ("x" * 1000, "['${A}', '${A}']"), ("''", "'${A}${A}'")]
 )
 def test_interpolations_that_multiply_are_refused(first, double, monkeypatch):
-    monkeypatch.setattr("launcher.config.compose.interpolation.MAX_LOOKUPS", 200)
+    monkeypatch.setattr("launcher.config.tree.interpolation.MAX_LOOKUPS", 200)
     lines = [f"  a{n + 1}: " + double.replace("A", f"recipe.a{n}") for n in range(40)]
     write("mine.yaml", "\n".join(["recipe:", f"  a0: {first}", *lines]))
     assert "Use fewer interpolations" in str(refused("config=mine.yaml"))

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 from launcher import Phase, Recipe, TrainingError
+from launcher.build.engine import build_engine
+from launcher.checks.overflow.replays import trace_ops
 from launcher.config.schema import Config
 from launcher.data.seeding import derive_seed
 from launcher.distributed.context import Context
-from launcher.training.build import build_engine
-from launcher.training.evaluation.validate import validate_sets
-from launcher.training.overflow.replays import trace_ops
+from launcher.evaluation.validate import validate_sets
 from tests.toys import HUGE, Toy, column, distance, rank, same_weights, weight
 
 

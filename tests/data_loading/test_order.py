@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import BatchSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from launcher import Refusal, TrainingError
+from launcher.build.data import build_data
 from launcher.config.schema import Config, Length, Loading
 from launcher.data.seeding import derive_seed
 from launcher.distributed.context import Context
-from launcher.training.build_data import build_data
-from launcher.training.settings import resolve_settings
+from launcher.engine.settings import resolve_settings
 from tests.data_loading.test_loader import Stream
 from tests.toys import HUGE, Net, Toy, column, distance, rank, weight
 

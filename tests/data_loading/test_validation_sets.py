@@ -5,16 +5,16 @@ import itertools
 import pytest
 import torch
 
+from launcher.build.data import build_split
 from launcher.config.schema import Config, Objective
 from launcher.data.named_sets import datasets_by_name
 from launcher.distributed.context import Context
+from launcher.engine.settings import resolve_settings
 from launcher.errors import Refusal
+from launcher.reporting.figures import read_history, run_figures
+from launcher.reporting.terminal import describe_metrics
 from launcher.runs.loggers.forwarding import scalars
-from launcher.runs.progress import describe_metrics
-from launcher.runs.report.figures import read_history, run_figures
 from launcher.sweep.results import JobRecord
-from launcher.training.build_data import build_split
-from launcher.training.settings import resolve_settings
 from tests.toys import Toy, column, printed
 
 

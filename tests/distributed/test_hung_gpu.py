@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from launcher.runs.follow import last_lines
+from launcher.reporting.follow import last_lines
 from tests.toys import Net, Toy, rank
 
 DUMP = """\

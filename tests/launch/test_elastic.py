@@ -17,7 +17,7 @@ from launcher.launch.forkserver.client import ForkServers, warm_servers
 from launcher.launch.job import Job
 from launcher.launch.plan import Plan
 from launcher.launch.start import make_request
-from launcher.runs.progress import Silent
+from launcher.reporting.terminal import Silent
 from tests.toys import Toy, column, free_port, records, summary, until
 
 pytestmark = pytest.mark.long

@@ -16,7 +16,7 @@ import pytest
 
 from launcher import Refusal
 from launcher.lifetime import catching_stops
-from launcher.runs.progress import Display
+from launcher.reporting.terminal import Display
 from tests.checkpoint.test_resume import steps_saved
 from tests.launch.test_faults import ENDLESS
 from tests.toys import Net, Toy, records, summary, target, until

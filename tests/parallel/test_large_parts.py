@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from launcher.distributed.context import Context
-from launcher.parallel import shard_gather
-from launcher.parallel.places import Place
-from launcher.parallel.state.buffers import BufferCopies
+from launcher.model.places import Place
+from launcher.model.state.buffers import BufferCopies
+from launcher.parallel.replicated import shard_gather
 from launcher.torch_private import TorchDispatchMode, tree_leaves
 from tests.toys import INF, Net, Toy, column, distance, rank, same_weights
 

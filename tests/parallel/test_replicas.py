@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.parallel.places import fingerprint
+from launcher.model.places import fingerprint
 from tests.toys import Toy, column
 
 

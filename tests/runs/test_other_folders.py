@@ -15,8 +15,8 @@ from launcher import Refusal
 from launcher.cli.main import main
 from launcher.config.compose.composer import Request, compose
 from launcher.config.compose.quoting import shell_override
-from launcher.runs.progress import Silent
-from launcher.runs.report.page import write_report
+from launcher.reporting.page import write_report
+from launcher.reporting.terminal import Silent
 from launcher.runs.resume import take_folder
 from tests.toys import Toy, column, target
 

@@ -13,8 +13,8 @@ import torch
 from launcher import TrainingError
 from launcher.checkpoint.manager import Checkpoints, RankState
 from launcher.distributed.context import Context
+from launcher.reporting.follow import FAILURE_MARK, START_MARK
 from launcher.runs.folder import JsonLinesWriter, cut_records
-from launcher.runs.follow import FAILURE_MARK, START_MARK
 from launcher.runs.ownership import FolderToken
 from tests.checkpoint.test_resume import contents, steps_saved
 from tests.toys import Net, column, free_port, records, same_weights, summary, until

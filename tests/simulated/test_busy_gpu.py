@@ -13,8 +13,8 @@ from torch import nn
 from launcher import Phase
 from launcher.checkpoint.staging import Staging
 from launcher.distributed.context import Context
+from launcher.engine.metrics import as_vector
 from launcher.parallel.norms import norms_by_parameter
-from launcher.training.metrics import as_vector
 from tests.toys import HUGE, Net, Toy, column, rank, same_weights, weight
 
 pytestmark = pytest.mark.simulated

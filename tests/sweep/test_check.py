@@ -4,7 +4,7 @@ from pathlib import Path
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_files import reading_files_once
+from launcher.config.hydra.files import reading_files_once
 from launcher.launch.forkserver.client import warm_servers
 from launcher.launch.plan import Plan
 from launcher.sweep.check_many import check_together

@@ -12,7 +12,7 @@ from hydra.core.config_store import ConfigStore
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
-from launcher.config.compose.hydra_sweep import HydraSweep
+from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Objective
 from launcher.launch.cores import usable_cores
 from launcher.sweep.folder import SweepFolder

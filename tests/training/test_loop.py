@@ -8,21 +8,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from launcher.build.engine import build_engine
 from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Checkpoint, Config, Validate
 from launcher.data.position import Position
 from launcher.distributed import fetch
 from launcher.distributed.context import Context
+from launcher.engine.agreement import ControlFlags
+from launcher.engine.settings import resolve_settings
 from launcher.runs.ownership import FolderToken
-from launcher.training.agreement import ControlFlags
-from launcher.training.build import build_engine
-from launcher.training.callbacks.base import Callback, Hooks, LoopState, Progress
-from launcher.training.callbacks.checkpoint import Checkpointing
-from launcher.training.callbacks.timing import Timing
-from launcher.training.callbacks.validation import Validation
+from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.timing import Timing
+from launcher.training.duties.validation import Validation
 from launcher.training.loop import Loop
-from launcher.training.settings import resolve_settings
+from launcher.training.state import Callback, Hooks, LoopState, Progress
 from tests.toys import Toy, records
 
 CPU = torch.device("cpu")
@@ -111,7 +111,7 @@ def test_the_reducer_and_the_sharding_are_decided_once(keys, shared_memory, redu
 @pytest.mark.parametrize(("device_wait", "compute", "wait"), [(3.0, 7.0, 3.0), (12.0, 0.0, 10.0)])
 def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypatch, device_wait, compute, wait):
     clock = SimpleNamespace(perf_counter=iter([0.0, 1.0, 11.0]).__next__)
-    monkeypatch.setattr("launcher.training.callbacks.timing.time", clock)
+    monkeypatch.setattr("launcher.training.duties.timing.time", clock)
     context = Context(CPU)
     context.collective = SimpleNamespace(seconds=100.0)
     with ExitStack() as stack:
@@ -130,7 +130,7 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
 
 def test_a_sum_on_the_host_is_no_wait_while_the_gpu_is_busy(tmp_path, monkeypatch):
     clock = SimpleNamespace(perf_counter=iter([0.0, 0.0, 4.0, 10.0]).__next__)
-    monkeypatch.setattr("launcher.training.callbacks.timing.time", clock)
+    monkeypatch.setattr("launcher.training.duties.timing.time", clock)
     context = Context(CPU)
     with ExitStack() as stack:
         timing = Timing(context, stack)

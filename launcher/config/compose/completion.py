@@ -6,12 +6,12 @@ from typing import Any
 
 from launcher.config.amp import AMPConfig
 from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
-from launcher.config.compose.layers import Tree
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import PLATEAU, Config, Length, Prune, flatten, show
 from launcher.config.stores import absolute_url
 from launcher.config.targets import is_found_in, is_module, targets_in
+from launcher.config.tree.layers import Tree
 from launcher.errors import refusal
 from launcher.object_store import is_url
 

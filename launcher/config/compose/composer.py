@@ -24,8 +24,6 @@ from launcher.config.compose.completion import (
     refuse_urls,
     require_local,
 )
-from launcher.config.compose.determined import import_experiment
-from launcher.config.compose.determined_search import DeterminedSearch
 from launcher.config.compose.groups import (
     default_layers,
     expand_choices,
@@ -33,19 +31,8 @@ from launcher.config.compose.groups import (
     recipe_target,
     without_other_recipes,
 )
-from launcher.config.compose.hydra_files import BUILT_IN, GROUPS, ConfigFiles
-from launcher.config.compose.hydra_job import JobCallbacks, SweepCallbacks
-from launcher.config.compose.hydra_settings import (
-    as_layer,
-    concerns_one_job,
-    load_hydra_settings,
-    notes_on_unused_settings,
-    with_output_dir,
-)
-from launcher.config.compose.interpolation import interpolate
-from launcher.config.compose.layers import Layer, Tree, delete, merge, nest, stack, without_derived_values
-from launcher.config.compose.own_keys.accept import accept_own_keys
-from launcher.config.compose.own_keys.values import (
+from launcher.config.compose.own_keys import accept_own_keys
+from launcher.config.compose.own_values import (
     expand_aliases,
     with_own_values,
     without_bases,
@@ -53,9 +40,22 @@ from launcher.config.compose.own_keys.values import (
 )
 from launcher.config.compose.quoting import path_override
 from launcher.config.compose.stored_config import read_stored_config
+from launcher.config.determined.experiment import import_experiment
+from launcher.config.determined.search import DeterminedSearch
+from launcher.config.hydra.files import BUILT_IN, GROUPS, ConfigFiles
+from launcher.config.hydra.job import JobCallbacks, SweepCallbacks
+from launcher.config.hydra.settings import (
+    as_layer,
+    concerns_one_job,
+    load_hydra_settings,
+    notes_on_unused_settings,
+    with_output_dir,
+)
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
+from launcher.config.tree.interpolation import interpolate
+from launcher.config.tree.layers import Layer, Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.typed import build_config
 from launcher.config.upgrade import upgrade_config
 from launcher.config.yaml_file import MAX_DIGITS, read_yaml

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.config.arguments import is_built_in
-from launcher.config.compose.hydra_files import GROUPS, ConfigFiles
-from launcher.config.compose.layers import TARGETED, Layer, Tree, as_built_in_schedule, merge, stack
+from launcher.config.hydra.files import GROUPS, ConfigFiles
 from launcher.config.schema import show
 from launcher.config.targets import absolute_target, has_target, source_file, split_target
+from launcher.config.tree.layers import TARGETED, Layer, Tree, as_built_in_schedule, merge, stack
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import nearest, refusal
 

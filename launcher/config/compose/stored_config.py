@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from launcher.config.compose.interpolation import interpolate_key
-from launcher.config.compose.layers import Tree
 from launcher.config.secrets import mark_secrets
 from launcher.config.stores import check_url, open_store, split_checkpoint
+from launcher.config.tree.interpolation import interpolate_key
+from launcher.config.tree.layers import Tree
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Refusal, refusal
 from launcher.object_store import StoreError, in_time, is_url

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.config.schema import Config
-from launcher.runs.progress import Hardware
+from launcher.reporting.terminal import Hardware
 
 
 @dataclass(frozen=True)

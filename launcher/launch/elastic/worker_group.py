@@ -18,8 +18,8 @@ from launcher.launch.forkserver.client import Child
 from launcher.launch.plan import Plan
 from launcher.launch.worker import STACK_SIGNAL
 from launcher.lifetime import signal_main_thread
+from launcher.reporting.follow import START_MARK, last_lines
 from launcher.runs.folder import log_path, writing
-from launcher.runs.follow import START_MARK, last_lines
 
 # How long scripts get to act on the SIGTERM that ends a failed round.
 _SCRIPT_EXIT_SECONDS = 5.0

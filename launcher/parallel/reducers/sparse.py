@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from launcher.distributed.context import Context, all_gather_flat
+from launcher.distributed.packing import Layout, aligned, packed_size, packed_views
 from launcher.parallel.norms import norms
-from launcher.parallel.packing import Layout, aligned, packed_size, packed_views
 from launcher.parallel.reducers.base import GradientReducer, Gradients, dtype_of_sum, scale_in_place
 from launcher.torch_private import sparse_rows
 

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
-from launcher.parallel.places import Copies
+from launcher.model.places import Copies
 from launcher.parallel.reducers.base import GradientReducer, Gradients, clear_gradients, scale_in_place
 from launcher.torch_private import foreach_add_
 

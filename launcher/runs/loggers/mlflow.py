@@ -14,7 +14,7 @@ from typing import Any
 from launcher.runs.folder import write_json
 from launcher.runs.logged.records import read_image
 from launcher.runs.loggers.forwarding import logged_values, new_records, scalars
-from launcher.runs.report.settings import flat_settings
+from launcher.runs.settings import flat_settings
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 # MLflow's limits for one request.

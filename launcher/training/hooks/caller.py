@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from launcher.api.attached import attached_to
+from launcher.api.callback import HOOKS
+from launcher.api.recipe import Recipe
+from launcher.api.recognition import hooks_of, methods_with_other_arguments, usage
 from launcher.data.batches import StepData
 from launcher.data.seeding import derive_seed, seed_generators
-from launcher.training.engine import Engine
-from launcher.training.hooks.attached import attached_to
-from launcher.training.hooks.callback import HOOKS
-from launcher.training.hooks.recognition import hooks_of, methods_with_other_arguments, usage
-from launcher.training.recipe import Recipe
-from launcher.training.step import StepResult
+from launcher.engine.engine import Engine
+from launcher.engine.step import StepResult
 
 
 class HookCaller:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from launcher.api.attached import Attached
 from launcher.config.schema import Config
-from launcher.training.hooks.attached import Attached
 
 
 def hook_state(attached: Attached, stopped: bool, config: Config) -> dict[str, Any]:

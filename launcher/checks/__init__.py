@@ -1,0 +1,1 @@
+"""Finding what is wrong with a job, and saying what to do about it."""

@@ -1,0 +1,1 @@
+"""Reading Determined's experiment configs."""

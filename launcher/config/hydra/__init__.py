@@ -1,0 +1,1 @@
+"""Hydra's own files, settings and job config."""

@@ -1,0 +1,1 @@
+"""A config while it is composed: layers of plain values, and the interpolations in them."""

@@ -1,0 +1,441 @@
+"""The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
+
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from launcher.checkpoint.frozen import FrozenParameters, left_out_weights
+from launcher.checkpoint.loaded import LoadedCheckpoint
+from launcher.checkpoint.manager import RankState
+from launcher.checkpoint.tensor_file import Tensors
+from launcher.checkpoint.weights import load_into, with_plain_names
+from launcher.checks.overflow.watch import OverflowWatch
+from launcher.config.amp import lowest_dtype
+from launcher.data.batches import MicroBatch, StepData
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
+from launcher.engine.agreement import ControlFlags, FlagSource
+from launcher.engine.batch_loss.accumulate import WholeStepAccumulator
+from launcher.engine.batch_loss.functions import BatchLoss, wrapped
+from launcher.engine.batch_loss.rows import StepRows, joined
+from launcher.engine.loss import (
+    LossAndMetrics,
+    LossFunction,
+    LossModule,
+    call_loss,
+    call_model,
+    describe_eval_modules,
+    eval_mode,
+)
+from launcher.engine.make_batch import BatchMaker
+from launcher.engine.settings import Settings
+from launcher.engine.step import OutOfMemory, Stages, StepResult, TrainingPhase, take_step
+from launcher.errors import TrainingError, refusal
+from launcher.memory import return_freed_memory, reuse_freed_memory
+from launcher.model.activation_checkpointing import stop_checkpointing
+from launcher.optim.managed import ManagedOptimizer
+from launcher.optim.schedule import Schedule, describe_unused_lr_scale
+from launcher.parallel.replicated.strategy import ReplicatedStrategy
+from launcher.precision.levels import Precision
+from launcher.precision.scale import LossScale
+from launcher.structure import is_dtensor
+from launcher.torch_private import splitting_graphs
+
+if TYPE_CHECKING:
+    from launcher.parallel.fsdp.model import ShardedModel
+
+T = TypeVar("T")
+
+
+def _no_loss(model: Any, batch: Any) -> Any:
+    raise AssertionError("A phase without a loss gets one in each call of train_phase.")
+
+
+def _without(by_id: dict[int, torch.Tensor], parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [by_id[key] for key in by_id.keys() - set(map(id, parameters))]
+
+
+def _set_requires_grad(parameters: Sequence[torch.Tensor], value: bool) -> None:
+    list(map(torch.Tensor.requires_grad_, parameters, repeat(value)))
+
+
+@dataclass(frozen=True)
+class PhaseSpec:
+    """The user's objects from which the engine makes one phase."""
+
+    name: str
+    optimizer: torch.optim.Optimizer  # an `OptimizerList` for several
+    scheduler: Schedule | None = None
+    loss: LossFunction = _no_loss
+    every: int = 1
+
+
+class Engine:
+    """Joins a root module whose `forward` is the loss, a parallel strategy, and the phases.
+
+    All ranks must make the same calls. Only the parts of a step use `strategy`, and the insides of `phases`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        specs: Sequence[PhaseSpec],
+        settings: Settings,
+        context: Context,
+        sharded: "ShardedModel | None" = None,
+    ) -> None:
+        (return_freed_memory if sharded and context.device.type == "cpu" else reuse_freed_memory)()
+        self.model, self.settings, self.context = model, settings, context
+        self._root = LossModule(model)
+        self.precision = Precision(settings.amp, context.device)
+        trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
+        self.sharded = sharded
+        if sharded is None:
+            replays = settings.cuda_graphs and not any(isinstance(spec.loss, BatchLoss) for spec in specs)
+            parallel = replace(settings.parallel, replays=replays)
+            self.strategy = ReplicatedStrategy(model, self.precision, trained, parallel, context)
+        else:
+            from launcher.parallel.fsdp.strategy import ShardedStrategy  # Importing FSDP2 is slow.
+
+            self.strategy = ShardedStrategy(sharded, self.precision, trained, context)
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
+        self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
+        self.overflows = OverflowWatch(self)
+        self.metric_names = ["loss"]
+        self._has_stepped = False
+        self.passes = 0  # this rank's, in training
+        self.python_calls = 0  # rises whenever code may have changed the Python values of the model or the recipe
+        self._left_out: FrozenParameters | None = None
+        self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+        self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
+
+    def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
+        parallel = self.strategy.distribute(spec.optimizer)
+        return TrainingPhase(
+            name=spec.name,
+            every=spec.every,
+            loss=spec.loss,
+            compiled_loss=wrapped(spec.loss, partial(self._compile, parallel.overlaps))
+            if self.settings.compile
+            else spec.loss,
+            scale=LossScale.initial(self.settings.amp),
+            optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
+            other_parameters=_without(trained, parallel.parameters),
+            stages=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else Stages(),
+        )
+
+    def _compile(self, overlaps: bool, function: LossFunction) -> LossFunction:
+        # The random numbers of Inductor's own kernels depend on how the graph is split, and so on the slot count.
+        compiled = torch.compile(function, options={"fallback_random": True})
+        # One graph would give all gradients at its end, and no bucket could be sent earlier.
+        return splitting_graphs(self.settings.parallel.bucket_mb)(compiled) if overlaps else compiled
+
+    def adopt_new_parameters(self) -> None:
+        """Takes in the parameters that a hand-written loop has added to its optimizers."""
+        for phase in self.phases.values():
+            old = phase.optimizer
+            if added := old.parallel.added_parameters():
+                names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+                parallel = self.strategy.redistribute(old.optimizer, old.parallel)
+                phase.optimizer = ManagedOptimizer(old.optimizer, parallel, old.scheduler, names, self.settings)
+                trained = {id(p): p for each in self.phases.values() for p in each.optimizer.parallel.parameters}
+                for each in self.phases.values():
+                    each.other_parameters = _without(trained, each.optimizer.parallel.parameters)
+                for parameter in added:
+                    self._frozen.pop(names.get(id(parameter), ""), None)
+
+    # Facts. `name` is a phase's name, and defaults to the first phase.
+
+    @property
+    def dtype_name(self) -> str:
+        return lowest_dtype(self.precision.amp)
+
+    @property
+    def reducer_name(self) -> str:
+        return self._phase().optimizer.parallel.reducer.name
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """The user's own optimizers by their phase's name. Those of a list are `NAME.0`, `NAME.1` and so on."""
+        return {
+            name if len(phase.optimizer.members) == 1 else f"{name}.{number}": member
+            for name, phase in self.phases.items()
+            for number, member in enumerate(phase.optimizer.members)
+        }
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [phase.optimizer.scheduler for phase in self.phases.values() if phase.optimizer.scheduler]
+
+    def loss_scale(self, name: str | None = None) -> LossScale:
+        return self._phase(name).scale
+
+    def loss_function(self, name: str | None = None) -> LossFunction:
+        return self._phase(name).loss
+
+    def trained_names(self, name: str) -> set[str]:
+        """The names of the parameters that the phase's optimizers have."""
+        return set(self._phase(name).optimizer.names)
+
+    def gradients(self, name: str) -> Tensors:
+        """The gradients of the phase's last update by parameter name, on rank 0."""
+        optimizer = self._phase(name).optimizer
+        return {optimizer.names[index]: gradient for index, gradient in optimizer.parallel.full_gradients().items()}
+
+    def _phase(self, name: str | None = None) -> TrainingPhase:
+        return next(iter(self.phases.values())) if name is None else self.phases[name]
+
+    # Training
+
+    def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
+        self.current_micro_batch = micro
+        return self._run(partial(self._root, loss, micro.on(self.context.device)), micro.seed)
+
+    def forward_on_device(self, loss: LossFunction, batch: Any) -> LossAndMetrics:
+        """`forward` for a batch that has been moved, and without the seeding."""
+        with self.precision.forward():
+            return self._root(loss, batch)
+
+    def call(self, function: Callable[[Any, Any], T], micro: MicroBatch) -> T:
+        """`forward` for a function that returns something else than a loss."""
+        self.current_micro_batch = micro
+        return self._run(partial(call_model, function, self.model, micro.on(self.context.device)), micro.seed)
+
+    def whole_step_loss(self, functions: BatchLoss, rows: StepRows, seed: int) -> LossAndMetrics:
+        self.current_micro_batch = None
+        encoded = joined([*rows.values()], self.context)
+        return self._run(partial(call_loss, functions.batch_loss, self.model, encoded, "batch_loss()"), seed)
+
+    def _run(self, function: Callable[[], T], seed: int) -> T:
+        self.python_calls += 1
+        seed_generators(seed, self.context.device)
+        with self.precision.forward():
+            return self.strategy.run(function)
+
+    def train_step(
+        self,
+        step: StepData,
+        shrink: Callable[[], StepData],
+        flags: FlagSource = ControlFlags,
+        repeat: Callable[[str, StepResult], bool] | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> tuple[StepData, dict[str, StepResult], ControlFlags]:
+        """Runs the phases that are due. Returns the data that were used, each phase's result, and the agreed flags.
+
+        After running out of memory, `shrink()` gives the step in smaller micro-batches. A phase is run once more if
+        `repeat(name, result)` is true. `meanwhile` is called between the last pass and the host's wait for it.
+        """
+        results: dict[str, StepResult] = {}
+        step = self._made_step(step, shrink)
+        due = [phase for phase in self.phases.values() if step.number % phase.every == 0]
+        for phase in due:
+            name, done = phase.name, False
+            while not done:
+                try:
+                    results[name], agreed = self._run_phase(phase, step, flags, meanwhile if phase is due[-1] else None)
+                    done = not (repeat and repeat(name, results[name]))
+                except OutOfMemory:
+                    step = self._made_step(shrink(), shrink)
+        return step, results, agreed
+
+    def _made_step(self, step: StepData, shrink: Callable[[], StepData]) -> StepData:
+        while self.batch_maker:
+            try:
+                return self.batch_maker.step(self, step)
+            except OutOfMemory:
+                step = shrink()
+        return step
+
+    def made(self, micro: MicroBatch) -> MicroBatch:
+        """What the loss gets for a micro-batch that was read: the result of `make_batch`, whose count may be 0."""
+        return self.batch_maker.micro_batch(self, micro) if self.batch_maker else micro
+
+    def train_phase(self, name: str, step: StepData, loss: LossFunction) -> StepResult:
+        """Runs one phase with this loss, for a hand-written loop."""
+        phase = self.phases[name]
+        phase.loss = phase.compiled_loss = loss
+        try:
+            result, _ = self._run_phase(phase, step, ControlFlags)
+            self.overflows.check(step, {name: result})
+        finally:
+            phase.loss = phase.compiled_loss = _no_loss  # A closure may hold large tensors.
+        return result
+
+    def _run_phase(
+        self, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None = None
+    ) -> tuple[StepResult, ControlFlags]:
+        if phase.optimizer.parallel.added_parameters():
+            raise TrainingError(
+                "An optimizer has got more parameters during the run, and a resumed run would not have them.\n"
+                "  List them in its parameter groups from the start, and keep them frozen until they are to be trained."
+            )
+        for each in self.phases.values():
+            each.optimizer.train()
+        paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
+        _set_requires_grad(paused, False)
+        try:
+            outcome = take_step(self, phase, step, flags, meanwhile)
+        finally:
+            _set_requires_grad(paused, True)
+        self.passes += sum(map(bool, step.micro_steps))
+        self.python_calls += outcome[0].skipped or self.strategy.state.may_have_replaced
+        for name in compress(self._frozen, map(is_not, map(attrgetter("grad"), self._frozen.values()), repeat(None))):
+            raise TrainingError(
+                f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
+                "  To train it from a later step on, list it in the optimizer's parameter groups."
+            )
+        if not self._has_stepped and self.context.rank == 0:
+            # This waits for the first step, because the loss may set the modes itself.
+            trained = {id(p) for each in self.phases.values() for p in each.optimizer.parallel.parameters}
+            if note := describe_eval_modules(self.model, trained):
+                print(note)
+            if self.precision.note:
+                print(self.precision.note)
+            for each in self.phases.values():
+                if note := describe_unused_lr_scale(each.optimizer.members, each.optimizer.scheduler):
+                    print(note)
+        self._has_stepped = True
+        return outcome
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
+        self.python_calls += 1
+        self.strategy.wait_for_passes()
+        with ExitStack() as stack:
+            for phase in self.phases.values():
+                stack.enter_context(phase.optimizer.evaluating())
+            stack.enter_context(self.strategy.weights.replaced(self._ema_weights()))
+            stack.enter_context(eval_mode(self.model))
+            stack.enter_context(self.strategy.state.preserved())
+            yield
+            self.strategy.wait_for_passes()
+
+    def for_validation(self, micro_batches: Iterable[MicroBatch]) -> closing[Generator[MicroBatch, None, None]]:
+        """The micro-batches up to a stop signal. A collective that an idle rank would miss raises an error."""
+        return closing(self.strategy.collectives.for_validation(micro_batches))
+
+    @torch.no_grad()
+    def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
+        """`function(model, batch)` at the run's precision, without gradients."""
+        self.python_calls += 1
+        with self.precision.forward():
+            return self.strategy.run(partial(function, self.model, micro.on(self.context.device)))
+
+    def _ema_weights(self) -> dict[int, torch.Tensor]:
+        return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}
+
+    def _eval_weights(self) -> dict[int, torch.Tensor]:
+        return {key: value for phase in self.phases.values() for key, value in phase.optimizer.eval_weights().items()}
+
+    # State
+
+    def exposing_weights(self) -> AbstractContextManager[None]:
+        """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
+        self.python_calls += 1
+        return self.strategy.weights.in_fp32(self.context.note)
+
+    def wait_for_passes(self) -> None:
+        """After the user's code, which may have used a sharded model on some ranks only. All ranks must call it."""
+        self.strategy.wait_for_passes()
+
+    def model_state(self, ema: bool = False, widen: bool = True) -> tuple[Tensors, dict[str, Any]]:
+        """The `state_dict` in two parts: plain tensors, with floats in fp32 or better, and everything else.
+
+        With `ema`, it has the weights to use: the EMA if there is one, or those of the optimizers' eval mode.
+        Without `widen`, 16-bit floats are not copied to fp32. That is for a writer that converts them piece by piece.
+        """
+        return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {}, widen)
+
+    def whole_weights(self) -> Tensors:
+        """The tensors of `model_state`, gathered if they are sharded."""
+        return self.strategy.whole_weights()
+
+    def other_state(self) -> dict[str, Any]:
+        """The second part of `model_state`. One rank may ask for it alone."""
+        return self.strategy.weights.state({})[1]
+
+    def load_model_state(self, state: dict[str, Any], source: Path, resizable: Collection[str] = ()) -> None:
+        self.strategy.weights.load(load_into(self.model, state, source, resizable))
+
+    def check_replicas(self, weights: Tensors, step: int) -> None:
+        """Raises on all ranks if their weights differ."""
+        self.strategy.check_replicas(weights, step)
+
+    def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
+        """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
+        self.python_calls += 1  # The caller has called the user's `state_dict`.
+        weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights(), widen=False))
+        if step is not None:
+            self.check_replicas(weights, step)
+        phases = self.phases.items()
+        nested = {"optimizers": {name: phase.optimizer.state_pieces() for name, phase in phases}, **extra}
+        if self.context.rank == 0 or any(map(is_dtensor, weights.values())):  # Each rank has a shard of the EMA.
+            shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
+            nested["learners"] = shared  # That is the stored name of the phases.
+        if self.context.rank == 0:
+            nested |= {"model": others, "forward_state": self.strategy.state.state_dict()}
+        left_out = self._left_out.unchanged(weights) if self._left_out else {}
+        return RankState({name: value for name, value in weights.items() if name not in left_out}, nested, left_out)
+
+    def leave_out(self, frozen: FrozenParameters) -> None:
+        """From now on, checkpoints lack the parameters that no optimizer holds, while they keep their values."""
+        trained = {id(p) for phase in self.phases.values() for p in phase.optimizer.parallel.parameters}
+        frozen.start(self.model, trained, with_plain_names(self.model_state(widen=False)[0]))
+        self._left_out = frozen
+
+    def saved_model_state(self, checkpoint: LoadedCheckpoint) -> dict[str, Any]:
+        """A checkpoint's `state_dict`, for `load_model_state`. The weights that it leaves out are the model's own."""
+        saved = checkpoint.weights()
+        own = with_plain_names(self.model_state(widen=False)[0]) if saved.left_out else {}
+        return saved.state | left_out_weights(saved.left_out, own, checkpoint.path, self.context)
+
+    def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
+        checkpoint.shard_like(next(filter(is_dtensor, self.model.parameters()), None))
+        if forward_state := checkpoint.ranks[0].get("forward_state"):
+            self.strategy.state.load_state_dict(forward_state)
+        self.load_model_state(self.saved_model_state(checkpoint), checkpoint.path, self.strategy.state.found_keys)
+        shared = checkpoint.ranks[0]["learners"]
+        try:
+            if list(shared) != list(self.phases):
+                raise ValueError(f"It has {', '.join(shared)}, and now there are {', '.join(self.phases)}")
+            for name, phase in self.phases.items():
+                pieces = [piece for rank in checkpoint.ranks for piece in rank["optimizers"].get(name, ())]
+                phase.optimizer.load_state(shared[name], pieces)
+                phase.scale = LossScale.restored(phase.scale.amp, shared[name]["scale"])
+        except ValueError as error:
+            fix = "Build the optimizers as they were, or start a new run with init_from=."
+            raise refusal(f"the optimizers in {checkpoint.path} do not fit", f"{error}.", fix) from None
+
+    def final_model(self) -> torch.nn.Module:
+        """Ends training. Returns the model in eval mode, with its final weights (the EMA, if any) in fp32.
+
+        For a sharded model, all ranks must call it. It becomes an ordinary model on rank 0, and of no use elsewhere.
+        """
+        self.close()
+        if self.sharded:
+            values = self._ema_weights() or self._eval_weights()
+            for phase in self.phases.values():
+                phase.optimizer.parallel.release()
+            self.sharded.unshard_on_rank_0(values)
+            return self.model.eval()
+        weights, _ = self.model_state(ema=True)
+        for name, value in self.model.state_dict(keep_vars=True).items():
+            if name in weights:
+                value.data = weights[name].to(value.device)
+        return self.model.eval()
+
+    def close(self) -> None:
+        """Restores torch's own autocast lists, and the `forward` of the model's modules."""
+        self.precision.close()
+        stop_checkpointing(self.model)

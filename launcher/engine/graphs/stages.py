@@ -1,0 +1,309 @@
+"""A phase's step with graphs. A micro-batch is first watched, then captured and checked, and from then on replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from launcher.data.batches import MicroBatch, StepData
+from launcher.data.seeding import derive_seed, seed_generators
+from launcher.engine.agreement import Accumulated
+from launcher.engine.graphs import cuda
+from launcher.engine.graphs.captured_pass import CapturedPass, run_eagerly
+from launcher.engine.graphs.check import EagerResult, TensorCopies, WrittenWeights
+from launcher.engine.graphs.inputs import Inputs, inputs_of
+from launcher.engine.graphs.job import JobGraphs
+from launcher.engine.graphs.reasons import NO_MEMORY, Reason, Unsuitable, reason_of
+from launcher.engine.graphs.rest_of_step import RestOfStep
+from launcher.engine.graphs.watch import Watch
+from launcher.engine.metrics import MetricSums, NamedValues
+from launcher.engine.step import Stages, TrainingPhase, is_out_of_memory, loss_weights, run_micro_steps
+from launcher.parallel.norms import Norms
+from launcher.parallel.reducers.base import Gradients, LocalReducer, clear_gradients
+from launcher.parallel.reducers.sums import GradientSums, OneRankReducer
+
+if TYPE_CHECKING:
+    from launcher.engine.engine import Engine
+
+# A pass may fill a cache once or twice. What it does this often on the same shapes, it does always.
+_MAX_FINDINGS = 3
+_MAX_REMEMBERED_KEYS = 4096
+_DIFFERS = Reason(
+    "a replay did not give the loss and the gradients of an eager pass",
+    "Look for a value on the host that the pass uses, such as the time, a seed or a file.",
+)
+_TAKES_TURNS = Reason("its slots take turns, as the forward pass changes the model's state with reproducible=true")
+
+
+class GraphStages(Stages):
+    """Once `job` has a reason to stay eager, these are the ordinary stages."""
+
+    def __init__(self, job: JobGraphs, phase: TrainingPhase, device: torch.device) -> None:
+        self._job, self._parallel, self._device = job, phase.optimizer.parallel, device
+        self._own_reducer = self._parallel.reducer
+        self._rest = RestOfStep(phase.optimizer, job, device)
+        self._watch: Watch | None = None
+        self._weights = WrittenWeights()
+        self._graphs: dict[Hashable, CapturedPass] = {}
+        self._watched: dict[Hashable, None] = {}  # the keys whose last eager pass had no finding, oldest first
+        self._rejected: set[Hashable] = set()  # keys with a mask of all ones, whose replay has differed
+        self._findings: dict[Hashable, list[Reason]] = {}  # of the passes in a row that had one
+        self._checked_at = 0  # the engine's `python_calls` when the values were last found unchanged
+        self._has_updated = self._has_replayed = self._is_unchanged = False
+        job.on_drop.append(self._drop)
+
+    def _drop(self) -> None:
+        for graph in self._graphs.values():
+            graph.free()
+        self._rest.free()
+        self._graphs, self._watched, self._watch = {}, {}, None
+
+    # The stages
+
+    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+        job, self._has_replayed = self._job, False
+        micro_steps, weights = step.micro_steps, loss_weights(engine.settings, step, scale)
+        if engine.strategy.state.takes_turns:
+            job.stay_eager(_TAKES_TURNS)
+        overwrites = len(micro_steps) == 1 or getattr(self._own_reducer, "sums_each_pass", False)
+        inputs = [self._inputs_of(micro, overwrites) if micro and not job.reason else None for micro in micro_steps]
+        if not job.reason:
+            self._look_for_changes(engine, step)
+        for micro, given, weight in zip(micro_steps, inputs, weights, strict=True):
+            if micro and given and given.key not in self._graphs and self._may_capture(given.key):
+                with engine.strategy.collectives.as_in_a_pass():
+                    self._add_graph(engine, phase, micro, given, weight, overwrites)
+        if not self._graphs:
+            self._parallel.reducer = self._own_reducer
+        if job.reason:
+            return super().accumulate(engine, phase, step, scale)
+
+        reducer: Any = self._parallel.reducer
+        local, replayed = Accumulated(MetricSums(), out_of_memory=False), None
+        reducer.restart() if self._graphs else reducer.begin()
+        # `.grad` still has the gradients of the last update, as long as all passes are replayed.
+        has_old_gradients = bool(self._graphs)
+
+        def clear_old_gradients() -> None:
+            nonlocal has_old_gradients
+            if has_old_gradients:
+                clear_gradients(self._parallel.parameters)
+                has_old_gradients = False
+
+        def run_pass(place: int, micro: MicroBatch) -> None:
+            nonlocal replayed
+            given = inputs[place]
+            if given and (graph := self._graphs.get(given.key)):
+                if not overwrites:
+                    reducer.sums.prepare_for_adding()
+                graph.replay(given.tensors, micro.seed, weights[place])
+                reducer.sums.mark_filled(graph.used)
+                local.sums.add_values(graph.values, micro.count, copy=place < len(micro_steps) - 1)
+                replayed, self._has_replayed = graph, True
+            else:
+                clear_old_gradients()
+                local.sums.add_values(self._eager_pass(engine, phase, micro, given, weights[place]), micro.count)
+            job.count_pass(replayed is not None)
+
+        def after_pass(_: object, last: bool) -> None:
+            nonlocal replayed
+            graph, replayed = replayed, None
+            if graph:
+                reducer.after_replay(last, graph.ready)
+            else:
+                clear_old_gradients()
+                reducer.backward(None, last)
+
+        run_micro_steps(engine, phase, step, local, run_pass, after_pass)
+        if not has_old_gradients:
+            self._rest.forget_update()
+        return local
+
+    def norms(self, phase: TrainingPhase, gradients: Gradients, used: list[bool]) -> Norms:
+        if self._has_replayed and self._graphs:
+            return self._rest.norms(gradients, used)
+        return super().norms(phase, gradients, used)
+
+    def after_reading_ahead(self, engine: Engine) -> None:
+        # The GPU is busy now, so this costs no time. The next step does without it, unless Python code runs before.
+        self._is_unchanged = self._has_replayed and not self._changed(engine)
+
+    def update(
+        self, engine: Engine, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
+    ) -> None:
+        if self._has_replayed and self._graphs:
+            self._rest.update(factor, used, closure, engine.python_calls)
+        else:
+            super().update(engine, phase, factor, used, closure)
+        self._has_updated = True  # The optimizer's state has its memory now.
+        if not phase.optimizer.is_torchs_own:
+            engine.python_calls += 1
+
+    # Watching
+
+    def _inputs_of(self, micro: MicroBatch, overwrites: bool) -> Inputs | None:
+        try:
+            given = inputs_of(micro.batch)
+        except Unsuitable as error:
+            self._job.stay_eager(error.reason)
+            return None
+        return Inputs((given.key, overwrites), given.tensors, given.has_full_mask)
+
+    def _look_for_changes(self, engine: Engine, step: StepData) -> None:
+        is_known = self._is_unchanged and step.was_read_ahead and self._checked_at == engine.python_calls
+        self._is_unchanged = False
+        if not is_known and (names := self._changed(engine)):
+            self._job.drop_for_change(names[0]) if self._has_updated else self._job.drop()
+
+    def _changed(self, engine: Engine) -> list[str]:
+        """If only data have been read since the last check, a quick one does."""
+        if self._watch is None:
+            return []
+        with engine.strategy.collectives.as_in_a_pass():
+            names = self._watch.changed("quick" if self._checked_at == engine.python_calls else "thorough")
+        self._checked_at = self._checked_at if names else engine.python_calls
+        return names
+
+    def _current_watch(self) -> Watch:
+        self._watch = self._watch or Watch(self._job.roots, self._job.progress, self._parallel.parameters)
+        return self._watch
+
+    def _eager_pass(
+        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs | None, weight: float
+    ) -> NamedValues:
+        job = self._job
+        if job.reason or given is None:
+            return run_eagerly(engine, phase.compiled_loss, micro, weight)
+        watch, copies = self._current_watch(), None
+        try:
+            copies = TensorCopies(watch.values.tensors, self._weights.ids) if job.pool is not None else None
+            return self._watched_pass(engine, phase, micro, given.key, weight)
+        except (RuntimeError, MemoryError) as error:
+            if job.pool is None or not is_out_of_memory(error):
+                raise
+        # The graphs' memory may be all that it lacks.
+        if copies:
+            copies.restore()
+        copies = None
+        watch.values.restore()
+        clear_gradients(self._parallel.parameters)
+        job.stay_eager(NO_MEMORY)
+        return run_eagerly(engine, phase.compiled_loss, micro, weight)
+
+    def _watched_pass(
+        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, key: Hashable, weight: float
+    ) -> NamedValues:
+        job, watch, earlier = self._job, self._current_watch(), self._findings.get(key, [])
+        seed_generators(micro.seed, self._device)
+        self._weights.mark(watch.values.tensors)
+        watch.begin_pass()
+        is_last_try = len(earlier) == _MAX_FINDINGS - 1
+        is_traced = is_last_try and not engine.settings.compile  # Compiled code has no lines.
+        lines: list[tuple[str, int]] = []
+        with watch.locating(earlier[-1], lines) if is_traced else nullcontext():
+            values = run_eagerly(engine, phase.compiled_loss, micro, weight)
+        self._weights.look()
+        for known in (self._watched, self._findings):
+            if len(known) > _MAX_REMEMBERED_KEYS:
+                del known[next(iter(known))]
+        if reason := watch.lasting_finding() or _sparse_gradient(phase):
+            job.stay_eager(reason)
+        elif finding := watch.finding():
+            self._findings[key] = [*earlier, finding]
+            job.last_miss = finding = finding.at(lines[0] if lines else _first_line(phase.loss))
+            job.stay_eager(finding) if is_last_try else job.drop()
+        else:
+            self._findings.pop(key, None)
+            self._watched[key] = None
+        return values
+
+    # Capturing. It comes before the step's first pass, when the sums of the gradients are not in use.
+
+    def _may_capture(self, key: Hashable) -> bool:
+        return self._has_updated and key in self._watched and key not in self._rejected and self._job.has_room
+
+    def _add_graph(
+        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
+    ) -> None:
+        watch, reason = self._current_watch(), None
+        self._rest.forget_update()
+        try:
+            if graph := self._checked_graph(engine, phase, micro, given, weight, overwrites):
+                # A cache that the watch cannot see may later free a tensor that the graph reads.
+                graph.kept = cuda.live_storages(self._device)
+                self._job.require_room_for_eager_pass()
+        except Exception as error:
+            reason = reason_of(error)
+        if reason:
+            watch.values.restore()
+            clear_gradients(self._parallel.parameters)
+            self._job.stay_eager(reason)
+        engine.context.heartbeat.beat()
+
+    def _checked_graph(
+        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
+    ) -> CapturedPass | None:
+        watch, parallel = self._current_watch(), self._parallel
+        if isinstance(self._own_reducer, LocalReducer):
+            self._own_reducer.begin()  # It holds the last step's gradients.
+        # The eager pass comes first, and so fills the caches. A capture would put tensors without values there.
+        copies = TensorCopies(watch.values.tensors, self._weights.ids)
+        eager = EagerResult(engine, phase.compiled_loss, micro, weight, parallel.parameters, copies)
+        if watch.changed():  # The real pass will make this change, and is watched.
+            watch.values.restore()
+            return None
+        if eager.has_overflowed():  # Any replay would look right.
+            return None
+        graph = self._graphs[given.key] = self._capture(engine, phase, micro, overwrites)
+        graph.written = eager.large_written
+        if eager.is_replayed_by(graph, parallel.reducer.sums):  # type: ignore[attr-defined]
+            return graph
+        if not given.has_full_mask:
+            raise Unsuitable(_DIFFERS)
+        self._rejected.add(given.key)
+        self._job.last_miss = _DIFFERS
+        self._job.drop()
+        return None
+
+    def _capture(self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, overwrites: bool) -> CapturedPass:
+        job, parallel, watch = self._job, self._parallel, self._current_watch()
+        parameters = parallel.parameters
+        if isinstance(self._own_reducer, LocalReducer) and not self._graphs:
+            # A pool's first graph can keep its gradients where it makes them, which saves a copy in each step.
+            keeps_gradients = job.pool is None and overwrites
+            parallel.reducer = self._own_reducer if keeps_gradients else _one_rank_reducer(parameters)
+        sums, groups = getattr(parallel.reducer, "sums", None), getattr(parallel.reducer, "sent_groups", ())
+        # With another seed than the check's, a value that the host derives from the seed makes the check fail.
+        seed_generators(derive_seed(micro.seed, "capture"), self._device)
+        watch.begin_pass()
+        with job.adding_graph() as pool:
+            graph = CapturedPass(engine, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool)
+        if finding := watch.finding():
+            graph.free()
+            raise Unsuitable(finding.at(_first_line(phase.loss)))
+        if sums is None:
+            parallel.reducer = _one_rank_reducer(parameters, [parameter.grad for parameter in parameters])
+            clear_gradients(parameters)
+        return graph
+
+
+def _one_rank_reducer(parameters: Sequence[torch.Tensor], gradients: Gradients | None = None) -> OneRankReducer:
+    # Each sum is a tensor of its own, as in `.grad`. The order in which a GPU adds up a norm depends on the alignment.
+    pairs = zip(parameters, gradients or [None] * len(parameters), strict=True)
+    sums = [torch.empty_like(parameter) if gradient is None else gradient for parameter, gradient in pairs]
+    return OneRankReducer(GradientSums(parameters, sums, sums))
+
+
+def _sparse_gradient(phase: TrainingPhase) -> Reason | None:
+    for name, parameter in zip(phase.optimizer.names, phase.optimizer.parallel.parameters, strict=True):
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            return Reason(f"{name} has a sparse gradient", "Use sparse=False in its embedding.")
+    return None
+
+
+def _first_line(function: Any) -> tuple[str, int] | None:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_filename, code.co_firstlineno)

@@ -1,0 +1,87 @@
+"""The validation loss: of each micro-batch, or with a `BatchLoss` of as many rows together as a step has."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
+
+import torch
+
+from launcher.data.batches import MicroBatch
+from launcher.data.seeding import derive_seed
+from launcher.engine.batch_loss.functions import BatchLoss
+from launcher.engine.batch_loss.rows import Rows, detached, gather_rows
+from launcher.engine.engine import Engine
+from launcher.engine.loss import LossFunction
+from launcher.engine.metrics import MetricSums
+
+T = TypeVar("T")
+
+
+class Scorer:
+    """Sums the loss and the metrics. All ranks go through `groups`, and call `end_group` after each."""
+
+    def __init__(self, engine: Engine, loss: LossFunction) -> None:
+        self._engine, self._loss, self.sums = engine, loss, MetricSums()
+
+    def groups(self, micro_batches: Iterable[MicroBatch], batch_size: int) -> Iterator[Iterable[MicroBatch]]:
+        yield micro_batches
+
+    def add(self, micro: MicroBatch) -> None:
+        self.sums.add(*_without_gradients(partial(self._engine.forward, self._loss, micro)), micro.count)
+
+    def end_group(self) -> None:
+        self.sums.fetch()
+
+
+class _StepScorer(Scorer):
+    def __init__(self, engine: Engine, loss: BatchLoss) -> None:
+        super().__init__(engine, loss)
+        self._functions, self._own, self._count = loss, dict[int, Rows](), 0.0
+
+    def groups(self, micro_batches: Iterable[MicroBatch], batch_size: int) -> Iterator[Iterable[MicroBatch]]:
+        """This rank's part of each step, up to a stop signal. The part may be empty."""
+        context, rows = self._engine.context, batch_size * self._engine.settings.aggregation_frequency
+        own = groupby(micro_batches, key=lambda micro: micro.offset // rows)
+        number, group = next(own, (None, ()))
+        while True:
+            numbers, signals = zip(*context.gather((number, context.heartbeat.stop_signal)), strict=True)
+            if any(signals) or not (left := [each for each in numbers if each is not None]):
+                return
+            if number == min(left):
+                yield group
+                number, group = next(own, (None, ()))
+            else:
+                yield ()
+
+    def add(self, micro: MicroBatch) -> None:
+        self._own[micro.offset] = detached(_without_gradients(partial(self._engine.call, self._functions.rows, micro)))
+        self._count += micro.count
+
+    def end_group(self) -> None:
+        engine, context = self._engine, self._engine.context
+        (count,) = context.sum([self._count])
+        rows = gather_rows(None if context.heartbeat.stop_signal else self._own, context)
+        self._own, self._count = {}, 0.0
+        if rows:
+            seed = derive_seed(engine.settings.seed, "batch_loss", "validation", min(rows)[0])
+            with context.alone():
+                result = _without_gradients(partial(engine.whole_step_loss, self._functions, rows, seed))
+            if context.rank == 0:
+                self.sums.add(*result, count, "batch_loss()")
+        super().end_group()
+
+
+def scorer_for(engine: Engine, loss: LossFunction) -> Scorer:
+    return _StepScorer(engine, loss) if isinstance(loss, BatchLoss) else Scorer(engine, loss)
+
+
+def _without_gradients(forward: Callable[[], T]) -> T:
+    try:
+        with torch.no_grad():
+            return forward()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    # This loss takes a derivative itself, as a gradient penalty does, so it needs autograd.
+    return forward()

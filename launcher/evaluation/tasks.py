@@ -1,0 +1,163 @@
+"""What the workers of `evaluate` and `predict` run. They build no optimizer, and only the split that is asked for."""
+
+import inspect
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.api.attached import attached_to
+from launcher.api.recipe import Recipe, is_default
+from launcher.build.data import make_batch_of
+from launcher.build.engine import build_engine_without_optimizers, validation_loss
+from launcher.config.schema import Config
+from launcher.config.targets import arguments_of, split_target
+from launcher.data.batches import MicroBatch
+from launcher.data.step_loader import StepLoader
+from launcher.distributed.context import Context
+from launcher.engine.batch_loss.functions import BatchLoss
+from launcher.engine.engine import Engine
+from launcher.engine.make_batch import BatchMaker
+from launcher.errors import refusal
+from launcher.evaluation.predict import predict_set
+from launcher.evaluation.saved_model import SavedModel
+from launcher.evaluation.splits import split_loaders
+from launcher.evaluation.validate import validate_sets
+from launcher.reporting.records import read_records
+from launcher.runs.folder import EVENTS, TIMING, JsonLinesWriter, Record, writing
+from launcher.runs.sources import changed_files, current_sources, read_record
+from launcher.runs.weights import ChosenWeights
+
+_RECORD_SECONDS = 0.2
+
+
+def evaluate(
+    recipe: Recipe, config: Config, context: Context, weights: ChosenWeights, split: str, is_given: bool
+) -> Record:
+    """`is_given` says that the recipe came from Python, and was not built from the config alone."""
+    engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=True)
+    metrics: Record = {}
+    with closing(engine):
+        loss = validation_loss(recipe, engine)
+        for name, loader in loaders.items():
+            with _recording_progress(loader, split, config, context):
+                of_set = validate_sets(engine, {name: loader}, loss, recipe)
+            if of_set is None:
+                return {"status": "stopped", "signal": context.heartbeat.stop_signal}
+            metrics |= of_set
+    return {"metrics": metrics}
+
+
+def predict(
+    recipe: Recipe,
+    config: Config,
+    context: Context,
+    weights: ChosenWeights,
+    split: str,
+    is_given: bool,
+    partial: Path,
+    out: Path,
+) -> Record:
+    """Rank 0 writes to `partial`, which the launcher then renames to `out`."""
+    if is_default(recipe, "predict"):
+        fix = "Add predict(self, model, batch), which returns a dict with one entry per example under each key."
+        raise refusal(f"{type(recipe).__name__} does not define predict", "So there is nothing to write.", fix)
+    if config.loader.streams == "sharded":
+        # Shards would interleave the files, and the lines could not be matched with their examples.
+        config = replace(config, loader=replace(config.loader, streams="auto"))
+    engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=False)
+    if make_batch := make_batch_of(recipe, context):
+        engine.batch_maker = BatchMaker(make_batch, lambda batch: 1, engine)  # The recipe's `count` may need labels.
+
+    def write(lines: bytes) -> None:
+        with writing(out):
+            while lines:
+                lines = lines[file.write(lines) :]
+
+    total = 0
+    with closing(engine), ExitStack() as stack:
+        if context.rank == 0:
+            with writing(out):
+                file = stack.enter_context(partial.open("xb", buffering=0))
+        for loader in loaders.values():
+            with _recording_progress(loader, split, config, context):
+                total += predict_set(engine, loader, recipe, write)
+    return {"lines": total}
+
+
+def _prepare(
+    recipe: Recipe, config: Config, context: Context, weights: ChosenWeights, split: str, is_given: bool, counted: bool
+) -> tuple[Engine, dict[str, StepLoader]]:
+    with context.heartbeat.long_timeout():
+        if not is_given:
+            _note_missing_arguments(recipe, config, context)
+        saved = SavedModel(weights, context)
+        if config.micro_batch_size == "auto":
+            # The size at which the run had arrived. Unlike the one that it starts with, it is the same on any slots.
+            size = saved.state.get("loader", {}).get("micro_batch_size", config.global_batch_size)
+            config = replace(config, micro_batch_size=min(size, config.global_batch_size))
+        view = attached_to(recipe).view
+        view.folder, view.step = str(weights.run), weights.step or 0
+        view.epoch = (saved.state.get("loop", {}).get("last_step") or {}).get("epoch", 0)
+        starts = [event for event in read_records(weights.run / EVENTS) if event.get("kind") == "start"]
+        view.total_steps = starts[-1].get("total_steps") if starts else None
+        loaders = split_loaders(recipe, config, context, split, counted)
+        first_micro_batch = next(iter(loaders.values())).first_micro_batch
+        engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
+        view.engine = weakref.ref(engine)
+        saved.load(engine, recipe)
+        earlier = read_record(weights.run).sources if context.rank == 0 else {}
+        if changed := changed_files(earlier, current_sources(earlier, type(recipe).__module__)):
+            context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
+    for loader in loaders.values():
+        # A loss over the whole batch depends on the batch's size.
+        if not (counted and isinstance(validation_loss(recipe, engine), BatchLoss)):
+            loader.keep_all_ranks_busy()
+        if (busy := -(-loader.batch_size // loader.micro_batch_size)) < context.size:
+            context.note(
+                f"Only {busy} of the {context.size} slots have work, since each takes a whole micro-batch of a batch. "
+                f"To use all, add global_batch_size={loader.micro_batch_size * context.size}."
+            )
+    return engine, loaders
+
+
+def _note_missing_arguments(recipe: Recipe, config: Config, context: Context) -> None:
+    """`launcher.train` saves only the class of a recipe that it gets as an object."""
+    may_be_from_python = not split_target(config.recipe["_target_"])[0].endswith(".py")
+    if may_be_from_python and inspect.signature(type(recipe)).parameters and not arguments_of(config.recipe):
+        name = type(recipe).__name__
+        context.note(
+            f"The run's config has no arguments for {name}, so it has its defaults. If launcher.train got an object "
+            f"with other values, give them again, as recipe.NAME=VALUE or from Python as recipe={name}(...)."
+        )
+
+
+@contextmanager
+def _recording_progress(loader: StepLoader, split: str, config: Config, context: Context) -> Iterator[None]:
+    """Rank 0 records how far it has come in the job's own folder, from which the launcher shows it."""
+    if context.rank:
+        yield
+        return
+    name, total = f"{split}/{loader.set_name}" if loader.set_name else split, None
+    with suppress(TypeError, NotImplementedError):
+        total = len(loader.dataset)
+    if total and config.validate.batches:
+        total = min(total, config.validate.batches * config.global_batch_size)
+    started, recorded = time.monotonic(), 0.0
+
+    def record(examples: int) -> None:
+        nonlocal recorded
+        recorded = time.monotonic()
+        records.add({"name": name, "examples": examples, "total": total, "seconds": recorded - started})
+
+    def on_micro_batch(micro: MicroBatch) -> None:
+        if time.monotonic() - recorded >= _RECORD_SECONDS:
+            record(micro.offset)
+
+    with closing(JsonLinesWriter(Path(str(config.run_dir), TIMING))) as records:
+        loader.on_micro_batch = on_micro_batch
+        yield
+        if total:
+            record(total)

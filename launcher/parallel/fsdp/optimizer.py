@@ -1,0 +1,133 @@
+"""One torch optimizer on a sharded model. Each rank has only the state of its own part of the weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from launcher.distributed.context import Context
+from launcher.errors import TrainingError, refusal
+from launcher.parallel.fsdp.model import ShardedModel
+from launcher.parallel.fsdp.reducer import ShardedReducer
+from launcher.parallel.fsdp.requests import gathered
+from launcher.parallel.local_optimizer import LocalOptimizer, Piece, has_weight_shape, not_elementwise
+from launcher.parallel.norms import Norms
+from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
+from launcher.parallel.reducers.base import Gradients
+from launcher.parallel.replicated.strategy import ParallelOptimizer
+
+
+class ShardedOptimizer(ParallelOptimizer):
+    """Its `weights` and its saved state are DTensors, except for the parameters that stay whole.
+
+    An optimizer that updates each element independently is given this rank's parts as plain tensors, which is faster.
+    Any other is given the DTensors, whose ops communicate where they must.
+    """
+
+    reducer: ShardedReducer
+
+    def __init__(self, optimizer: Optimizer, model: ShardedModel, context: Context) -> None:
+        members = members_of(optimizer)
+        if needs_closure(members[0]):
+            why = f"{type(optimizer).__name__} works on one vector of all the weights."
+            raise refusal("shard_model", why, "Use another optimizer, or shard_model=false.")
+        self._optimizer, self._context, self._sharded, self._with_master = optimizer, context, False, []
+        self.parameters = parameters_of(optimizer)
+        self.weights = [parameter.detach() for parameter in self.parameters]
+        self.reducer = ShardedReducer(self.parameters, model, context)
+        self._on_dtensors = [member for member in members if not_elementwise(member)]
+        kept = {id(parameter) for member in self._on_dtensors for parameter in parameters_of(member)}
+        self._as_parts = {i for i, p in enumerate(self.parameters) if isinstance(p, DTensor) and id(p) not in kept}
+        for index in self._as_parts:
+            if state := optimizer.state.get(self.parameters[index]):  # Adagrad makes its state when it is built.
+                state.update(_parts_of(state))
+        targets = [_part(weight) if i in self._as_parts else weight for i, weight in enumerate(self.weights)]
+        self._local = LocalOptimizer(optimizer, targets, self._as_parts, None)
+
+    def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [_part(tensor) for tensor in tensors]
+
+    def local_norms(self, gradients: Gradients) -> Norms:
+        return self.reducer.local_norms()
+
+    def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
+        gradients = self.reducer.scaled(factor)
+        for index, parameter in enumerate(self.parameters):
+            if isinstance(parameter, DTensor) and index not in self._as_parts:
+                gradients[index] = parameter.grad
+        self._used = used
+        self._local.set_gradients(gradients, used)
+
+    def step(self, *closure: Callable[[], float]) -> None:
+        self._local.prepare_fused_kernels()
+        for member in members_of(self._optimizer):
+            if member not in self._on_dtensors:
+                member.step()
+                continue
+            try:
+                with implicit_replication():  # for the parameters that stay whole, and the optimizer's own tensors
+                    member.step()
+            except (RuntimeError, AssertionError, NotImplementedError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise TrainingError(
+                    f"{type(member).__name__} failed on the sharded weights, which are DTensors: "
+                    f"{str(error).splitlines()[0]}\n  Use an optimizer that supports FSDP2, or shard_model=false."
+                ) from error
+        # Only `parameter.grad` may hold a gradient, so that the next step frees it before it makes new ones.
+        for group in self._optimizer.param_groups:
+            for tensor in group["params"]:
+                if type(tensor) is torch.Tensor and not tensor.requires_grad:
+                    tensor.grad = None
+
+    def follow_parameters(self) -> None:
+        """FSDP2 does not let a parameter move."""
+
+    def release(self) -> None:
+        """Frees the gradients and the optimizer's state, at the end of training."""
+        self.reducer.free_gradients()
+        for member in members_of(self._optimizer):
+            member.state.clear()
+
+    def full_gradients(self) -> dict[int, torch.Tensor]:
+        gradients: dict[int, torch.Tensor] = {}
+        for index, parameter in enumerate(self.parameters):
+            if self._used[index] and (gradient := parameter.grad) is not None:
+                gradient = gathered(gradient, self._context).to_dense()
+                gradients |= {index: gradient.to("cpu", copy=True)} if self._context.rank == 0 else {}
+        return gradients
+
+    def state_pieces(self) -> list[Piece]:
+        """All ranks save their shards. Of the parameters that stay whole, rank 0 saves the state.
+
+        Those come last, because a checkpoint joins the shards that have the same place in each rank's list.
+        """
+        in_shards, whole = list[Piece](), list[Piece]()
+        for piece in self._local.state_pieces():
+            weight = self.weights[piece["index"]]
+            if piece["index"] in self._as_parts:
+                piece["state"] = {key: _as_shard(key, value, weight) for key, value in piece["state"].items()}
+            (in_shards if isinstance(weight, DTensor) else whole).append(piece)
+        return in_shards + (whole if self._context.rank == 0 else [])
+
+    def load_state_pieces(self, pieces: list[Piece], groups: list[dict[str, Any]]) -> None:
+        local = [p | {"state": _parts_of(p["state"])} if p["index"] in self._as_parts else p for p in pieces]
+        self._local.load(local, groups)
+
+
+@torch.no_grad()
+def _part(value: Any) -> Any:
+    return value.to_local() if isinstance(value, DTensor) else value
+
+
+def _parts_of(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: _part(value) for key, value in state.items()}
+
+
+def _as_shard(key: str, value: Any, weight: Any) -> Any:
+    if not (isinstance(value, torch.Tensor) and has_weight_shape(key, value.shape, _part(weight))):
+        return value
+    return DTensor.from_local(value, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())

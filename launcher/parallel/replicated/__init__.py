@@ -1,0 +1,1 @@
+"""The strategy in which every rank holds the whole model."""

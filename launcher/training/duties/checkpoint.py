@@ -1,0 +1,132 @@
+"""`checkpoint.every`, and all else that a run saves: its final weights and its config."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from launcher.api.recipe import Recipe
+from launcher.checkpoint.manager import Checkpoints, RankState
+from launcher.checkpoint.weights import write_weights
+from launcher.data.step_loader import StepLoader
+from launcher.engine.engine import Engine
+from launcher.engine.step import StepResult
+from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text
+from launcher.training.duties.interval import Interval
+from launcher.training.state import Callback
+
+# For a model with more bytes than this, the memory for the first save is prepared ahead of time.
+_RESERVE_ABOVE_BYTES = 1 << 25
+
+
+class Checkpointing(Callback):
+    """Asks for a save when one is due, and makes it when the loop says so."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        engine: Engine,
+        loader: StepLoader,
+        recipe: Recipe,
+        every: int | str | None,
+        config_text: str,
+    ) -> None:
+        self._checkpoints, self._engine, self._loader, self._recipe = checkpoints, engine, loader, recipe
+        self._config_text = config_text
+        self._saved: tuple[object, ...] | None = None  # the `_version` that the latest checkpoint has
+        self._checksum: str | None = None
+        self._config_is_written = False
+        self.interval = Interval(every)
+        self.more_state: list[Callable[[], dict[str, Any]]] = []  # each gives more entries of a checkpoint
+        is_large = sum(parameter.nbytes for parameter in engine.model.parameters()) > _RESERVE_ABOVE_BYTES
+        self._should_reserve = every is not None and is_large
+
+    def on_start(self, model: torch.nn.Module) -> None:
+        if self._checkpoints.latest_step is None:
+            self._write_config()
+        else:
+            self._saved = self._version()
+
+    def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
+        progress = self.progress
+        self._checkpoints.raise_if_failed()
+        if not self._config_is_written:
+            self._write_config()
+        # The size of the state is known once the optimizers have made their first update.
+        if (
+            self._should_reserve
+            and not any(each.skipped for each in progress.results.values())
+            and self._expects_save()
+        ):
+            self._checkpoints.reserve(self._engine.checkpoint_state({}))
+            self._should_reserve = False
+        if self.interval.is_due(progress.previous_position, progress.position, progress.flags.checkpoint_due):
+            progress.save_requested = True
+
+    def _expects_save(self) -> bool:
+        """Many runs end before a time interval does. Their last save needs no copy, and so no memory."""
+        if not self.interval.counts_seconds:
+            return True
+        # The ranks meet for the timing record in any case, about once a second.
+        return self.progress.flags.timing_due and self._engine.context.sum([self.interval.time_is_up(0.5)])[0] > 0
+
+    def on_end(self, model: torch.nn.Module) -> None:
+        if not self._config_is_written:
+            self._write_config()
+
+    @property
+    def latest_step(self) -> int | None:
+        return self._checkpoints.latest_step
+
+    def forget_final_weights(self) -> None:
+        """After the weights may have changed without a step. `save_final` then writes them again."""
+        self._checksum = None
+
+    def save(self, wait: bool = False) -> None:
+        """Starts a save, which goes on in the background unless it is to `wait`. A state is not saved twice."""
+        state = self.progress.state
+        if self._version() != self._saved:
+            earlier = [each["best_step"] for each in state.earlier_bests]
+            best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
+            records = [METRICS, *([LOGGED] if (self.progress.run_dir / LOGGED).exists() else [])]
+            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, records, wait)
+            self._saved = self._version()
+        self.interval.restart()
+
+    def save_and_wait(self) -> None:
+        self.save(wait=True)
+        self._checkpoints.wait()
+
+    def save_final(self) -> str:
+        """After the last step: writes the final weights and a checkpoint. Returns the checksum of the weights."""
+        # The weights are written first, so that they exist even if the checkpoint cannot be written.
+        self._checksum = self._checksum or self._write_final_weights()
+        self.save_and_wait()
+        return self._checksum
+
+    def _write_final_weights(self) -> str:
+        engine, progress = self._engine, self.progress
+        with engine.context.heartbeat.long_timeout():
+            weights, _ = engine.model_state(ema=True, widen=False)
+            engine.check_replicas(weights, progress.step)
+            checksum = write_weights(progress.run_dir / MODEL, weights, engine.context)
+            engine.context.run_on_rank_0(lambda: write_json(progress.run_dir / MODEL_STEP, {"step": progress.step}))
+        return checksum
+
+    def _write_config(self) -> None:
+        """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
+        if self.progress.rank == 0:
+            write_text(self.progress.run_dir / CONFIG, self._config_text)
+        self._config_is_written = True
+
+    def _version(self) -> tuple[object, ...]:
+        """What can differ between two saves. A step is saved again after its validation."""
+        return self.progress.step, self.progress.is_validated, self.progress.stop_requested
+
+    def _state(self) -> RankState:
+        loop = asdict(self.progress.state)
+        extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
+        for entries in self.more_state:
+            extra |= entries()
+        return self._engine.checkpoint_state(extra, self.progress.step)

@@ -1,1 +1,0 @@
-"""Building the objects that the config names with `_target_`."""
