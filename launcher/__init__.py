@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from launcher.api.callback import Callback
     from launcher.api.progress import Progress
     from launcher.api.recipe import Phase, Recipe
+    from launcher.api.step_result import StepResult
     from launcher.config.amp import AMPConfig
     from launcher.data.loader import Loader, Step
     from launcher.distributed.team import Team, join
-    from launcher.engine.step import StepResult
     from launcher.errors import Refusal, TrainingError
     from launcher.inference.commands import evaluate, predict
     from launcher.launch.monitor import Result
@@ -53,7 +53,7 @@ _HOMES = {
     "api.callback": ("Callback",),
     "api.progress": ("Progress",),
     "api.recipe": ("Phase", "Recipe"),
-    "engine.step": ("StepResult",),
+    "api.step_result": ("StepResult",),
     "distributed.team": ("Team", "join"),
     "training.trainer": ("Trainer",),
 }

@@ -1,6 +1,7 @@
 """The wheel, and the order of the layers."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import shutil
@@ -15,24 +16,10 @@ from launcher.distributed.accelerator import is_simulated
 from tests.toys import summary
 
 CHECKOUT = Path(__file__).parents[1]
-LAYERS = [
-    "config",
-    "runs",
-    "simulated",
-    "distributed",
-    "precision",
-    "data",
-    "parallel",
-    "checkpoint",
-    "training",
-    "launch",
-    "inference",
-    "sweep",
-    "compare",
-    "calibrate",
-    "testing",
-    "cli",
-]
+LAYERS = """
+    config runs reporting storage simulated distributed precision data model api parallel checkpoint optim engine
+    checks build evaluation training launch inference sweep compare calibrate testing cli
+""".split()  # noqa: SIM905
 SHIPPED = {
     "launcher": "launcher",
     "conf": "launcher/conf",
@@ -61,28 +48,48 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(cli, tmp_path):
     assert code == 0 and summary("sweep/0")["steps"] == 2 and summary("sweep/0")["device"] == device, output
 
 
-def imported_folders(source, package):
-    """The names directly under `launcher` that a module of `package` imports, in any form."""
-    names = []
+def imports_of(source, package):
+    """The dotted names that a module of `package` imports: in any form, in functions, and under TYPE_CHECKING."""
+    names = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
+            names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names += [f"{module}.{alias.name}" for alias in node.names]
-    return {name.split(".")[1] for name in names if name.startswith("launcher.")}
+            names |= {f"{module}.{alias.name}" for alias in node.names}
+    return {name for name in names if name.startswith("launcher.")}
 
 
 def test_every_form_of_import_is_seen():
-    source = "import launcher.cli.main\nfrom launcher import sweep\nfrom launcher.data.x import y\nfrom ..runs import z"
-    assert imported_folders(source, "launcher.config") == {"cli", "sweep", "data", "runs"}
+    source = "import launcher.cli.main\nif TYPE_CHECKING: from launcher import sweep\ndef f(): from ..runs import z"
+    assert imports_of(source, "launcher.config") == {"launcher.cli.main", "launcher.sweep", "launcher.runs.z"}
 
 
-def test_imports_point_up_the_layers():
-    for place, layer in enumerate(LAYERS):
-        for path in (CHECKOUT / "launcher" / layer).rglob("*.py"):
-            used = imported_folders(path.read_text(), ".".join(path.parent.relative_to(CHECKOUT).parts))
-            assert used.isdisjoint(LAYERS[place + 1 :]), path
+@pytest.fixture(scope="module")
+def imports():
+    """Pairs of a module and one that it imports, each as the parts of its path. The package's own names load lazily."""
+    paths = {path.relative_to(CHECKOUT).with_suffix("").parts: path for path in (CHECKOUT / "launcher").rglob("*.py")}
+    pairs = []
+    for module, path in paths.items():
+        for name in imports_of(path.read_text(), ".".join(module[:-1])):
+            parts = tuple(name.split("."))
+            candidates = (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+            pairs += [(module, found) for found in candidates if found in paths][:1]
+    return [pair for pair in pairs if ("launcher", "__init__") not in pair and pair[0] != pair[1]]
+
+
+def test_imports_point_up_the_layers(imports):
+    assert {path.parent.name for path in CHECKOUT.glob("launcher/*/__init__.py")} == set(LAYERS)
+    between_layers = [(a, b) for a, b in imports if a[1] in LAYERS and b[1] in LAYERS]
+    assert [(a, b) for a, b in between_layers if LAYERS.index(a[1]) < LAYERS.index(b[1])] == []
+
+
+def test_no_folder_has_an_import_circle_among_its_modules_and_subfolders(imports):
+    graph = graphlib.TopologicalSorter()
+    for a, b in imports:
+        depth = next(place for place, (x, y) in enumerate(zip(a, b, strict=False), 1) if x != y)
+        graph.add(".".join(a[:depth]), ".".join(b[:depth]))
+    assert len(list(graph.static_order())) > 200  # A circle raises an error that names it.
 
 
 def test_only_the_accelerator_and_the_capture_call_cuda():

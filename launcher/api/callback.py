@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from launcher.api.progress import Progress
-    from launcher.engine.step import StepResult
+    from launcher.api.step_result import StepResult
 
 HOOKS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
 

@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from launcher.errors import TrainingError
 
 if TYPE_CHECKING:
     import torch
 
-    from launcher.engine.engine import Engine
-    from launcher.engine.step import StepResult
+    from launcher.api.step_result import StepResult
     from launcher.runs.ownership import FolderToken
+
+
+class RunningEngine(Protocol):
+    """What a `Progress` asks of the engine."""
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]: ...
+
+    def whole_weights(self) -> dict[str, torch.Tensor]: ...
 
 
 @dataclass
@@ -31,7 +39,7 @@ class RunView:
     folder: FolderToken | str = "."
     log: Callable[[str, Any], None] = lambda name, value: None
     # A weak reference. The engine holds the recipe, which must be freed at the end so that its files are closed.
-    engine: Callable[[], Engine | None] = lambda: None
+    engine: Callable[[], RunningEngine | None] = lambda: None
     model: Callable[[], torch.nn.Module | None] = lambda: None  # weak too, and set before there is an engine
 
 

@@ -11,9 +11,11 @@ from launcher.api.blocks import blocks_of
 from launcher.api.recipe import Phase, Recipe, is_default
 from launcher.build.callbacks import attach_callbacks
 from launcher.build.data import build_data, count_of, make_batch_of
+from launcher.build.losses import describe_unused_batch_loss, loss_of, phases_of
 from launcher.build.model import build_model
 from launcher.build.nested_targets import build_arguments
 from launcher.build.optimizers import build_phases
+from launcher.build.settings import resolve_settings
 from launcher.checkpoint.frozen import FrozenParameters
 from launcher.checks.same_arguments import check_against_defaults
 from launcher.checks.same_on_nodes import require_same_code
@@ -26,11 +28,10 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.distributed.slots import too_few_workers
-from launcher.engine.batch_loss.functions import describe_unused_batch_loss, loss_of, phases_of
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction
 from launcher.engine.make_batch import BatchMaker
-from launcher.engine.settings import resolve_settings
+from launcher.engine.saving import leave_out
 from launcher.errors import refusal
 from launcher.model.activation_checkpointing import checkpoint_blocks
 from launcher.optim.built_in_schedules import schedule_length
@@ -88,7 +89,7 @@ def build_engine(
     engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded), context)
     view.engine = weakref.ref(engine)
     if frozen:
-        engine.leave_out(frozen)
+        leave_out(engine, frozen)
     _decide_tf32(config, context.device)
     return engine, data
 
@@ -111,7 +112,7 @@ def build_engine_without_optimizers(
 
 def _with_batch_maker(recipe: Recipe, engine: Engine, context: Context) -> Engine:
     if make_batch := make_batch_of(recipe, context):
-        engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine)
+        engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine.runner)
     return engine
 
 

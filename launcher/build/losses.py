@@ -1,13 +1,11 @@
 """A recipe's losses: its `loss`, or its `encode` and `batch_loss`, and those of its phases."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from launcher.api.recipe import Recipe, is_default, own_method
 from launcher.engine.batch_loss.functions import BatchLoss
-from launcher.engine.batch_loss.rows import Rows, checked_rows
 from launcher.engine.loss import LossFunction
 
 

@@ -12,16 +12,17 @@ from launcher.api.attached import attached_to
 from launcher.api.blocks import blocks_of
 from launcher.api.recipe import Recipe, own_method
 from launcher.build.data import make_batch_of
+from launcher.build.losses import phases_of
 from launcher.checkpoint.frozen import FrozenParameters
 from launcher.checkpoint.init_from import load_initial_weights
 from launcher.config.schema import Config
 from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
-from launcher.engine.batch_loss.functions import phases_of
-from launcher.engine.loss import call_loss, eval_mode, start_training
+from launcher.engine.loss import call_loss
 from launcher.errors import refusal
 from launcher.model.meta_device import MetaInitializer, allocate, has_meta_tensors
+from launcher.model.modes import eval_mode, start_training
 from launcher.parallel.fsdp.mesh import count_shards, require_unsharded
 from launcher.precision.levels import Precision
 from launcher.structure import copy_batch

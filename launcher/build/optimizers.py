@@ -7,7 +7,7 @@ import torch
 
 from launcher.api.recipe import Phase
 from launcher.build.schedule import build_schedule, needs_length
-from launcher.config.classes import check_call, load_class
+from launcher.config.classes import optimizer_class
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of
 from launcher.data.recipe_data import RecipeData
@@ -40,12 +40,6 @@ def build_phases(
     for note in dict.fromkeys(notes) if context.rank == 0 else ():
         print(note)
     return specs
-
-
-def optimizer_class(config: Config) -> Any:
-    kind = load_class("optimizer", config.optimizer["_target_"])
-    check_call("optimizer", kind, arguments_of(config.optimizer), supplied=1)
-    return kind
 
 
 def _build_optimizer(phase: Phase, config: Config, device: torch.device, sparse: set[int]) -> torch.optim.Optimizer:

@@ -1,9 +1,7 @@
 """Deciding every default and every "auto" of the config, for this device and this number of ranks."""
 
 import math
-from dataclasses import dataclass
 
-from launcher.config.amp import AMPConfig
 from launcher.config.rules import needs_flat_buffers
 from launcher.config.schema import Config
 from launcher.distributed import accelerator

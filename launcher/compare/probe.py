@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
 from launcher.build.engine import build_engine, validation_loss
+from launcher.checks.overflow.watch import OverflowWatch
 from launcher.compare.same_draws import SameDraws
 from launcher.compare.snapshot import GRADIENT, OUTPUT, Snapshot
 from launcher.config.amp import AMPConfig
@@ -20,7 +22,6 @@ from launcher.config.schema import Config
 from launcher.data.batches import StepData
 from launcher.distributed.context import Context
 from launcher.engine.batch_loss.functions import wrapped
-from launcher.engine.step import StepResult
 from launcher.errors import refusal
 from launcher.evaluation.scoring import scorer_for
 from launcher.structure import map_tensors
@@ -77,6 +78,7 @@ class Probe:
         # It stays installed until the worker ends.
         self._draws = SameDraws(context.device, config.compile) if orders.same_draws else None
         self._engine, self._data = build_engine(recipe, config, context)
+        self._overflows = OverflowWatch(self._engine)
         if self._draws:
             for phase in self._engine.phases.values():
                 phase.compiled_loss = wrapped(phase.compiled_loss, self._draws.watch)
@@ -133,7 +135,7 @@ class Probe:
 
         self._hooks.before_step(step)
         step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
-        engine.overflows.check(step, results)
+        self._overflows.check(step, results)
         self._hooks.after_step(results)
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
@@ -159,7 +161,7 @@ class Probe:
         return {f"{OUTPUT}loss": torch.tensor(total / items)} if items else {}, {}
 
     def _keep_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        micro, found = self._engine.current_micro_batch, []
+        micro, found = self._engine.runner.current_micro_batch, []
         if micro is None or self._hooks.running:  # A hook has called the model.
             return
         map_tensors(lambda tensor: found.append(tensor.detach().cpu()) or tensor, output)  # type: ignore[func-returns-value]

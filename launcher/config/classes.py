@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.config.arguments import unknown_arguments
-from launcher.config.targets import import_source, load_target, split_target
+from launcher.config.schema import Config
+from launcher.config.targets import arguments_of, import_source, load_target, split_target
 from launcher.errors import Problem, Refusal, nearest, refusal
 
 
@@ -49,3 +50,9 @@ def check_call(group: str, function: Callable[..., Any], arguments: dict[str, An
         problems += unknown_arguments(group, name, arguments, [p.name for p in named])
     if problems:
         raise Refusal(*problems)
+
+
+def optimizer_class(config: Config) -> Any:
+    kind = load_class("optimizer", config.optimizer["_target_"])
+    check_call("optimizer", kind, arguments_of(config.optimizer), supplied=1)
+    return kind

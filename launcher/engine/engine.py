@@ -7,51 +7,38 @@ from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from launcher.checkpoint.frozen import FrozenParameters, left_out_weights
-from launcher.checkpoint.loaded import LoadedCheckpoint
-from launcher.checkpoint.manager import RankState
+from launcher.api.step_result import StepResult
+from launcher.checkpoint.frozen import FrozenParameters
 from launcher.checkpoint.tensor_file import Tensors
-from launcher.checkpoint.weights import load_into, with_plain_names
-from launcher.checks.overflow.watch import OverflowWatch
+from launcher.checkpoint.weights import load_into
 from launcher.config.amp import lowest_dtype
 from launcher.data.batches import MicroBatch, StepData
-from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.engine.agreement import ControlFlags, FlagSource
 from launcher.engine.batch_loss.accumulate import WholeStepAccumulator
 from launcher.engine.batch_loss.functions import BatchLoss, wrapped
-from launcher.engine.batch_loss.rows import StepRows, joined
-from launcher.engine.loss import (
-    LossAndMetrics,
-    LossFunction,
-    LossModule,
-    call_loss,
-    call_model,
-    describe_eval_modules,
-    eval_mode,
-)
+from launcher.engine.loss import LossFunction
 from launcher.engine.make_batch import BatchMaker
+from launcher.engine.runner import Runner
 from launcher.engine.settings import Settings
-from launcher.engine.step import OutOfMemory, Stages, StepResult, TrainingPhase, take_step
-from launcher.errors import TrainingError, refusal
+from launcher.engine.step import OutOfMemory, Stages, TrainingPhase, take_step
+from launcher.errors import TrainingError
 from launcher.memory import return_freed_memory, reuse_freed_memory
 from launcher.model.activation_checkpointing import stop_checkpointing
+from launcher.model.modes import describe_eval_modules, eval_mode
 from launcher.optim.managed import ManagedOptimizer
 from launcher.optim.schedule import Schedule, describe_unused_lr_scale
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
-from launcher.structure import is_dtensor
 from launcher.torch_private import splitting_graphs
 
 if TYPE_CHECKING:
     from launcher.parallel.fsdp.model import ShardedModel
-
-T = TypeVar("T")
 
 
 def _no_loss(model: Any, batch: Any) -> Any:
@@ -78,7 +65,7 @@ class PhaseSpec:
 
 
 class Engine:
-    """Joins a root module whose `forward` is the loss, a parallel strategy, and the phases.
+    """Joins a model, its precision, a parallel strategy, and the phases.
 
     All ranks must make the same calls. Only the parts of a step use `strategy`, and the insides of `phases`.
     """
@@ -93,7 +80,6 @@ class Engine:
     ) -> None:
         (return_freed_memory if sharded and context.device.type == "cpu" else reuse_freed_memory)()
         self.model, self.settings, self.context = model, settings, context
-        self._root = LossModule(model)
         self.precision = Precision(settings.amp, context.device)
         trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
         self.sharded = sharded
@@ -108,13 +94,10 @@ class Engine:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
         self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
-        self.overflows = OverflowWatch(self)
-        self.metric_names = ["loss"]
+        self.runner = Runner(model, settings, context, self.precision, self.strategy, len(specs) > 1)
         self._has_stepped = False
         self.passes = 0  # this rank's, in training
-        self.python_calls = 0  # rises whenever code may have changed the Python values of the model or the recipe
-        self._left_out: FrozenParameters | None = None
-        self.current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+        self.left_out: FrozenParameters | None = None  # of checkpoints
         self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
 
     def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
@@ -127,7 +110,7 @@ class Engine:
             if self.settings.compile
             else spec.loss,
             scale=LossScale.initial(self.settings.amp),
-            optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings),
+            optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings.ema_decay),
             other_parameters=_without(trained, parallel.parameters),
             stages=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else Stages(),
         )
@@ -145,7 +128,9 @@ class Engine:
             if added := old.parallel.added_parameters():
                 names = {id(parameter): name for name, parameter in self.model.named_parameters()}
                 parallel = self.strategy.redistribute(old.optimizer, old.parallel)
-                phase.optimizer = ManagedOptimizer(old.optimizer, parallel, old.scheduler, names, self.settings)
+                phase.optimizer = ManagedOptimizer(
+                    old.optimizer, parallel, old.scheduler, names, self.settings.ema_decay
+                )
                 trained = {id(p): p for each in self.phases.values() for p in each.optimizer.parallel.parameters}
                 for each in self.phases.values():
                     each.other_parameters = _without(trained, each.optimizer.parallel.parameters)
@@ -195,31 +180,6 @@ class Engine:
 
     # Training
 
-    def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
-        self.current_micro_batch = micro
-        return self._run(partial(self._root, loss, micro.on(self.context.device)), micro.seed)
-
-    def forward_on_device(self, loss: LossFunction, batch: Any) -> LossAndMetrics:
-        """`forward` for a batch that has been moved, and without the seeding."""
-        with self.precision.forward():
-            return self._root(loss, batch)
-
-    def call(self, function: Callable[[Any, Any], T], micro: MicroBatch) -> T:
-        """`forward` for a function that returns something else than a loss."""
-        self.current_micro_batch = micro
-        return self._run(partial(call_model, function, self.model, micro.on(self.context.device)), micro.seed)
-
-    def whole_step_loss(self, functions: BatchLoss, rows: StepRows, seed: int) -> LossAndMetrics:
-        self.current_micro_batch = None
-        encoded = joined([*rows.values()], self.context)
-        return self._run(partial(call_loss, functions.batch_loss, self.model, encoded, "batch_loss()"), seed)
-
-    def _run(self, function: Callable[[], T], seed: int) -> T:
-        self.python_calls += 1
-        seed_generators(seed, self.context.device)
-        with self.precision.forward():
-            return self.strategy.run(function)
-
     def train_step(
         self,
         step: StepData,
@@ -249,22 +209,24 @@ class Engine:
     def _made_step(self, step: StepData, shrink: Callable[[], StepData]) -> StepData:
         while self.batch_maker:
             try:
-                return self.batch_maker.step(self, step)
+                return self.batch_maker.step(self.runner, step)
             except OutOfMemory:
                 step = shrink()
         return step
 
     def made(self, micro: MicroBatch) -> MicroBatch:
         """What the loss gets for a micro-batch that was read: the result of `make_batch`, whose count may be 0."""
-        return self.batch_maker.micro_batch(self, micro) if self.batch_maker else micro
+        return self.batch_maker.micro_batch(self.runner, micro) if self.batch_maker else micro
 
-    def train_phase(self, name: str, step: StepData, loss: LossFunction) -> StepResult:
-        """Runs one phase with this loss, for a hand-written loop."""
+    def train_phase(
+        self, name: str, step: StepData, loss: LossFunction, check: Callable[..., object] = lambda *_: None
+    ) -> StepResult:
+        """Runs one phase with this loss, for a hand-written loop. `check(step, results)` may run the loss again."""
         phase = self.phases[name]
         phase.loss = phase.compiled_loss = loss
         try:
             result, _ = self._run_phase(phase, step, ControlFlags)
-            self.overflows.check(step, {name: result})
+            check(step, {name: result})
         finally:
             phase.loss = phase.compiled_loss = _no_loss  # A closure may hold large tensors.
         return result
@@ -282,11 +244,11 @@ class Engine:
         paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
         _set_requires_grad(paused, False)
         try:
-            outcome = take_step(self, phase, step, flags, meanwhile)
+            outcome = take_step(self.runner, phase, step, flags, meanwhile)
         finally:
             _set_requires_grad(paused, True)
         self.passes += sum(map(bool, step.micro_steps))
-        self.python_calls += outcome[0].skipped or self.strategy.state.may_have_replaced
+        self.runner.python_calls += outcome[0].skipped or self.strategy.state.may_have_replaced
         for name in compress(self._frozen, map(is_not, map(attrgetter("grad"), self._frozen.values()), repeat(None))):
             raise TrainingError(
                 f"{name} was frozen at the start, so no optimizer has it, and now it has a gradient.\n"
@@ -310,7 +272,7 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
-        self.python_calls += 1
+        self.runner.python_calls += 1
         self.strategy.wait_for_passes()
         with ExitStack() as stack:
             for phase in self.phases.values():
@@ -325,24 +287,17 @@ class Engine:
         """The micro-batches up to a stop signal. A collective that an idle rank would miss raises an error."""
         return closing(self.strategy.collectives.for_validation(micro_batches))
 
-    @torch.no_grad()
-    def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
-        """`function(model, batch)` at the run's precision, without gradients."""
-        self.python_calls += 1
-        with self.precision.forward():
-            return self.strategy.run(partial(function, self.model, micro.on(self.context.device)))
-
     def _ema_weights(self) -> dict[int, torch.Tensor]:
         return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}
 
-    def _eval_weights(self) -> dict[int, torch.Tensor]:
+    def eval_weights(self) -> dict[int, torch.Tensor]:
         return {key: value for phase in self.phases.values() for key, value in phase.optimizer.eval_weights().items()}
 
     # State
 
     def exposing_weights(self) -> AbstractContextManager[None]:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
-        self.python_calls += 1
+        self.runner.python_calls += 1
         return self.strategy.weights.in_fp32(self.context.note)
 
     def wait_for_passes(self) -> None:
@@ -355,7 +310,7 @@ class Engine:
         With `ema`, it has the weights to use: the EMA if there is one, or those of the optimizers' eval mode.
         Without `widen`, 16-bit floats are not copied to fp32. That is for a writer that converts them piece by piece.
         """
-        return self.strategy.weights.state((self._ema_weights() or self._eval_weights()) if ema else {}, widen)
+        return self.strategy.weights.state((self._ema_weights() or self.eval_weights()) if ema else {}, widen)
 
     def whole_weights(self) -> Tensors:
         """The tensors of `model_state`, gathered if they are sharded."""
@@ -372,51 +327,6 @@ class Engine:
         """Raises on all ranks if their weights differ."""
         self.strategy.check_replicas(weights, step)
 
-    def checkpoint_state(self, extra: dict[str, Any], step: int | None = None) -> RankState:
-        """What this rank saves, with the entries of `extra`. With a `step`, it also checks that the replicas agree."""
-        self.python_calls += 1  # The caller has called the user's `state_dict`.
-        weights, others = map(with_plain_names, self.strategy.weights.state(self._eval_weights(), widen=False))
-        if step is not None:
-            self.check_replicas(weights, step)
-        phases = self.phases.items()
-        nested = {"optimizers": {name: phase.optimizer.state_pieces() for name, phase in phases}, **extra}
-        if self.context.rank == 0 or any(map(is_dtensor, weights.values())):  # Each rank has a shard of the EMA.
-            shared = {name: p.optimizer.shared_state() | {"scale": p.scale.state_dict()} for name, p in phases}
-            nested["learners"] = shared  # That is the stored name of the phases.
-        if self.context.rank == 0:
-            nested |= {"model": others, "forward_state": self.strategy.state.state_dict()}
-        left_out = self._left_out.unchanged(weights) if self._left_out else {}
-        return RankState({name: value for name, value in weights.items() if name not in left_out}, nested, left_out)
-
-    def leave_out(self, frozen: FrozenParameters) -> None:
-        """From now on, checkpoints lack the parameters that no optimizer holds, while they keep their values."""
-        trained = {id(p) for phase in self.phases.values() for p in phase.optimizer.parallel.parameters}
-        frozen.start(self.model, trained, with_plain_names(self.model_state(widen=False)[0]))
-        self._left_out = frozen
-
-    def saved_model_state(self, checkpoint: LoadedCheckpoint) -> dict[str, Any]:
-        """A checkpoint's `state_dict`, for `load_model_state`. The weights that it leaves out are the model's own."""
-        saved = checkpoint.weights()
-        own = with_plain_names(self.model_state(widen=False)[0]) if saved.left_out else {}
-        return saved.state | left_out_weights(saved.left_out, own, checkpoint.path, self.context)
-
-    def load_checkpoint(self, checkpoint: LoadedCheckpoint) -> None:
-        checkpoint.shard_like(next(filter(is_dtensor, self.model.parameters()), None))
-        if forward_state := checkpoint.ranks[0].get("forward_state"):
-            self.strategy.state.load_state_dict(forward_state)
-        self.load_model_state(self.saved_model_state(checkpoint), checkpoint.path, self.strategy.state.found_keys)
-        shared = checkpoint.ranks[0]["learners"]
-        try:
-            if list(shared) != list(self.phases):
-                raise ValueError(f"It has {', '.join(shared)}, and now there are {', '.join(self.phases)}")
-            for name, phase in self.phases.items():
-                pieces = [piece for rank in checkpoint.ranks for piece in rank["optimizers"].get(name, ())]
-                phase.optimizer.load_state(shared[name], pieces)
-                phase.scale = LossScale.restored(phase.scale.amp, shared[name]["scale"])
-        except ValueError as error:
-            fix = "Build the optimizers as they were, or start a new run with init_from=."
-            raise refusal(f"the optimizers in {checkpoint.path} do not fit", f"{error}.", fix) from None
-
     def final_model(self) -> torch.nn.Module:
         """Ends training. Returns the model in eval mode, with its final weights (the EMA, if any) in fp32.
 
@@ -424,7 +334,7 @@ class Engine:
         """
         self.close()
         if self.sharded:
-            values = self._ema_weights() or self._eval_weights()
+            values = self._ema_weights() or self.eval_weights()
             for phase in self.phases.values():
                 phase.optimizer.parallel.release()
             self.sharded.unshard_on_rank_0(values)

@@ -1,15 +1,9 @@
-"""The config with every default and every "auto" decided, for this device and this number of ranks."""
+"""The settings of an engine."""
 
-import math
 from dataclasses import dataclass
 
 from launcher.config.amp import AMPConfig
-from launcher.config.rules import needs_flat_buffers
-from launcher.config.schema import Config
-from launcher.distributed import accelerator
-from launcher.distributed.context import Context
 from launcher.parallel.replicated.strategy import ParallelSettings
-from launcher.precision.levels import resolve_amp
 
 
 @dataclass(frozen=True)
@@ -22,45 +16,8 @@ class Settings:
     aggregation_frequency: int
     average_aggregated_gradients: bool
     clip_norm: float  # infinite for no clipping
-    use_ema: bool
-    ema_decay: float
+    ema_decay: float | None
     compile: bool
     cuda_graphs: bool  # false on the CPU
     seed: int
     parallel: ParallelSettings
-
-
-def resolve_settings(config: Config, context: Context) -> Settings:
-    """Refuses AMP settings that the device cannot run."""
-    if config.micro_batch_size == "auto":
-        micro_batch_size = math.ceil(config.global_batch_size / context.slots)
-    else:
-        micro_batch_size = config.fixed_micro_batch_size(context.size)
-
-    ddp_setting = "exchange=ddp" if config.exchange == "ddp" else ""
-    if config.gradient_compression and not ddp_setting:
-        ddp_setting = f"gradient_compression={config.gradient_compression}"
-    shared_memory = context.shared_memory is not None and context.device.type == "cpu" and not ddp_setting
-    flat = shared_memory or config.exchange == "buffers" or needs_flat_buffers(config)
-    shard_if_large = config.shard_optimizer is None and shared_memory
-    return Settings(
-        amp=resolve_amp(config.amp, context.device),
-        micro_batch_size=micro_batch_size,
-        shrink_on_out_of_memory=config.micro_batch_size == "auto",
-        aggregation_frequency=config.aggregation_frequency,
-        average_aggregated_gradients=config.average_aggregated_gradients,
-        clip_norm=math.inf if config.clip_norm is None else config.clip_norm,
-        use_ema=config.ema.decay is not None,
-        ema_decay=config.ema.decay or 0.0,
-        compile=config.compile,
-        cuda_graphs=config.cuda_graphs and accelerator.is_gpu(context.device),
-        seed=config.seed,
-        parallel=ParallelSettings(
-            reducer="flat" if flat else "ddp" if ddp_setting else "ddp_if_possible",
-            sharding="always" if config.shard_optimizer else "if_large" if shard_if_large else "never",
-            compression=config.gradient_compression or "none",
-            bucket_mb=config.bucket_mb,
-            ordered=config.reproducible,
-            ddp_setting=ddp_setting,
-        ),
-    )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed import accelerator
@@ -16,29 +16,13 @@ from launcher.engine.agreement import Accumulated, Agreement, ControlFlags, Flag
 from launcher.engine.locate_overflow import locate_overflow
 from launcher.engine.loss import LossFunction
 from launcher.engine.metrics import MetricSums
+from launcher.engine.runner import Runner
 from launcher.engine.settings import Settings
 from launcher.errors import TrainingError
 from launcher.optim.managed import ManagedOptimizer
 from launcher.parallel.norms import Norms
 from launcher.parallel.reducers.base import Gradients
 from launcher.precision.scale import LossScale
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """What a step did. It is the same on all ranks. `loss` and `grad_norm` are None for a step without items."""
-
-    loss: float | None
-    count: float  # an int, unless `count()` gives fractions
-    lr: float | None
-    grad_norm: float | None
-    loss_scale: float
-    skipped: bool = False
-    metrics: dict[str, float] = field(default_factory=dict)
-    overflow: dict[str, Any] | None = None
 
 
 @dataclass
@@ -58,28 +42,28 @@ class TrainingPhase:
 class Stages:
     """The work of a step that launches kernels. A loss over the whole step and CUDA graphs do it in other ways."""
 
-    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+    def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
         """Runs the passes of this rank's micro-batches, each weighted by its share of the items."""
         reducer, local = phase.optimizer.parallel.reducer, Accumulated(MetricSums(), out_of_memory=False)
-        weights = loss_weights(engine.settings, step, scale)
+        weights = loss_weights(runner.settings, step, scale)
 
         def weighted_loss(place: int, micro: MicroBatch) -> torch.Tensor | None:
-            loss, metrics = engine.forward(phase.compiled_loss, micro)
+            loss, metrics = runner.forward(phase.compiled_loss, micro)
             local.sums.add(loss, metrics, micro.count)
-            return if_differentiable(engine, loss if weights[place] == 1.0 else loss * weights[place])
+            return if_differentiable(runner, loss if weights[place] == 1.0 else loss * weights[place])
 
         reducer.begin()
-        run_micro_steps(engine, phase, step, local, weighted_loss, reducer.backward)
+        run_micro_steps(runner, phase, step, local, weighted_loss, reducer.backward)
         return local
 
     def norms(self, phase: TrainingPhase, gradients: Gradients, used: list[bool]) -> Norms:
         return phase.optimizer.parallel.local_norms(gradients)
 
-    def after_reading_ahead(self, engine: Engine) -> None:
+    def after_reading_ahead(self, runner: Runner) -> None:
         """Comes while the GPU works on the step's last pass."""
 
     def update(
-        self, engine: Engine, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
+        self, runner: Runner, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
     ) -> None:
         phase.optimizer.parallel.set_gradients(factor, used)
         phase.optimizer.update(closure)
@@ -105,10 +89,10 @@ class OutOfMemory(Exception):
 
 
 def take_step(
-    engine: Engine, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None
+    runner: Runner, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None
 ) -> tuple[StepResult, ControlFlags]:
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
-    settings, context, state = engine.settings, engine.context, engine.strategy.state
+    settings, context, state = runner.settings, runner.context, runner.strategy.state
     optimizer, parallel = phase.optimizer, phase.optimizer.parallel
     if optimizer.scheduler:
         optimizer.scheduler.begin_step(step.epoch)
@@ -121,14 +105,14 @@ def take_step(
         # An optimizer such as L-BFGS calls this to get the loss and the gradients at its trial weights.
         parallel.copy_masters_to_model()
         state.restore(weights=False)
-        _, agreed = _sum_gradients(engine, phase, step, scale, ControlFlags, meanwhile)
+        _, agreed = _sum_gradients(runner, phase, step, scale, ControlFlags, meanwhile)
         if not (decision := decide(agreed, scale, settings.clip_norm)).skip:
             state.merge_weights()
             parallel.set_gradients(decision.factor, agreed.used)
         return agreed.loss
 
     state.begin(phase.name)
-    local, agreed = _sum_gradients(engine, phase, step, scale, flags, meanwhile)
+    local, agreed = _sum_gradients(runner, phase, step, scale, flags, meanwhile)
     decision, overflow = decide(agreed, scale, settings.clip_norm), None
     if decision.skip:
         state.restore()
@@ -139,7 +123,7 @@ def take_step(
         if any(agreed.used):
             # An optimizer that draws random numbers must draw the same ones on all ranks.
             seed_generators(derive_seed(settings.seed, "update", step.number), context.device)
-            phase.stages.update(engine, phase, decision.factor, agreed.used, closure)
+            phase.stages.update(runner, phase, decision.factor, agreed.used, closure)
             phase.scale = phase.scale.update(overflowed=False)
         else:
             parallel.set_gradients(decision.factor, agreed.used)
@@ -149,7 +133,7 @@ def take_step(
 
 
 def _sum_gradients(
-    engine: Engine,
+    runner: Runner,
     phase: TrainingPhase,
     step: StepData,
     scale: float,
@@ -157,12 +141,12 @@ def _sum_gradients(
     meanwhile: Callable[[], None] | None,
 ) -> tuple[Accumulated, Agreement]:
     """Runs the passes, and sums over the ranks. The host waits for the GPU once, at the end."""
-    context, state, parallel = engine.context, engine.strategy.state, phase.optimizer.parallel
+    context, state, parallel = runner.context, runner.strategy.state, phase.optimizer.parallel
     on_gpu = accelerator.is_gpu(context.device)
     # After running out of memory, the GPU may have no room for the sum.
-    sums_on_device = on_gpu and parallel.overlaps and not engine.settings.shrink_on_out_of_memory
+    sums_on_device = on_gpu and parallel.overlaps and not runner.settings.shrink_on_out_of_memory
     while True:
-        local = phase.stages.accumulate(engine, phase, step, scale)
+        local = phase.stages.accumulate(runner, phase, step, scale)
         local.found_state = state.has_news()
         gradients, local.used = parallel.reducer.reduce()
         local.norms = phase.stages.norms(phase, gradients, local.used)
@@ -170,8 +154,8 @@ def _sum_gradients(
             local.own_norms = parallel.reducer.own_norms()
         if meanwhile:
             meanwhile()
-            phase.stages.after_reading_ahead(engine)
-        agreed = agree(context, engine.metric_names, local, flags, on_device=sums_on_device)
+            phase.stages.after_reading_ahead(runner)
+        agreed = agree(context, runner.metric_names, local, flags, on_device=sums_on_device)
         if agreed.out_of_memory:
             state.restore()
             raise OutOfMemory
@@ -200,7 +184,7 @@ def loss_weights(settings: Settings, step: StepData, scale: float) -> list[float
 
 
 def run_micro_steps(
-    engine: Engine,
+    runner: Runner,
     phase: TrainingPhase,
     step: StepData,
     local: Accumulated,
@@ -208,7 +192,7 @@ def run_micro_steps(
     backward: Callable[[torch.Tensor | None, bool], None],
 ) -> None:
     """Calls `forward(place, micro)` for each of this rank's micro-batches, and `backward(loss, last)` even if idle."""
-    state, collectives = engine.strategy.state, engine.strategy.collectives
+    state, collectives = runner.strategy.state, runner.strategy.collectives
     micro_steps = step.micro_steps
 
     def loss_of(place: int, micro: MicroBatch | None) -> torch.Tensor | None:
@@ -227,20 +211,20 @@ def run_micro_steps(
                     loss = loss_of(place, micro)
             backward(loss, last)
         except (RuntimeError, MemoryError) as error:
-            if collectives.seen or not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
+            if collectives.seen or not (runner.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                 raise
             # This rank stays idle for the rest of the step, so that the other ranks do not wait for it.
             local.out_of_memory = True
             backward(None, last)
         state.after_micro_step(ran=micro is not None)
-        engine.context.heartbeat.beat()
+        runner.context.heartbeat.beat()
 
 
-def if_differentiable(engine: Engine, loss: torch.Tensor, source: str = "loss()") -> torch.Tensor | None:
+def if_differentiable(runner: Runner, loss: torch.Tensor, source: str = "loss()") -> torch.Tensor | None:
     """With several phases, one of them may have nothing to train in a micro-batch. With one, that is a mistake."""
     if loss.requires_grad:
         return loss
-    if len(engine.phases) == 1:
+    if not runner.has_several_phases:
         raise TrainingError(
             f"{source} returned a tensor that does not depend on any trained parameter. "
             "Look for .detach(), .item() or torch.no_grad() in the code that computes it."

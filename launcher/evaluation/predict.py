@@ -56,7 +56,7 @@ def _predict_round(engine: Engine, recipe: Recipe, own: list[MicroBatch], set_na
     with engine.for_validation(own) as micro_batches:
         for micro in micro_batches:
             seed_generators(micro.seed, engine.context.device)
-            values = engine.predict(recipe.predict, engine.made(micro))
+            values = engine.runner.predict(recipe.predict, engine.made(micro))
             # `make_batch` may give any number of rows for the examples that it gets.
             lines.append((micro.offset, json_lines(values, None if engine.batch_maker else int(micro.count), set_name)))
             engine.context.heartbeat.beat()

@@ -10,6 +10,7 @@ from launcher.checkpoint.loaded import LoadedCheckpoint
 from launcher.checkpoint.weights import open_weights, plain_name
 from launcher.distributed.context import Context
 from launcher.engine.engine import Engine
+from launcher.engine.saving import saved_model_state
 from launcher.errors import Refusal, refusal
 from launcher.runs.weights import ChosenWeights, version_of
 from launcher.structure import is_dtensor
@@ -44,7 +45,7 @@ class SavedModel:
     def _model_state(self, engine: Engine) -> dict[str, Any]:
         if (file := self._weights.file) is None:
             assert self._checkpoint is not None
-            return engine.saved_model_state(self._checkpoint) | self._ema(engine.model)
+            return saved_model_state(engine, self._checkpoint) | self._ema(engine.model)
         try:
             return open_weights(file).state | self.state.get("model", {})
         except Refusal as error:

@@ -9,6 +9,7 @@ import torch
 
 from launcher.data.batches import MicroBatch
 from launcher.data.seeding import derive_seed
+from launcher.engine.batch_loss.accumulate import whole_step_loss
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.batch_loss.rows import Rows, detached, gather_rows
 from launcher.engine.engine import Engine
@@ -28,7 +29,7 @@ class Scorer:
         yield micro_batches
 
     def add(self, micro: MicroBatch) -> None:
-        self.sums.add(*_without_gradients(partial(self._engine.forward, self._loss, micro)), micro.count)
+        self.sums.add(*_without_gradients(partial(self._engine.runner.forward, self._loss, micro)), micro.count)
 
     def end_group(self) -> None:
         self.sums.fetch()
@@ -55,7 +56,9 @@ class _StepScorer(Scorer):
                 yield ()
 
     def add(self, micro: MicroBatch) -> None:
-        self._own[micro.offset] = detached(_without_gradients(partial(self._engine.call, self._functions.rows, micro)))
+        self._own[micro.offset] = detached(
+            _without_gradients(partial(self._engine.runner.call, self._functions.rows, micro))
+        )
         self._count += micro.count
 
     def end_group(self) -> None:
@@ -66,7 +69,7 @@ class _StepScorer(Scorer):
         if rows:
             seed = derive_seed(engine.settings.seed, "batch_loss", "validation", min(rows)[0])
             with context.alone():
-                result = _without_gradients(partial(engine.whole_step_loss, self._functions, rows, seed))
+                result = _without_gradients(partial(whole_step_loss, engine.runner, self._functions, rows, seed))
             if context.rank == 0:
                 self.sums.add(*result, count, "batch_loss()")
         super().end_group()

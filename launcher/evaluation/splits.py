@@ -9,11 +9,11 @@ from typing import Any
 
 from launcher.api.recipe import Recipe
 from launcher.build.data import build_split
+from launcher.build.settings import resolve_settings
 from launcher.config.schema import Config
 from launcher.data.named_sets import dataset_name
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
-from launcher.engine.settings import resolve_settings
 from launcher.errors import Refusal, TrainingError, refusal
 
 _TRAINING_SPLITS = ("train", "validation")

@@ -69,7 +69,8 @@ def predict(
         config = replace(config, loader=replace(config.loader, streams="auto"))
     engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=False)
     if make_batch := make_batch_of(recipe, context):
-        engine.batch_maker = BatchMaker(make_batch, lambda batch: 1, engine)  # The recipe's `count` may need labels.
+        # The recipe's `count` may need labels.
+        engine.batch_maker = BatchMaker(make_batch, lambda batch: 1, engine.runner)
 
     def write(lines: bytes) -> None:
         with writing(out):

@@ -126,7 +126,7 @@ def _predict(engine: Engine, recipe: Recipe, micro: MicroBatch) -> dict[str, Any
 
     return {
         name: torch.atleast_1d(keep(value)) if isinstance(value, torch.Tensor) else map_tensors(keep, list(value))
-        for name, value in check_predictions(engine.predict(recipe.predict, micro)).items()
+        for name, value in check_predictions(engine.runner.predict(recipe.predict, micro)).items()
     }
 
 

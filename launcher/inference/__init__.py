@@ -1,1 +1,1 @@
-"""The launcher's side of `evaluate` and `predict`. Their workers run `training/evaluation/tasks.py`."""
+"""The launcher's side of `evaluate` and `predict`. Their workers run `evaluation/tasks.py`."""

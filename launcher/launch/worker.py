@@ -24,9 +24,9 @@ import torch
 
 from launcher.api.recipe import Recipe
 from launcher.build.engine import build_recipe
-from launcher.build.optimizers import optimizer_class
 from launcher.build.schedule import check_scheduler
 from launcher.checks.same_arguments import check_against_defaults
+from launcher.config.classes import optimizer_class
 from launcher.config.targets import is_module, load_target
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context, connect_store, open_context

@@ -11,7 +11,6 @@ from launcher.checkpoint.optimizer_state import follow_sharding, read_pieces
 from launcher.checkpoint.serialization import encode
 from launcher.checkpoint.shards import copy_saved
 from launcher.checkpoint.weights import plain_name
-from launcher.engine.settings import Settings
 from launcher.errors import TrainingError
 from launcher.optim.schedule import Schedule
 from launcher.parallel.local_optimizer import Piece
@@ -42,13 +41,13 @@ class ManagedOptimizer:
         parallel: ParallelOptimizer,
         scheduler: Schedule | None,
         names: dict[int, str],
-        settings: Settings,
+        ema_decay: float | None,
     ) -> None:
         self.optimizer, self.parallel, self.scheduler = optimizer, parallel, scheduler
         self.names = [names.get(id(p), f"(parameter {i} of the optimizer)") for i, p in enumerate(parallel.parameters)]
         self._outside_model = [i for i, parameter in enumerate(parallel.parameters) if id(parameter) not in names]
-        self._ema = [weight.clone() for weight in parallel.weights] if settings.use_ema else []
-        self._ema_decay = settings.ema_decay
+        self._ema = [weight.clone() for weight in parallel.weights] if ema_decay is not None else []
+        self._ema_decay = ema_decay or 0.0
         self.members = members_of(optimizer)
         self._needs_closure = needs_closure(optimizer)
         # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.

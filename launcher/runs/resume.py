@@ -144,7 +144,7 @@ def _read_config(source: Path) -> Config:
 
 
 def _with_arguments_of(config: Config, earlier: Config) -> Config:
-    """Hides the arguments that only one config gives. `training/consistency/defaults.py` checks those."""
+    """Hides the arguments that only one config gives. `checks/same_arguments.py` checks those."""
 
     def aligned(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         return {name: old.get(name, value) for name, value in new.items()} if old and new else old

@@ -22,6 +22,7 @@ from launcher.distributed.context import Context
 from launcher.distributed.slots import ASKED_DEVICE
 from launcher.engine.engine import Engine
 from launcher.engine.graphs.start import start_graphs, summary_of
+from launcher.engine.saving import load_checkpoint
 from launcher.optim.built_in_schedules import schedule_length
 from launcher.runs import folder as files
 from launcher.runs.folder import Record
@@ -140,7 +141,7 @@ def _build(
     if saved:
         data.train.load_state_dict(saved.own["loader"])
         best.restore(checkpoints, state, config.objective)
-        engine.load_checkpoint(saved)
+        load_checkpoint(engine, saved)
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
         load_hook_state(attached_to(recipe), saved.own, config, context.note)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from launcher.api.progress import RunView
+from launcher.api.step_result import StepResult
 from launcher.data.batches import StepData
 from launcher.data.position import Position
 from launcher.engine.agreement import ControlFlags
-from launcher.engine.step import StepResult
 from launcher.runs.folder import Record
 from launcher.runs.ownership import FolderToken
 

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from launcher.api.blocks import checked_blocks
+from launcher.api.step_result import StepResult
+from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
+from launcher.checks.overflow.watch import OverflowWatch
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
@@ -19,8 +22,7 @@ from launcher.distributed.context import Context
 from launcher.distributed.team import Team, context_of
 from launcher.engine.engine import Engine, PhaseSpec
 from launcher.engine.loss import LossFunction
-from launcher.engine.settings import resolve_settings
-from launcher.engine.step import StepResult
+from launcher.engine.saving import checkpoint_state, load_checkpoint
 from launcher.errors import Refusal, refusal
 from launcher.evaluation.validate import validate
 from launcher.model.blocks import repeated_modules
@@ -86,6 +88,7 @@ class Trainer:
         sharded = _place(model, optimizers.values(), blocks, config, self._context) if shard_model else None
         specs = [_phase_spec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
         self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context, sharded)
+        self._overflows = OverflowWatch(self._engine)
         self._warn_of_default_size = reproducible and team.rank == 0
         self._checkpoints: dict[Path, Checkpoints] = {}
 
@@ -105,7 +108,7 @@ class Trainer:
         self._engine.wait_for_passes()
         self._engine.adopt_new_parameters()
         with preserving_generators(self._context.device):
-            return self._engine.train_phase(optimizer, data, loss)
+            return self._engine.train_phase(optimizer, data, loss, self._overflows.check)
 
     def validate(self, loader: Loader, loss: LossFunction) -> dict[str, float]:
         """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`.
@@ -130,7 +133,7 @@ class Trainer:
         checkpoints = self._checkpoints_in(folder)
         checkpoints.keep = keep
         step, own = internal_of(loader).position.steps, {"loader": loader.state_dict(), "extra": extra}
-        checkpoints.save(step, lambda: self._engine.checkpoint_state(own, step), wait=True)
+        checkpoints.save(step, lambda: checkpoint_state(self._engine, own, step), wait=True)
 
     def load(self, folder: str | os.PathLike[str], loader: Loader) -> Any:
         """Loads the latest undamaged checkpoint in `folder`, if there is one. Returns its `extra`, or None."""
@@ -140,7 +143,7 @@ class Trainer:
         steps = internal_of(loader)
         steps.load_state_dict(saved.own["loader"])
         self._engine.adopt_new_parameters()
-        self._engine.load_checkpoint(saved)
+        load_checkpoint(self._engine, saved)
         if steps.micro_batch_size_is_default:
             steps.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
         return saved.own.get("extra")

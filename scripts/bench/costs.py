@@ -17,12 +17,13 @@ from typing import Any
 import torch
 
 import launcher
+from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
 from launcher.config.schema import Config
 from launcher.data.loader import internal_of
 from launcher.distributed.team import context_of
 from launcher.engine.engine import Engine, PhaseSpec
-from launcher.engine.settings import resolve_settings
+from launcher.engine.saving import checkpoint_state
 from launcher.precision.levels import Precision
 from launcher.recipes.gpt import Gpt
 from launcher.recipes.mnist import Mnist
@@ -106,11 +107,11 @@ def checkpoint(flags: argparse.Namespace) -> None:
             engine.train_phase("main", internal_of(step), lambda model, batch: model(batch).square().mean())
             if step.number == 1:
                 # The loop does this after its first step, and trains on meanwhile.
-                checkpoints.reserve(engine.checkpoint_state({}))
+                checkpoints.reserve(checkpoint_state(engine, {}))
                 continue
             started = time.perf_counter()
             checkpoints.save(
-                step.number, partial(engine.checkpoint_state, {"loader": loader.state_dict()}, step.number)
+                step.number, partial(checkpoint_state, engine, {"loader": loader.state_dict()}, step.number)
             )
             stalls.append(time.perf_counter() - started)
             checkpoints.wait()

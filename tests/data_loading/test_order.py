@@ -10,10 +10,10 @@ from torch.utils.data import BatchSampler, SubsetRandomSampler, WeightedRandomSa
 
 from launcher import Refusal, TrainingError
 from launcher.build.data import build_data
+from launcher.build.settings import resolve_settings
 from launcher.config.schema import Config, Length, Loading
 from launcher.data.seeding import derive_seed
 from launcher.distributed.context import Context
-from launcher.engine.settings import resolve_settings
 from tests.data_loading.test_loader import Stream
 from tests.toys import HUGE, Net, Toy, column, distance, rank, weight
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from launcher.build.data import build_split
+from launcher.build.settings import resolve_settings
 from launcher.config.schema import Config, Objective
 from launcher.data.named_sets import datasets_by_name
 from launcher.distributed.context import Context
-from launcher.engine.settings import resolve_settings
 from launcher.errors import Refusal
 from launcher.reporting.figures import read_history, run_figures
 from launcher.reporting.terminal import describe_metrics

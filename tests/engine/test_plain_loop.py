@@ -11,7 +11,7 @@ from torch import nn
 
 import launcher
 from launcher import Loader, Phase, Refusal, Trainer
-from launcher.engine.loss import eval_mode, start_training
+from launcher.model.modes import eval_mode, start_training
 from tests.toys import Net, Toy, Weight, column, printed, same_weights, weight
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from launcher.build.engine import build_engine
+from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
 from launcher.config.amp import AMPConfig
 from launcher.config.schema import Checkpoint, Config, Validate
@@ -16,7 +17,6 @@ from launcher.data.position import Position
 from launcher.distributed import fetch
 from launcher.distributed.context import Context
 from launcher.engine.agreement import ControlFlags
-from launcher.engine.settings import resolve_settings
 from launcher.runs.ownership import FolderToken
 from launcher.training.duties.checkpoint import Checkpointing
 from launcher.training.duties.timing import Timing

@@ -36,7 +36,7 @@ def measure_activations(engine: Engine, blocks: Sequence[nn.Module]) -> Activati
 
     The engine cannot train afterwards. The result is None if nothing could be counted.
     """
-    if (micro := engine.current_micro_batch) is None:
+    if (micro := engine.runner.current_micro_batch) is None:
         return None
     stop_checkpointing(engine.model)
     for phase in engine.phases.values():
@@ -58,7 +58,7 @@ def measure_activations(engine: Engine, blocks: Sequence[nn.Module]) -> Activati
             if engine.context.size > 1:
                 stack.enter_context(ForwardCollectives.forbidden("The other ranks do not run this pass."))
             try:
-                engine.forward(phase.loss, micro)
+                engine.runner.forward(phase.loss, micro)
             except Exception:
                 is_complete = False
     plain, checkpointed = (max(sizes) for sizes in zip(*(counter.totals() for counter in counters), strict=True))

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from launcher.api.attached import attached_to
 from launcher.api.blocks import blocks_of
 from launcher.api.recipe import Recipe
-from launcher.build.optimizers import optimizer_class
 from launcher.checks.memory.activations import measure_activations
 from launcher.checks.memory.sizes import bytes_of, reducer_bytes, state_bytes, state_per_weight
 from launcher.config.amp import AMPConfig, casts
+from launcher.config.classes import optimizer_class
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config, show
 from launcher.config.targets import arguments_of
@@ -51,7 +51,7 @@ def explaining_out_of_memory(
         yield
     except (CannotShrink, RuntimeError, MemoryError) as error:
         view = attached_to(recipe).view
-        model, engine = view.model(), view.engine()
+        model, engine = view.model(), cast(Engine | None, view.engine())
         if model is None or not (isinstance(error, CannotShrink) or is_out_of_memory(error)):
             raise
         frames = traceback.format_exc()

@@ -1,28 +1,25 @@
 """Running a step's micro-batches again, to trace their ops or to find the cause of an overflow."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import seed_generators
 from launcher.engine.batch_loss.accumulate import WholeStepAccumulator, whole_step_weight
+from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction, call_loss
-from launcher.engine.step import StepResult, TrainingPhase, accumulation_scale, loss_weights
+from launcher.engine.step import TrainingPhase, accumulation_scale, loss_weights
 from launcher.precision.diagnose.fixes import lower_scales
 from launcher.precision.diagnose.isolation import frozen, restoring_attributes
 from launcher.precision.diagnose.recorder import OpRecord
 from launcher.precision.diagnose.replay import Pass, ReplayFailed, StepReplay
 from launcher.precision.diagnose.trace import diagnose, trace
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 
 def trace_ops(engine: Engine, name: str, micro: MicroBatch) -> list[OpRecord]:
@@ -63,7 +60,7 @@ def _replaying(engine: Engine, phase: TrainingPhase, step: StepData, recipe: Any
             continue
         loss = phase.loss
         if isinstance(phase.stages, WholeStepAccumulator):
-            loss, share = phase.stages.replayed_loss(engine, phase, place), whole_step_weight(settings, step)
+            loss, share = phase.stages.replayed_loss(engine.runner, phase, place), whole_step_weight(settings, step)
         passes.append(Pass(partial(replayed_loss, loss, micro), accumulation_scale(settings, step) * share))
     passes += [None] * (max(gather(len(passes))) - len(passes))
     inside = {id(parameter) for parameter in engine.model.parameters()}

@@ -1,16 +1,12 @@
 """Deciding when skipped steps are explained, and when they fail the run."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
+from launcher.api.step_result import StepResult
 from launcher.checks.overflow.replays import find_cause, overflows_at_any_scale
 from launcher.data.batches import StepData
-from launcher.engine.step import StepResult
+from launcher.engine.engine import Engine
 from launcher.errors import TrainingError
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 # A dynamic scale that has come down on this many separate occasions, without growing, may not be the cause.
 _SUSPICIOUS_BACKOFFS = 4

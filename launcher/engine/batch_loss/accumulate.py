@@ -5,9 +5,8 @@
 3. Each micro-batch is encoded again, and its backward pass starts from those gradients.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,15 +15,13 @@ from launcher.data.seeding import derive_seed
 from launcher.engine.agreement import Accumulated
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.batch_loss.rows import Rows, StepRows, detached, gather_rows, joined
-from launcher.engine.loss import LossFunction
+from launcher.engine.loss import LossAndMetrics, LossFunction, call_loss
 from launcher.engine.metrics import MetricSums
+from launcher.engine.runner import Runner
 from launcher.engine.settings import Settings
 from launcher.engine.step import Stages, TrainingPhase, if_differentiable, run_micro_steps
 from launcher.errors import TrainingError
 from launcher.model.places import broadcast_in_place
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 # The two passes may differ by this share of the rows' norm. Kernels that add in any order differ by far less.
 _MAX_DIFFERENCE = 0.02
@@ -50,58 +47,58 @@ class WholeStepAccumulator(Stages):
         self._rows: StepRows = {}  # of the last step, for a diagnosis
         self._has_compared = False
 
-    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
-        functions, reducer, settings = phase.compiled_loss, phase.optimizer.parallel.reducer, engine.settings
+    def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+        functions, reducer, settings = phase.compiled_loss, phase.optimizer.parallel.reducer, runner.settings
         assert isinstance(functions, BatchLoss)
         local, self._rows = Accumulated(MetricSums(), out_of_memory=False), {}
         own: dict[int, Rows] = {}
         # With one micro-batch per rank, one pass does. The other modes need its backward pass to follow it at once.
         keeps_graph = sum(len(batch.micro_batches) for batch in step.batches) == 1 and not (
-            settings.parallel.ordered or settings.shrink_on_out_of_memory or engine.sharded
+            settings.parallel.ordered or settings.shrink_on_out_of_memory or runner.strategy.shards_weights
         )
 
         def first_pass(place: int, micro: MicroBatch) -> None:
             # Gradients are on, so that torch chooses the kernels of the second pass, which draw the same dropout.
-            rows = engine.call(functions.rows, micro)
+            rows = runner.call(functions.rows, micro)
             own[place] = rows if keeps_graph else detached(rows)
 
         def second_pass(place: int, micro: MicroBatch) -> torch.Tensor | None:
-            return self._with_gradients(place, engine.context.rank, engine.call(functions.rows, micro), compare=True)
+            return self._with_gradients(place, runner.context.rank, runner.call(functions.rows, micro), compare=True)
 
         reducer.begin()
-        run_micro_steps(engine, phase, step, local, first_pass, lambda *_: engine.strategy.wait_for_passes())
-        if (rows := gather_rows(None if local.out_of_memory else own, engine.context)) is None:
+        run_micro_steps(runner, phase, step, local, first_pass, lambda *_: runner.strategy.wait_for_passes())
+        if (rows := gather_rows(None if local.out_of_memory else own, runner.context)) is None:
             local.out_of_memory = True
             reducer.backward(None, last=True)
             return local
         self._rows = rows
         scale *= whole_step_weight(settings, step)
-        has_gradients = self._backward_to_rows(engine, phase, step, scale, local.sums)
+        has_gradients = self._backward_to_rows(runner, phase, step, scale, local.sums)
         if keeps_graph or not has_gradients:
-            loss = self._with_gradients(0, engine.context.rank, own[0]) if has_gradients and own else None
+            loss = self._with_gradients(0, runner.context.rank, own[0]) if has_gradients and own else None
             reducer.backward(loss, last=True)
         else:
-            with engine.strategy.state.rewound():
-                run_micro_steps(engine, phase, step, local, second_pass, reducer.backward)
+            with runner.strategy.state.rewound():
+                run_micro_steps(runner, phase, step, local, second_pass, reducer.backward)
             self._has_compared = True
         return local
 
     def _backward_to_rows(
-        self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float, sums: MetricSums
+        self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float, sums: MetricSums
     ) -> bool:
         """Runs `batch_loss`. Returns whether any row has got a gradient.
 
         All ranks run it, so that all have the state that it changes. Only the gradients of rank 0 count.
         """
-        context, functions = engine.context, phase.compiled_loss
+        context, functions = runner.context, phase.compiled_loss
         assert isinstance(functions, BatchLoss)
         with context.alone():
-            seed = derive_seed(engine.settings.seed, "batch_loss", step.number)
-            loss, metrics = engine.whole_step_loss(functions, self._rows, seed)
-            if if_differentiable(engine, loss, "batch_loss()") is not None:
+            seed = derive_seed(runner.settings.seed, "batch_loss", step.number)
+            loss, metrics = whole_step_loss(runner, functions, self._rows, seed)
+            if if_differentiable(runner, loss, "batch_loss()") is not None:
                 (loss * (scale if context.rank == 0 else 0.0)).backward()
         phase.optimizer.parallel.reducer.backward(None, last=False)
-        engine.strategy.state.after_whole_step_pass()
+        runner.strategy.state.after_whole_step_pass()
         if context.rank == 0:
             sums.add(loss, metrics, step.count, "batch_loss()")
         gradients = [value.grad for rows in self._rows.values() for value in rows.values() if value.grad is not None]
@@ -119,12 +116,12 @@ class WholeStepAccumulator(Stages):
         gradients = [value.grad for value in first.values()]
         return _WithGradients.apply(gradients, *(rows[name] for name in first)) if first else None
 
-    def replayed_loss(self, engine: Engine, phase: TrainingPhase, place: int) -> LossFunction:
+    def replayed_loss(self, runner: Runner, phase: TrainingPhase, place: int) -> LossFunction:
         """The last step's loss, as a function of one of this rank's micro-batches.
 
         The other rows are constants. Those that are not finite are left out, since they have a replay of their own.
         """
-        context, functions, own_key = engine.context, phase.loss, (place, engine.context.rank)
+        context, functions, own_key = runner.context, phase.loss, (place, runner.context.rank)
         assert isinstance(functions, BatchLoss)
 
         def loss(model: Any, batch: Any) -> Any:
@@ -139,6 +136,12 @@ class WholeStepAccumulator(Stages):
 
         finite = {key for key, rows in self._rows.items() if all(value.isfinite().all() for value in rows.values())}
         return loss
+
+
+def whole_step_loss(runner: Runner, functions: BatchLoss, rows: StepRows, seed: int) -> LossAndMetrics:
+    runner.current_micro_batch = None
+    encoded = joined([*rows.values()], runner.context)
+    return runner.run(partial(call_loss, functions.batch_loss, runner.model, encoded, "batch_loss()"), seed)
 
 
 def whole_step_weight(settings: Settings, step: StepData) -> int:

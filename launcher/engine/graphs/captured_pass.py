@@ -1,10 +1,9 @@
 """One micro-batch's forward pass, loss and backward pass as a graph."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,22 +13,20 @@ from launcher.distributed.forward_collectives import ForwardCollectives
 from launcher.engine.graphs import cuda
 from launcher.engine.graphs.inputs import inputs_of
 from launcher.engine.graphs.reasons import COLLECTIVE
-from launcher.engine.loss import LossFunction
+from launcher.engine.loss import LossFunction, call_loss
 from launcher.engine.metrics import MetricSums, NamedValues
+from launcher.engine.runner import Runner
 from launcher.engine.step import if_differentiable
 from launcher.parallel.reducers.base import clear_gradients
 from launcher.parallel.reducers.buckets import when_complete
 from launcher.parallel.reducers.sums import GradientSums
 
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
-
-def run_eagerly(engine: Engine, loss_function: LossFunction, micro: MicroBatch, weight: float) -> NamedValues:
+def run_eagerly(runner: Runner, loss_function: LossFunction, micro: MicroBatch, weight: float) -> NamedValues:
     """A whole pass, which leaves its gradients in `.grad`."""
-    loss, metrics = engine.forward(loss_function, micro)
+    loss, metrics = runner.forward(loss_function, micro)
     values = MetricSums.values_of(loss, metrics)
-    if if_differentiable(engine, loss) is not None:
+    if if_differentiable(runner, loss) is not None:
         (loss if weight == 1.0 else loss * weight).backward()
     return values
 
@@ -42,7 +39,7 @@ class CapturedPass:
 
     def __init__(
         self,
-        engine: Engine,
+        runner: Runner,
         loss_function: LossFunction,
         micro: MicroBatch,
         parameters: Sequence[torch.Tensor],
@@ -51,7 +48,7 @@ class CapturedPass:
         overwrites: bool,
         pool: cuda.Pool,
     ) -> None:
-        self._device, self.overwrites = engine.context.device, overwrites
+        self._device, self.overwrites = runner.context.device, overwrites
         batch = micro.on(self._device)
         self._inputs = inputs_of(batch).tensors
         self._weight, self._weight_value = torch.ones((), dtype=torch.float64, device=self._device), 1.0
@@ -73,9 +70,9 @@ class CapturedPass:
             self.ready.append(cuda.record_external_event())
 
         with ForwardCollectives.forbidden(COLLECTIVE), cuda.capturing(self._device, pool) as self._graph:
-            loss, metrics = engine.forward_on_device(loss_function, batch)
+            loss, metrics = runner.run(partial(call_loss, loss_function, runner.model, batch))
             self.values = MetricSums.values_of(loss, metrics)
-            if if_differentiable(engine, loss) is not None:
+            if if_differentiable(runner, loss) is not None:
                 with when_complete(loss, parameters, sent_groups, finish_group):
                     loss.backward(self._weight.to(loss.dtype))
             for number in range(len(self.ready), len(sent_groups)):

@@ -1,9 +1,6 @@
 """Comparing a graph's first replay with an eager pass, in such a way that neither leaves a trace."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,14 +11,12 @@ from launcher.engine.graphs.captured_pass import CapturedPass, run_eagerly
 from launcher.engine.graphs.inputs import inputs_of
 from launcher.engine.loss import LossFunction
 from launcher.engine.metrics import NamedValues
+from launcher.engine.runner import Runner
 from launcher.model.places import is_dense
 from launcher.model.state.buffers import LARGE_BYTES
 from launcher.parallel.reducers.base import clear_gradients
 from launcher.parallel.reducers.sums import GradientSums
 from launcher.torch_private import is_unwritten, watch_for_writes
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 
 class WrittenWeights:
@@ -69,18 +64,18 @@ class EagerResult:
 
     def __init__(
         self,
-        engine: Engine,
+        runner: Runner,
         loss_function: LossFunction,
         micro: MicroBatch,
         weight: float,
         parameters: Sequence[torch.Tensor],
         copies: TensorCopies,
     ) -> None:
-        self._micro, self._weight, self._copies, self._tolerance = micro, weight, copies, _tolerance(engine)
+        self._micro, self._weight, self._copies, self._tolerance = micro, weight, copies, _tolerance(runner)
         copies.mark()
         clear_gradients(parameters)
         try:
-            values = run_eagerly(engine, loss_function, micro, weight)
+            values = run_eagerly(runner, loss_function, micro, weight)
             # The loss may be a view of a tensor that is restored.
             self._values = [(name, value.clone() if torch.is_tensor(value) else value) for name, value in values]
             self._gradients = [parameter.grad for parameter in parameters]
@@ -120,11 +115,11 @@ def _on_host(values: NamedValues) -> list[tuple[str, str | None]]:
     return [(name, None if torch.is_tensor(value) else repr(value)) for name, value in values]
 
 
-def _tolerance(engine: Engine) -> float:
+def _tolerance(runner: Runner) -> float:
     if torch.are_deterministic_algorithms_enabled() or accelerator.is_simulated():
         return 0.0
     # Kernels that add in any order change the last bits, and those of TF32 are as coarse as those of fp16.
-    return 4 * max(torch.finfo(each).eps for each in (engine.precision.dtype, torch.float16))
+    return 4 * max(torch.finfo(each).eps for each in (runner.precision.dtype, torch.float16))
 
 
 def are_alike(groups: Iterable[Sequence[tuple[torch.Tensor, torch.Tensor]]], tolerance: float) -> bool:

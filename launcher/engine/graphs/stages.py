@@ -1,10 +1,8 @@
 """A phase's step with graphs. A micro-batch is first watched, then captured and checked, and from then on replayed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,13 +18,11 @@ from launcher.engine.graphs.reasons import NO_MEMORY, Reason, Unsuitable, reason
 from launcher.engine.graphs.rest_of_step import RestOfStep
 from launcher.engine.graphs.watch import Watch
 from launcher.engine.metrics import MetricSums, NamedValues
+from launcher.engine.runner import Runner
 from launcher.engine.step import Stages, TrainingPhase, is_out_of_memory, loss_weights, run_micro_steps
 from launcher.parallel.norms import Norms
 from launcher.parallel.reducers.base import Gradients, LocalReducer, clear_gradients
 from launcher.parallel.reducers.sums import GradientSums, OneRankReducer
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 # A pass may fill a cache once or twice. What it does this often on the same shapes, it does always.
 _MAX_FINDINGS = 3
@@ -63,23 +59,23 @@ class GraphStages(Stages):
 
     # The stages
 
-    def accumulate(self, engine: Engine, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
+    def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
         job, self._has_replayed = self._job, False
-        micro_steps, weights = step.micro_steps, loss_weights(engine.settings, step, scale)
-        if engine.strategy.state.takes_turns:
+        micro_steps, weights = step.micro_steps, loss_weights(runner.settings, step, scale)
+        if runner.strategy.state.takes_turns:
             job.stay_eager(_TAKES_TURNS)
         overwrites = len(micro_steps) == 1 or getattr(self._own_reducer, "sums_each_pass", False)
         inputs = [self._inputs_of(micro, overwrites) if micro and not job.reason else None for micro in micro_steps]
         if not job.reason:
-            self._look_for_changes(engine, step)
+            self._look_for_changes(runner, step)
         for micro, given, weight in zip(micro_steps, inputs, weights, strict=True):
             if micro and given and given.key not in self._graphs and self._may_capture(given.key):
-                with engine.strategy.collectives.as_in_a_pass():
-                    self._add_graph(engine, phase, micro, given, weight, overwrites)
+                with runner.strategy.collectives.as_in_a_pass():
+                    self._add_graph(runner, phase, micro, given, weight, overwrites)
         if not self._graphs:
             self._parallel.reducer = self._own_reducer
         if job.reason:
-            return super().accumulate(engine, phase, step, scale)
+            return super().accumulate(runner, phase, step, scale)
 
         reducer: Any = self._parallel.reducer
         local, replayed = Accumulated(MetricSums(), out_of_memory=False), None
@@ -105,7 +101,7 @@ class GraphStages(Stages):
                 replayed, self._has_replayed = graph, True
             else:
                 clear_old_gradients()
-                local.sums.add_values(self._eager_pass(engine, phase, micro, given, weights[place]), micro.count)
+                local.sums.add_values(self._eager_pass(runner, phase, micro, given, weights[place]), micro.count)
             job.count_pass(replayed is not None)
 
         def after_pass(_: object, last: bool) -> None:
@@ -117,7 +113,7 @@ class GraphStages(Stages):
                 clear_old_gradients()
                 reducer.backward(None, last)
 
-        run_micro_steps(engine, phase, step, local, run_pass, after_pass)
+        run_micro_steps(runner, phase, step, local, run_pass, after_pass)
         if not has_old_gradients:
             self._rest.forget_update()
         return local
@@ -127,20 +123,20 @@ class GraphStages(Stages):
             return self._rest.norms(gradients, used)
         return super().norms(phase, gradients, used)
 
-    def after_reading_ahead(self, engine: Engine) -> None:
+    def after_reading_ahead(self, runner: Runner) -> None:
         # The GPU is busy now, so this costs no time. The next step does without it, unless Python code runs before.
-        self._is_unchanged = self._has_replayed and not self._changed(engine)
+        self._is_unchanged = self._has_replayed and not self._changed(runner)
 
     def update(
-        self, engine: Engine, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
+        self, runner: Runner, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
     ) -> None:
         if self._has_replayed and self._graphs:
-            self._rest.update(factor, used, closure, engine.python_calls)
+            self._rest.update(factor, used, closure, runner.python_calls)
         else:
-            super().update(engine, phase, factor, used, closure)
+            super().update(runner, phase, factor, used, closure)
         self._has_updated = True  # The optimizer's state has its memory now.
         if not phase.optimizer.is_torchs_own:
-            engine.python_calls += 1
+            runner.python_calls += 1
 
     # Watching
 
@@ -152,19 +148,19 @@ class GraphStages(Stages):
             return None
         return Inputs((given.key, overwrites), given.tensors, given.has_full_mask)
 
-    def _look_for_changes(self, engine: Engine, step: StepData) -> None:
-        is_known = self._is_unchanged and step.was_read_ahead and self._checked_at == engine.python_calls
+    def _look_for_changes(self, runner: Runner, step: StepData) -> None:
+        is_known = self._is_unchanged and step.was_read_ahead and self._checked_at == runner.python_calls
         self._is_unchanged = False
-        if not is_known and (names := self._changed(engine)):
+        if not is_known and (names := self._changed(runner)):
             self._job.drop_for_change(names[0]) if self._has_updated else self._job.drop()
 
-    def _changed(self, engine: Engine) -> list[str]:
+    def _changed(self, runner: Runner) -> list[str]:
         """If only data have been read since the last check, a quick one does."""
         if self._watch is None:
             return []
-        with engine.strategy.collectives.as_in_a_pass():
-            names = self._watch.changed("quick" if self._checked_at == engine.python_calls else "thorough")
-        self._checked_at = self._checked_at if names else engine.python_calls
+        with runner.strategy.collectives.as_in_a_pass():
+            names = self._watch.changed("quick" if self._checked_at == runner.python_calls else "thorough")
+        self._checked_at = self._checked_at if names else runner.python_calls
         return names
 
     def _current_watch(self) -> Watch:
@@ -172,15 +168,15 @@ class GraphStages(Stages):
         return self._watch
 
     def _eager_pass(
-        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs | None, weight: float
+        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs | None, weight: float
     ) -> NamedValues:
         job = self._job
         if job.reason or given is None:
-            return run_eagerly(engine, phase.compiled_loss, micro, weight)
+            return run_eagerly(runner, phase.compiled_loss, micro, weight)
         watch, copies = self._current_watch(), None
         try:
             copies = TensorCopies(watch.values.tensors, self._weights.ids) if job.pool is not None else None
-            return self._watched_pass(engine, phase, micro, given.key, weight)
+            return self._watched_pass(runner, phase, micro, given.key, weight)
         except (RuntimeError, MemoryError) as error:
             if job.pool is None or not is_out_of_memory(error):
                 raise
@@ -191,20 +187,20 @@ class GraphStages(Stages):
         watch.values.restore()
         clear_gradients(self._parallel.parameters)
         job.stay_eager(NO_MEMORY)
-        return run_eagerly(engine, phase.compiled_loss, micro, weight)
+        return run_eagerly(runner, phase.compiled_loss, micro, weight)
 
     def _watched_pass(
-        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, key: Hashable, weight: float
+        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, key: Hashable, weight: float
     ) -> NamedValues:
         job, watch, earlier = self._job, self._current_watch(), self._findings.get(key, [])
         seed_generators(micro.seed, self._device)
         self._weights.mark(watch.values.tensors)
         watch.begin_pass()
         is_last_try = len(earlier) == _MAX_FINDINGS - 1
-        is_traced = is_last_try and not engine.settings.compile  # Compiled code has no lines.
+        is_traced = is_last_try and not runner.settings.compile  # Compiled code has no lines.
         lines: list[tuple[str, int]] = []
         with watch.locating(earlier[-1], lines) if is_traced else nullcontext():
-            values = run_eagerly(engine, phase.compiled_loss, micro, weight)
+            values = run_eagerly(runner, phase.compiled_loss, micro, weight)
         self._weights.look()
         for known in (self._watched, self._findings):
             if len(known) > _MAX_REMEMBERED_KEYS:
@@ -226,12 +222,12 @@ class GraphStages(Stages):
         return self._has_updated and key in self._watched and key not in self._rejected and self._job.has_room
 
     def _add_graph(
-        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
+        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
     ) -> None:
         watch, reason = self._current_watch(), None
         self._rest.forget_update()
         try:
-            if graph := self._checked_graph(engine, phase, micro, given, weight, overwrites):
+            if graph := self._checked_graph(runner, phase, micro, given, weight, overwrites):
                 # A cache that the watch cannot see may later free a tensor that the graph reads.
                 graph.kept = cuda.live_storages(self._device)
                 self._job.require_room_for_eager_pass()
@@ -241,23 +237,23 @@ class GraphStages(Stages):
             watch.values.restore()
             clear_gradients(self._parallel.parameters)
             self._job.stay_eager(reason)
-        engine.context.heartbeat.beat()
+        runner.context.heartbeat.beat()
 
     def _checked_graph(
-        self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
+        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
     ) -> CapturedPass | None:
         watch, parallel = self._current_watch(), self._parallel
         if isinstance(self._own_reducer, LocalReducer):
             self._own_reducer.begin()  # It holds the last step's gradients.
         # The eager pass comes first, and so fills the caches. A capture would put tensors without values there.
         copies = TensorCopies(watch.values.tensors, self._weights.ids)
-        eager = EagerResult(engine, phase.compiled_loss, micro, weight, parallel.parameters, copies)
+        eager = EagerResult(runner, phase.compiled_loss, micro, weight, parallel.parameters, copies)
         if watch.changed():  # The real pass will make this change, and is watched.
             watch.values.restore()
             return None
         if eager.has_overflowed():  # Any replay would look right.
             return None
-        graph = self._graphs[given.key] = self._capture(engine, phase, micro, overwrites)
+        graph = self._graphs[given.key] = self._capture(runner, phase, micro, overwrites)
         graph.written = eager.large_written
         if eager.is_replayed_by(graph, parallel.reducer.sums):  # type: ignore[attr-defined]
             return graph
@@ -268,7 +264,7 @@ class GraphStages(Stages):
         self._job.drop()
         return None
 
-    def _capture(self, engine: Engine, phase: TrainingPhase, micro: MicroBatch, overwrites: bool) -> CapturedPass:
+    def _capture(self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, overwrites: bool) -> CapturedPass:
         job, parallel, watch = self._job, self._parallel, self._current_watch()
         parameters = parallel.parameters
         if isinstance(self._own_reducer, LocalReducer) and not self._graphs:
@@ -280,7 +276,7 @@ class GraphStages(Stages):
         seed_generators(derive_seed(micro.seed, "capture"), self._device)
         watch.begin_pass()
         with job.adding_graph() as pool:
-            graph = CapturedPass(engine, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool)
+            graph = CapturedPass(runner, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool)
         if finding := watch.finding():
             graph.free()
             raise Unsuitable(finding.at(_first_line(phase.loss)))

@@ -1,20 +1,16 @@
 """Turning graphs on for an engine, if its settings allow them."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.engine.batch_loss.functions import BatchLoss
+from launcher.engine.engine import Engine
 from launcher.engine.graphs.job import JobGraphs
 from launcher.engine.graphs.reasons import Reason
 from launcher.engine.graphs.stages import GraphStages
 from launcher.engine.graphs.watch import ProgressUse
 from launcher.model.python_values import users_packages
 from launcher.parallel.reducers.sparse import SparseReducer
-
-if TYPE_CHECKING:
-    from launcher.engine.engine import Engine
 
 
 def start_graphs(engine: Engine, recipe: Any, progress: ProgressUse, stack: ExitStack) -> JobGraphs:

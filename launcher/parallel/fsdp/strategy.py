@@ -33,6 +33,8 @@ _MAX_KEPT_GRADIENTS = 8
 class ShardedStrategy(ReplicatedStrategy):
     """Buffers, and the few parameters that stay whole, are still replicated."""
 
+    shards_weights = True
+
     def __init__(self, sharded: ShardedModel, precision: Precision, trained: Collection[int], context: Context) -> None:
         self.sharded, self._model, self._context = sharded, sharded.model, context
         self.weights = MasterWeights(self._model, precision, trained, round_weights=False)

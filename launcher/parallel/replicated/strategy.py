@@ -63,6 +63,8 @@ class ParallelSettings:
 class ReplicatedStrategy:
     """Prepares a model for data-parallel training at a precision. `trained` has the `id` of each trained parameter."""
 
+    shards_weights = False
+
     def __init__(
         self,
         model: torch.nn.Module,

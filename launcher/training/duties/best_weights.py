@@ -14,6 +14,7 @@ from launcher.checkpoint.tensor_file import write_tensors
 from launcher.checkpoint.weights import with_plain_names, write_weights
 from launcher.config.schema import Objective
 from launcher.engine.engine import Engine
+from launcher.engine.saving import load_checkpoint
 from launcher.runs.checkpoints import find_damage, list_checkpoints
 from launcher.runs.folder import BEST, CHECKPOINTS, replacing, writing
 from launcher.runs.ownership import FolderToken
@@ -40,7 +41,7 @@ class BestWeights(Callback):
         if step is None or step == checkpoints.latest_step:
             return
         if path := self._context.run_on_rank_0(lambda: self._checkpoint_to_restore(step)):
-            self._engine.load_checkpoint(checkpoints.read(path))
+            load_checkpoint(self._engine, checkpoints.read(path))
             self._write(step)
             self.wait()
 

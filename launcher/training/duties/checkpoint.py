@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
 from launcher.checkpoint.manager import Checkpoints, RankState
 from launcher.checkpoint.weights import write_weights
 from launcher.data.step_loader import StepLoader
 from launcher.engine.engine import Engine
-from launcher.engine.step import StepResult
+from launcher.engine.saving import checkpoint_state
 from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text
 from launcher.training.duties.interval import Interval
 from launcher.training.state import Callback
@@ -59,7 +60,7 @@ class Checkpointing(Callback):
             and not any(each.skipped for each in progress.results.values())
             and self._expects_save()
         ):
-            self._checkpoints.reserve(self._engine.checkpoint_state({}))
+            self._checkpoints.reserve(checkpoint_state(self._engine, {}))
             self._should_reserve = False
         if self.interval.is_due(progress.previous_position, progress.position, progress.flags.checkpoint_due):
             progress.save_requested = True
@@ -129,4 +130,4 @@ class Checkpointing(Callback):
         extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
         for entries in self.more_state:
             extra |= entries()
-        return self._engine.checkpoint_state(extra, self.progress.step)
+        return checkpoint_state(self._engine, extra, self.progress.step)

@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.distributed.context import Context
-from launcher.engine.step import StepResult
 from launcher.runs.folder import Record
 from launcher.simulated.calls import DeviceCalls, device_calls, watching_syncs
 from launcher.training.state import Callback

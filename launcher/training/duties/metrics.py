@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from launcher.engine.step import StepResult
+from launcher.api.step_result import StepResult
 from launcher.runs.folder import METRICS, JsonLinesWriter, Record
 from launcher.training.state import Callback
 

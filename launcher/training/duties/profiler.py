@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
-from launcher.engine.step import StepResult
+from launcher.api.step_result import StepResult
 from launcher.training.state import Callback
 
 _TRACED_STEPS = 5

@@ -4,9 +4,9 @@ from fractions import Fraction
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.config.period import rung_step
 from launcher.config.schema import Objective
-from launcher.engine.step import StepResult
 from launcher.errors import refusal
 from launcher.runs.folder import Record, add_event
 from launcher.runs.validation import objective_in

@@ -3,8 +3,9 @@
 import torch
 
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
+from launcher.checks.overflow.watch import OverflowWatch
 from launcher.engine.engine import Engine
-from launcher.engine.step import StepResult
 from launcher.errors import TrainingError
 from launcher.runs.folder import add_event
 from launcher.training.state import Callback
@@ -17,7 +18,7 @@ class SkipLimit(Callback):
     """Explains skipped steps, and fails the run, with a diagnosis, if it has stopped training or never began."""
 
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
-        self._engine, self._recipe, self._watch = engine, recipe, engine.overflows
+        self._engine, self._recipe, self._watch = engine, recipe, OverflowWatch(engine)
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         progress = self.progress

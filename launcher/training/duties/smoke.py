@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
-from launcher.engine.step import StepResult
 from launcher.training.state import Callback
 
 UPDATES = 2  # in each of the two parts

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
 from launcher.distributed.context import Context
-from launcher.engine.step import StepResult
 from launcher.errors import TrainingError, refusal
 from launcher.runs.checkpoints import is_checkpoint
 from launcher.runs.ownership import FolderToken

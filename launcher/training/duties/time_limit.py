@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.distributed.context import Context
-from launcher.engine.step import StepResult
 from launcher.training.state import Callback
 
 

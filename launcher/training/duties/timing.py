@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from launcher.api.step_result import StepResult
 from launcher.distributed import fetch
 from launcher.distributed.context import Context
-from launcher.engine.step import StepResult
 from launcher.runs.folder import TIMING, JsonLinesWriter
 from launcher.training.state import Callback
 

@@ -8,9 +8,9 @@ import torch
 
 from launcher.api.attached import attached_to
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
 from launcher.engine.engine import Engine
-from launcher.engine.step import StepResult
 from launcher.errors import TrainingError
 from launcher.training.duties.checkpoint import Checkpointing
 from launcher.training.duties.timing import Timing

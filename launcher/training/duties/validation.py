@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from launcher.api.recipe import Recipe
+from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
 from launcher.data.step_loader import StepLoader
 from launcher.engine.agreement import ControlFlags
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction
-from launcher.engine.step import StepResult
 from launcher.errors import TrainingError, nearest
 from launcher.evaluation.validate import validate_sets
 from launcher.reporting.terminal import printable

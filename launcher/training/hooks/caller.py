@@ -7,10 +7,10 @@ from launcher.api.attached import attached_to
 from launcher.api.callback import HOOKS
 from launcher.api.recipe import Recipe
 from launcher.api.recognition import hooks_of, methods_with_other_arguments, usage
+from launcher.api.step_result import StepResult
 from launcher.data.batches import StepData
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.engine.engine import Engine
-from launcher.engine.step import StepResult
 
 
 class HookCaller:

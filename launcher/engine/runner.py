@@ -1,0 +1,54 @@
+"""Running the user's functions on the model: at the run's precision, with the right seed, under its strategy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from launcher.data.batches import MicroBatch
+from launcher.data.seeding import seed_generators
+from launcher.distributed.context import Context
+from launcher.engine.loss import LossAndMetrics, LossFunction, call_loss, call_model
+from launcher.engine.settings import Settings
+from launcher.parallel.replicated.strategy import ReplicatedStrategy
+from launcher.precision.levels import Precision
+
+T = TypeVar("T")
+
+
+@dataclass
+class Runner:
+    """All that the parts of a step know about the engine."""
+
+    model: torch.nn.Module
+    settings: Settings
+    context: Context
+    precision: Precision
+    strategy: ReplicatedStrategy
+    has_several_phases: bool
+    metric_names: list[str] = field(default_factory=lambda: ["loss"])  # those that all ranks know
+    current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+    python_calls: int = 0  # rises whenever code may have changed the Python values of the model or the recipe
+
+    def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
+        self.current_micro_batch = micro
+        return self.run(partial(call_loss, loss, self.model, micro.on(self.context.device)), micro.seed)
+
+    def call(self, function: Callable[[Any, Any], T], micro: MicroBatch) -> T:
+        """`forward` for a function that returns something else than a loss."""
+        self.current_micro_batch = micro
+        return self.run(partial(call_model, function, self.model, micro.on(self.context.device)), micro.seed)
+
+    @torch.no_grad()
+    def predict(self, function: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
+        """`function(model, batch)` without gradients, and without seeding."""
+        return self.run(partial(function, self.model, micro.on(self.context.device)))
+
+    def run(self, function: Callable[[], T], seed: int | None = None) -> T:
+        self.python_calls += 1
+        if seed is not None:
+            seed_generators(seed, self.context.device)
+        with self.precision.forward():
+            return self.strategy.run(function)
