@@ -81,6 +81,10 @@ class AMPConfig:
     """Runs the matrix products of linear layers in float8, and all else in bf16."""
     keep_bf16: list[str] = field(default_factory=list, metadata={"on_resume": "reported"})
     """Layers that stay out of float8, as patterns like those of `keep_fp32`."""
+    widen_weights: bool = setting(True, on_resume="reported")
+    """Converts weights that come in 16 bits to fp32 before training. With false, small updates are lost."""
+    round_inputs: bool = setting(False, on_resume="reported")
+    """At O2 and O3, rounds all the model's inputs to `amp.dtype`, also targets and others that no 16-bit op takes."""
 
     def __post_init__(self) -> None:
         def put(name: str, value: Any) -> None:

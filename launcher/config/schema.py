@@ -241,6 +241,8 @@ class Config:
     ema: Ema = field(default_factory=Ema)
     sync_batchnorm: bool = setting(False, on_resume="reported")
     """On real or simulated GPUs, computes BatchNorm over all slots."""
+    keep_eval_mode: bool = setting(False, on_resume="reported")
+    """Trains a pretrained part of the model in eval mode, if `build_model` returns it so."""
     init_from: str | None = setting(None, on_resume="free")
     """Takes the first weights from a run, a checkpoint, a Hugging Face folder, or a safetensors or torch file."""
     validate: Validate = field(default_factory=Validate)
@@ -250,6 +252,8 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     resume: str | None = setting(None, on_resume="free")
     """`auto`, or the folder or URL of a run or a checkpoint to continue."""
+    allow_changed_data: bool = setting(False, on_resume="free")
+    """Lets a resume or `evaluate` go on although the data differ from those of the run. It holds for one command."""
     upload_to: str | None = setting(None, on_resume="free")
     """A URL to which checkpoints and results are copied in the background."""
     storage_options: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
