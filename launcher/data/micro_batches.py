@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.utils.data import default_collate
 
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.named_sets import UNNAMED, dataset_name
-from launcher.data.order import BatchIndices
+from launcher.data.plan import PlannedBatch
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import TrainingError
 from launcher.structure import copy_batch, map_tensors
@@ -85,21 +86,21 @@ class MicroBatcher:
     def _micro_steps(self) -> int:
         return math.ceil(self.global_batch_size / (self.micro_batch_size * self.ranks))
 
-    def read_indexed(self, dataset: Any, batch: BatchIndices) -> LocalBatch:
-        """Reads this rank's examples of `batch` from an indexed dataset."""
-        micro_batches: list[MicroBatch | None] = []
-        taken = 0
-        for part in self.local_ranges(len(batch.indices)):
-            if not part:
-                micro_batches.append(None)
-                continue
-            offset, indices = batch.offset + part.start, batch.indices[part.start : part.stop].tolist()
+    def read_indexed(self, dataset: Any, batch: PlannedBatch) -> LocalBatch:
+        """Reads this rank's micro-batches of `batch` from an indexed dataset."""
+        parts = list(itertools.pairwise(batch.cuts))
+        own = parts[self.rank :: self.ranks]
+        micro_batches: list[MicroBatch | None] = [None] * math.ceil(len(parts) / self.ranks)
+        for number, (start, stop) in enumerate(own):
+            offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
             seed_generators(self.reading_seed(batch.epoch, offset))
-            get_many = getattr(dataset, "__getitems__", None)
-            examples = get_many(indices) if get_many else [dataset[index] for index in indices]
-            micro_batches.append(self.make(examples, len(indices), batch.epoch, offset))
-            taken += len(indices)
-        return LocalBatch(micro_batches, taken)
+            micro_batches[number] = self.make(examples_at(dataset, indices), len(indices), batch.epoch, offset)
+        return LocalBatch(micro_batches, sum(stop - start for start, stop in own))
+
+
+def examples_at(dataset: Any, indices: list[int]) -> Any:
+    get_many = getattr(dataset, "__getitems__", None)
+    return get_many(indices) if get_many else [dataset[index] for index in indices]
 
 
 def whole_if_possible(count: float) -> float:

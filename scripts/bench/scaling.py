@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 import launcher
-from launcher.data.order import ComputedOrder, batch_indices
-from launcher.data.position import Position
+from launcher.data.plan import ComputedOrder, plan_epoch
 from scripts.bench.measure import measure, print_table, spread
 from scripts.bench.own_parts import milliseconds_per_step
 
@@ -51,7 +50,7 @@ def shuffle(flags: argparse.Namespace) -> None:
     """the memory and time for the first 10,000 batches of a shuffled epoch of 100 million examples"""
 
     def read() -> None:
-        batches = batch_indices(Position(), 10**8, 256, lambda epoch: ComputedOrder(10**8, 0, epoch), None)
+        batches = plan_epoch(ComputedOrder(10**8, 0, 0), 0, 0, 10**8, 256, 256)
         for _ in islice(batches, 10_000):
             pass
 

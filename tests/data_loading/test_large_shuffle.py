@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from launcher.data.order import MAX_LISTED_EXAMPLES, ComputedOrder, epoch_order
+from launcher.data.plan import MAX_LISTED_EXAMPLES, ComputedOrder, epoch_order
 from tests.data_loading.test_order import data_of, examples
 from tests.toys import Toy
 

@@ -1,11 +1,10 @@
-"""The order in which an indexed dataset is read."""
+"""The batches of an indexed dataset, as a function of the seed, the epoch and the sizes. Nothing here knows the ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.data.position import Position
 from launcher.data.seeding import derive_seed
 
 MAX_LISTED_EXAMPLES = 1 << 22  # A list of more indices would take over 32 MiB on each rank.
@@ -14,12 +13,13 @@ _BLOCK = 1 << 14  # how many indices are computed at a time
 
 
 @dataclass(frozen=True)
-class BatchIndices:
-    """The indices of one batch, for all ranks, and where in the run the batch starts."""
+class PlannedBatch:
+    """The indices of one batch, and where in the run it starts. Micro-batch j is `indices[cuts[j] : cuts[j + 1]]`."""
 
     epoch: int
     offset: int
     indices: np.ndarray
+    cuts: list[int]
 
 
 def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
@@ -70,20 +70,11 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 Order = np.ndarray | ComputedOrder
 
 
-def batch_indices(
-    start: Position, epoch_size: int, batch_size: int, order_of: Callable[[int], Order] | None, records: int | None
-) -> Iterator[BatchIndices]:
-    """The batches from `start` on, until `records` examples are used, or without end if that is None.
-
-    `order_of(epoch)` gives the indices, of which the first `epoch_size` are used. None counts up from 0.
-    """
-    epoch, offset = start.epoch, start.offset
-    while records != 0:
-        order = order_of(epoch) if order_of else None
-        while offset < epoch_size and records != 0:
-            size = min(batch_size, epoch_size - offset, records or epoch_size)
-            indices = np.arange(offset, offset + size) if order is None else order[offset : offset + size]
-            yield BatchIndices(epoch, offset, indices)
-            offset += size
-            records = records and records - size
-        epoch, offset = epoch + 1, 0
+def plan_epoch(
+    order: Order | None, epoch: int, start: int, stop: int, batch_size: int, micro_batch_size: int
+) -> Iterator[PlannedBatch]:
+    """The batches of the places from `start` up to `stop` in an epoch's order. None stands for the dataset's order."""
+    for offset in range(start, stop, batch_size):
+        end = min(stop, offset + batch_size)
+        indices = np.arange(offset, end) if order is None else order[offset:end]
+        yield PlannedBatch(epoch, offset, indices, [*range(0, len(indices), micro_batch_size), len(indices)])
