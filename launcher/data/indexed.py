@@ -141,16 +141,14 @@ class IndexedSource:
             self._dataset.load_state_dict(state["dataset_state"])
 
     def _plan(self, batcher: MicroBatcher, start: Position, length: Length) -> Iterator[PlannedBatch]:
-        """The batches that may be read ahead. The recipe's `order` may depend on its state, so they end with an epoch."""
+        """The batches that may be read ahead. With a recipe's `order`, which may use its state, that is one epoch."""
         offset, records = start.offset, start.records_left(length) or math.inf
         last = start.epoch + 1 if self._own_order else length.epochs
+        sizes = batcher.global_batch_size, batcher.micro_batch_size
         for epoch in itertools.count(start.epoch):
             if epoch == last or not records:
                 return
-            stop, sizes = (
-                int(min(self._epoch_size, offset + records)),
-                (batcher.global_batch_size, batcher.micro_batch_size),
-            )
+            stop = int(min(self._epoch_size, offset + records))
             yield from plan_epoch(self._order(batcher, epoch), epoch, offset, stop, *sizes)
             offset, records = 0, records - (stop - offset)
 

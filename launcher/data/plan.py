@@ -1,4 +1,4 @@
-"""The batches of an indexed dataset, as a function of the seed, the epoch and the sizes. Nothing here knows the ranks."""
+"""The batches of an indexed dataset, as a function of the seed, the epoch and the sizes. It knows no ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -74,10 +74,8 @@ class StepLoader:
             why = f"{self.name} is a stream, which has no indices."
             fix = "Return a dataset with __len__ and __getitem__, or let the stream choose its order itself."
             raise refusal("order() with a stream", why, fix)
-        needs_size = self._length.epochs or self._length.records
-        self._epoch_size = (
-            self._source.epoch_size() if needs_size and (batcher.split == "train" or self._source.examples) else None
-        )
+        needs_size = batcher.split == "train" and (self._length.epochs or self._length.records)
+        self._epoch_size = self._source.epoch_size() if needs_size or self._source.examples else None
         self.is_shared = self._source.is_shared
         self._is_sharded = isinstance(self._source, ShardedSource)
 

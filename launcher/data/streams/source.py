@@ -98,28 +98,21 @@ class StreamSource(StreamedSource):
         return iterate_ahead(batches, self._workers, self._pin)
 
     def finish_epoch(self, dropped: int) -> Bookmark:
-        has_more = bool(dropped) and not self.is_shared and bool(position.offset) and self._any_rank_has_more()
+        has_more = bool(dropped) and not self.is_shared and self._any_rank_has_more()
         if has_more:
             self._context.note(
                 f"With drop_last=true, an epoch of {self.name} ends when the shortest of the slots' streams ends, so "
                 "the rest of the longer ones is not used. Use drop_last=false, or give all slots equally many examples."
             )
-        batches = math.ceil((position.offset + dropped) / self._batch_size)
-        if (
-            self._promised
-            and position.offset
-            and not has_more
-            and batches != math.ceil(self._promised / self._batch_size)
-        ):
+        batches = math.ceil((self.position.offset + dropped) / self._batch_size)
+        if self._promised and not has_more and batches != math.ceil(self._promised / self._batch_size):
             self._context.note(
                 f"An epoch of {self.name} had {batches} batches, which does not fit its len(). The number of steps, "
                 "and so the learning-rate schedule, was worked out from len(). Correct it, or set "
                 "scheduler.total_steps."
             )
         # A resume needs the last state to end this epoch again. What a loader process changes does not last.
-        last = Bookmark() if self._workers or has_more else replace(self.bookmark, checksum=None)
-        self.end_epoch(Bookmark())
-        self.bookmark = last
+        return Bookmark() if self._workers or has_more else replace(self.bookmark, checksum=None)
 
     def _any_rank_has_more(self) -> bool:
         assert self.iteration is not None

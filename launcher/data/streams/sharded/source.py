@@ -39,9 +39,8 @@ class ShardedSource(StreamedSource):
     def state_dict(self) -> dict[str, Any]:
         """Only rank 0 gets the places of the shards."""
         own = {str(index): vars(place) for index, place in (self.bookmark.state or {}).items()}
-        return {
-            "shards": {index: place for each in self._context.gather_on_rank_0(own) for index, place in each.items()}
-        }
+        of_ranks = self._context.gather_on_rank_0(own)
+        return {"shards": {index: place for each in of_ranks for index, place in each.items()}}
 
     def load_state_dict(self, batcher: MicroBatcher, position: Position, state: dict[str, Any]) -> None:
         if (size := state["micro_batch_size"]) != batcher.micro_batch_size:
@@ -74,7 +73,7 @@ class ShardedSource(StreamedSource):
             [*batcher.counts_to_sum(local), local.examples, local.other_order]
         )
         if examples == 0 or (self.drop_last and examples < batcher.global_batch_size):
-            self._end_epoch(position, dropped=int(examples))
+            self.end_epoch(int(examples))
             return None
         if other_order:
             self._context.note(
@@ -119,30 +118,22 @@ class ShardedSource(StreamedSource):
                 f"used {len(checksums)} times. Give each shard its own files, as in files[index::num_shards]."
             )
 
-    def _end_epoch(self, position: Position, dropped: int) -> None:
+    def finish_epoch(self, dropped: int) -> Bookmark:
         assert self.iteration is not None
-        if (
-            dropped
-            and position.offset
-            and self._context.sum([sum(shard.examples for shard in next(self.iteration))])[0]
-        ):
+        if dropped and self._context.sum([sum(shard.examples for shard in next(self.iteration))])[0]:
             self._context.note(
                 f"With drop_last=true, an epoch of {self.name} ends when its shortest shard ends, so the rest of the "
                 "longer ones is not used. Use drop_last=false, or give all shards equally many examples."
             )
         size_of, places = self._batcher.size_of_micro_batch, self.bookmark.state or {}
         own = max((math.ceil(place.examples / size_of(index)) for index, place in places.items()), default=0)
-        if (
-            self._promised_batches
-            and position.offset
-            and (batches := max(self._context.gather(own))) != self._promised_batches
-        ):
+        if self._promised_batches and (batches := max(self._context.gather(own))) != self._promised_batches:
             self._context.note(
                 f"An epoch of {self.name} had {batches} batches, and the len() of its shards gave "
                 f"{self._promised_batches} for the learning-rate schedule. Let len() count one shard's examples, or "
                 "set scheduler.total_steps."
             )
-        self.end_epoch(Bookmark())
+        return Bookmark()
 
 
 def _as_local_batch(read: list[ShardBatch]) -> LocalBatch:
