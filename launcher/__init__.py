@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from launcher.config.amp import AMPConfig
     from launcher.data.loader import Loader, Step
     from launcher.distributed.team import Team, join
-    from launcher.errors import Refusal, TrainingError
+    from launcher.errors import Refusal, TrainingError, refusal
     from launcher.inference.commands import evaluate, predict
     from launcher.launch.monitor import Result
     from launcher.launch.script_reports import report
     from launcher.launch.start import train
+    from launcher.runs.logged.png import encode_png
     from launcher.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -34,9 +35,11 @@ __all__ = [
     "Team",
     "Trainer",
     "TrainingError",
+    "encode_png",
     "evaluate",
     "join",
     "predict",
+    "refusal",
     "report",
     "train",
 ]
@@ -44,7 +47,8 @@ __all__ = [
 # Names load on first use, so that `import launcher` costs neither torch nor Hydra.
 _HOMES = {
     "config.amp": ("AMPConfig",),
-    "errors": ("Refusal", "TrainingError"),
+    "errors": ("Refusal", "TrainingError", "refusal"),
+    "runs.logged.png": ("encode_png",),
     "inference.commands": ("evaluate", "predict"),
     "launch.monitor": ("Result",),
     "launch.script_reports": ("report",),

@@ -1,6 +1,6 @@
 """Range checks for a recipe's arguments."""
 
-from launcher.errors import refusal
+from launcher import refusal
 
 
 def at_least(minimum: int, **arguments: float) -> None:

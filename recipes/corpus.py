@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from launcher.errors import refusal
+from launcher import refusal
 from launcher.recipes.texts import documents, find_files, manual
 
 # The target that cross_entropy ignores.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from launcher.errors import refusal
+from launcher import refusal
 
 SAMPLE_DIR = Path(__file__).parent / "data"
 SAMPLE_SIZES = {"train": 6000, "validation": 1000}

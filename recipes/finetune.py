@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from launcher import Recipe
-from launcher.errors import refusal
+from launcher import Recipe, refusal
 from launcher.recipes import corpus
 from launcher.recipes.arguments import at_least, fraction
 from launcher.recipes.lora import Lora

@@ -4,8 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher import Recipe
-from launcher.errors import refusal
+from launcher import Recipe, refusal
 from launcher.recipes import corpus
 from launcher.recipes.arguments import at_least, fraction
 

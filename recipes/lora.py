@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.errors import refusal
+from launcher import refusal
 
 ALL_LINEAR = "all-linear"
 

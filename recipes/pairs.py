@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from launcher.errors import refusal
+from launcher import refusal
 from launcher.recipes import corpus
 from launcher.recipes.texts import find_files, is_json_lines, text_pairs
 

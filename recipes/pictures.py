@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from launcher.runs.logged.png import encode_png
+from launcher import encode_png
 
 
 def save_sheet(images: torch.Tensor, columns: int, path: Path) -> None:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.text import encoding_of
-from launcher.errors import refusal
+from launcher import refusal
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -81,7 +80,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered, each ending in a plain newline."""
     try:
         with path.open("rb") as raw:
-            encoding = encoding_of(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
             raw.seek(0)
             with io.TextIOWrapper(raw, encoding, errors=_BAD_BYTES_TO_NUL) as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from launcher.api.recipe import Recipe, own_method
+from launcher.api.recipe import Recipe, is_default
 from launcher.errors import refusal
 from launcher.model.blocks import has_forward, repeated_modules
 
@@ -13,7 +13,7 @@ _FIX = "Return a list of modules that the model calls, such as list(model.layers
 
 def blocks_of(recipe: Recipe, model: nn.Module) -> list[nn.Module]:
     """What `recipe.blocks(model)` gives, checked, each module once and in the model's order. It may be empty."""
-    return checked_blocks((own_method(recipe, "blocks", "model") or repeated_modules)(model), model)
+    return checked_blocks(repeated_modules(model) if is_default(recipe, "blocks") else recipe.blocks(model), model)
 
 
 def checked_blocks(given: object, model: nn.Module) -> list[nn.Module]:

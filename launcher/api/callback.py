@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from launcher.api.progress import Progress, current_progress
+from launcher.errors import refusal
+
 if TYPE_CHECKING:
-    from launcher.api.progress import Progress
     from launcher.api.step_result import StepResult
 
 HOOKS = ("on_start", "before_step", "after_step", "after_validation", "on_end")
@@ -17,15 +19,15 @@ class Callback:
     A hook sees the current weights, and a change that it makes to them in place lasts.
     """
 
-    progress: Progress
+    @property
+    def progress(self) -> Progress:
+        """Where the run stands. It is not there yet in `__init__`."""
+        return current_progress()
 
-    def __init_subclass__(cls, **arguments: Any) -> None:
-        super().__init_subclass__(**arguments)
-        # In `class Mine(Recipe, Mixin)`, the empty hooks below must not hide what the mixin has under their names.
-        for name in HOOKS:
-            first, *others = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
-            if first is vars(Callback)[name] and others:
-                setattr(cls, name, others[0])
+    @progress.setter
+    def progress(self, value: object) -> None:
+        why = "That is the launcher's attribute, which tells where the run stands."
+        raise refusal(f"{type(self).__name__} sets self.progress", why, "Give your attribute another name.")
 
     def on_start(self, model: Any) -> None:
         """Called before the first step. After a resume it is called again, after `load_state_dict`."""

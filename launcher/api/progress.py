@@ -2,55 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from launcher.api.run_state import RunState
 from launcher.errors import TrainingError
 
 if TYPE_CHECKING:
     import torch
 
     from launcher.api.step_result import StepResult
-    from launcher.runs.ownership import FolderToken
+
+# A process runs one job at a time. This is not kept in the recipe, whose attributes are the user's to save or pickle.
+_current: RunState | None = None
 
 
-class RunningEngine(Protocol):
-    """What a `Progress` asks of the engine."""
-
-    @property
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]: ...
-
-    def whole_weights(self) -> dict[str, torch.Tensor]: ...
+def start_run() -> RunState:
+    """A new state, which is what `self.progress` shows from now on."""
+    global _current
+    _current = RunState()
+    return _current
 
 
-@dataclass
-class RunView:
-    """The launcher's side of a `Progress`. The defaults describe a job that has not started to train."""
+def current_run() -> RunState:
+    return _current or start_run()
 
-    rank: int = 0
-    step: int = 0
-    epoch: int = 0
-    total_steps: int | None = None
-    results: dict[str, StepResult] = field(default_factory=dict)
-    stop_requested: bool = False  # on this rank
-    was_used: bool = False  # A CUDA graph cannot replay a pass that uses its progress.
-    folder: FolderToken | str = "."
-    log: Callable[[str, Any], None] = lambda name, value: None
-    # A weak reference. The engine holds the recipe, which must be freed at the end so that its files are closed.
-    engine: Callable[[], RunningEngine | None] = lambda: None
-    model: Callable[[], torch.nn.Module | None] = lambda: None  # weak too, and set before there is an engine
+
+def current_progress() -> Progress:
+    if _current is None:
+        raise AttributeError("self.progress is not there yet in __init__, or outside a job. Use it in on_start.")
+    return Progress(_current)
 
 
 class Progress:
     """Where the run stands. Apart from `rank`, it is the same on all ranks. It is `self.progress` in a callback."""
 
-    def __init__(self, view: RunView) -> None:
-        self._run = view
+    def __init__(self, run: RunState) -> None:
+        self._run = run
 
     @property
-    def _view(self) -> RunView:
+    def _view(self) -> RunState:
         self._run.was_used = True
         return self._run
 
@@ -77,8 +68,7 @@ class Progress:
 
     @property
     def run_dir(self) -> Path:
-        folder = self._view.folder
-        return Path(folder) if isinstance(folder, str) else folder.locate()
+        return self._view.run_dir
 
     @property
     def rank(self) -> int:
@@ -100,7 +90,7 @@ class Progress:
 
     def stop(self) -> None:
         """Ends the run after this step, as completed. One rank's call is enough."""
-        self._view.stop_requested = True
+        self._view.stop_called = True
 
     def log(self, name: str, value: Any) -> None:
         """Records a number, a text, an image or a histogram's values at this step. The value of rank 0 counts."""

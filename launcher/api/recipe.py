@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.api.callback import Callback
+from launcher.errors import refusal
 
 if TYPE_CHECKING:
     import torch
@@ -35,8 +36,7 @@ class Phase:
 class Recipe(Callback):
     """A training job as one process would see it. Define `build_model`, `dataset` and `loss`; the rest is optional.
 
-    As a `Callback`, it also has the hooks, `progress`, and `state_dict` with `load_state_dict`. It may define
-    `order(dataset, epoch)` and `make_batch(model, batch)` too, which have no default: see docs/data.md.
+    As a `Callback`, it also has the hooks, `progress`, and `state_dict` with `load_state_dict`.
     """
 
     def build_model(self) -> torch.nn.Module:
@@ -48,12 +48,24 @@ class Recipe(Callback):
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> Any:
-        """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false.
-
-        A loss that couples the examples of a step is written as `encode(model, batch)` and `batch_loss(model, encoded)`
-        in its place.
-        """
+        """The mean loss, or `(mean loss, {name: mean})`. In validation `model.training` is false."""
         raise NotImplementedError
+
+    def encode(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
+        """With `batch_loss`, in place of `loss`: what that needs from one micro-batch, with one row per example."""
+        raise NotImplementedError
+
+    def batch_loss(self, model: Any, encoded: dict[str, torch.Tensor]) -> Any:
+        """A loss that couples the examples of a step, from the joined results of `encode`."""
+        raise NotImplementedError
+
+    def order(self, dataset: Any, epoch: int) -> Iterable[Any]:
+        """The indices of an epoch, for all slots together. Without this method, the key `shuffle` decides."""
+        raise NotImplementedError
+
+    def make_batch(self, model: Any, batch: Any) -> Any:
+        """What `loss` gets in place of a micro-batch, for data that the model makes. It runs without gradients."""
+        return batch
 
     def count(self, batch: Any) -> float:
         """What `loss` divides by: its items, or the sum of their weights. The default counts the examples.
@@ -99,23 +111,68 @@ class Recipe(Callback):
         """Writes extra files into the run folder at the end. The model holds the final weights, in fp32."""
 
 
-def is_default(recipe: Recipe, method: str) -> bool:
-    """Whether the recipe has not overridden the method."""
-    return getattr(getattr(recipe, method), "__func__", None) is getattr(Recipe, method)
+# These come by keyword, to a method that lists them.
+_OPTIONAL = {"dataset": ("num_shards", "index"), "summarize": ("name",)}
+# A recipe is free to use these names for its helpers, unless the launcher calls the pair.
+_PAIR = ("encode", "batch_loss")
 
 
-def own_method(recipe: object, name: str, *parameters: str) -> Callable[..., Any] | None:
-    """The recipe's own method `name(*parameters)`, or None. An older recipe may use the name for something else.
+def is_default(callback: Callback, method: str) -> bool:
+    """Whether a recipe or a callback has not overridden the method. Refuses anything else that has its name."""
+    found = inspect.getattr_static(callback, method)
+    if found is getattr(Recipe, method):
+        _refuse_hidden(type(callback), method)
+        return True
+    names = list(inspect.signature(getattr(Recipe, method)).parameters)[1:]
+    usage = f"{method}({', '.join(['self', *names])})"
+    if why := _clash(callback, method, found, len(names)):
+        fix = f"Define it as {usage}, or give it another name if it is something else."
+        raise refusal(f"{type(callback).__name__}.{method}", f"The launcher calls {usage}, but {why}.", fix)
+    return False
 
-    The parameters must have these names, or begin with an underscore. More parameters are allowed if they are optional.
-    """
-    found = inspect.getattr_static(recipe, name, None)
-    if found is inspect.getattr_static(Recipe, name, None) or isinstance(found, property | cached_property):
-        return None
-    if not inspect.isroutine(method := getattr(recipe, name, None)):
+
+def has_batch_loss(recipe: Recipe) -> bool:
+    return all(inspect.getattr_static(recipe, name) is not getattr(Recipe, name) for name in _PAIR)
+
+
+def refuse_clashes(callback: Callback) -> None:
+    """Checks all names that the launcher uses on a recipe or a callback."""
+    declared = Recipe if isinstance(callback, Recipe) else Callback
+    for name, _ in inspect.getmembers(declared, inspect.isfunction):
+        if not name.startswith("_") and name not in _PAIR:
+            is_default(callback, name)
+    if inspect.getattr_static(type(callback), "progress") is not vars(Callback)["progress"]:
+        why = "That is the launcher's attribute, which tells where the run stands."
+        raise refusal(f"{type(callback).__name__}.progress", why, "Give yours another name.")
+
+
+def _clash(callback: Callback, method: str, found: Any, arguments: int) -> str | None:
+    if inspect.isdatadescriptor(found) or isinstance(found, cached_property):
+        return "it is a property"
+    value = getattr(callback, method)
+    if not callable(value) or hasattr(value, "named_modules"):
+        return f"it is an attribute of the type {type(value).__name__}"
+    try:
+        signature = inspect.signature(value)
+    except ValueError:  # Some functions of C have none.
         return None
     try:
-        given = inspect.signature(method).bind(*parameters).arguments
-    except (TypeError, ValueError):
-        return None
-    return method if all(own == wanted or own.startswith("_") for own, wanted in given.items()) else None
+        signature.bind(*range(arguments), **{k: 0 for k in _OPTIONAL.get(method, ()) if k in signature.parameters})
+    except TypeError:
+        return f"it takes ({', '.join(signature.parameters)})"
+    return None
+
+
+def _refuse_hidden(kind: type, method: str) -> None:
+    """In `class Mine(Recipe, Mixin)`, the default hides what the mixin has under that name."""
+    declaring = Callback if method in vars(Callback) else Recipe
+    for base in kind.__mro__[kind.__mro__.index(declaring) + 1 :]:
+        if method in vars(base) and not base.__module__.startswith("torch."):
+            first = "Recipe" if issubclass(kind, Recipe) else "Callback"
+            why = f"{first} comes before {base.__name__} among the base classes, so its default hides that method."
+            fix = f"Write class {kind.__name__}({base.__name__}, {first})."
+            raise refusal(f"{base.__name__}.{method} would not be called", why, fix)
+
+
+def own_method(recipe: Recipe, name: str, *_: str) -> Callable[..., Any] | None:
+    return None if is_default(recipe, name) else getattr(recipe, name)

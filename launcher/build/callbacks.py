@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from launcher.api.attached import attached_to
 from launcher.api.callback import Callback
-from launcher.api.recipe import Recipe
-from launcher.api.recognition import methods_with_other_arguments, usage
+from launcher.api.recipe import refuse_clashes
 from launcher.build.nested_targets import build_arguments
 from launcher.config.arguments import FROM_PYTHON
 from launcher.config.classes import check_call, load_class
@@ -14,14 +12,9 @@ from launcher.config.targets import arguments_of
 from launcher.errors import refusal
 
 
-def attach_callbacks(recipe: Recipe, config: Config, given: dict[str, Any]) -> None:
+def build_callbacks(config: Config, given: dict[str, Any]) -> dict[str, Callback]:
     """`given` has objects or classes from Python by name, which are used in place of their `_target_`."""
-    attached = attached_to(recipe)
-    if config.run_dir:
-        attached.view.folder = config.run_dir
-    for name, spec in config.callbacks.items():
-        attached.callbacks[name] = callback = _build(name, spec, given.get(name), config.python_path)
-        attached.share_progress(callback)
+    return {name: _build(name, spec, given.get(name), config.python_path) for name, spec in config.callbacks.items()}
 
 
 def _build(name: str, spec: dict[str, Any], given: Any, folders: list[str]) -> Callback:
@@ -43,6 +36,5 @@ def _build(name: str, spec: dict[str, Any], given: Any, folders: list[str]) -> C
     kind = type(callback).__name__
     if not isinstance(callback, Callback):
         raise refusal(what, f"{kind} is not a callback.", "Derive it from launcher.Callback.")
-    for hook in methods_with_other_arguments(callback):
-        raise refusal(what, f"{kind}.{hook} does not take the hook's arguments.", f"Define it as {usage(hook)}.")
+    refuse_clashes(callback)
     return callback

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from launcher.api.recipe import Recipe, is_default, own_method
+from launcher.api.recipe import Recipe, is_default
 from launcher.checks.same_on_nodes import require_same_data, require_same_stream_length
 from launcher.config.schema import ENDLESS, Config, Length
 from launcher.data.micro_batches import MicroBatcher
@@ -56,24 +56,12 @@ def build_split(
     return builder.evaluation_loaders(split, sets, batches)
 
 
-def make_batch_of(recipe: Recipe, context: Context) -> Callable[[Any, Any], Any] | None:
-    return _data_method(recipe, context, "make_batch", "model", "batch")
+def make_batch_of(recipe: Recipe, context: Context | None = None) -> Callable[[Any, Any], Any] | None:
+    return None if is_default(recipe, "make_batch") else recipe.make_batch
 
 
 def count_of(recipe: Recipe) -> Callable[[Any], float] | None:
     return None if is_default(recipe, "count") else recipe.count
-
-
-def _data_method(recipe: Recipe, context: Context, name: str, *parameters: str) -> Callable[..., Any] | None:
-    """`own_method`, with a note if the recipe has a method of this name that is not called."""
-    method = own_method(recipe, name, *parameters)
-    if method is None and inspect.isfunction(other := inspect.getattr_static(recipe, name, None)):
-        own = ", ".join(inspect.signature(other).parameters)
-        context.note(
-            f"The launcher does not call {type(recipe).__name__}.{name}({own}). "
-            f"If it should, define it as {name}(self, {', '.join(parameters)})."
-        )
-    return method
 
 
 class _Builder:
@@ -130,7 +118,7 @@ class _Builder:
             length=ENDLESS if config.max_time and config.max_length == Length() else config.max_length,
             aggregation_frequency=config.aggregation_frequency,
             shuffle=config.shuffle,
-            order=_data_method(self._recipe, self._context, "order", "dataset", "epoch"),
+            order=None if is_default(self._recipe, "order") else self._recipe.order,
             drop_last=config.drop_last,
         )
         require_same_stream_length(dataset, loader.is_shared, self._context)
@@ -149,6 +137,6 @@ class _Builder:
     def _batcher(self, split: str, set_name: str = UNNAMED) -> MicroBatcher:
         recipe, config, context = self._recipe, self._config, self._context
         # With `make_batch`, it is the result that is counted.
-        count = count_of(recipe) if self.counted and not make_batch_of(recipe, context) else None
+        count = count_of(recipe) if self.counted and not make_batch_of(recipe) else None
         sizes = config.global_batch_size, self._micro_batch_size
         return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count, set_name)

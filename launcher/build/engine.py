@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from launcher.api.attached import attached_to
 from launcher.api.blocks import blocks_of
-from launcher.api.recipe import Phase, Recipe, is_default
-from launcher.build.callbacks import attach_callbacks
+from launcher.api.progress import current_run, start_run
+from launcher.api.recipe import Phase, Recipe, is_default, refuse_clashes
+from launcher.build.callbacks import build_callbacks
 from launcher.build.data import build_data, count_of, make_batch_of
 from launcher.build.losses import describe_unused_batch_loss, loss_of, phases_of
 from launcher.build.model import build_model
@@ -55,12 +55,15 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
         raise refusal(
             f"recipe={config.recipe['_target_']}", f"{name} is not a recipe.", "Derive it from launcher.Recipe."
         )
+    refuse_clashes(recipe)
     needed = ["build_model", "dataset", *(["loss"] if is_default(recipe, "phases") and not loss_of(recipe) else [])]
     if missing := [method for method in needed if is_default(recipe, method)]:
         why = f"{name} does not define {' or '.join(missing)}."
         fix = "A recipe needs build_model, dataset and loss. Both encode and batch_loss may take the place of loss."
         raise refusal(f"recipe={config.recipe['_target_']}", why, fix)
-    attach_callbacks(recipe, config, given.callbacks)
+    callbacks, run = build_callbacks(config, given.callbacks), start_run()
+    run.folder, run.callbacks = config.run_dir or ".", callbacks
+    weakref.finalize(recipe, callbacks.clear).atexit = False  # They are freed with it, so that their files are closed.
     return recipe
 
 
@@ -72,10 +75,11 @@ def build_engine(
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
     data = build_data(recipe, config, settings, context)
-    view = attached_to(recipe).view
-    view.total_steps = data.train.total_steps
+    run = current_run()
+    run.total_steps = data.train.total_steps
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
     model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
+    refuse_clashes(recipe)
     if context.slots > context.size and any(isinstance(each, torch.nn.SyncBatchNorm) for each in model.modules()):
         raise too_few_workers("the model's SyncBatchNorm", context.slots, context.size)
     require_same_code(recipe, context)  # Again, for the files that dataset() and build_model() have imported.
@@ -86,8 +90,8 @@ def build_engine(
         context.note(note)
     steps = schedule_length(config.schedule, schedule_steps, data.train.total_steps)
     specs = build_phases(model, phases, config, context, data, steps)
-    engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded), context)
-    view.engine = weakref.ref(engine)
+    engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded))
+    run.engine = weakref.ref(engine)
     if frozen:
         leave_out(engine, frozen)
     _decide_tf32(config, context.device)
@@ -105,13 +109,13 @@ def build_engine_without_optimizers(
     _configure_torch(config, context.device)
     model, sharded = build_model(recipe, config, context, first_micro_batch, has_weights=True)
     require_same_code(recipe, context)
-    engine = _with_batch_maker(recipe, Engine(model, [], settings, context, sharded), context)
+    engine = _with_batch_maker(recipe, Engine(model, [], settings, context, sharded))
     _decide_tf32(config, context.device)
     return engine
 
 
-def _with_batch_maker(recipe: Recipe, engine: Engine, context: Context) -> Engine:
-    if make_batch := make_batch_of(recipe, context):
+def _with_batch_maker(recipe: Recipe, engine: Engine) -> Engine:
+    if make_batch := make_batch_of(recipe):
         engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine.runner)
     return engine
 

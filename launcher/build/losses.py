@@ -1,40 +1,31 @@
 """A recipe's losses: its `loss`, or its `encode` and `batch_loss`, and those of its phases."""
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
-from launcher.api.recipe import Recipe, is_default, own_method
+from launcher.api.recipe import Recipe, has_batch_loss, is_default
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.loss import LossFunction
 
 
 def loss_of(recipe: Recipe) -> LossFunction | None:
     """The recipe's own `loss`. Without one, its `encode` and `batch_loss`, if it has both."""
-    if not is_default(recipe, "loss"):
-        return recipe.loss
-    if not is_default(recipe, "phases"):
-        return _with_exact_arguments(recipe)
-    # Such a recipe has no other loss, so the arguments' names cannot mean anything else.
-    encode, batch_loss = (getattr(recipe, name, None) for name in ("encode", "batch_loss"))
-    return BatchLoss(encode, batch_loss) if _takes_two(encode) and _takes_two(batch_loss) else None  # type: ignore[arg-type]
+    return _batch_loss_of(recipe) if is_default(recipe, "loss") else recipe.loss
 
 
 def phases_of(recipe: Recipe, model: Any) -> list[Any]:
     """The recipe's phases. One whose loss is `batch_loss`, or the `loss` that it replaces, gets a `BatchLoss`."""
-    exact, own = _with_exact_arguments(recipe), loss_of(recipe)
 
     def completed(phase: Any) -> Any:
         loss = getattr(phase, "loss", None)
-        if exact and loss == exact.batch_loss:
-            return replace(phase, loss=exact)
-        return replace(phase, loss=own) if isinstance(own, BatchLoss) and loss == recipe.loss else phase
+        is_whole = loss == recipe.batch_loss or (loss == recipe.loss and is_default(recipe, "loss"))
+        return replace(phase, loss=whole) if is_whole and (whole := _batch_loss_of(recipe)) else phase
 
     return [completed(phase) for phase in recipe.phases(model)]
 
 
 def describe_unused_batch_loss(recipe: Recipe) -> str | None:
-    if is_default(recipe, "loss") or not is_default(recipe, "phases") or not _with_exact_arguments(recipe):
+    if is_default(recipe, "loss") or not is_default(recipe, "phases") or not has_batch_loss(recipe):
         return None
     return (
         f"{type(recipe).__name__} has loss(), so the launcher does not call its batch_loss(), and each micro-batch has "
@@ -43,17 +34,9 @@ def describe_unused_batch_loss(recipe: Recipe) -> str | None:
     )
 
 
-def _with_exact_arguments(recipe: Recipe) -> BatchLoss | None:
-    encode, batch_loss = (
-        own_method(recipe, "encode", "model", "batch"),
-        own_method(recipe, "batch_loss", "model", "encoded"),
-    )
-    return BatchLoss(encode, batch_loss) if encode and batch_loss else None
-
-
-def _takes_two(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None, None)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _batch_loss_of(recipe: Recipe) -> BatchLoss | None:
+    if not (has_batch_loss(recipe) or is_default(recipe, "phases")):
+        return None  # One of the two alone is a helper of the phases.
+    if is_default(recipe, "batch_loss") or is_default(recipe, "encode"):
+        return None
+    return BatchLoss(recipe.encode, recipe.batch_loss)

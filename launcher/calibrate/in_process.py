@@ -27,8 +27,8 @@ def build_in_process(config: Config, scratch: str) -> tuple[Recipe, Engine, Reci
     engine, data = build_engine(recipe, config, open_context(config.device, None))
     # The loss may use what these hooks prepare.
     hooks = HookCaller(recipe, engine)
-    hooks.view.folder = scratch
+    hooks.run.folder = scratch
     hooks.call("on_start")
-    hooks.view.step = 1
+    hooks.run.step = 1
     hooks.call("before_step")
     return recipe, engine, data

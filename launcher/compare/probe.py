@@ -133,10 +133,12 @@ class Probe:
                 tensors.update(self._phase_tensors(name, result))
             return False
 
-        self._hooks.before_step(step)
+        self._hooks.run.begin_step(step)
+        self._hooks.call("before_step")
         step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
         self._overflows.check(step, results)
-        self._hooks.after_step(results)
+        self._hooks.run.results = results
+        self._hooks.call("after_step", next(reversed(results.values())))
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}
 

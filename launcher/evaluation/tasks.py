@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.api.attached import attached_to
+from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.build.data import make_batch_of
 from launcher.build.engine import build_engine_without_optimizers, validation_loss
@@ -68,7 +68,7 @@ def predict(
         # Shards would interleave the files, and the lines could not be matched with their examples.
         config = replace(config, loader=replace(config.loader, streams="auto"))
     engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=False)
-    if make_batch := make_batch_of(recipe, context):
+    if make_batch := make_batch_of(recipe):
         # The recipe's `count` may need labels.
         engine.batch_maker = BatchMaker(make_batch, lambda batch: 1, engine.runner)
 
@@ -99,15 +99,15 @@ def _prepare(
             # The size at which the run had arrived. Unlike the one that it starts with, it is the same on any slots.
             size = saved.state.get("loader", {}).get("micro_batch_size", config.global_batch_size)
             config = replace(config, micro_batch_size=min(size, config.global_batch_size))
-        view = attached_to(recipe).view
-        view.folder, view.step = str(weights.run), weights.step or 0
-        view.epoch = (saved.state.get("loop", {}).get("last_step") or {}).get("epoch", 0)
+        run = current_run()
+        run.folder, run.step = str(weights.run), weights.step or 0
+        run.epoch = (saved.state.get("loop", {}).get("last_step") or {}).get("epoch", 0)
         starts = [event for event in read_records(weights.run / EVENTS) if event.get("kind") == "start"]
-        view.total_steps = starts[-1].get("total_steps") if starts else None
+        run.total_steps = starts[-1].get("total_steps") if starts else None
         loaders = split_loaders(recipe, config, context, split, counted)
         first_micro_batch = next(iter(loaders.values())).first_micro_batch
         engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
-        view.engine = weakref.ref(engine)
+        run.engine = weakref.ref(engine)
         saved.load(engine, recipe)
         earlier = read_record(weights.run).sources if context.rank == 0 else {}
         if changed := changed_files(earlier, current_sources(earlier, type(recipe).__module__)):

@@ -43,7 +43,7 @@ from launcher.runs.resume import LockedFolder
 from launcher.standard_streams import duplicate_stream
 from launcher.storage.start import take_folder_and_store
 from launcher.storage.uploader import Uploader
-from launcher.training.duties.sources import RESTARTED_VARIABLE
+from launcher.training.duties.source_recorder import RESTARTED_VARIABLE
 from launcher.training.run import FIRST_PART_DONE, run_recipe
 
 # A script may call `launcher.train` several times. After a restart, each call resumes the run that it made before.

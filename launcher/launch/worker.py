@@ -45,7 +45,7 @@ from launcher.redaction import redact
 from launcher.reporting.follow import FAILURE_MARK
 from launcher.torch_private import on_compiling
 from launcher.training import run
-from launcher.training.duties.sources import require_code_of_running_job
+from launcher.training.duties.source_recorder import require_code_of_running_job
 
 # A process ignores this signal unless it has asked for it.
 STACK_SIGNAL = signal.SIGURG

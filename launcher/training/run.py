@@ -7,8 +7,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from launcher.api.attached import attached_to
+from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
+from launcher.api.run_state import LoopState, RunState
 from launcher.build.engine import build_engine, validation_loss
 from launcher.build.schedule import needs_length
 from launcher.checkpoint.manager import Checkpoints
@@ -30,23 +31,23 @@ from launcher.runs.logged.records import cut_logged
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import saved_form
 from launcher.training.duties.best_weights import BestWeights
-from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.checkpointing import Checkpointing
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.early_stop import EarlyStopping
-from launcher.training.duties.metrics import MetricsWriter
+from launcher.training.duties.metrics_writer import MetricsWriter
 from launcher.training.duties.plateau import Plateau
 from launcher.training.duties.profiler import Profiler
 from launcher.training.duties.read_ahead import ReadAhead
 from launcher.training.duties.rung import RungLimit
 from launcher.training.duties.skip_limit import SkipLimit
 from launcher.training.duties.smoke import SmokeLimit, with_short_validation
-from launcher.training.duties.sources import SourceRecorder
+from launcher.training.duties.source_recorder import SourceRecorder
 from launcher.training.duties.time_limit import TimeLimit
 from launcher.training.duties.timing import Timing
 from launcher.training.duties.user_hooks import UserHooks
 from launcher.training.duties.validation import Validation
 from launcher.training.hooks.saved_state import load_hook_state
 from launcher.training.loop import Loop
-from launcher.training.state import Callback, LoopState, Progress
 
 FIRST_PART_DONE: Record = {"smoke": "first part"}
 
@@ -67,60 +68,60 @@ def run_recipe(
                 stack.callback(transfer.close)
             checkpoints = Checkpoints(Path(files.CHECKPOINTS), context, config.checkpoint.keep, token, transfer)
             stack.callback(checkpoints.let_finish, config.grace_seconds)
-            view = attached_to(recipe).view
-            view.folder = token
+            run = current_run()
+            run.folder, run.rank = token, context.rank
             with explaining_out_of_memory(recipe, config, context):
-                engine, data, state, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
-            progress = Progress(token, context.rank, data.train.total_steps, state, data.train.position)
-            rung = RungLimit(pause_at, progress.total_steps) if pause_at else None
-            config = _config_to_save(config, engine, data, state)
+                engine, data, run.loop, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
+            run.start_at(data.train.position)
+            rung = RungLimit(pause_at, run.total_steps) if pause_at else None
+            config = _config_to_save(config, engine, data, run.loop)
             config_text = saved_form(with_asked_device(config)) if context.rank == 0 else ""
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
-            progress.view, progress.stop_requested = view, context.sum([view.stop_requested])[0] > 0
+            run.stop_requested = context.sum([run.stop_called])[0] > 0
             gpus = _count_gpus(context)
             if context.rank == 0:
-                _record_start(config, engine, data, progress, gpus)
+                _record_start(config, engine, data, run, gpus)
 
         stack.enter_context(explaining_out_of_memory(recipe, config, context, data))
         timing = Timing(context, stack)
         checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
-        callbacks: list[Callback] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
-        callbacks += [sources, Profiler(stack)] if config.profile else [sources]
-        callbacks.append(Plateau(engine))
-        callbacks += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
-        callbacks += [rung] if rung else []
+        duties: list[Duty] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
+        duties += [sources, Profiler(stack)] if config.profile else [sources]
+        duties.append(Plateau(engine))
+        duties += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
+        duties += [rung] if rung else []
         if config.max_time is not None:
-            callbacks.append(time_limit := TimeLimit(parse_duration(config.max_time) or 0, seconds, context))
+            duties.append(time_limit := TimeLimit(parse_duration(config.max_time) or 0, seconds, context))
             checkpointing.more_state.append(time_limit.state)
-        callbacks += [SmokeLimit(len(engine.phases))] if config.smoke else []
-        callbacks.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing, stack))
+        duties += [SmokeLimit(len(engine.phases))] if config.smoke else []
+        duties.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing, stack))
         counter = read_ahead = None
         if config.loader.read_ahead and accelerator.is_gpu(context.device):
-            callbacks.append(read_ahead := ReadAhead(data.train, timing, user_hooks.runs_between_steps, context, stack))
+            duties.append(read_ahead := ReadAhead(data.train, timing, user_hooks.runs_between_steps, context, stack))
         if config.device == "simulated":
             from launcher.training.duties.device_calls import DeviceCallCounter
 
-            callbacks.insert(1, counter := DeviceCallCounter(context, stack))
-        graphs = start_graphs(engine, recipe, view, stack) if engine.settings.cuda_graphs else None
-        Loop(engine, data, progress, callbacks, validation, checkpointing, timing, read_ahead).run()
+            duties.insert(1, counter := DeviceCallCounter(context, stack))
+        graphs = start_graphs(engine, recipe, run, stack) if engine.settings.cuda_graphs else None
+        Loop(engine, data, run, duties, validation, checkpointing, timing, read_ahead).run()
         passes = {"cuda_graphs": summary_of(graphs, engine.passes)}
         if graphs:
             graphs.drop()  # `on_end` and `export` may need the memory.
-        if not progress.is_interrupted:
+        if not run.is_interrupted:
             if config.smoke and not is_second_part:
                 checkpointing.save_and_wait()
                 best.wait()
                 return FIRST_PART_DONE
-            user_hooks.complete()
+            user_hooks.on_end(engine.model)
 
-        ending = _finish(recipe, engine, progress, checkpointing, best)
-        if not progress.is_interrupted:
+        ending = _finish(recipe, engine, run, checkpointing, best)
+        if not run.is_interrupted:
             user_hooks.write_logged("end")
-        elif rung and not progress.stop_signal:
+        elif rung and not run.stop_signal:
             ending = rung.measure(validation, config.objective)
-        return _summary(config, engine, data, progress) | passes | ending | (counter.summary() if counter else {})
+        return _summary(config, engine, data, run) | passes | ending | (counter.summary() if counter else {})
 
 
 def _build(
@@ -144,7 +145,7 @@ def _build(
         load_checkpoint(engine, saved)
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
-        load_hook_state(attached_to(recipe), saved.own, config, context.note)
+        load_hook_state(current_run(), saved.own, config, context.note)
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
     return engine, data, state, best, saved.own.get("seconds", 0.0) if saved else 0.0
@@ -165,45 +166,43 @@ def with_asked_device(config: Config) -> Config:
     return replace(config, device="auto") if is_chosen else config
 
 
-def _record_start(config: Config, engine: Engine, data: RecipeData, progress: Progress, gpus: int) -> None:
-    run_dir = progress.run_dir
-    if (last := files.cut_records(run_dir, progress.step, progress.is_validated)) < progress.step:
+def _record_start(config: Config, engine: Engine, data: RecipeData, run: RunState, gpus: int) -> None:
+    run_dir = run.run_dir
+    if (last := files.cut_records(run_dir, run.step, run.is_validated)) < run.step:
         print(
-            f"{files.METRICS} has no records of steps {last + 1} to {progress.step}, which the checkpoint has trained. "
+            f"{files.METRICS} has no records of steps {last + 1} to {run.step}, which the checkpoint has trained. "
             "The training is not affected, but the records and the report have a gap."
         )
     (run_dir / files.SUMMARY).unlink(missing_ok=True)
     files.add_event(
         run_dir,
         "start",
-        step=progress.step,
-        validated=progress.is_validated,
+        step=run.step,
+        validated=run.is_validated,
         **_hardware(config, engine),
         slots=engine.context.slots,
         gpus=gpus,
         tf32=accelerator.ops_in_tf32(engine.context.device),
         effective_batch=config.effective_batch,
         micro_batch_size=data.train.micro_batch_size,
-        total_steps=progress.total_steps,
+        total_steps=run.total_steps,
         exchange=engine.reducer_name,
-        logged_bytes=cut_logged(run_dir, progress.step, progress.is_validated),
+        logged_bytes=cut_logged(run_dir, run.step, run.is_validated),
     )
 
 
-def _finish(
-    recipe: Recipe, engine: Engine, progress: Progress, checkpointing: Checkpointing, best: BestWeights
-) -> Record:
-    if progress.is_interrupted:
+def _finish(recipe: Recipe, engine: Engine, run: RunState, checkpointing: Checkpointing, best: BestWeights) -> Record:
+    if run.is_interrupted:
         checkpointing.save_and_wait()
         best.wait()
-        return {"status": "stopped", "signal": progress.stop_signal}
+        return {"status": "stopped", "signal": run.stop_signal}
     checksum = checkpointing.save_final()
     best.wait()
     with engine.context.heartbeat.long_timeout():
         if not is_default(recipe, "export"):
             model = engine.final_model() if engine.sharded or engine.context.rank == 0 else engine.model
-            engine.context.run_alone("export()", lambda: _export(recipe, model, progress.run_dir))
-    return {"status": "completed", "checksum": checksum, "ended_by": progress.ended_by or "max_length"}
+            engine.context.run_alone("export()", lambda: _export(recipe, model, run.run_dir))
+    return {"status": "completed", "checksum": checksum, "ended_by": run.ended_by or "max_length"}
 
 
 def _export(recipe: Recipe, model: Any, run_dir: Path) -> None:
@@ -223,12 +222,12 @@ def _count_gpus(context: Context) -> int:
     return len(set(context.gather((os.environ.get("GROUP_RANK"), accelerator.gpu_identity(context.device)))))
 
 
-def _summary(config: Config, engine: Engine, data: RecipeData, progress: Progress) -> Record:
-    state = progress.state
+def _summary(config: Config, engine: Engine, data: RecipeData, run: RunState) -> Record:
+    state = run.loop
     training_objective = (state.last_step or {}).get(config.objective.metric)
     return _hardware(config, engine) | {
         "batches": data.train.position.batches,
-        "steps": progress.step,
+        "steps": run.step,
         "skipped": state.skipped,
         "loss_scale": engine.loss_scale().value,
         "validation": state.validation,

@@ -130,19 +130,6 @@ def test_a_stream_has_no_order():
         data_of(Ordered(lambda epoch: [0], train=Stream([1])))
 
 
-def test_an_order_with_another_meaning_is_left_alone(capsys):
-    class Sorting(Toy):
-        def order(self, first, second):
-            raise AssertionError
-
-    polynomial = Toy(range(2))
-    polynomial.order = 3
-    assert rest_of(data_of(polynomial, shuffle=False)) == [[0, 1]]
-    assert not capsys.readouterr().err
-    assert rest_of(data_of(Sorting(range(2)), shuffle=False)) == [[0, 1]]
-    assert "does not call Sorting.order(self, first, second)" in capsys.readouterr().err
-
-
 class Sampled(Net):
     def order(self, dataset, epoch):
         return WeightedRandomSampler(torch.arange(len(dataset)), num_samples=22)

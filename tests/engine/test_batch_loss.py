@@ -322,20 +322,10 @@ class Released(Toy):
         return 100 * encoded["y"].mean()
 
 
-class ReleasedPhases(Mean):
-    def batch_loss(self, model, batch):
-        return self.encode(model, batch)["y"].mean()
-
-    def phases(self, model):
-        return [Phase("main", model, self.batch_loss)]
-
-
 @long
-@pytest.mark.parametrize("recipe", [Released, ReleasedPhases])
-def test_a_recipe_that_has_these_names_for_something_else_trains_as_before(toy, recipe):
-    run = toy(recipe([2.0] * 4), "global_batch_size=4")
-    assert weight(run) == -2
-    assert ("does not call its batch_loss()" in printed(run)) == (recipe is Released)
+def test_a_recipe_that_has_loss_too_trains_with_loss(toy):
+    run = toy(Released([2.0] * 4), "global_batch_size=4")
+    assert weight(run) == -2 and "does not call its batch_loss()" in printed(run)
 
 
 class OwnGenerator(Mean):

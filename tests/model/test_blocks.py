@@ -1,7 +1,6 @@
 """Which modules are a model's blocks."""
 
 import pytest
-import torch
 from torch import nn
 
 import launcher
@@ -33,12 +32,6 @@ def test_the_default_finds_the_outermost_repeated_modules():
     stages = nn.Sequential(nn.Sequential(Layer(), Layer()), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
     assert names(stages) == ["0.0", "0.1", "1"]
     assert names(nn.ModuleDict({"cats": nn.Linear(2, 2), "dogs": nn.Linear(2, 2)})) == []
-
-
-@pytest.mark.parametrize("other", [12, None, lambda self: 1 / 0, lambda self, text: 1 / 0, torch.nn.Identity()])
-def test_another_meaning_of_the_name_is_ignored(other):
-    recipe = type("Old", (launcher.Recipe,), {"blocks": other})()
-    assert names(nn.Sequential(Layer(), Layer()), recipe) == ["0", "1"]
 
 
 def test_a_recipe_names_its_blocks():

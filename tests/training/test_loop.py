@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from launcher.api.run_state import RunState
 from launcher.build.engine import build_engine
 from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
@@ -18,18 +19,21 @@ from launcher.distributed import fetch
 from launcher.distributed.context import Context
 from launcher.engine.agreement import ControlFlags
 from launcher.runs.ownership import FolderToken
-from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.checkpointing import Checkpointing
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.timing import Timing
 from launcher.training.duties.validation import Validation
 from launcher.training.loop import Loop
-from launcher.training.state import Callback, Hooks, LoopState, Progress
 from tests.toys import Toy, records
 
 CPU = torch.device("cpu")
 
 
-def new_progress(folder):
-    return Progress(FolderToken.create(folder), 0, None, LoopState(), Position())
+def new_run(folder):
+    run = RunState(rank=0, folder=FolderToken.create(folder))
+    run.start_at(Position())
+    run.flags = ControlFlags()
+    return run
 
 
 def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp_path):
@@ -40,20 +44,20 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
             calls.append("save")
             return {}
 
-    class Recorder(Callback):
+    class Recorder(Duty):
         def on_start(self, model):
             calls.append("start")
 
         def before_step(self, model):
-            calls.append(f"before {self.progress.step}")
+            calls.append(f"before {self.run.step}")
 
         def after_step(self, model, result):
-            calls.append(f"after {self.progress.step}: w={model.w.item():g}")
+            calls.append(f"after {self.run.step}: w={model.w.item():g}")
 
         def after_validation(self, model, metrics):
             calls.append(f"validated: {metrics['loss']:g}")
 
-        def on_end(self, model):
+        def after_loop(self):
             calls.append("end")
 
     recipe, context, sgd = Saving([1] * 3, [10]), Context(CPU), {"_target_": "torch.optim.SGD", "lr": 1}
@@ -64,23 +68,12 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
         saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, recipe, 2, "")
         validation = Validation(engine, data.validation, recipe, recipe.loss, config, saving)
         built_in = (validation, saving, Timing(context, stack))
-        Loop(engine, data, new_progress(tmp_path), [*built_in, Recorder()], *built_in).run()
+        Loop(engine, data, new_run(tmp_path), [*built_in, Recorder()], *built_in).run()
     assert calls == [
         *("start", "before 1", "after 1: w=-1"),
         *("before 2", "after 2: w=-2", "save", "validated: -20", "save"),
         *("before 3", "after 3: w=-3", "save", "validated: -30", "end"),
     ]
-
-
-def test_a_hook_that_is_not_overridden_is_not_called(tmp_path):
-    class OnlyEnd(Callback):
-        def on_end(self, model):
-            pass
-
-    callback = OnlyEnd()
-    hooks = Hooks([Callback(), callback], new_progress(tmp_path))
-    assert hooks.on_end == [callback.on_end]
-    assert hooks.on_start == hooks.before_step == hooks.after_step == hooks.after_validation == []
 
 
 def test_a_flag_that_one_rank_sets_is_set_for_all():
@@ -116,9 +109,9 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
     context.collective = SimpleNamespace(seconds=100.0)
     with ExitStack() as stack:
         timing = Timing(context, stack)
-        timing.progress = new_progress(tmp_path)
+        timing.run = new_run(tmp_path)
         timing.on_start(None)
-        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, batches=[SimpleNamespace(examples=4, count=9)]))
+        timing.run.begin_step(SimpleNamespace(number=1, epoch=0, batches=[SimpleNamespace(examples=4, count=9)]))
         timing.before_step(None)
         context.collective.seconds += device_wait
         monkeypatch.setattr(fetch, "seconds_waited", fetch.seconds_waited + 8)
@@ -134,9 +127,9 @@ def test_a_sum_on_the_host_is_no_wait_while_the_gpu_is_busy(tmp_path, monkeypatc
     context = Context(CPU)
     with ExitStack() as stack:
         timing = Timing(context, stack)
-        timing.progress = new_progress(tmp_path)
+        timing.run = new_run(tmp_path)
         timing.on_start(None)
-        timing.progress.begin_step(SimpleNamespace(number=1, epoch=0, batches=[]))
+        timing.run.begin_step(SimpleNamespace(number=1, epoch=0, batches=[]))
         timing.before_step(None)
         context.heartbeat.waiting.seconds += 3
         timing.count_as_device()

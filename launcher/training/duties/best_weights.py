@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from launcher.api.run_state import LoopState
 from launcher.background import in_background
 from launcher.checkpoint.manager import Checkpoints
 from launcher.checkpoint.staging import Staging
@@ -20,10 +21,10 @@ from launcher.runs.folder import BEST, CHECKPOINTS, replacing, writing
 from launcher.runs.ownership import FolderToken
 from launcher.runs.weights import best_header, step_of_best
 from launcher.structure import is_dtensor
-from launcher.training.state import Callback, LoopState
+from launcher.training.duties.duty import Duty
 
 
-class BestWeights(Callback):
+class BestWeights(Duty):
     """Writes the weights after each validation that `EarlyStopping` has found to be the best so far.
 
     The file may be ahead of the checkpoints or behind them when a job is killed. So each start compares its step with
@@ -59,7 +60,7 @@ class BestWeights(Callback):
         return path
 
     def on_start(self, model: torch.nn.Module) -> None:
-        step = self.progress.state.best_step
+        step = self.run.loop.best_step
 
         def is_current() -> bool:
             run_dir = self._token.locate()
@@ -69,19 +70,19 @@ class BestWeights(Callback):
                 (run_dir / BEST).unlink(missing_ok=True)
             return False
 
-        if not self._context.run_on_rank_0(is_current) and step == self.progress.step:
+        if not self._context.run_on_rank_0(is_current) and step == self.run.step:
             self._write(step)
 
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
-        if self.progress.state.best_step == self.progress.step:
+        if self.run.loop.best_step == self.run.step:
             with self._context.heartbeat.long_timeout():
-                self._write(self.progress.step)
+                self._write(self.run.step)
         elif self._writing and self._writing.done():
             self._writing.result()
 
-    def on_end(self, model: torch.nn.Module) -> None:
+    def after_loop(self) -> None:
         # The user's `on_end` may read the file. An error is left to `wait`, which comes after the last checkpoint.
-        if not self.progress.stop_signal:
+        if not self.run.stop_signal:
             self._context.run_on_rank_0(lambda: self.let_finish(None))
 
     def _write(self, step: int) -> None:

@@ -11,10 +11,10 @@ from launcher.api.step_result import StepResult
 from launcher.distributed.context import Context
 from launcher.runs.folder import Record
 from launcher.simulated.calls import DeviceCalls, device_calls, watching_syncs
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 
-class DeviceCallCounter(Callback):
+class DeviceCallCounter(Duty):
     """Counts the launches, syncs and collectives per step, and names the user's lines that wait for the device."""
 
     def __init__(self, context: Context, stack: ExitStack) -> None:
@@ -31,12 +31,12 @@ class DeviceCallCounter(Callback):
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         assert self._at_start_of_step is not None
         calls, self._at_start_of_step = device_calls() - self._at_start_of_step, None
-        if not any(each.skipped for each in self.progress.results.values()):
+        if not any(each.skipped for each in self.run.results.values()):
             # The first update is not steady, because it creates the optimizer's state.
             self._steady[calls] += self._is_warm
             self._is_warm = True
 
-    def on_end(self, model: torch.nn.Module) -> None:
+    def after_loop(self) -> None:
         for lines in self._context.gather(self._sync_lines):
             for line in lines:
                 self._add_line(line)

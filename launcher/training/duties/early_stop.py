@@ -9,24 +9,24 @@ import torch
 from launcher.config.schema import Objective
 from launcher.errors import nearest
 from launcher.reporting.terminal import printable
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(Duty):
     """Tracks the best value of the objective, and ends the run after `patience` validations without a better one."""
 
     def __init__(self, objective: Objective, patience: int | None) -> None:
         self._objective, self._patience = objective, patience or math.inf
 
     def on_start(self, model: torch.nn.Module) -> None:
-        state = self.progress.state
+        state = self.run.loop
         if state.objective != asdict(self._objective):
             self._change_objective()
-        self.progress.out_of_patience = state.validations_since_best >= self._patience
+        self.run.out_of_patience = state.validations_since_best >= self._patience
 
     def _change_objective(self) -> None:
         """The other objective's best step is remembered: its checkpoint stays, and a resume can go back to it."""
-        progress, state, objective = self.progress, self.progress.state, asdict(self._objective)
+        run, state, objective = self.run, self.run.loop, asdict(self._objective)
         known = next((each for each in state.earlier_bests if each["objective"] == objective), {})
         state.earlier_bests = [each for each in state.earlier_bests if each is not known]
         if state.best_step is not None:
@@ -34,9 +34,9 @@ class EarlyStopping(Callback):
         state.objective, state.validations_since_best = objective, 0
         state.best, state.best_step = known.get("best"), known.get("best_step")
         metric, last = self._objective.metric, state.validation
-        if last and progress.is_validated:
+        if last and run.is_validated:
             self._take_if_best(last)
-        if last and self._objective.name_in(last) not in last and progress.rank == 0:
+        if last and self._objective.name_in(last) not in last and run.rank == 0:
             guess = nearest(metric, last)
             print(
                 f"objective.metric={printable(metric)}, but the run's last validation had no such metric."
@@ -44,22 +44,22 @@ class EarlyStopping(Callback):
             )
 
     def _take_if_best(self, metrics: dict[str, Any]) -> bool:
-        state, value = self.progress.state, metrics.get(self._objective.name_in(metrics))
+        state, value = self.run.loop, metrics.get(self._objective.name_in(metrics))
         is_best = isinstance(value, int | float) and math.isfinite(value) and self._objective.prefers(value, state.best)
         if is_best:
-            state.best, state.best_step, state.validations_since_best = value, self.progress.step, 0
+            state.best, state.best_step, state.validations_since_best = value, self.run.step, 0
         return is_best
 
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
-        progress, state = self.progress, self.progress.state
+        run, state = self.run, self.run.loop
         if self._take_if_best(metrics):
-            progress.save_requested = True
-        elif progress.validation_is_scheduled:
+            run.save_requested = True
+        elif run.validation_is_scheduled:
             state.validations_since_best += 1
-        progress.out_of_patience = state.validations_since_best >= self._patience
+        run.out_of_patience = state.validations_since_best >= self._patience
 
-    def on_end(self, model: torch.nn.Module) -> None:
-        if self.progress.out_of_patience and self.progress.rank == 0:
-            state = self.progress.state
+    def after_loop(self) -> None:
+        if self.run.out_of_patience and self.run.rank == 0:
+            state = self.run.loop
             metric = self._objective.name_in(state.validation or {})
             print(f"Stopping early: {printable(metric)} was best at step {state.best_step}.")

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from launcher.engine.engine import Engine
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 
-class Plateau(Callback):
+class Plateau(Duty):
     """Gives each validation's metrics to the schedules."""
 
     def __init__(self, engine: Engine) -> None:
@@ -16,5 +16,5 @@ class Plateau(Callback):
 
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
         # The extra validation at the end of a run does not count, or a run would differ if it is extended later.
-        for schedule in self._schedules if self.progress.validation_is_scheduled else ():
+        for schedule in self._schedules if self.run.validation_is_scheduled else ():
             schedule.after_validation(metrics)

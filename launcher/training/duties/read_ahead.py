@@ -7,11 +7,11 @@ import torch
 from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.timing import Timing
-from launcher.training.state import Callback
 
 
-class ReadAhead(Callback):
+class ReadAhead(Duty):
     """The loop calls this object when a step's last pass is queued.
 
     The data are then read before the update and the hooks, and not after them. That must make no difference, so it

@@ -8,34 +8,34 @@ from launcher.checks.overflow.watch import OverflowWatch
 from launcher.engine.engine import Engine
 from launcher.errors import TrainingError
 from launcher.runs.folder import add_event
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 # A run that skipped this many steps, and this fraction of them, says so at its end.
 _MANY_STEPS, _MANY_FRACTION = 5, 0.1
 
 
-class SkipLimit(Callback):
+class SkipLimit(Duty):
     """Explains skipped steps, and fails the run, with a diagnosis, if it has stopped training or never began."""
 
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
         self._engine, self._recipe, self._watch = engine, recipe, OverflowWatch(engine)
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        progress = self.progress
-        for note in self._watch.check(progress.data, progress.results, self._recipe):
+        run = self.run
+        for note in self._watch.check(run.data, run.results, self._recipe):
             self._record(note)
-        if progress.step == progress.total_steps:
+        if run.step == run.total_steps:
             # Before the last save, so that a resume with the printed fix has steps left to train.
             self._require_an_update()
 
-    def on_end(self, model: torch.nn.Module) -> None:
-        progress = self.progress
-        if progress.is_interrupted:
+    def after_loop(self) -> None:
+        run = self.run
+        if run.is_interrupted:
             return
         self._require_an_update()
-        skipped = progress.state.skipped
-        if progress.rank == 0 and skipped >= max(_MANY_STEPS, _MANY_FRACTION * progress.step):
-            headline = f"{skipped:,} of {progress.step:,} steps were skipped, so their data were not trained on."
+        skipped = run.loop.skipped
+        if run.rank == 0 and skipped >= max(_MANY_STEPS, _MANY_FRACTION * run.step):
+            headline = f"{skipped:,} of {run.step:,} steps were skipped, so their data were not trained on."
             self._record(headline)
             causes = [line for note in self._watch.notes.values() for line in note.splitlines()[2:]]
             print(headline, *(causes or self._scale_advice()), sep="\n", flush=True)
@@ -49,18 +49,18 @@ class SkipLimit(Callback):
 
     def _require_an_update(self) -> None:
         """Does not raise if any phase was updated, since that training would be lost."""
-        progress, phases = self.progress, self._engine.phases
-        if not 0 < progress.step <= progress.state.skipped:
+        run, phases = self.run, self._engine.phases
+        if not 0 < run.step <= run.loop.skipped:
             return
-        if len(phases) > 1 and any(p.scale.skips_in_a_row < progress.step // p.every for p in phases.values()):
+        if len(phases) > 1 and any(p.scale.skips_in_a_row < run.step // p.every for p in phases.values()):
             return
-        steps = f"All {progress.step:,} steps were" if progress.step > 1 else "The only step was"
+        steps = f"All {run.step:,} steps were" if run.step > 1 else "The only step was"
         text = f"{steps} skipped, so no update was applied."
-        if not progress.results:
+        if not run.results:
             raise TrainingError(f"{text} Start a new run, since this one has no steps left.")
-        name, result = next(iter(progress.results.items()))
-        raise TrainingError(self._watch.explain(text, name, progress.data, result, self._recipe))
+        name, result = next(iter(run.results.items()))
+        raise TrainingError(self._watch.explain(text, name, run.data, result, self._recipe))
 
     def _record(self, text: str) -> None:
-        if self.progress.rank == 0:
-            add_event(self.progress.run_dir, "overflow", step=self.progress.step, reason=text)
+        if self.run.rank == 0:
+            add_event(self.run.run_dir, "overflow", step=self.run.step, reason=text)

@@ -10,12 +10,12 @@ from launcher.api.step_result import StepResult
 from launcher.distributed import fetch
 from launcher.distributed.context import Context
 from launcher.runs.folder import TIMING, JsonLinesWriter
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 _SECONDS_PER_RECORD = 1.0
 
 
-class Timing(Callback):
+class Timing(Duty):
     """Splits the time into loading data, computing, and waiting for other ranks. Validation and saving are left out.
 
     `device` is the part of computing in which the host only waited for its GPU. A step pays a few reads of the clock.
@@ -36,9 +36,9 @@ class Timing(Callback):
         self._items: float = 0
 
     def on_start(self, model: torch.nn.Module) -> None:
-        if self.progress.rank == 0:
-            self._file = self._stack.enter_context(closing(JsonLinesWriter(self.progress.run_dir / TIMING)))
-        self._first_step = self.progress.step + 1
+        if self.run.rank == 0:
+            self._file = self._stack.enter_context(closing(JsonLinesWriter(self.run.run_dir / TIMING)))
+        self._first_step = self.run.step + 1
         self.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
@@ -46,7 +46,7 @@ class Timing(Callback):
         self._compute_before_step = self._compute
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        progress = self.progress
+        run = self.run
         self._compute += self._lap()
         if self._on_gpus:
             before, self._gpu_waited = self._gpu_waited, self._context.collective.seconds
@@ -55,10 +55,10 @@ class Timing(Callback):
             self._device = max(0.0, self._device - stall)
             self._wait += stall
         self._steps += 1
-        for batch in progress.data.batches:
+        for batch in run.data.batches:
             self._examples += batch.examples
             self._items += batch.count
-        if progress.flags.timing_due or progress.step in (self._first_step, progress.total_steps):
+        if run.flags.timing_due or run.step in (self._first_step, run.total_steps):
             self.write_record()
 
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Timing(Callback):
         table = [part if column == rank else 0.0 for part in own.values() for column in range(size)]
         times = [round(part, 6) for part in self._context.sum(table)]
         if self._file:
-            counts = {"step": self.progress.step, "steps": self._steps, "examples": self._examples}
+            counts = {"step": self.run.step, "steps": self._steps, "examples": self._examples}
             per_rank = {name: times[row * size : (row + 1) * size] for row, name in enumerate(own)}
             self._file.add({**counts, "items": self._items, "seconds": round(seconds, 6), **per_rank})
         self._clear()

@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 
-from launcher.api.attached import attached_to
 from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
 from launcher.engine.engine import Engine
 from launcher.errors import TrainingError
-from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.checkpointing import Checkpointing
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.timing import Timing
 from launcher.training.hooks.caller import HookCaller
 from launcher.training.hooks.log_writer import LogWriter
 from launcher.training.hooks.saved_state import hook_state
-from launcher.training.state import Callback
 
 _GOING_ON = "A resume trains on only with another max_length, or other callbacks."
 
 
-class UserHooks(Callback):
+class UserHooks(Duty):
     """The last of the loop's callbacks, so that the built-in ones see the weights that the step or validation had."""
 
     def __init__(
@@ -36,21 +35,19 @@ class UserHooks(Callback):
     ) -> None:
         self._caller, self._context = HookCaller(recipe, engine), engine.context
         self._timing, self._checkpointing = timing, checkpointing
-        checkpointing.more_state.append(lambda: hook_state(attached_to(recipe), self.progress.stop_requested, config))
+        checkpointing.more_state.append(lambda: hook_state(self.run, config))
         self._log = LogWriter(self._context.note, stack)
-        view = self._caller.view
-        stack.callback(setattr, view, "log", view.log)  # The view outlives the run, and must not hold the recipe.
+        run = self._caller.run
+        stack.callback(setattr, run, "log", run.log)  # The state outlives the run, and must not hold the recipe.
         stack.enter_context(self._explaining_errors())
         if self._context.rank == 0:
-            view.log = torch.compiler.disable(self._add_to_log) if config.compile else self._add_to_log
+            run.log = torch.compiler.disable(self._add_to_log) if config.compile else self._add_to_log
 
     @property
     def runs_between_steps(self) -> bool:
         return any(map(self._caller.has, ("before_step", "after_step", "after_validation")))
 
     def on_start(self, model: torch.nn.Module) -> None:
-        progress, view = self.progress, self._caller.view
-        view.step, view.epoch = progress.step, (progress.state.last_step or {}).get("epoch", 0)
         if self._caller.has("on_start"):
             self._caller.call("on_start")
             self._agree_on_stop()
@@ -58,10 +55,10 @@ class UserHooks(Callback):
             self._timing.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
-        self._caller.before_step(self.progress.data)
+        self._caller.call("before_step")
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        self._caller.after_step(self.progress.results)
+        self._caller.call("after_step", result)
         self.write_logged("step")
         # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
         if self._caller.has("after_step"):
@@ -76,10 +73,10 @@ class UserHooks(Callback):
             self._checkpointing.forget_final_weights()
             self._timing.restart()
 
-    def complete(self) -> None:
-        """Calls `on_end` after the last checkpoint. So its error loses nothing, and a longer resume is not affected."""
-        if self.progress.stop_requested and self.progress.rank == 0:
-            print(f"progress.stop() ended the run at step {self.progress.step}. {_GOING_ON}")
+    def on_end(self, model: torch.nn.Module) -> None:
+        """The last checkpoint comes first. So an error loses nothing, and a longer resume is not affected."""
+        if self.run.stop_requested and self.run.rank == 0:
+            print(f"progress.stop() ended the run at step {self.run.step}. {_GOING_ON}")
         if self._caller.has("on_end"):
             self._checkpointing.save_final()
             with self._context.heartbeat.long_timeout():
@@ -88,7 +85,7 @@ class UserHooks(Callback):
 
     def write_logged(self, kind: str) -> None:
         if self._log.has_values:
-            self._log.write(self.progress.run_dir, kind, self.progress.step)
+            self._log.write(self.run.run_dir, kind, self.run.step)
 
     def _add_to_log(self, name: str, value: Any) -> None:
         # The loss runs once per micro-batch. Its first value counts, since rank 0 has the first one on any slots.
@@ -104,7 +101,7 @@ class UserHooks(Callback):
                 step = self._checkpointing.latest_step
                 start = "starts from the first step" if step is None else f"goes on from the checkpoint of step {step}"
                 note = (
-                    f"That happened in {self._caller.running}, at step {self.progress.step}. "
+                    f"That happened in {self._caller.running}, at step {self.run.step}. "
                     f"Correct it and resume the run, which {start}."
                 )
                 if isinstance(error, TrainingError):
@@ -113,5 +110,5 @@ class UserHooks(Callback):
             raise
 
     def _agree_on_stop(self) -> None:
-        if self._context.sum([self._caller.view.stop_requested])[0]:
-            self.progress.stop_requested = True
+        if self._context.sum([self.run.stop_called])[0]:
+            self.run.stop_requested = True

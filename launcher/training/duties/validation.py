@@ -15,12 +15,12 @@ from launcher.errors import TrainingError, nearest
 from launcher.evaluation.validate import validate_sets
 from launcher.reporting.terminal import printable
 from launcher.runs.validation import count_fields
-from launcher.training.duties.checkpoint import Checkpointing
+from launcher.training.duties.checkpointing import Checkpointing
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
-from launcher.training.state import Callback
 
 
-class Validation(Callback):
+class Validation(Duty):
     """Marks when a validation is due, and runs it when the loop says so. Without `loaders` it does nothing."""
 
     def __init__(
@@ -37,35 +37,35 @@ class Validation(Callback):
         self.interval = Interval(config.validate.every)
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        progress = self.progress
-        due = self.interval.is_due(progress.previous_position, progress.position, progress.flags.validation_due)
+        run = self.run
+        due = self.interval.is_due(run.previous_position, run.position, run.flags.validation_due)
         if due and self._loaders is not None:
-            progress.state.validation_owed = True
+            run.loop.validation_owed = True
 
-    def run(self, scheduled: bool, is_last: bool) -> dict[str, Any] | None:
+    def validate(self, scheduled: bool, is_last: bool) -> dict[str, Any] | None:
         """The metrics. None if there is no validation set, or if a stop signal interrupted the validation."""
-        progress = self.progress
+        run = self.run
         if self._loaders is None:
             return None
         # A mistake in the validation's code must not cost the training. The first validation is where one shows.
         if is_last:
             self._checkpointing.save_final()
-        elif progress.state.validation is None:
+        elif run.loop.validation is None:
             self._checkpointing.save_and_wait()
         if (metrics := self.measure()) is not None:
-            progress.state.validation = {"kind": "validation", "step": progress.step, **metrics}
-            progress.state.validation_owed, progress.validation_is_scheduled = False, scheduled
+            run.loop.validation = {"kind": "validation", "step": run.step, **metrics}
+            run.loop.validation_owed, run.validation_is_scheduled = False, scheduled
         return metrics
 
     def measure(self) -> dict[str, Any] | None:
-        """As `run`, but the run's state does not record it."""
-        progress, context = self.progress, self._engine.context
+        """As `validate`, but the run's state does not record it."""
+        run, context = self.run, self._engine.context
         if self._loaders is None:
             return None
         metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
-            progress.stop_signal = ControlFlags(context.heartbeat.stop_signal).agree(context).stop_signal
+            run.stop_signal = ControlFlags(context.heartbeat.stop_signal).agree(context).stop_signal
             return None
         objective = self._objective.name_in(metrics)
         # A set without items has no metrics.
@@ -74,6 +74,6 @@ class Validation(Callback):
             guess = nearest(objective, metrics)
             raise TrainingError(
                 f"objective.metric={objective}, but validation gives only {printable(', '.join(metrics))}.\n"
-                f"  Step {progress.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
+                f"  Step {run.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
             )
         return metrics

@@ -1,1 +1,1 @@
-"""The user's hooks: the public `Callback` and `Progress`, and the code that builds and calls them."""
+"""The user's hooks: calling them, and keeping their state and what they log."""

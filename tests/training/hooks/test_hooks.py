@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from launcher import Callback, Phase, Recipe, Refusal
-from tests.toys import HUGE, Net, Points, Toy, Weight, column, printed, records, weight
+from tests.toys import HUGE, Net, Points, Toy, Weight, column, records, weight
 
 
 class Diary(Callback):
@@ -198,37 +198,28 @@ def test_a_hook_has_the_result_and_the_optimizer_of_each_phase(toy):
     assert run.state_dict()["b.w"] == 0  # -1 after step 2. In step 4, the gradient is 1 + 2 * -1.
 
 
-class Released(Toy):
-    """It was written before there were hooks, and uses their names for other things."""
+class OwnNames(Toy):
+    """Its parameters have other names than the declared ones, and its `encode` is a helper."""
 
-    on_start = "warm"
+    def order(self, data, number):
+        return [2, 0]
 
-    def __init__(self):
-        super().__init__(validation=[1])
-        self.before_step = lambda model: 1 / 0
+    def make_batch(self, net, x):
+        return self.encode(x)
 
-    @property
-    def on_end(self):
-        raise AssertionError
+    def encode(self, x):
+        return 10 * x
 
-    def loss(self, model, batch):
-        self.progress = getattr(self, "progress", 0) + 1
-        return model(batch).mean(), {"calls": self.progress}
+    def before_step(self, net):
+        net.w.data += 100
 
-    def after_step(self, model, loss):
-        raise AssertionError
-
-    def after_validation(self):
-        raise AssertionError
-
-    def encode(self, model, batch):
-        raise AssertionError
+    def after_step(self, net, outcome):
+        net.w.data += outcome.count
 
 
-def test_a_released_recipe_keeps_its_own_use_of_the_hooks_names(toy):
-    run = toy(Released(), slots=1, global_batch_size=4)
-    assert weight(run) == -2 and column(run, "calls") == [1, 2]
-    assert "Released.after_step is not called as a hook" in printed(run)
+def test_methods_are_called_whatever_their_parameters_are_named(toy):
+    run = toy(OwnNames([1, 2, 4]), slots=1, global_batch_size=1)
+    assert column(run, "x") == [40, 10] and weight(run) == 2 * (100 + 1) - 50
 
 
 class FailingAtTheEnd(Callback):

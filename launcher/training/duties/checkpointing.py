@@ -14,14 +14,14 @@ from launcher.data.step_loader import StepLoader
 from launcher.engine.engine import Engine
 from launcher.engine.saving import checkpoint_state
 from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text
+from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
-from launcher.training.state import Callback
 
 # For a model with more bytes than this, the memory for the first save is prepared ahead of time.
 _RESERVE_ABOVE_BYTES = 1 << 25
 
 
-class Checkpointing(Callback):
+class Checkpointing(Duty):
     """Asks for a save when one is due, and makes it when the loop says so."""
 
     def __init__(
@@ -50,29 +50,25 @@ class Checkpointing(Callback):
             self._saved = self._version()
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
-        progress = self.progress
+        run = self.run
         self._checkpoints.raise_if_failed()
         if not self._config_is_written:
             self._write_config()
         # The size of the state is known once the optimizers have made their first update.
-        if (
-            self._should_reserve
-            and not any(each.skipped for each in progress.results.values())
-            and self._expects_save()
-        ):
+        if self._should_reserve and not any(each.skipped for each in run.results.values()) and self._expects_save():
             self._checkpoints.reserve(checkpoint_state(self._engine, {}))
             self._should_reserve = False
-        if self.interval.is_due(progress.previous_position, progress.position, progress.flags.checkpoint_due):
-            progress.save_requested = True
+        if self.interval.is_due(run.previous_position, run.position, run.flags.checkpoint_due):
+            run.save_requested = True
 
     def _expects_save(self) -> bool:
         """Many runs end before a time interval does. Their last save needs no copy, and so no memory."""
         if not self.interval.counts_seconds:
             return True
         # The ranks meet for the timing record in any case, about once a second.
-        return self.progress.flags.timing_due and self._engine.context.sum([self.interval.time_is_up(0.5)])[0] > 0
+        return self.run.flags.timing_due and self._engine.context.sum([self.interval.time_is_up(0.5)])[0] > 0
 
-    def on_end(self, model: torch.nn.Module) -> None:
+    def after_loop(self) -> None:
         if not self._config_is_written:
             self._write_config()
 
@@ -86,12 +82,12 @@ class Checkpointing(Callback):
 
     def save(self, wait: bool = False) -> None:
         """Starts a save, which goes on in the background unless it is to `wait`. A state is not saved twice."""
-        state = self.progress.state
+        state = self.run.loop
         if self._version() != self._saved:
             earlier = [each["best_step"] for each in state.earlier_bests]
             best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
-            records = [METRICS, *([LOGGED] if (self.progress.run_dir / LOGGED).exists() else [])]
-            self._checkpoints.save(self.progress.step, self._state, best, self._config_text, records, wait)
+            records = [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
+            self._checkpoints.save(self.run.step, self._state, best, self._config_text, records, wait)
             self._saved = self._version()
         self.interval.restart()
 
@@ -107,27 +103,27 @@ class Checkpointing(Callback):
         return self._checksum
 
     def _write_final_weights(self) -> str:
-        engine, progress = self._engine, self.progress
+        engine, run = self._engine, self.run
         with engine.context.heartbeat.long_timeout():
             weights, _ = engine.model_state(ema=True, widen=False)
-            engine.check_replicas(weights, progress.step)
-            checksum = write_weights(progress.run_dir / MODEL, weights, engine.context)
-            engine.context.run_on_rank_0(lambda: write_json(progress.run_dir / MODEL_STEP, {"step": progress.step}))
+            engine.check_replicas(weights, run.step)
+            checksum = write_weights(run.run_dir / MODEL, weights, engine.context)
+            engine.context.run_on_rank_0(lambda: write_json(run.run_dir / MODEL_STEP, {"step": run.step}))
         return checksum
 
     def _write_config(self) -> None:
         """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
-        if self.progress.rank == 0:
-            write_text(self.progress.run_dir / CONFIG, self._config_text)
+        if self.run.rank == 0:
+            write_text(self.run.run_dir / CONFIG, self._config_text)
         self._config_is_written = True
 
     def _version(self) -> tuple[object, ...]:
         """What can differ between two saves. A step is saved again after its validation."""
-        return self.progress.step, self.progress.is_validated, self.progress.stop_requested
+        return self.run.step, self.run.is_validated, self.run.stop_requested
 
     def _state(self) -> RankState:
-        loop = asdict(self.progress.state)
+        loop = asdict(self.run.loop)
         extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
         for entries in self.more_state:
             extra |= entries()
-        return checkpoint_state(self._engine, extra, self.progress.step)
+        return checkpoint_state(self._engine, extra, self.run.step)

@@ -15,7 +15,7 @@ from launcher.errors import TrainingError, refusal
 from launcher.runs.checkpoints import is_checkpoint
 from launcher.runs.ownership import FolderToken
 from launcher.runs.sources import Sources, changed_files, current_sources, loaded_sources, read_record, write_record
-from launcher.training.state import Callback
+from launcher.training.duties.duty import Duty
 
 # Set to 1 in workers that torchrun has restarted. They lock the folder anew, so the folder cannot tell them that.
 RESTARTED_VARIABLE = "LAUNCHER_RESTARTED"
@@ -30,7 +30,7 @@ def require_code_of_running_job(recipe: Recipe, run_dir: Path) -> None:
         raise refusal(f"the node {socket.gethostname()} has other code", why, "Restore them, and start it again.")
 
 
-class SourceRecorder(Callback):
+class SourceRecorder(Duty):
     """Compares the user's code with the record in the run folder, and keeps that record current. Rank 0 does both."""
 
     def __init__(self, recipe: Recipe, config: Config, context: Context, token: FolderToken) -> None:
