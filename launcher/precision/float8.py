@@ -1,20 +1,21 @@
 """`amp.fp8`: the matrix products of linear layers in float8, through torchao.
 
 torchao's own conversion replaces the modules, which loses their hooks, their mode and what a subclass has added. Here
-the modules stay as they are, and only their product is torchao's.
+the modules stay as they are, and only the casts and the kernels of their products are torchao's.
 """
 
 import logging
 from collections.abc import Callable, Collection
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from launcher.distributed import accelerator
-from launcher.errors import Problem, refusal
+from launcher.errors import Problem, TrainingError, refusal
 
 # Takes the input, the weight as (inputs, outputs), and the bias.
 Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -23,6 +24,10 @@ Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tens
 _ALIGNMENT = 16
 # By their module. GPT-2 and its relatives in Transformers call their linear layers Conv1D.
 _LINEAR_CLASSES = {"torch.nn.modules.linear": "Linear", "transformers.pytorch_utils": "Conv1D"}
+_NO_SECOND_DERIVATIVE = (
+    "A gradient with create_graph=True, as in a gradient penalty, cannot go through a float8 layer.\n"
+    "  Name those layers in amp.keep_bf16."
+)
 
 
 def float8_problems(device: torch.device) -> list[Problem]:
@@ -43,7 +48,8 @@ def float8_product() -> Product:
     logging.disable(max(disabled, logging.WARNING))
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-        from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as matmul
+        from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+        from torchao.float8.float8_training_tensor import GemmInputRole as Role
     finally:
         logging.disable(disabled)
 
@@ -51,11 +57,43 @@ def float8_product() -> Product:
     config = Float8LinearConfig(pad_inner_dim=True)
     example = convert_to_float8_training(nn.Linear(_ALIGNMENT, _ALIGNMENT, device="meta"), config=config)
     kernels = example.linear_mm_config
+    dtypes = {
+        Role.INPUT: config.cast_config_input.target_dtype,
+        Role.WEIGHT: config.cast_config_weight.target_dtype,
+        Role.GRAD_OUTPUT: config.cast_config_grad_output.target_dtype,
+    }
+
+    def rounded(tensor: torch.Tensor, role: Role) -> torch.Tensor:
+        return hp_tensor_to_float8_dynamic(tensor, dtypes[role], kernels, gemm_input_role=role)
+
+    @torch.compiler.allow_in_graph
+    class Matmul(torch.autograd.Function):
+        """It has the bits of torchao's own function, which also computes the gradients that nothing needs."""
+
+        @staticmethod
+        def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            of_rows, of_weight = ctx.needs_input_grad
+            ctx.save_for_backward(rows if of_weight else None, weight if of_rows else None)
+            result = torch.mm(rounded(rows, Role.INPUT).reshape(-1, rows.shape[-1]), rounded(weight, Role.WEIGHT))
+            return result.reshape(*rows.shape[:-1], result.shape[-1])
+
+        @staticmethod
+        def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+            if torch.is_grad_enabled():
+                raise TrainingError(_NO_SECOND_DERIVATIVE)
+            rows, weight = ctx.saved_tensors
+            flat = rounded(gradient.reshape(-1, gradient.shape[-1]), Role.GRAD_OUTPUT)
+            of_rows = of_weight = None
+            if weight is not None:
+                of_rows = torch.mm(flat, rounded(weight, Role.WEIGHT).t()).reshape(*gradient.shape[:-1], len(weight))
+            if rows is not None:
+                of_weight = torch.mm(flat.t(), rounded(rows.reshape(-1, rows.shape[-1]), Role.INPUT)).t()
+            return of_rows, of_weight
 
     def product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         # The op lists must not cast the steps of torchao's own casts.
         with torch.autocast(rows.device.type, enabled=False):
-            result = matmul.apply(rows.to(torch.bfloat16), weight, kernels, config)
+            result = Matmul.apply(rows.to(torch.bfloat16), weight)
             # A custom function's result is a view, which the model could not change in place.
             return result.clone() if bias is None else result + bias.to(result.dtype)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from launcher import AMPConfig, Recipe, Refusal
+from launcher import AMPConfig, Recipe, Refusal, TrainingError
 from launcher.cli.main import main
 from launcher.compare import Mismatch, ModelComparer
 from launcher.config.compose.composer import Request, compose
@@ -230,3 +230,32 @@ def test_models_of_transformers_get_the_gradients_of_torchaos_conversion(name):
     found, expected = gradient(FP8), gradient(AMPConfig.bf16(), converted_by_torchao)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert not torch.equal(found, gradient(AMPConfig.bf16()))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("frozen", ["rows", "weight"])
+def test_only_the_gradient_that_is_needed_is_computed(frozen):
+    def run(without):
+        torch.manual_seed(0)
+        operands = {"rows": torch.randn(64, 32).bfloat16(), "weight": torch.randn(32, 16).bfloat16()}
+        for name, each in operands.items():
+            each.requires_grad_(name != without)
+        kept = []
+        with torch.profiler.profile() as profile:
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+                output = float8.float8_product()(*operands.values(), None)
+            output.backward(torch.randn_like(output))
+        products = sum(event.name == "aten::_scaled_mm" for event in profile.events())
+        return products, kept, next(each.grad for name, each in operands.items() if name != frozen)
+
+    (all_products, _, expected), (products, kept, gradient) = run(None), run(frozen)
+    assert (all_products, products) == (3, 2)
+    assert kept == [(64, 32) if frozen == "rows" else (32, 16)]
+    assert torch.equal(gradient, expected)
+
+
+@pytest.mark.long
+def test_a_gradient_penalty_is_refused(precise):
+    model, x = nn.Linear(16, 16), torch.randn(2, 16, requires_grad=True)
+    with precise(model, fp8=True).forward(), pytest.raises(TrainingError, match=r"amp\.keep_bf16"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
