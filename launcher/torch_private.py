@@ -286,3 +286,29 @@ def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """The part of `capture_end` that some torch releases leave out when the capture has failed."""
     with suppress(RuntimeError, AttributeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def parameter_and_hook_dicts(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The dicts themselves in which the module keeps its parameters and its forward hooks."""
+    before = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    return module._parameters, *before, module._forward_hooks, module._forward_hooks_with_kwargs
+
+
+@contextmanager
+def with_parametrization_cache(state: tuple[int, dict[Any, Any]]) -> Iterator[None]:
+    """Inside, `parametrize.cached()` is in a state that `parametrization_cache` has returned."""
+    file = torch.nn.utils.parametrize
+    before = file._cache_enabled, file._cache
+    file._cache_enabled, file._cache = state[0], dict(state[1])
+    try:
+        yield
+    finally:
+        file._cache_enabled, file._cache = before
+
+
+def parametrization_cache() -> tuple[int, dict[Any, Any]]:
+    return torch.nn.utils.parametrize._cache_enabled, dict(torch.nn.utils.parametrize._cache)
+
+
+# The functions that read and write the order in which attention tries its kernels.
+attention_priority = torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order

@@ -1,7 +1,7 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass.
 
 torch's `checkpoint` repeats the random numbers and the autocast state of the first pass. The second pass here also
-gets the arguments, buffers and attributes that the first one had, and what it changes is thrown away.
+gets the arguments, buffers, attributes and settings that the first one had, and what it changes is thrown away.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from launcher.errors import TrainingError, refusal
+from launcher.model.recomputation import Surroundings
 from launcher.torch_private import buffer_slots, version_of
 
 # The attributes in which every module keeps its parameters, its children and its hooks.
@@ -105,6 +106,7 @@ class _BlockState:
         self._holders = [holder for module in modules for holder in (vars(module), buffer_slots(module))]
         self._values = _Copier(clones=True).copy([_own_entries(holder) for holder in self._holders])
         self._generators = random.getstate(), np.random.get_state()
+        self._surroundings = Surroundings(modules)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -112,7 +114,8 @@ class _BlockState:
         now = [_own_entries(holder) for holder in self._holders], (random.getstate(), np.random.get_state())
         self._put(_Copier(clones=True).copy(self._values), self._generators)
         try:
-            yield
+            with self._surroundings.restored():
+                yield
         finally:
             self._put(*now)
 
