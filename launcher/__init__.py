@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from launcher.runs.logged.png import encode_png
     from launcher.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AMPConfig",
     "Callback",

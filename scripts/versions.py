@@ -13,7 +13,7 @@ from pathlib import Path
 import tomllib
 
 CHECKOUT = Path(__file__).parents[1]
-_OWN_EXTRAS = ("dev", "benchmark")  # Users do not install these, so their lower bounds promise nothing.
+_OWN_EXTRAS = ("dev", "docs", "benchmark")  # Users do not install these, so their lower bounds promise nothing.
 
 
 def requirements(versions: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The docs' examples run, and their tables are the code's."""
+"""The docs' examples run, and their links lead somewhere, and the reference is the code's."""
 
 import json
 import re
@@ -15,15 +15,18 @@ from safetensors.torch import load_file
 import launcher
 from launcher.cli.main import main
 from launcher.config.rules import RULES
-from launcher.config.schema import Config, flatten
+from launcher.config.schema import ENTRIES
+from scripts import reference
 from tests.toys import distance
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
+WRITTEN_PAGES = [path for path in PAGES if path.parent != reference.FOLDER]
 
 
 def page(name):
-    return (CHECKOUT / ("" if name == "README" else "docs") / f"{name}.md").read_text()
+    (path,) = [path for path in PAGES if path.stem == name]
+    return path.read_text()
 
 
 def blocks(name, language="python"):
@@ -59,14 +62,26 @@ def assert_prints(printed, shown):
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
-def test_every_key_and_rule_is_documented():
-    text = page("config") + page("precision").replace("`, `.", "`, `amp.ops.").replace("and `.", "and `amp.ops.")
-    assert [key for key in flatten(Config()) if not re.search(rf"`{re.escape(key)}[`=]", text)] == []
-    rows = re.findall(r"^\| `([\w-]+)` \| .* \| (.*) \|$", page("config").partition("## Refusals")[2], re.M)
-    assert rows == [(rule.name, rule.why) for rule in RULES]
+def test_the_reference_has_only_what_the_script_writes_now():
+    stored = {path.name: path.read_text() for path in reference.FOLDER.iterdir()}
+    assert stored == reference.pages(), "Run python -m scripts.reference"
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_reference_has_every_key_with_its_meaning_and_every_rule():
+    meanings = {key: item.doc for key, _, item in reference.config_keys()}
+    assert meanings.keys() == ENTRIES.keys()
+    assert [key for key, meaning in meanings.items() if not meaning] == []
+    pages = reference.pages()
+    assert "| `seed` | `0` | a whole number from 0 to " in pages["keys.md"]
+    assert re.search(r"^\| `compile` \| `false` \| true, false \| .+ \| reported \|$", pages["keys.md"], re.M)
+    assert [rule.name for rule in RULES if rule.why not in pages["refusals.md"]] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(path.read_text().split()) for path in WRITTEN_PAGES) <= 30_000
+
+
+@pytest.mark.parametrize("path", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         linked = path.parent / target if target else path
@@ -77,10 +92,33 @@ def test_links_lead_somewhere(path):
         assert not anchor or anchor in anchors, f"{target}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    assert [
-        path.name for path in PAGES[1:] if f"(docs/{path.name})" not in page("README").partition("## Docs")[2]
-    ] == []
+def test_the_index_links_to_every_page():
+    names = [str(path.relative_to(CHECKOUT / "docs")) for path in PAGES[1:]]
+    assert [name for name in names if f"({name})" not in page("index")] == ["index.md"]
+
+
+def test_the_files_that_the_manual_names_exist():
+    roots = "|".join(path.parent.name for path in CHECKOUT.glob("launcher/*/__init__.py"))
+    pattern = rf"`((?:{roots}|launcher|examples|recipes|scripts|tests)/[\w/.-]+\.(?:py|yaml|txt))`"
+    named = {name for path in WRITTEN_PAGES for name in re.findall(pattern, path.read_text())}
+    missing = [name for name in named if not any((CHECKOUT / top / name).exists() for top in ("", "launcher"))]
+    assert named and missing == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [path for top in ("launcher", "recipes", "conf", "scripts") for path in (CHECKOUT / top).rglob("*")]
+    texts = [path.read_text() for path in files if path.is_file() and path.suffix in ("", ".py", ".yaml")]
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named and [name for name in named if not (CHECKOUT / name).exists()] == []
+
+
+def test_the_map_of_the_code_has_every_folder():
+    mapped = re.findall(r"^  (\w+)/ ", page("architecture"), re.M)
+    assert sorted(mapped) == sorted(path.parent.name for path in CHECKOUT.glob("launcher/*/__init__.py"))
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## ([\d.]+)", (CHECKOUT / "CHANGELOG.md").read_text(), re.M)[1] == launcher.__version__
 
 
 def test_the_readme_example_prints_what_the_readme_shows(capsys):

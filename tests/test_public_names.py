@@ -1,72 +1,41 @@
-"""What released programs may use. Add to `data/public-names.txt` when a release adds a name; never remove a line."""
+"""What users' programs may rely on: the names, arguments, keys and flags that the reference shows, and no more.
 
-import dataclasses
-import importlib
-import inspect
-from pathlib import Path
+`python -m scripts.reference` adds new ones to the list. Remove a line only with an upgrade step in CHANGELOG.md.
+"""
 
-from launcher.config.schema import Config, flatten
+import pytest
 
-PACKAGES = ("launcher", "launcher.compare", "launcher.testing")
-# Saved configs name the loggers and the recipes, and a copy of a built-in recipe imports the rest.
-IMPORTED_BY_PATH = {
-    "launcher.config.text": ["encoding_of"],
-    "launcher.errors": ["refusal"],
-    "launcher.recipes.arguments": ["at_least", "fraction"],
-    "launcher.recipes.digits": ["Digits", "check_digits"],
-    "launcher.recipes.finetune": ["Finetune"],
-    "launcher.recipes.contrastive": ["Contrastive"],
-    "launcher.recipes.gan": ["Gan"],
-    "launcher.recipes.gpt": ["Gpt"],
-    "launcher.recipes.lora": ["Lora"],
-    "launcher.recipes.mnist": ["Mnist"],
-    "launcher.recipes.pairs": ["PairEncoder", "Pairs", "collate_pairs", "load_pairs"],
-    "launcher.recipes.pictures": ["save_sheet"],
-    "launcher.recipes.texts": ["documents", "find_files", "is_json_lines", "manual", "text_pairs"],
-    "launcher.runs.logged.png": ["encode_png"],
-    "launcher.runs.loggers.mlflow": ["MLflow"],
-    "launcher.runs.loggers.tensorboard": ["TensorBoard"],
-    "launcher.runs.loggers.wandb": ["WandB"],
-}
-# Users get these from the launcher, and never call their constructors.
-MADE_BY_THE_LAUNCHER = ("Progress", "Step", "Team")
+from scripts import reference
 
 
-def parameters(function):
-    def show(parameter):
-        default = parameter.default
-        default = default.__name__ if inspect.isfunction(default) else default
-        return str(parameter.replace(annotation=parameter.empty, default=default))
-
-    kinds = {"POSITIONAL_ONLY": "positional ", "KEYWORD_ONLY": "keyword "}
-    listed = inspect.signature(function).parameters.values()
-    return [
-        f"{kinds.get(each.kind.name, '')}{show(each)}" + ("" if each.kind.name == "KEYWORD_ONLY" else f" #{place}")
-        for place, each in enumerate(listed)
-    ]
+@pytest.fixture(scope="module")
+def shown():
+    return set(reference.public_names())
 
 
-def describe(path, value):
-    yield path
-    is_builtin_error = inspect.isclass(value) and issubclass(value, Exception) and "__init__" not in vars(value)
-    if callable(value) and not is_builtin_error and path.rpartition(".")[2] not in MADE_BY_THE_LAUNCHER:
-        yield from (f"{path}({parameter})" for parameter in parameters(value))
-    if inspect.isclass(value):
-        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-        own = [name for kind in value.__mro__ if kind.__module__.startswith("launcher") for name in vars(kind)]
-        for name in dict.fromkeys([*fields, *own]):
-            if not name.startswith("_"):
-                yield from describe(f"{path}.{name}", None if name in fields else getattr(value, name))
+@pytest.fixture
+def listed():
+    return set(reference.PUBLIC_NAMES.read_text().splitlines())
 
 
-def public_names():
-    exported = {name: importlib.import_module(name).__all__ for name in PACKAGES}
-    for module, names in (exported | IMPORTED_BY_PATH).items():
-        for name in names:
-            yield from describe(f"{module}.{name}", getattr(importlib.import_module(module), name))
-    yield from (f"config key {key}" for key in flatten(Config()))
+def test_every_listed_name_is_still_there(shown, listed):
+    assert sorted(listed - shown) == []
 
 
-def test_every_released_name_and_argument_is_still_there():
-    released = (Path(__file__).parent / "data/public-names.txt").read_text().splitlines()
-    assert len(released) > 300 and sorted(set(released) - set(public_names())) == []
+def test_every_name_in_the_reference_is_listed(shown, listed):
+    assert sorted(shown - listed) == [], "Run python -m scripts.reference"
+
+
+def test_each_kind_of_name_is_found(shown):
+    assert shown >= {
+        "launcher.Recipe.loss(batch) #1",
+        "launcher.Phase(every=1) #3",
+        "launcher.Trainer(seed=0) keyword",
+        "launcher.train(**settings) rest",
+        "launcher.Result.run_dir",
+        "recipe=finetune lora_rank",
+        "config key amp.ops.low",
+        "python -m launcher compare --variant",
+        "python -m launcher check --config-dir",
+        "pytest --share-gpus",
+    }

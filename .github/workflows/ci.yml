@@ -29,13 +29,14 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: scripts/test --long -q -rs --junitxml=reports/junit.xml
-      - name: Lint, and hit a run with faults
+      - name: Lint, build the manual, and hit a run with faults
         if: matrix.python == '3.13' && matrix.torch == '2.13.0'
         run: |
           source .venv/bin/activate
           ruff check .
           ruff format --check .
           mypy
+          mkdocs build --strict
           python -m scripts.faults --faults 12 --per-run 3 --launches 4
       - uses: actions/upload-artifact@v4
         if: always()

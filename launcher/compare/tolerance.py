@@ -15,7 +15,7 @@ WHOLE = "(all)"
 
 # The largest relative errors that pass in one step, by the less precise dtype: for the whole model, for one tensor in
 # `_STEPS_IN_A_ROW` steps, and for one tensor once. One tensor gets more room, because rounding can flip the sign of
-# many inputs of a ReLU at once, which changes a small tensor a lot. docs/compare.md has the measurements.
+# many inputs of a ReLU at once, which changes a small tensor a lot. docs/guides/compare.md has figures.
 TOLERANCES = {"fp32": (0.005, 0.01, 0.05), "fp16": (0.1, 0.2, 0.75), "bf16": (0.2, 0.3, 0.75), "fp8": (0.7, 0.9, 2.0)}
 
 _STEPS_IN_A_ROW = 3

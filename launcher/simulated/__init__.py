@@ -1,4 +1,4 @@
-"""Simulated GPUs: tensors on a `cuda` device whose arithmetic runs on the CPU. See docs/simulated-gpus.md.
+"""Simulated GPUs: tensors on a `cuda` device whose arithmetic runs on the CPU. See docs/guides/simulated-gpus.md.
 
 Only a process that uses them imports this package, and importing it does not import torch.
 """

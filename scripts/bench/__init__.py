@@ -1,1 +1,1 @@
-"""The benchmark. docs/speed.md has its method and its current figures."""
+"""The benchmark. docs/project/benchmarks.md has its method and its current figures."""

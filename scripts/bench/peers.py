@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from launcher.launch.cores import threads_per_slot
 from scripts.bench.measure import ONLY_PASSES, RECIPES, Measured, batch_shape, command, measure, print_table, spread
 
-# The jobs of the table in docs/speed.md.
+# The jobs of the table in docs/project/benchmarks.md.
 _JOBS = [("mnist", 8, "fp32"), ("mnist", 8, "fp16"), ("gpt", 1, "fp32"), ("gpt", 2, "fp32"), ("pretrained", 1, "fp32")]
 _PRETRAINED_BATCHES_ON_CPU = 20
 

@@ -83,7 +83,7 @@ def test_none_does_nothing(tmp_path):
 
 
 def test_the_logger_in_the_docs_gets_every_record_in_order(tmp_path):
-    source = (CHECKOUT / "docs" / "reports.md").read_text().split("```python\n")[1].split("```")[0]
+    source = (CHECKOUT / "docs/guides/reports.md").read_text().split("```python\n")[1].split("```")[0]
     (tmp_path / "losses.py").write_text(source)
     assert run({"_target_": f"{tmp_path}/losses.py:Losses", "name": "a.csv"}, tmp_path, steps(*range(2500))) == []
     assert (tmp_path / "a.csv").read_text().splitlines() == [f"{step},{step / 4}" for step in range(2500)]

@@ -1,13 +1,9 @@
 """Which changes of the config a resume accepts, reports or refuses."""
 
-import re
-from fnmatch import fnmatchcase
-from pathlib import Path
-
 import pytest
 
 from launcher import AMPConfig, Refusal
-from launcher.config.schema import ENTRIES, Config, on_resume
+from launcher.config.schema import Config
 from launcher.runs.resume import carry_over
 from tests.toys import Toy, weight
 
@@ -26,15 +22,6 @@ def test_a_run_that_began_without_tf32_keeps_that():
 
 def test_the_memory_of_simulated_gpus_may_change():
     assert reported(Config(), Config(simulated_memory_gb=1.0)) == []
-
-
-@pytest.mark.parametrize("treatment", ["free", "reported"])
-def test_the_docs_list_the_keys_that_the_schema_lets_change(treatment):
-    page = (Path(__file__).parents[2] / "docs/faults.md").read_text()
-    patterns = re.findall("`(.*?)`", re.search(rf"^\| (.*) \| {treatment}", page, re.M)[1])
-    listed = [[key for key in ENTRIES if fnmatchcase(key, pattern)] for pattern in patterns]
-    assert all(listed)
-    assert {key for keys in listed for key in keys} == {key for key in ENTRIES if on_resume(key) == treatment}
 
 
 def test_arguments_are_treated_as_their_group_but_paths_may_move():

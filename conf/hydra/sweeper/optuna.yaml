@@ -1,4 +1,4 @@
-# The keys are those of Hydra's Optuna plugin, which is not needed. docs/sweeps.md describes them.
+# The keys are those of Hydra's Optuna plugin, which is not needed. docs/guides/sweeps.md describes them.
 defaults:
   - sampler: tpe
   - _self_
