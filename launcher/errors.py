@@ -44,6 +44,7 @@ class TrainingError(RuntimeError):
 
 
 def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:
+    """The `Refusal` to raise for bad input: what was given, why it cannot work, and what to do instead."""
     return Refusal(Problem(what, why, fix, rule))
 
 

@@ -66,7 +66,8 @@ def _body(kind: type) -> Iterator[Item]:
     """The methods and attributes of a class. An attribute's docstring is the string below it."""
     for node, below in pairwise([*_definition(kind).body, None]):
         if isinstance(node, ast.FunctionDef):
-            yield _function(node)
+            if not any(ast.unparse(each).endswith(".setter") for each in node.decorator_list):
+                yield _function(node)
         elif isinstance(node, ast.AnnAssign):
             doc = ast.literal_eval(below.value) if isinstance(below, ast.Expr) else ""
             yield Item(ast.unparse(node.target), inspect.cleandoc(doc), type=ast.unparse(node.annotation))
@@ -99,7 +100,7 @@ def api() -> dict[str, list[Item]]:
 def options() -> Iterator[tuple[str, Item, str]]:
     """Each built-in recipe and logger: the override that chooses it, its class, and its YAML file."""
     for path in [*sorted(CHECKOUT.glob("conf/recipe/*.yaml")), *sorted(CHECKOUT.glob("conf/logger/*.yaml"))]:
-        settings = yaml.safe_load(path.read_text()) or {}
+        settings: Any = yaml.safe_load(path.read_text()) or {}
         if target := settings.get(path.parent.name, settings).get("_target_"):
             module, name = re.split(r"[.:](?=\w+$)", target)
             item = describe(getattr(importlib.import_module(module), name))

@@ -205,7 +205,7 @@ def test_the_hand_written_loop_gives_the_launchers_bits_and_resumes(train, monke
 def test_moving_from_a_torchrun_script_keeps_the_weights(train):
     for name, code in zip(("train.py", "line.py"), blocks("migrating"), strict=True):
         Path(name).write_text(code)
-    as_script, as_recipe, _ = map(arguments, blocks("migrating", ""))
+    as_script, as_recipe = map(arguments, blocks("migrating", ""))
     train(*as_script)
     assert distance(train(*as_recipe).state_dict(), torch.load("model.pt")) < 1e-6
 
