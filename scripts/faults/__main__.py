@@ -1,6 +1,7 @@
 """Hits runs with faults at random moments, and checks that each ends with the bits of an uninterrupted run."""
 
 import argparse
+import compileall
 import json
 import os
 import random
@@ -15,6 +16,9 @@ from pathlib import Path
 
 import psutil
 
+import launcher
+from launcher.launch.cores import usable_cores
+from launcher.launch.forkserver.client import ForkServers
 from launcher.reporting.records import read_records
 from launcher.simulated.build import unsuitable_torch
 from scripts.faults.launches import BrokenPromise, Launch
@@ -28,6 +32,7 @@ FAULTS = {
     "SIGTERM to the launcher": signal.SIGTERM,
 }
 MOMENTS = ("while starting", "in a step", "in a step", "while saving", "while saving")
+MAX_STEPS_TO_A_FAULT = 30
 STOPPED = 128 + signal.SIGTERM
 
 
@@ -36,48 +41,60 @@ def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, dice: rand
         launch.wait_until(launch.workers)
         return
     launch.wait_until(lambda: launch.starts() > earlier_starts)
-    time.sleep(dice.uniform(0, 0.4))
+    # Count steps and not seconds, so that a run gets as far on a busy machine as on an idle one.
+    records = launch.records() + dice.randint(0, MAX_STEPS_TO_A_FAULT)
+    launch.wait_until(lambda: launch.records() >= records)
+    time.sleep(dice.uniform(0, 0.02))
     if moment == "while saving":
         launch.wait_until(lambda: any(launch.folder.glob("checkpoints/.partial-*")), pause=0.001)
 
 
-def hit_repeatedly(options: Options, faults: int, folder: Path, dice: random.Random) -> Counter[str]:
+def hit_repeatedly(
+    options: Options, faults: int, folder: Path, dice: random.Random, servers: ForkServers | None
+) -> Counter[str]:
     """Leaves a stopped run in `folder`. Returns how often each fault hit it at each moment."""
 
     def start(slots: int) -> Launch:
-        return Launch(folder, *options.overrides(slots), "max_length.steps=100000000")
+        return Launch(folder, options.overrides(slots, 100_000_000), servers)
 
     launch, done, earlier_starts = start(options.first_slots), Counter[str](), 0
     try:
         while done.total() < faults:
             (fault, number), moment = dice.choice(list(FAULTS.items())), dice.choice(MOMENTS)
             wait_for_moment(launch, moment, earlier_starts, dice)
-            victims = launch.workers() if "worker" in fault else [launch.process]
+            workers = launch.workers()
             try:
-                dice.choice(victims).send_signal(number)
+                (dice.choice(workers) if "worker" in fault else launch).send_signal(number)
             except (IndexError, psutil.NoSuchProcess):
                 continue  # On a busy machine, the short timeout may have restarted the workers just now.
             done[f"{fault} {moment}"] += 1
             if "launcher" in fault or number == signal.SIGTERM:
                 launch.finish(-signal.SIGKILL if number == signal.SIGKILL else STOPPED)
                 launch = start(options.slots_to_resume_on(dice))
-            elif psutil.wait_procs(victims, 60)[1]:
+            elif psutil.wait_procs(workers, 60)[1]:
                 raise launch.failure(f"did not replace its workers after this fault: {fault} {moment}")
             earlier_starts = launch.starts()
         wait_for_moment(launch, "in a step", earlier_starts, dice)
-        launch.process.terminate()
+        launch.send_signal(signal.SIGTERM)
         launch.finish(STOPPED)
     finally:
         launch.kill()
     return done
 
 
-def check_run(options: Options, faults: int, folder: Path, dice: random.Random) -> Counter[str]:
+def check_run(
+    options: Options, faults: int, folder: Path, dice: random.Random, servers: ForkServers | None
+) -> Counter[str]:
+    """The uninterrupted run always comes from a new interpreter, with a hash seed and addresses of its own."""
     hit, uninterrupted = folder / "hit", folder / "uninterrupted"
-    done = hit_repeatedly(options, faults, hit, dice)
-    steps = json.loads((hit / "summary.json").read_text())["steps"] + 5
-    for run, slots in ((hit, options.slots_to_resume_on(dice)), (uninterrupted, options.first_slots)):
-        Launch(run, *options.overrides(slots), f"max_length.steps={steps}").finish(0)
+    done = hit_repeatedly(options, faults, hit, dice, servers)
+    steps = json.loads((hit / "summary.json").read_text())["steps"] + 10
+    Launch(hit, options.overrides(options.slots_to_resume_on(dice), steps), servers).finish(0)
+    Launch(uninterrupted, options.overrides(options.first_slots, steps)).finish(0)
+    for run in (hit, uninterrupted) if "cuda_graphs=true" in options.drawn else ():
+        graphs = json.loads((run / "summary.json").read_text())["cuda_graphs"]
+        if graphs["reason"] or not graphs["replayed"]:
+            raise BrokenPromise(f"The run {run.name} should have replayed CUDA graphs: {graphs}")
 
     def metrics(run: Path) -> object:
         if not options.changes_slots:
@@ -99,30 +116,33 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=300, help="in all")
     parser.add_argument("--per-run", type=int, default=10, help="faults per run; each run draws its own options")
     parser.add_argument("--launches", type=int, default=20, help="launches without a fault, which must all exit 0")
-    parser.add_argument("--jobs", type=int, default=2, help="runs at the same time")
+    # A run often waits, as for the timeout of a frozen worker.
+    parser.add_argument("--jobs", type=int, default=2 * usable_cores(), help="runs at the same time")
+    parser.add_argument("--cold", action="store_true", help="start each launch in a new interpreter, which is slow")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     shared_memory, scratch = set(os.listdir("/dev/shm")), Path(tempfile.mkdtemp(prefix="faults-"))
     if unsuitable := unsuitable_torch():
         print(f"No run uses simulated GPUs. {unsuitable.problems[0].why}")
-    dice = random.Random(flags.seed)
+    # Without bytecode, as under PYTHONDONTWRITEBYTECODE, each launch would compile the modules that it imports.
+    compileall.compile_dir(Path(launcher.__file__).parent, quiet=1)
+    dice, servers = random.Random(flags.seed), ForkServers({})
     counts = [min(flags.per_run, flags.faults - before) for before in range(0, flags.faults, flags.per_run)]
-    runs = [draw_options(dice, not unsuitable) for _ in counts]
-    clean = [draw_options(dice, not unsuitable) for _ in range(flags.launches)]
+    runs = draw_options(len(counts), dice, not unsuitable)
+    clean = draw_options(flags.launches, dice, not unsuitable)
 
     def with_faults(number: int) -> Counter[str] | None:
+        folder, own_dice = scratch / str(number), random.Random(f"{flags.seed}/{number}")
         try:
-            return check_run(
-                runs[number], counts[number], scratch / str(number), random.Random(f"{flags.seed}/{number}")
-            )
+            return check_run(runs[number], counts[number], folder, own_dice, None if flags.cold else servers)
         except BrokenPromise as error:
-            print(f"FAILED in {scratch / str(number)}: {' '.join(runs[number].drawn)}\n{error}", flush=True)
+            print(f"FAILED in {folder}: {' '.join(runs[number].drawn)}\n{error}", flush=True)
             return None
 
     def without_faults(number: int) -> None:
-        Launch(scratch / f"clean-{number}", *clean[number].overrides(2), "max_length.steps=20").finish(0)
+        Launch(scratch / f"clean-{number}" / "run", clean[number].overrides(2, 20)).finish(0)
 
-    with ThreadPoolExecutor(flags.jobs) as pool:
+    with servers, ThreadPoolExecutor(flags.jobs) as pool:
         results = list(pool.map(with_faults, range(len(runs))))
         list(pool.map(without_faults, range(len(clean))))
     done = sum(filter(None, results), Counter[str]())

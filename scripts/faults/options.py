@@ -2,15 +2,27 @@
 
 import random
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 
 from launcher import Refusal, testing
 
+_RECIPE = Path(__file__).with_name("recipe.py")
 _ALWAYS = (
-    f"recipe={Path(__file__).with_name('recipe.py')}:Classifier",
+    f"recipe={_RECIPE}:Classifier",
     *("global_batch_size=24", "micro_batch_size=4", "validate.every=50", "checkpoint.every=5", "report=false"),
     *("timeout=3", "max_restarts=100"),
 )
+_KINDS = (
+    "device=cpu",
+    "device=simulated cuda_graphs=true",
+    "device=cpu shard_model=true",
+    "device=simulated",
+    "device=cpu",
+    "device=simulated shard_model=true",
+)
+# With these, no graph would be replayed.
+_EAGER = {"amp.level=O3"}
 # One entry of each row is drawn.
 _CHOICES = (
     (
@@ -28,7 +40,7 @@ _CHOICES = (
     ("optimizer=adamw", "optimizer=sgd optimizer.lr=0.01 optimizer.momentum=0.9"),
     ("loader.workers=0", "loader.workers=1"),
     ("reproducible=false", "reproducible=true"),
-    ("device=cpu", "device=simulated"),
+    ("+recipe.norm=batch", "+recipe.norm=batch", "+recipe.norm=layer"),
 )
 
 
@@ -44,22 +56,34 @@ class Options:
         """Only a reproducible run promises the same bits on another slot count."""
         return "reproducible=true" in self.drawn
 
-    def overrides(self, slots: int) -> list[str]:
-        return [*_ALWAYS, *self.drawn, f"slots={slots}"]
+    def overrides(self, slots: int, steps: int) -> list[str]:
+        return [*_ALWAYS, *self.drawn, f"slots={slots}", f"max_length.steps={steps}"]
 
     def slots_to_resume_on(self, dice: random.Random) -> int:
         return dice.randint(1, 4) if self.changes_slots else self.first_slots
 
 
-def draw_options(dice: random.Random, simulated: bool) -> Options:
-    """Draws again until no rule refuses the combination."""
+def draw_options(runs: int, dice: random.Random, simulated: bool) -> list[Options]:
+    """The options of so many runs. They take the kinds in turns, so that a short round has each of them."""
+    kinds = [kind for kind in _KINDS if simulated or "device=simulated" not in kind]
+    kinds = [kind for kind in kinds if _is_allowed(Options(tuple(kind.split()), 2))]
+    return [_draw(kind, dice) for kind in islice(cycle(kinds), runs)]
+
+
+def _draw(kind: str, dice: random.Random) -> Options:
     while True:
-        options = Options(tuple(word for row in _CHOICES for word in dice.choice(row).split()), dice.randint(2, 3))
-        try:
-            testing.load_config(*options.overrides(options.first_slots))
-        except Refusal as error:
-            if not all(problem.rule for problem in error.problems):
-                raise
-            continue
-        if simulated or "device=simulated" not in options.drawn:
+        options = Options(tuple(" ".join([kind, *map(dice.choice, _CHOICES)]).split()), dice.randint(2, 3))
+        stays_eager = "cuda_graphs=true" in options.drawn and not _EAGER.isdisjoint(options.drawn)
+        if not stays_eager and _is_allowed(options):
             return options
+
+
+def _is_allowed(options: Options) -> bool:
+    """Whether no rule refuses the combination."""
+    try:
+        testing.load_config(*options.overrides(options.first_slots, 1))
+    except Refusal as error:
+        if not all(problem.rule for problem in error.problems):
+            raise
+        return False
+    return True

@@ -54,16 +54,17 @@ class StatefulStream(Stream):
 
 
 DATA = {"indexed": Points, "stream": Stream, "stateful_stream": StatefulStream}
+NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
 class Classifier(Recipe):
-    """It has dropout and BatchNorm. With two optimizers, the head has the second, which runs every other step."""
+    """It has dropout and a norm. With two optimizers, the head has the second, which runs every other step."""
 
-    def __init__(self, data: str = "indexed", optimizers: int = 1) -> None:
-        self._data, self._optimizers = DATA[data], optimizers
+    def __init__(self, data: str = "indexed", optimizers: int = 1, norm: str = "batch") -> None:
+        self._data, self._optimizers, self._norm = DATA[data], optimizers, NORMS[norm]
 
     def build_model(self) -> nn.Module:
-        body = nn.Sequential(nn.Linear(12, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 64))
+        body = nn.Sequential(nn.Linear(12, 64), self._norm(64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 64))
         return nn.Sequential(body, nn.Linear(64, 3))
 
     def dataset(self, split: str) -> Any:
