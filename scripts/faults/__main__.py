@@ -32,17 +32,16 @@ FAULTS = {
     "SIGTERM to the launcher": signal.SIGTERM,
 }
 MOMENTS = ("while starting", "in a step", "in a step", "while saving", "while saving")
-MAX_STEPS_TO_A_FAULT = 30
 STOPPED = 128 + signal.SIGTERM
 
 
-def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, dice: random.Random) -> None:
+def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, steps: int, dice: random.Random) -> None:
     if moment == "while starting":
         launch.wait_until(launch.workers)
         return
     launch.wait_until(lambda: launch.starts() > earlier_starts)
     # Count steps and not seconds, so that a run gets as far on a busy machine as on an idle one.
-    records = launch.records() + dice.randint(0, MAX_STEPS_TO_A_FAULT)
+    records = launch.records() + steps
     launch.wait_until(lambda: launch.records() >= records)
     time.sleep(dice.uniform(0, 0.02))
     if moment == "while saving":
@@ -61,7 +60,7 @@ def hit_repeatedly(
     try:
         while done.total() < faults:
             (fault, number), moment = dice.choice(list(FAULTS.items())), dice.choice(MOMENTS)
-            wait_for_moment(launch, moment, earlier_starts, dice)
+            wait_for_moment(launch, moment, earlier_starts, options.steps_to_a_fault(dice), dice)
             workers = launch.workers()
             try:
                 (dice.choice(workers) if "worker" in fault else launch).send_signal(number)
@@ -74,7 +73,7 @@ def hit_repeatedly(
             elif psutil.wait_procs(workers, 60)[1]:
                 raise launch.failure(f"did not replace its workers after this fault: {fault} {moment}")
             earlier_starts = launch.starts()
-        wait_for_moment(launch, "in a step", earlier_starts, dice)
+        wait_for_moment(launch, "in a step", earlier_starts, options.steps_to_a_fault(dice), dice)
         launch.send_signal(signal.SIGTERM)
         launch.finish(STOPPED)
     finally:

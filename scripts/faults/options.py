@@ -20,6 +20,8 @@ _KINDS = (
     "device=simulated",
     "device=cpu",
     "device=simulated shard_model=true",
+    "device=cpu",
+    "device=simulated cuda_graphs=true",
 )
 # With these, no graph would be replayed.
 _EAGER = {"amp.level=O3"}
@@ -58,6 +60,10 @@ class Options:
 
     def overrides(self, slots: int, steps: int) -> list[str]:
         return [*_ALWAYS, *self.drawn, f"slots={slots}", f"max_length.steps={steps}"]
+
+    def steps_to_a_fault(self, dice: random.Random) -> int:
+        """Up to four checkpoints after a start, or two with `shard_model`, whose steps take several times as long."""
+        return dice.randint(0, 10 if "shard_model=true" in self.drawn else 20)
 
     def slots_to_resume_on(self, dice: random.Random) -> int:
         return dice.randint(1, 4) if self.changes_slots else self.first_slots
