@@ -21,7 +21,7 @@ from launcher.reporting.terminal import Display
 from launcher.testing.plugin import record_sharing
 
 CHECKOUT = Path(__file__).parents[1]
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.skips"]
 # Otherwise sharded jobs would start a fork server of their own.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "0")
 
