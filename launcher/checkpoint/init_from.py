@@ -9,9 +9,10 @@ from launcher.checkpoint.frozen import left_out_weights
 from launcher.checkpoint.serialization import StateReader
 from launcher.checkpoint.tensor_file import TensorFile
 from launcher.checkpoint.weights import load_into, open_weights, with_plain_names
+from launcher.config.yaml_file import read_yaml
 from launcher.distributed.context import Context
 from launcher.runs import checkpoints
-from launcher.runs.folder import CHECKPOINTS, MODEL
+from launcher.runs.folder import BEST, CHECKPOINTS, CONFIG, METRICS, MODEL
 
 
 def load_initial_weights(model: torch.nn.Module, path: Path, context: Context) -> None:
@@ -25,6 +26,27 @@ def load_initial_weights(model: torch.nn.Module, path: Path, context: Context) -
     if own.keys() - state.keys() and (path.is_dir() or path.name == MODEL):
         state |= _other_state(path if path.is_dir() else path.parent)
     load_into(model, state, path)
+    context.note(f"init_from: the model starts from {_describe(path)}.")
+
+
+def _describe(path: Path) -> str:
+    """Which weights `path` stands for. A run with an EMA has two sets."""
+    file = (
+        checkpoints.newest_weights(path, lambda _: None)
+        if (path / CHECKPOINTS).is_dir() or (path / MODEL).is_file()
+        else path
+    )
+    folder = file if file.is_dir() else file.parent
+    in_checkpoint = checkpoints.is_checkpoint(folder)
+    run = folder.parent.parent if in_checkpoint else folder
+    is_of_run = (in_checkpoint or file.name in (MODEL, BEST)) and (run / CONFIG).is_file() and (run / METRICS).is_file()
+    if not is_of_run or not (read_yaml(run / CONFIG).get("ema") or {}).get("decay"):
+        return f"the weights in {file}"
+    if in_checkpoint:
+        return f"the trained weights in {file}, and not from their moving average"
+    saved = checkpoints.list_checkpoints(folder / CHECKPOINTS)
+    other = f". For the trained weights, use init_from={saved[max(saved)]}" if saved else ""
+    return f"the moving average (EMA) of the weights, in {file}{other}"
 
 
 def _other_state(folder: Path) -> dict[str, Any]:
