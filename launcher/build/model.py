@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from launcher.build.data import make_batch_of
 from launcher.build.losses import phases_of
 from launcher.checkpoint.frozen import FrozenParameters
 from launcher.checkpoint.init_from import load_initial_weights
+from launcher.config.amp import casts
 from launcher.config.schema import Config
 from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
@@ -22,9 +24,10 @@ from launcher.distributed.context import Context
 from launcher.engine.loss import call_loss
 from launcher.errors import refusal
 from launcher.model.meta_device import MetaInitializer, allocate, has_meta_tensors
-from launcher.model.modes import eval_mode, start_training
+from launcher.model.modes import eval_mode, marking_pretrained_modes, start_training
 from launcher.parallel.fsdp.mesh import count_shards, require_unsharded
 from launcher.precision.levels import Precision
+from launcher.precision.widening import widen_model
 from launcher.structure import copy_batch
 
 if TYPE_CHECKING:
@@ -47,7 +50,8 @@ def build_model(
     device, init_from = context.device, None if has_weights else config.init_from
     shards = count_shards(config.shard_model, context)
     seed_generators(config.seed, device)
-    model = recipe.build_model()
+    with marking_pretrained_modes():
+        model = recipe.build_model()
     if not isinstance(model, torch.nn.Module):
         fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
         raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
@@ -62,9 +66,12 @@ def build_model(
         batch = first_micro_batch().on(device)
         seed_generators(config.seed, device)
         _initialize_lazy_layers(recipe, model, batch, context)
-    start_training(model)
+    in_optimizers = cache(partial(_in_optimizers, recipe, model))
+    start_training(model, set if config.keep_eval_mode else in_optimizers)
     if config.sync_batchnorm:
         model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    if widen_model(model, config.amp, in_optimizers) and not casts(config.amp):
+        context.note("The model came in 16 bits, and is converted to fp32. To compute in 16 bits, use amp=bf16.")
     sharded = _shard(recipe, model, shards, config, context) if shards > 1 else None
     if initializer:
         # `frozen` compares the weights of `init_from` with those that a resume would build.
@@ -74,6 +81,19 @@ def build_model(
         with frozen.loading_initial_weights(model) if frozen else nullcontext():
             load_initial_weights(model, Path(init_from), context)
     return model, sharded
+
+
+def _in_optimizers(recipe: Recipe, model: torch.nn.Module) -> set[int]:
+    """The `id` of each parameter that the recipe will give to an optimizer. The optimizers are built only later."""
+    found: list[Any] = []
+    for phase in phases_of(recipe, model):
+        source = getattr(phase, "parameters", ())
+        for each in (
+            [p for p in source.parameters() if p.requires_grad] if isinstance(source, torch.nn.Module) else source
+        ):
+            group = each["params"] if isinstance(each, dict) else [each]
+            found += [group] if torch.is_tensor(group) else group
+    return {id(each[1] if isinstance(each, tuple) else each) for each in found}
 
 
 def _shard(recipe: Recipe, model: torch.nn.Module, shards: int, config: Config, context: Context) -> "ShardedModel":

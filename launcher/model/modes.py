@@ -1,9 +1,13 @@
 """The train and eval modes of a model's modules."""
 
-from collections.abc import Collection, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from inspect import currentframe
 
 import torch
+
+_LOADED_IN_EVAL = "_loaded_in_eval_mode"
 
 
 @contextmanager
@@ -23,9 +27,42 @@ def preserving_modes(model: torch.nn.Module) -> Iterator[None]:
         _set_modes(modes)
 
 
-def start_training(model: torch.nn.Module) -> None:
-    """Calls `model.train()`, as a plain loop does. Parts that were in eval mode stay so, unless the whole model was."""
+@contextmanager
+def marking_pretrained_modes() -> Iterator[None]:
+    """Inside, the modules that `from_pretrained` puts in eval mode get a mark, until the user's code sets their mode.
+
+    Nothing in a module says who called its `eval()`. The mark is an attribute, so that a deep copy has it too.
+    """
+    train = torch.nn.Module.train
+
+    def marking(self: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+        # PEFT gives its new layers the mode of those that they replace.
+        callers = [(f.f_code.co_name, f.f_globals.get("__name__", "")) for f, _ in traceback.walk_stack(currentframe())]
+        if any(function == "from_pretrained" or file.startswith("peft.") for function, file in callers):
+            vars(self).setdefault(_LOADED_IN_EVAL, True)
+        else:
+            vars(self)[_LOADED_IN_EVAL] = False
+        return train(self, mode)
+
+    torch.nn.Module.train = marking  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module.train = train  # type: ignore[method-assign]
+
+
+def start_training(model: torch.nn.Module, in_optimizers: Callable[[], Collection[int]] = set) -> None:
+    """Calls `model.train()`, as a plain loop does. Parts that were in eval mode stay so, unless the whole model was.
+
+    A part that only `from_pretrained` has put in eval mode does not stay so if it is trained. `in_optimizers` gives
+    the `id` of each parameter that an optimizer holds.
+    """
+    loaded = {module for module in model.modules() if vars(module).pop(_LOADED_IN_EVAL, False)}
     kept = {module for module in model.modules() if model.training and not module.training}
+    held = in_optimizers() if kept & loaded else ()
+    for part in kept & loaded:
+        if any(p.requires_grad and id(p) in held for p in part.parameters()):
+            kept -= loaded.intersection(part.modules())
     model.train()
     _set_modes([(module, module.training and module not in kept) for module in model.modules()])
 

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ CASTABLE = frozenset({torch.float32, *LOW_DTYPES})
 
 # Torch's CUDA kernels for these promote or refuse, where our lists say low or fp32.
 _AUTOCAST_DIFFERS = frozenset({"bilinear", "dot", "vdot", "tensordot", "grid_sampler", "binary_cross_entropy"})
+# In place, these refuse a source of another dtype. At O2 they meet both 16-bit results and the model's fp32 inputs.
+_IN_PLACE = [f"{name}_" for name in sorted(lists.SAME_DTYPE | lists.LOW)]
 # Private, in-place, backward, view, vendor, quantized and sparse ops.
 _NEEDS_NO_LIST = re.compile(
     r"::|^_|_$|backward|(?<!index)_copy$|cudnn|miopen|mkldnn|fbgemm|mps|overrideable|quantiz|qparams|^q_|int_repr|sparse"
@@ -112,6 +114,16 @@ def kernels(
                 yield op, _kernel(op, action, device_type, dtype, lambda run, name=name: observer(name, run))  # type: ignore[misc]
             elif not (agrees and op in built_in):
                 yield op, _kernel(op, action, device_type, dtype)
+    for name in _IN_PLACE if policy.casts_in_place else ():
+        for overload in _aten_names().get(name, ()):
+            op = getattr(getattr(torch.ops.aten, name), overload)
+            yield op, _without_autocast(partial(_call_in_place, op, device_type), device_type)
+
+
+def _call_in_place(op: Any, device_type: str, destination: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if destination.dtype in CASTABLE:
+        args = _cast(args, destination.dtype, device_type)
+    return op(destination, *args, **kwargs)
 
 
 def _kernel(
@@ -131,8 +143,10 @@ def _kernel(
         result = op(*args, **kwargs)
         return _cast(result, given, device_type) if action == "round_trip" and given else result
 
-    call = watch(run) if watch else run
+    return _without_autocast(watch(run) if watch else run, device_type)
 
+
+def _without_autocast(call: Kernel, device_type: str) -> Kernel:
     # After a graph break the compiler would treat this frame, inside the dispatcher, as the user's code.
     @never_compile
     def kernel(*args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from launcher.config.amp import DTYPES, AMPConfig, casts, dtype_of, uses_fp8
 from launcher.distributed import accelerator
 from launcher.errors import Problem, Refusal, nearest
 from launcher.precision import casting, cpu_kernels, float8, modules, registry
-from launcher.precision.dtype_errors import explain_dtype_error
+from launcher.precision.dtype_errors import explain_dtype_error, explain_widened_weights
 from launcher.precision.policy import FLOAT8_LINEAR, policy_for
 from launcher.torch_private import cpu_has
 
@@ -95,28 +95,31 @@ class Precision:
         self.dtype = TORCH_DTYPES[self.dtype_name]
         self.policy = policy_for(self.amp, casting.unlisted_ops() if casts(self.amp) else frozenset())
         owner = f"{self.policy.tag}-{next(_serial)}"
-        self._scope = modules.Scope(owner, device.type, self.dtype, low_model=self.amp.level in ("O2", "O3"))
+        low_model = self.amp.level in ("O2", "O3")
+        self._scope = modules.Scope(owner, device.type, self.dtype, low_model, low_model and self.amp.round_inputs)
         self._model: torch.nn.Module | None = None
         self.note = ""  # for the user, about what `apply` has done
 
     def apply(self, model: torch.nn.Module, round_weights: bool = True) -> None:
         """Prepares the model, once it is on its device. At O2 and O3 this rounds its weights, in place."""
-        if self.amp.level == "O0":
-            return
         self._model = model
-        kept = modules.kept_modules(model, self.amp.keep_fp32)
+        kept = modules.kept_modules(model, self.amp.keep_fp32) if self.amp.enabled else set()
         in_float8: set[torch.nn.Module] = set()
         if uses_fp8(self.amp):
             in_bf16 = modules.kept_modules(model, self.amp.keep_bf16, "amp.keep_bf16")
             in_float8, self.note = float8.choose_layers(model, kept | in_bf16)
-        if casts(self.amp):
-            modules.prepare(model, self._scope, str(self.amp.level), kept, in_float8, round_weights)
+        modules.prepare(model, self._scope, str(self.amp.level), kept, in_float8, round_weights)
 
     @contextmanager
     def forward(self, observer: casting.Observer | None = None) -> Iterator[None]:
         """The context for a forward pass and its loss. The backward pass belongs outside it."""
         if self.dtype is torch.float32:
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if self._scope.forwards and (explained := explain_widened_weights(error)):
+                    raise explained from error
+                raise
             return
         scope = self._scope
         if observer or registry.installed.owner != scope.owner:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from launcher.errors import Problem, Refusal, nearest
-from launcher.precision.casting import LOW_DTYPES
+from launcher.precision.casting import CASTABLE, LOW_DTYPES
 from launcher.precision.float8 import Product, weight_by_inputs
 from launcher.precision.registry import installed
 from launcher.structure import is_dtensor, map_tensors
@@ -19,6 +19,8 @@ from launcher.torch_private import BatchNorm, in_backward
 
 # By name, so that a library's own layers, such as LlamaRMSNorm, count too.
 _NORM_CLASS = re.compile(r"[A-Za-z]\w*Norm(\dd)?")
+# An attribute of the modules whose tensors were built in 16 bits. The user's code may still give them such inputs.
+CAME_IN_16_BITS = "_came_in_16_bits"
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Scope:
     device_type: str
     dtype: torch.dtype
     low_model: bool
+    rounds_inputs: bool
     in_forward: bool = False
     in_model: bool = False
     float8_product: Product | None = None
@@ -60,6 +63,7 @@ class CastForward:
         self.replaced = vars(module).get("forward")
         self.inner: Callable[..., Any] = module.forward
         self.was_outermost = False
+        self.came_in_16_bits = CAME_IN_16_BITS in vars(module) and not scope.low_model
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -71,16 +75,26 @@ class CastForward:
         # Activation checkpointing turns autocast on again when it recomputes, so the casts apply there too.
         is_cast = installed.owner == scope.owner and torch.is_autocast_enabled(scope.device_type)
         if not is_cast:
+            if self.came_in_16_bits:
+                args, kwargs = map_tensors(self._like_weights, (args, kwargs))
             return self.inner(*args, **kwargs)
         if scope.in_model or not self._is_boundary():
             return self._run(args, kwargs) if self.role else self.inner(*args, **kwargs)
-        if scope.low_model and self.role not in ("kept", "fp32_norm"):
+        if scope.rounds_inputs and self.role not in ("kept", "fp32_norm"):
             args, kwargs = map_tensors(scope.lower, (args, kwargs))
         scope.in_model = True
         try:
             return map_tensors(_widen, self._run(args, kwargs))
         finally:
             scope.in_model = False
+
+    def _like_weights(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Without autocast, as at O0 or in a hook, a layer needs its inputs in the dtype of its weights."""
+        weight = next(self.module.parameters(recurse=False), None)
+        if weight is None or weight.dtype not in LOW_DTYPES:
+            return _widen(tensor)
+        is_layer = next(self.module.children(), None) is None
+        return tensor.to(weight.dtype) if is_layer and tensor.dtype in CASTABLE else tensor
 
     def _is_boundary(self) -> bool:
         # Activation checkpointing recomputes from the middle of the model, and must cast as the first pass did.
@@ -144,8 +158,8 @@ def fp32_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
 def prepare(
     model: nn.Module, scope: Scope, level: str, kept: set[nn.Module], in_float8: set[nn.Module], round_weights: bool
 ) -> None:
-    """Casts the weights as the level asks, and wraps every module's `forward`."""
-    modules = list(model.modules())
+    """Casts the weights as the level asks, and wraps the `forward` of every module that may need a cast."""
+    modules = [each for each in model.modules() if scope.dtype in LOW_DTYPES or CAME_IN_16_BITS in vars(each)]
     norms = {module for module in modules if _is_norm(module)} if scope.low_model else set()
     if scope.low_model and round_weights:
         _lower_weights(modules, scope.dtype, kept | norms if level == "O2" else kept, buffers=level == "O3")
@@ -178,6 +192,10 @@ def release(scope: Scope) -> None:
                 attributes["forward"] = forward.replaced
 
 
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
 def _is_norm(module: nn.Module) -> bool:
     named = any(_NORM_CLASS.fullmatch(kind.__name__) for kind in type(module).__mro__)
     return isinstance(module, BatchNorm) or (named and next(module.children(), None) is None)
@@ -185,7 +203,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 def _lower_weights(modules: list[nn.Module], dtype: torch.dtype, in_fp32: set[nn.Module], buffers: bool) -> None:
     def tensors(module: nn.Module) -> list[torch.Tensor]:
-        return [*module.parameters(recurse=False), *(module.buffers(recurse=False) if buffers else ())]
+        return own_tensors(module) if buffers else [*module.parameters(recurse=False)]
 
     # A weight that is tied to one in an fp32 module stays fp32.
     stay = {id(tensor) for module in in_fp32 for tensor in tensors(module)}

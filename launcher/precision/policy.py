@@ -24,6 +24,7 @@ class Policy:
 
     actions: Mapping[str, Action]
     tag: str
+    casts_in_place: bool = False  # whether an op such as `index_add_` takes its source in its destination's dtype
 
     def list_of(self, op: str) -> str:
         """The list that `op` is in under this policy, or "" if it is in none."""
@@ -46,7 +47,7 @@ def policy_for(amp: AMPConfig, unlisted: frozenset[str] = frozenset()) -> Policy
             if not (amp.level == "O3" and op in lists.STATEFUL):
                 actions[op] = _MOVES[name]
     digest = hashlib.sha256(repr((amp.level, amp.dtype, actions, amp.keep_fp32)).encode())
-    return Policy(actions, f"amp-{digest.hexdigest()[:16]}")
+    return Policy(actions, f"amp-{digest.hexdigest()[:16]}", amp.level in ("O2", "O3"))
 
 
 def _preset(amp: AMPConfig) -> list[tuple[frozenset[str], Action]]:
@@ -58,7 +59,7 @@ def _preset(amp: AMPConfig) -> list[tuple[frozenset[str], Action]]:
     ]
     if amp.level in ("O2", "O3"):
         # The model is already in low precision. These casts only let ops mix it with fp32 tensors, as a loss does.
-        return [*always, (lists.NORMS, "widest"), (lists.LOSSES, "fp32")]
+        return [*always, (lists.NORMS | {"_sparse_mm"}, "widest"), (lists.LOSSES, "fp32")]
     computing = lists.LOW | lists.LOSSES | lists.NORMS | lists.WIDE_RANGE | lists.MILD | lists.LISTS["widest"]
     if amp.precision_mode == "force_fp16":
         return [*always, (computing, "low")]

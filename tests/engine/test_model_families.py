@@ -44,8 +44,6 @@ def to_o2(model):
 
 def plain_loss(name, model, batch, level, device="cpu"):
     """Rounding can change the choice of an expert, a matching or a side of a ReLU, so fp32 is no measure for fp16."""
-    if level == "O2":
-        batch = map_tensors(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, batch)
     with torch.autocast(device, torch.float16, enabled=level != "O0"):
         return family_loss(name, model, batch).float()
 
