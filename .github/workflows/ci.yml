@@ -37,7 +37,7 @@ jobs:
           ruff format --check .
           mypy
           mkdocs build --strict
-          python -m scripts.faults --faults 12 --per-run 3 --launches 4
+          python -m scripts.faults --faults 24 --per-run 3 --launches 4
       - uses: actions/upload-artifact@v4
         if: always()
         with:
