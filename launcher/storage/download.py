@@ -3,8 +3,11 @@
 import shutil
 import time
 from collections.abc import Callable
+from functools import partial as bind
 from pathlib import Path
+from typing import TypeVar
 
+from launcher.background import in_background
 from launcher.config.schema import show
 from launcher.errors import refusal
 from launcher.object_store import Store, StoreError
@@ -14,7 +17,10 @@ from launcher.runs.links import leads_out
 from launcher.storage.mirror import Downloaded, version_of
 from launcher.storage.stored_run import StoredCheckpoint, is_result, stored_checkpoints
 
+T = TypeVar("T")
+
 _RETRY_SECONDS = (1.0, 4.0)
+_PARTS_AT_ONCE = 8
 
 
 def download_run(store: Store, folder: Path, only: str | None, warn: Callable[[str], None]) -> Downloaded:
@@ -73,7 +79,7 @@ def _fetch_checkpoint(store: Store, checkpoint: StoredCheckpoint, partial: Path)
     for name in (*checkpoint.manifest["files"], MANIFEST):
         with writing(partial):
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            _fetch(store, checkpoint.path(name), partial / name)
+            fetch_file(store, checkpoint.path(name), partial / name)
             sync(partial / name)
     return checkpoints.find_damage(partial)
 
@@ -94,19 +100,29 @@ def _fetch_results(store: Store, names: list[str], sizes: dict[str, int], folder
             with writing(folder / name):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with replacing(folder / name) as partial:
-                _fetch(store, name, partial)
+                fetch_file(store, name, partial)
             downloaded.results[name] = version_of(folder / name)
 
 
-def _fetch(store: Store, name: str, file: Path) -> None:
-    for pause in _RETRY_SECONDS:
+def fetch_file(store: Store, name: str, file: Path) -> None:
+    """Only a part that fails is fetched again."""
+    calls = [bind(store.read_part, name, part) for part in _retried(lambda: store.parts(name))]
+    with file.open("wb") as target:
+        for first in range(0, len(calls), _PARTS_AT_ONCE):
+            for answer in [in_background("download", bind(_retried, call)) for call in calls[first:][:_PARTS_AT_ONCE]]:
+                target.write(answer.result())
+
+
+def _retried(call: Callable[[], T]) -> T:
+    for attempt, pause in enumerate(_RETRY_SECONDS):
         try:
-            return store.download(name, file)
+            return call()
         except StoreError as error:
-            if not error.is_down:
+            # A refused login gets one more attempt, since it may have been renewed.
+            if attempt and not error.is_down:
                 raise
-            time.sleep(pause)
-    store.download(name, file)
+            time.sleep(pause * error.is_down)
+    return call()
 
 
 def _put_in_place(partial: Path, step: int) -> None:
