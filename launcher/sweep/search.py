@@ -112,7 +112,7 @@ class Search:
 
     @property
     def _has_more(self) -> bool:
-        return len(self._jobs) < self.n_trials
+        return len(self._jobs) < min(self.n_trials, self._study.size)
 
     def _ask(self) -> Trial:
         paused = {trial.number: _rung_values(job) for trial, job in self._jobs if job.status == "paused"}

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from launcher.config.compose.composer import hydra_errors
 from launcher.config.compose.sweep import MAX_JOBS, HydraSweep
+from launcher.config.hydra.settings import read_direction
 from launcher.config.schema import show
 from launcher.config.setting import whole_number
 from launcher.errors import nearest, refusal
@@ -28,7 +29,7 @@ class SearchSettings:
     sampler: dict[str, Any]
     n_trials: int
     n_jobs: int | None = None
-    direction: str | None = None  # only if it was typed
+    direction: str | None = None  # None if it follows objective.mode
     storage: Any = None
     study_name: str | None = None
     custom_search_space: str | None = None
@@ -58,16 +59,12 @@ def read_search_settings(hydra: HydraSweep) -> SearchSettings:
         values[key] = int(values[key]) if str(values[key]).isdecimal() else values[key]
         is_valid = _COUNT.accepts(values[key]) or (key, values[key]) == ("n_jobs", None)
         require(key, is_valid, _COUNT.description, f"hydra.sweeper.{key}=8")
-    if isinstance(values["direction"], list) and len(values["direction"]) == 1:
-        (values["direction"],) = values["direction"]
-    allowed = "minimize or maximize, since a job has one objective"
-    require("direction", values["direction"] in ("minimize", "maximize"), allowed, "objective.mode=max")
+    values["direction"] = read_direction(hydra.config)
     target = isinstance(values["sampler"], dict) and values["sampler"].get("_target_")
     require("sampler", target, "a section with a _target_", "hydra/sweeper/sampler=random")
     if str(target).endswith(".MOTPESampler"):
         fix = "Use hydra/sweeper/sampler=tpe, whose _target_ is optuna.samplers.TPESampler."
         raise refusal("the sampler motpe", "Optuna has merged it into tpe.", fix)
-    values["direction"] = values["direction"] if hydra.direction_is_typed else None
     return SearchSettings(**values)
 
 

@@ -22,6 +22,7 @@ class Space:
 
     distributions: dict[str, Distribution]
     fixed: list[str]
+    ranges: dict[str, RangeSweep]
 
     def suggest(self, trial: Trial) -> None:
         for key, each in self.distributions.items():
@@ -33,25 +34,35 @@ class Space:
                 trial.suggest_float(key, each.low, each.high, step=each.step, log=each.log)
 
     def grid(self) -> dict[str, Sequence[Any]]:
-        """Each key's values, for Optuna's GridSampler. As in Hydra's grids, a range does not include its end."""
+        """Each key's values, for a sampler that tries them all. A range has the values that Hydra's grid has."""
         grid: dict[str, Sequence[Any]] = {}
         size = 1
         for key, each in self.distributions.items():
             if isinstance(each, CategoricalDistribution):
                 grid[key] = each.choices
-            elif each.step is None:
-                raise refusal(f"{key} with the grid sampler", "An interval has no list of values.", "List its values.")
+            elif key in self.ranges:
+                grid[key] = list(itertools.islice(self.ranges[key].range(), MAX_JOBS + 1))
+            elif isinstance(each, IntDistribution):
+                grid[key] = range(each.low, min(each.high, each.low + MAX_JOBS) + 1)
             else:
-                points = min(round((each.high - each.low) / each.step), MAX_JOBS + 1)
-                grid[key] = [each.low + number * each.step for number in range(max(1, points))]
+                why = "An interval has no list of values."
+                raise refusal(f"{key} with a sampler that tries all values", why, "List its values.")
+            if not grid[key]:
+                raise refusal(key, "Its range has no values, since it does not include its end.", "Raise its end.")
             if (size := size * len(grid[key])) > MAX_JOBS:
                 raise refusal("the grid is too large", f"It has more than {MAX_JOBS:,} jobs.", "Use another sampler.")
         return grid
 
+    def as_choices(self) -> "Space":
+        """The space with exactly the values of `grid`."""
+        return Space({key: CategoricalDistribution(values) for key, values in self.grid().items()}, self.fixed, {})
+
 
 def read_space(overrides: Sequence[Override]) -> Space:
-    distributions = {item.get_key_element(): _distribution(item) for item in overrides if item.is_sweep_override()}
-    return Space(distributions, [str(item.input_line) for item in overrides if not item.is_sweep_override()])
+    swept = {item.get_key_element(): item for item in overrides if item.is_sweep_override()}
+    ranges = {key: value for key, item in swept.items() if isinstance(value := item.value(), RangeSweep)}
+    fixed = [str(item.input_line) for item in overrides if not item.is_sweep_override()]
+    return Space({key: _distribution(item) for key, item in swept.items()}, fixed, ranges)
 
 
 def _distribution(override: Override) -> Distribution:
@@ -59,7 +70,7 @@ def _distribution(override: Override) -> Distribution:
     try:
         if isinstance(value, IntervalSweep):
             return _numbers(value.start, value.end, log="log" in value.tags)
-        if isinstance(value, RangeSweep) and not value.shuffle:
+        if isinstance(value, RangeSweep) and not value.shuffle and value.step > 0:
             return _numbers(value.start, value.stop, value.step)
         choices: Any = list(itertools.islice(override.sweep_iterator(Transformer.encode), MAX_JOBS + 1))
         if len(choices) > MAX_JOBS:

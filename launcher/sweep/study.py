@@ -8,7 +8,7 @@ import math
 import sqlite3
 import uuid
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,8 +130,16 @@ class Study:
         self._view = _SamplersView(self._storage, self._owner)
         sampler = _make_sampler(settings.sampler, space, len(earlier), warn)
         self._study = optuna.load_study(study_name=self.name, storage=self._view, sampler=sampler)  # type: ignore[arg-type]
-        self._is_grid = isinstance(sampler, optuna.samplers.GridSampler)
-        self.size = math.prod(map(len, space.grid().values())) if self._is_grid else math.inf
+        # A sampler calls this when it has tried all values. Optuna's own method raises outside `study.optimize`.
+        self._study.stop = self._stop  # type: ignore[method-assign]
+        is_brute_force = isinstance(sampler, optuna.samplers.BruteForceSampler)
+        if is_brute_force:
+            self._space = space.as_choices()
+        has_size = isinstance(sampler, optuna.samplers.GridSampler) or (is_brute_force and not self._extend)
+        self.size = math.prod(map(len, space.grid().values())) if has_size else math.inf
+
+    def _stop(self) -> None:
+        self.size = len(self.trials)
 
     @staticmethod
     def _is_usable(study: optuna.Study, trial: FrozenTrial) -> bool:
@@ -176,9 +184,7 @@ class Study:
         # The step of a value is its rung, which is the same share of the length for all trials.
         for rung, value in enumerate(self._or_worst(rungs), 1):
             self._storage.set_trial_intermediate_value(trial_id, rung, value)
-        # After its last trial is stored, GridSampler calls `study.stop()`, which raises outside `study.optimize`.
-        with suppress(*[RuntimeError] * self._is_grid):
-            self._study.tell(trial.number, values, state, skip_if_finished=True)
+        self._study.tell(trial.number, values, state, skip_if_finished=True)
         trial.is_told = True
 
     @_optuna_errors()
@@ -219,6 +225,8 @@ def _make_sampler(
     given = {key: value for key, value in given.items() if key not in retired}
     if kind is optuna.samplers.GridSampler:
         return kind(space.grid(), given.get("seed"))
+    if kind is optuna.samplers.BruteForceSampler:
+        space.grid()  # It refuses a space that cannot be listed.
     # With the same seed, a continued study would draw its first trials again. QMCSampler keeps its place by itself.
     if isinstance(given.get("seed"), int) and earlier_trials and kind is not optuna.samplers.QMCSampler:
         given["seed"] = int.from_bytes(hashlib.sha256(f"{given['seed']} {earlier_trials}".encode()).digest()[:3], "big")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
@@ -21,6 +22,7 @@ from tests.sweep.sweeps import BOWL, Bowl, bowl_loss, jobs, value_of
 from tests.toys import records, until
 
 optuna = pytest.importorskip("optuna")
+pytestmark = pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental", "ignore:The distribution is spec")
 SEARCH = (*BOWL, "hydra/sweeper=optuna", "optimizer.lr=interval(0.01,0.5)", "hydra.sweeper.sampler.seed=0")
 
 
@@ -76,6 +78,35 @@ def test_each_sampler_of_hydras_plugin_works(study_of, sampler):
     assert sampler != "grid" or (study.size, len({tuple(trial.overrides) for trial in study.trials})) == (4, 4)
 
 
+BRUTE_FORCE = "hydra.sweeper.sampler._target_=optuna.samplers.BruteForceSampler"
+
+
+@pytest.mark.parametrize("sampler", ["hydra/sweeper/sampler=grid", BRUTE_FORCE])
+@pytest.mark.parametrize(
+    ("sweep", "values"),
+    [
+        ("range(1,10,2)", [1, 3, 5, 7, 9]),
+        ("range(0,10,3)", [0, 3, 6, 9]),
+        ("range(0,6,2)", [0, 2, 4]),
+        ("range(0,0.5,0.2)", [0, 0.2, 0.4]),
+        ("range(3,0,-1)", [1, 2, 3]),
+        ("int(interval(1,3))", [1, 2, 3]),
+    ],
+)
+def test_a_sampler_that_tries_all_values_has_hydras_and_ends_well(study_of, sampler, sweep, values):
+    study, _ = study_of(sampler, f"a={sweep}")
+    for trial in [study.ask({}, None) for _ in range(study.size)]:
+        study.tell_completed(trial, 1.0, [])
+    assert sorted(float(trial.overrides[0][2:]) for trial in study.trials) == values
+
+
+def test_a_brute_force_search_of_a_custom_space_ends_when_the_sampler_says_so(study_of):
+    study, _ = study_of(BRUTE_FORCE, "a=1,2,3", f"hydra.sweeper.custom_search_space={__name__}.suggest_width")
+    while len(study.trials) < min(study.size, 20):
+        study.tell_completed(study.ask({}, None), 1.0, [])
+    assert sorted(trial.overrides for trial in study.trials) == [[f"a={a}", "recipe.width=4"] for a in (1, 2, 3)]
+
+
 def test_the_sampler_learns_from_trials_that_wait_at_a_rung(study_of):
     study, paused = study_of("a=interval(0,1)", "hydra.sweeper.sampler.seed=0")[0], {}
     for _ in range(40):
@@ -100,7 +131,7 @@ def test_a_config_file_for_hydras_plugin_works_also_if_that_is_installed(study_o
         hydra:
           sweeper:
             _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
-            direction: maximize
+            direction: minimize
             custom_search_space: tests.sweep.test_search.suggest_width
             sampler: {_target_: optuna.samplers.TPESampler, seed: 1, n_ehvi_candidates: 3}
             params:
@@ -134,7 +165,7 @@ def test_a_study_keeps_no_secret_and_follows_its_folder(study_of):
         ("hydra/sweeper/sampler=motpe", "Use hydra/sweeper/sampler=tpe"),
         ("seed=tag(log,interval(0,1))", "cannot be searched"),
         ("hydra/sweeper/sampler=grid", "An interval has no list of values"),
-        ("prune=asha hydra.sweeper.direction=maximize", "Give only objective.mode"),
+        ("prune=asha objective.mode=min hydra.sweeper.direction=maximize", "Give only objective.mode"),
         pytest.param("slot=2", "Did you mean slots?", marks=pytest.mark.long),
     ],
 )
@@ -153,6 +184,36 @@ def test_the_optuna_of_hydras_plugin_is_refused(run_sweep, monkeypatch):
 def test_a_grids_params_may_be_typed_as_a_dict(run_sweep, plus):
     code, output = run_sweep(*BOWL, f"{plus}hydra.sweeper.params={{slots:'0,-1'}}")
     assert code == 2 and "slots=0" in output and "slots=-1" in output
+
+
+class Score(Bowl):
+    """Its score is `rate` times the step, and NaN for a rate above 0.06."""
+
+    def __init__(self, rate=0.01):
+        super().__init__()
+        self.rate = rate
+
+    def loss(self, model, batch):
+        score = self.rate * self.progress.step if self.rate <= 0.06 else float("nan")
+        return sum(weight.sum() for weight in model.parameters()) * 0, {"score": score}
+
+
+def search_in_a_file(run_sweep, *words):
+    Path("search.yaml").write_text("""
+        defaults: [override /hydra/sweeper: optuna, _self_]
+        objective: {metric: score}
+        hydra:
+          sweeper:
+            {direction: maximize, n_trials: 4, n_jobs: 1, sampler: {seed: 1}, params: {recipe.rate: 'interval(0,0.1)'}}
+    """)
+    code, output = run_sweep(*BOWL, "config=search.yaml", f"recipe={__file__}:Score", *words)
+    assert code == 0, output
+    return OmegaConf.load("sweep/optimization_results.yaml").best_value
+
+
+@pytest.mark.long
+def test_a_direction_in_a_file_counts(run_sweep):
+    assert search_in_a_file(run_sweep) == pytest.approx(0.0417, abs=1e-5)
 
 
 @pytest.mark.long

@@ -6,7 +6,7 @@ defaults:
 _target_: launcher.sweep.search.Search
 n_trials: 20
 n_jobs: null
-direction: minimize
+direction: null # follows objective.mode
 storage: null
 study_name: null
 params: null

@@ -66,6 +66,28 @@ def as_layer(own: DictConfig, has_run_dir: bool) -> Tree:
     return layer
 
 
+def read_direction(own: DictConfig) -> str | None:
+    """A search's `hydra.sweeper.direction`, if a file or the command line gives one."""
+    given = own.hydra.sweeper.get("direction")
+    direction = given[0] if OmegaConf.is_list(given) and len(given) == 1 else given
+    if direction not in (None, "minimize", "maximize"):
+        why = "It must be minimize or maximize, since a job has one objective."
+        raise refusal(f"hydra.sweeper.direction={given}", why, "For example, use objective.mode=max.")
+    return direction
+
+
+def overrides_for_direction(direction: str, tree: Tree) -> list[str]:
+    """What gives the jobs of a search its direction, for their best validation, their weights and their ranking."""
+    objective = tree["objective"] if isinstance(tree.get("objective"), dict) else {}
+    what, mode, given = f"hydra.sweeper.direction={direction}", direction[:3], objective.get("mode")
+    if given in ("min", "max") and given != mode:
+        why = "The search would look for the trials that the jobs count as the worst."
+        raise refusal(f"{what} with objective.mode={given}", why, "Give only objective.mode.")
+    if mode == "max" and not (given or objective.get("metric")):
+        raise refusal(what, "The search would look for the highest loss.", "Name the metric in objective.metric.")
+    return [] if mode == (given or "min") else [f"objective.mode={mode}"]
+
+
 def with_output_dir(own: DictConfig, tree: Tree, is_sweep: bool) -> Tree:
     """Sets `hydra.runtime.output_dir` if the config refers to it. Otherwise Hydra would resolve it to None."""
     if "${hydra:runtime.output_dir}" not in str(tree):
