@@ -140,3 +140,25 @@ def test_the_users_overrides_win_over_the_search():
 def test_a_searcher_with_a_wrong_number_is_refused(wrong):
     with pytest.raises(Refusal, match=f"searcher.{wrong.partition(':')[0]}: .* in const.yaml"):
         load(f"{SEARCH.partition('searcher:')[0]}searcher: {{name: adaptive_asha, {wrong}}}")
+
+
+@pytest.mark.parametrize("unit", ["batches", "records", "epochs"])
+def test_max_time_is_the_length(unit):
+    added(f"name: adaptive_asha, mode: aggressive, max_trials: 16, time_metric: {unit}, max_time: 937")
+    job = compose(Request(["determined=search.yaml"], in_sweep=True))
+    assert (job.config.max_length, job.notes) == (Length(**{unit: 937}), [])
+    assert added(f"name: adaptive_asha, max_trials: 999, time_metric: {unit}, max_time: 16")["prune.rungs"] == "3"
+
+
+@pytest.mark.parametrize("length", ["time_metric: tokens, max_time: 9", "max_time: 9", "max_length: {hours: 9}"])
+def test_a_length_in_an_unknown_unit_is_refused_unless_one_is_typed(length):
+    with pytest.raises(Refusal, match="unit is not batches"):
+        load(f"searcher: {{{length}}}")
+    assert load(f"searcher: {{{length}}}", "max_length.steps=3").config.max_length == Length(steps=3)
+
+
+def test_a_search_that_would_be_another_one_is_refused():
+    with pytest.raises(Refusal, match="no searcher like it"):
+        load(SEARCH.replace("NAME", "pbt"))
+    with pytest.raises(Refusal, match=r"hyperparameters\.depth"):
+        load(SEARCH.replace("NAME", "random").replace("n_filters1", "depth"))

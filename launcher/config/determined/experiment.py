@@ -31,6 +31,7 @@ _HYPERPARAMETERS = {
     "momentum": "optimizer.momentum",
     "weight_decay": "optimizer.weight_decay",
 }
+_RANGES, _UNITS = ("categorical", "int", "double", "log"), ("batches", "records", "epochs")
 _PERIODS = {"min_validation_period": "validate.every", "min_checkpoint_period": "checkpoint.every"}
 
 NATIVE_PARALLEL = (
@@ -70,6 +71,9 @@ def import_experiment(
     for name, value in hyperparameters.items():
         key = f"recipe.{name}" if name in own and name != "global_batch_size" else _HYPERPARAMETERS.get(name)
         kind = value.get("type") if isinstance(value, dict) else None
+        if key is None and kind in _RANGES:
+            why = "The recipe has no such argument, so the search would leave it out."
+            raise refusal(f"hyperparameters.{name} in {path}", why, "Add it to the recipe's constructor, or remove it.")
         if key is None:
             unread[f"hyperparameters.{name}"] = value
         elif kind is None or kind == "const":
@@ -79,8 +83,16 @@ def import_experiment(
     # Determined's older files count the length and the budget in steps.
     if "searcher.target_trial_steps" in unread:
         unread["searcher.max_steps"] = unread.pop("searcher.target_trial_steps")
+    # Its newer files name the unit in `time_metric`, which may be any value that the trial's code reports.
+    if "searcher.max_time" in unread and unread.get("searcher.time_metric") in _UNITS:
+        unread[f"searcher.max_length.{unread.pop('searcher.time_metric')}"] = unread.pop("searcher.max_time")
     lengths = [value for key, value in unread.items() if key.startswith(("searcher.max_steps", "searcher.max_length"))]
     settings |= _lengths(path, unread, typed.get("global_batch_size", settings.get("global_batch_size", 64)))
+    has_length = any(key.startswith("max_length") for key in (*typed, *settings))
+    for key in unread:
+        if key.startswith(("searcher.max_time", "searcher.max_length")) and not has_length:
+            why = "The length's unit is not batches, records or epochs."
+            raise refusal(f"{key} in {path}", why, "Give the length, as in max_length.steps=1000.")
 
     search = None
     if searched:
@@ -111,7 +123,7 @@ def _lengths(path: Path, unread: dict[str, Any], batch_size: Any) -> dict[str, A
         settings["max_length.batches"] = steps * step
     if (batches := take("searcher.max_length")) is not None:
         settings["max_length.batches"] = batches
-    for unit in ("batches", "records", "epochs"):
+    for unit in _UNITS:
         if (amount := take(f"searcher.max_length.{unit}")) is not None:
             settings[f"max_length.{unit}"] = amount
     for theirs, ours in _PERIODS.items():

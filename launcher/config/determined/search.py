@@ -94,7 +94,8 @@ def read_search(
                 "its aggressive mode. A smaller prune.rungs prunes later."
             )
     elif name not in ("random", "single"):
-        notes.append(f"There is no searcher like Determined's {name} here, so this is a random search.")
+        why = "The launcher has no searcher like it."
+        raise refusal(f"searcher.name: {name} in {path}", why, "Use random, grid or adaptive_asha.")
     sweeper = {
         "hydra/sweeper": "optuna",
         "hydra.sweeper.n_trials": trials or _DEFAULT_TRIALS,
