@@ -4,10 +4,13 @@ import json
 import logging
 import os
 import re
+import shutil
+import sqlite3
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from launcher.runs.logged.records import read_image
 from launcher.runs.loggers.forwarding import logged_values, new_records, scalars
 from launcher.runs.settings import flat_settings
 
+_DATABASE, _ARTIFACTS = "mlflow.db", "mlartifacts"
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 # MLflow's limits for one request.
 _MAX_METRICS, _MAX_PARAMS, _MAX_VALUE, _MAX_NAME = 1000, 100, 500, 250
@@ -44,7 +48,9 @@ class MLflow:
     def start(self, folder: Path, config: dict[str, Any]) -> None:
         self._folder = folder = folder.resolve()
         with _SETTING_UP:
-            self._client = self._mlflow.MlflowClient(self._uri or f"sqlite:///{folder / 'mlflow.db'}")
+            self._client = self._mlflow.MlflowClient(self._uri or _database_uri(folder / _DATABASE))
+        if not self._uri:
+            _point_artifacts_to(folder)
         self._state_path = folder / "mlflow.json"
         if not self._continue_run():
             self._create_run(folder, config)
@@ -63,8 +69,11 @@ class MLflow:
                     path = Path(temporary, _valid_name(name), f"step-{record['step']}.{suffix}")
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)
-            if os.listdir(temporary):
+            if os.listdir(temporary) and self._uri:
                 self._client.log_artifacts(self._run_id, temporary)
+            elif os.listdir(temporary):
+                # MLflow remembers the first place of a run's artifacts for as long as the process lives.
+                shutil.copytree(temporary, self._folder / _ARTIFACTS / self._run_id / "artifacts", dirs_exist_ok=True)
         self._log_numbers(numbers)
 
     def _files_of(self, record: dict[str, Any]) -> Iterator[tuple[str, str, bytes]]:
@@ -117,7 +126,8 @@ class MLflow:
         if experiment := self._client.get_experiment_by_name(self._experiment):
             return experiment.experiment_id
         try:
-            return self._client.create_experiment(self._experiment, None if self._uri else str(folder / "mlartifacts"))
+            artifacts = None if self._uri else (folder / _ARTIFACTS).as_uri()
+            return self._client.create_experiment(self._experiment, artifacts)
         except self._mlflow.MlflowException:
             # Another job of the sweep may have just created it.
             if experiment := self._client.get_experiment_by_name(self._experiment):
@@ -126,6 +136,27 @@ class MLflow:
 
     def _save_state(self) -> None:
         write_json(self._state_path, {"run_id": self._run_id, "last_steps": self._last_steps})
+
+
+def _database_uri(file: Path) -> str:
+    from sqlalchemy import URL, make_url
+
+    uri = URL.create("sqlite", database=str(file)).render_as_string()
+    if make_url(uri).database != str(file):
+        raise ValueError(f"this SQLAlchemy cannot open {file}. Run: pip install --upgrade 'sqlalchemy>=2.1'")
+    return uri
+
+
+def _point_artifacts_to(folder: Path) -> None:
+    """The database has absolute paths, and the run folder may have moved. MLflow has no call that changes them."""
+    place = (folder / _ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(folder / _DATABASE)) as database, database:
+        ours = f"LIKE '%/{_ARTIFACTS}"
+        database.execute(f"UPDATE experiments SET artifact_location = ? WHERE artifact_location {ours}'", [place])
+        database.execute(
+            f"UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts' WHERE artifact_uri {ours}/%'", [place]
+        )
+        database.execute("UPDATE tags SET value = ? WHERE key = 'run_dir'", [str(folder)])
 
 
 def _valid_name(name: str) -> str:
