@@ -47,16 +47,15 @@ def convert(value: Any, tell: Callable[[str], None]) -> tuple[str, Any]:
         return "texts", value[:MAX_CHARACTERS].encode(errors="backslashreplace").decode()
     if isinstance(value, Real):
         return "numbers", float(value)
-    if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
-        _check_size(*value.size)
-        mode = "L" if value.mode in ("1", "L") else "RGBA" if value.has_transparency_data else "RGB"
-        return "images", _image(_as_tensor(np.asarray(value.convert(mode))), True, tell)
+    images = value if isinstance(value, list | tuple) else [value] if _is_pil(value) else []
+    if images and all(_is_pil(each) or getattr(each, "ndim", 0) >= 2 for each in images):
+        return "images", _grid([image for each in images for image in _as_images(each)], tell)
     tensor = _as_tensor(value)
     if tensor.numel() == 1 and tensor.dim() < 2:
         return "numbers", tensor.clone()
     if tensor.dim() == 1 or isinstance(value, torch.nn.Parameter):
         return "histograms", _histogram(tensor, tell)
-    return "images", _image(tensor, not isinstance(value, torch.Tensor), tell)
+    return "images", _grid(_as_images(value), tell)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -90,33 +89,57 @@ def _histogram(tensor: torch.Tensor, tell: Callable[[str], None]) -> dict[str, A
     return {"edges": edges.tolist(), "counts": counts.tolist(), **sums}
 
 
-def _image(tensor: torch.Tensor, prefers_channels_last: bool, tell: Callable[[str], None]) -> Image:
+def _is_pil(value: Any) -> bool:
+    return (pil := sys.modules.get("PIL.Image")) is not None and isinstance(value, pil.Image)
+
+
+def _as_images(value: Any) -> list[torch.Tensor]:
+    """The images in one value, each as height x width x channels."""
+    if _is_pil(value):
+        _check_size(*value.size)
+        # PIL's own conversion would cut off the values of a 16-bit or a float image.
+        grey = "L" if value.mode in ("1", "L") else "F" if value.mode[0] in "IF" else None
+        value = np.atleast_3d(value.convert(grey or ("RGBA" if value.has_transparency_data else "RGB")))
+    tensor = _as_tensor(value)
     batch = tensor[None, None] if tensor.dim() == 2 else tensor[None] if tensor.dim() == 3 else tensor
     first, last = (batch.dim() == 4 and batch.shape[place] in _CHANNELS for place in (1, 3))
     if not (first or last) or not tensor.numel():
         raise BadValue(f"values of shape {tuple(tensor.shape)}. {_ALLOWED}")
-    if tensor.dim() == 2 or not (last and (prefers_channels_last or not first)):
+    if tensor.dim() == 2 or not (last and (not isinstance(value, torch.Tensor) or not first)):
         batch = batch.permute(0, 2, 3, 1)
-    count, height, width, channels = batch.shape
-    columns = math.ceil(math.sqrt(count))
-    rows = math.ceil(count / columns)
+    return list(batch)
+
+
+def _grid(images: list[torch.Tensor], tell: Callable[[str], None]) -> Image:
+    """Each image gets a cell with the largest size and the most channels among them."""
+    height, width, channels = map(max, zip(*(image.shape for image in images), strict=True))
+    columns = math.ceil(math.sqrt(len(images)))
+    rows = math.ceil(len(images) / columns)
     _check_size(columns * width, rows * height)
     cells = np.zeros((rows * columns, height, width, channels), np.uint8)
-    cells[:count] = _levels(batch.cpu(), tell).numpy()
+    for cell, levels in zip(cells, _levels([image.cpu() for image in images], tell), strict=False):
+        part = cell[: levels.shape[0], : levels.shape[1]]
+        part[..., :3] = levels[..., :3].numpy()
+        part[..., 3:] = levels[..., 3:].numpy() if levels.shape[2] == 4 else 255
     sheet = cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2).reshape(rows * height, -1, channels)
     return Image(encode_png(sheet), columns * width, rows * height)
 
 
-def _levels(pixels: torch.Tensor, tell: Callable[[str], None]) -> torch.Tensor:
-    if pixels.dtype is torch.uint8:
-        return pixels
-    pixels = pixels.double()
-    finite = pixels[pixels.isfinite()]
+def _levels(images: list[torch.Tensor], tell: Callable[[str], None]) -> list[torch.Tensor]:
+    """The images as uint8. Those that are not yet share one scale."""
+    values = torch.cat([torch.zeros(0), *(each.double().flatten() for each in images if each.dtype is not torch.uint8)])
+    finite = values[values.isfinite()]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
     if low < 0 or high > 1:
         tell("is an image with values outside 0 to 1, so it is scaled to that range. For a histogram, use .flatten().")
-        pixels = (pixels - low) / ((high - low) or 1.0)
-    return (pixels.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+    else:
+        low, high = 0.0, 1.0
+
+    def scaled(pixels: torch.Tensor) -> torch.Tensor:
+        pixels = (pixels.double() - low) / ((high - low) or 1.0)
+        return (pixels.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+
+    return [each if each.dtype is torch.uint8 else scaled(each) for each in images]
 
 
 def _check_size(width: int, height: int) -> None:

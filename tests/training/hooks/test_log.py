@@ -61,6 +61,25 @@ def test_every_form_of_an_image_gives_the_same_pixels(log, tmp_path):
     assert "scaled" in log.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("count", "cells"), [(3, [[0, 51], [102, 0]]), (4, [[0, 51], [102, 153]]), (5, [[0, 51, 102], [153, 204, 0]])]
+)
+def test_a_list_of_grey_images_is_a_grid(log, tmp_path, count, cells):
+    images = log(
+        pil=[PIL.new("L", (8, 8), 51 * number) for number in range(count)],
+        tensors=[torch.full((8, 8), number / 5) for number in range(count)],
+        arrays=tuple(np.full((8, 8), number / 5) for number in range(count)),
+    )["images"]
+    assert [pixels(tmp_path, image) for image in images.values()] == [np.kron(cells, np.ones((8, 8))).tolist()] * 3
+
+
+def test_the_images_of_a_list_may_differ_in_size_and_mode(log, tmp_path):
+    palette = PIL.new("RGB", (2, 1), (255, 0, 0)).convert("P")
+    images = log(mixed=[palette, torch.full((1, 1), 0.2)], deep=PIL.fromarray(np.uint16([[0, 1000, 5000]])))["images"]
+    assert pixels(tmp_path, images["mixed"]) == [[[255, 0, 0], [255, 0, 0], [51, 51, 51], [0, 0, 0]]]
+    assert pixels(tmp_path, images["deep"]) == [[0, 51, 255]]
+
+
 def test_a_histogram_counts_the_finite_values(log):
     logged = log(a=[0, 1, 1, 64, math.inf], same=torch.full((3,), 1e20), w=torch.nn.Parameter(torch.eye(2)))
     a, same, w = logged["histograms"].values()
