@@ -312,3 +312,16 @@ def parametrization_cache() -> tuple[int, dict[Any, Any]]:
 
 # The functions that read and write the order in which attention tries its kernels.
 attention_priority = torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order
+
+
+def on_process_group(call: Callable[[int], None]) -> None:
+    """Calls it with the size of each new default process group, however `init_process_group` was imported."""
+    c10d = torch.distributed.distributed_c10d
+    update = c10d._update_default_pg
+
+    def update_and_call(group: Any) -> None:
+        update(group)
+        if isinstance(group, torch.distributed.ProcessGroup):
+            call(group.size())
+
+    c10d._update_default_pg = update_and_call  # type: ignore[assignment]

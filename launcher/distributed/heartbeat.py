@@ -21,6 +21,7 @@ class RankStatus(ctypes.Structure):
     training: int  # there is trained state that a stop should save
     stepped: int  # this process has finished a step with a full batch, or two steps
     debugging: int  # above 0 while the rank is at a breakpoint
+    has_joined: int  # a script has joined a process group with other ranks
     stop_signal: int
     stop_sent: int  # the agent has sent that signal to a script
 

@@ -43,7 +43,7 @@ from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
 from launcher.redaction import redact
 from launcher.reporting.follow import FAILURE_MARK
-from launcher.torch_private import on_compiling
+from launcher.torch_private import on_compiling, on_process_group
 from launcher.training import run
 from launcher.training.duties.source_recorder import require_code_of_running_job
 
@@ -155,6 +155,10 @@ def run_script(channel: Connection, fds: Sequence[int], plan: Plan, threads: int
     Reporter.current = Reporter(plan.config, status, *plan.arguments)
     # Scripts take LOCAL_RANK for the index of their GPU.
     os.environ["LOCAL_RANK"] = os.environ.get(accelerator.SHARED_GPU, os.environ["LOCAL_RANK"])
+    if plan.config.device == "cpu" and int(os.environ["WORLD_SIZE"]) > 1:
+        # Without it, Accelerate and Transformers train a separate copy on each rank.
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    on_process_group(lambda size: setattr(status, "has_joined", status.has_joined or size > 1))
     for number in active_stop_signals():
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     _set_up_process(rank, threads)

@@ -191,3 +191,74 @@ def test_a_script_that_stops_reporting_has_hung(run, capsys):
     restarted = run("script=train.py", slots=1, timeout=2, max_restarts=1)
     assert restarted.status == "completed" and [each["step"] for each in restarted.metrics("validation")] == [1, 2, 3]
     assert "objective.metric=loss, but the script has reported only accuracy" in capsys.readouterr().err
+
+
+APART = "2 ranks did not train together"
+ALONE = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+MESH = "dist.device_mesh.init_device_mesh('cpu', (2,)); dist.barrier(); dist.destroy_process_group()"
+
+
+@pytest.mark.parametrize(("code", "slots", "is_said"), [(ALONE, 2, True), (MESH, 2, False), ("", 1, False)])
+def test_the_run_says_if_the_ranks_never_met(train, capsys, code, slots, is_said):
+    Path("train.py").write_text(f"import torch.distributed as dist\n{code}")
+    train("script=train.py", slots=slots)
+    assert ("did not train together" in "".join(capsys.readouterr())) == is_said
+
+
+LINE = """
+import json, os, sys, torch
+from torch.utils.data import DataLoader
+
+torch.manual_seed(0)
+model, loader = torch.nn.Linear(4, 1), DataLoader(torch.randn(64, 4), 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+def save(*facts):
+    with open(f"{os.environ['LAUNCHER_RUN_DIR']}/facts-{os.environ['RANK']}.json", "w") as file:
+        json.dump([*facts, [each.tolist() for each in model.parameters()]], file)
+"""
+ACCELERATE = """
+from accelerate import Accelerator
+
+accelerator = Accelerator()
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+for batch in loader:
+    optimizer.zero_grad()
+    accelerator.backward(model(batch).pow(2).mean())
+    optimizer.step()
+save(accelerator.num_processes, len(loader))
+"""
+LIGHTNING = """
+import lightning
+
+class Module(lightning.LightningModule):
+    def training_step(self, batch, index):
+        return self.model(batch).pow(2).mean()
+
+    def configure_optimizers(self):
+        return optimizer
+
+(module := Module()).model = model
+devices = int(sys.argv[1]) or "auto"
+trainer = lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=1, barebones=True)
+trainer.fit(module, loader)
+save(trainer.world_size, trainer.global_step)
+"""
+
+
+@pytest.mark.long
+def test_accelerate_trains_as_one_job_on_cpu_slots(train, capsys):
+    pytest.importorskip("accelerate")
+    Path("train.py").write_text(LINE + ACCELERATE)
+    folder = train("script=train.py", slots=2).run_dir
+    assert facts(folder)[:2] == [2, 4] and facts(folder) == facts(folder, 1) and APART not in str(capsys.readouterr())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("devices", "expected"), [(0, [1, 8]), (2, [2, 4])])
+def test_lightning_on_cpu_slots_is_told_to_set_its_devices(train, capsys, devices, expected):
+    pytest.importorskip("lightning")
+    Path("train.py").write_text(LINE + LIGHTNING)
+    assert facts(train("script=train.py", f"script_args=[{devices}]", slots=2).run_dir)[:2] == expected
+    output = "".join(capsys.readouterr())
+    assert (APART in output and "Trainer devices=2" in output) == (not devices)

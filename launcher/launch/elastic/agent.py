@@ -41,6 +41,11 @@ from launcher.runs.folder import OWNER, add_event, write_text
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.sources import digest_of
 
+_NEVER_MET = (
+    "The script's {} ranks did not train together: they never joined one process group, so each ran on its own. "
+    "Call torch.distributed.init_process_group(), give Lightning's Trainer devices={}, or use slots=1."
+)
+
 
 class LauncherConnection:
     """The agent's connection to the launcher that started it. `signal` is the stop signal that it passed on, or 0."""
@@ -290,6 +295,8 @@ class Agent(SimpleElasticAgent):
         self._exit_status, self._remaining_restarts = exit_status, 0
         if exit_status.status != "completed":
             return RunResult(WorkerState.FAILED)
+        if self._config.script and group.workers[0].world_size > 1 and self._workers and not self._workers.has_joined:
+            self._launcher.send(Note(_NEVER_MET.format(group.workers[0].world_size, len(group.workers)), True))
         return RunResult(WorkerState.SUCCEEDED, {worker.global_rank: None for worker in group.workers})
 
     def _stop_workers(self, group: WorkerGroup) -> None:

@@ -11,6 +11,7 @@ class Note:
     """To the launcher: a line to print."""
 
     text: str
+    is_warning: bool = False  # a sweep shows these too
 
 
 @dataclass(frozen=True)

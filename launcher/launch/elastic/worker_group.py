@@ -101,6 +101,11 @@ class NodeWorkers:
         return self._is_script or any(status.stepped for status in self._status.values())
 
     @property
+    def has_joined(self) -> bool:
+        """Whether a rank of a script has joined a process group with others."""
+        return any(status.has_joined for status in self._status.values())
+
+    @property
     def stop_signal(self) -> int:
         return max(status.stop_signal for status in self._status.values())
 
