@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from launcher.api.attached import attached_to
 from launcher.api.blocks import blocks_of
-from launcher.api.recipe import Recipe, own_method
+from launcher.api.progress import current_run
+from launcher.api.recipe import Recipe, is_default
 from launcher.build.data import make_batch_of
 from launcher.build.losses import phases_of
 from launcher.checkpoint.frozen import FrozenParameters
@@ -56,7 +56,7 @@ def build_model(
         fix = "Return a torch.nn.Module. Put several models into a ModuleDict."
         raise refusal("build_model() gave no model", f"It returned {type(model).__name__}.", fix)
     require_unsharded(model)
-    attached_to(recipe).view.model = weakref.ref(model)
+    current_run().model = weakref.ref(model)
     is_lazy = any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
     initializer = MetaInitializer(model, blocks_of(recipe, model)) if not is_lazy and has_meta_tensors(model) else None
     if shards == 1 or is_lazy:
@@ -100,7 +100,7 @@ def _shard(recipe: Recipe, model: torch.nn.Module, shards: int, config: Config, 
     from launcher.parallel.fsdp.model import ShardedModel  # Importing FSDP2 is slow.
 
     blocks = blocks_of(recipe, model)
-    if not blocks and not own_method(recipe, "blocks", "model"):
+    if not blocks and is_default(recipe, "blocks"):
         context.note(
             "The model has no repeated modules, so each pass gathers all its weights at once. To gather them part by "
             "part, give the recipe a blocks(model) method."
@@ -111,7 +111,7 @@ def _shard(recipe: Recipe, model: torch.nn.Module, shards: int, config: Config, 
 def _initialize_lazy_layers(recipe: Recipe, model: torch.nn.Module, batch: Any, context: Context) -> None:
     """Lazy layers get their shapes in a forward pass. It runs in eval mode, so that no statistics change."""
     with eval_mode(model):
-        if make_batch := make_batch_of(recipe, context):
+        if make_batch := make_batch_of(recipe):
             with torch.no_grad():
                 batch = copy_batch(make_batch(model, batch), context.device)
         for phase in phases_of(recipe, model):

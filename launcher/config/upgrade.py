@@ -15,6 +15,10 @@ def upgrade_config(saved: dict[str, Any]) -> dict[str, Any]:
     config = dict(saved)
     if isinstance(saved.get("amp"), dict):  # The first release had no fp8.
         config["amp"] = {"fp8": False, "keep_bf16": []} | saved["amp"]
+    if "keep_eval_mode" not in saved:  # Releases without that key took the model as it came, and rounded its inputs.
+        config["keep_eval_mode"] = True
+        if isinstance(saved.get("amp"), dict):
+            config["amp"] = {"widen_weights": False, "round_inputs": True} | config["amp"]
     if "slots_per_gpu" not in saved and saved.get("tf32") is None:  # Releases without that key turned TF32 off.
         config["tf32"] = "recipe"
     if "logger" in saved:

@@ -1,6 +1,6 @@
 """Converting a model that comes in 16 bits to fp32. In bf16, 1 + 0.001 is 1, so most updates would be lost."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import nn
@@ -36,6 +36,15 @@ def widen_model(model: nn.Module, amp: AMPConfig, in_optimizers: Callable[[], Co
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     return any(id(tensor) not in staying for tensors in low.values() for tensor in tensors)
+
+
+def widen_with_optimizers(model: nn.Module, amp: AMPConfig, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """`widen_model`, for a model whose optimizers have been built already."""
+    held = {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
+    if widen_model(model, amp, lambda: held):
+        for optimizer in optimizers:
+            if optimizer.state:  # Loading gives the state its parameters' dtype.
+                optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _frozen_weights(model: nn.Module, amp: AMPConfig, in_optimizers: Callable[[], Collection[int]]) -> set[int]:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from launcher import AMPConfig, TrainingError
+from launcher.config.upgrade import upgrade_config
 from launcher.precision.widening import widen_model
 from tests.toys import Toy, column, printed
 
@@ -108,6 +109,12 @@ def test_a_run_that_began_in_16_bits_goes_on_so_until_it_is_told_otherwise(toy, 
     assert train(recipe, "max_length.epochs=2", resume=first.run_dir).state_dict()["w"] == 1
     widened = train(recipe, "max_length.epochs=3", "amp.widen_weights=true", resume=first.run_dir)
     assert widened.state_dict()["w"] == 1 - 4 * STEP
+
+
+def test_a_config_of_an_earlier_release_keeps_what_that_release_did():
+    earlier = upgrade_config({"amp": {"level": "O2"}})
+    assert earlier["keep_eval_mode"] and earlier["amp"]["round_inputs"] and not earlier["amp"]["widen_weights"]
+    assert "widen_weights" not in upgrade_config({"amp": {}, "keep_eval_mode": False})["amp"]
 
 
 def dtypes(model):
