@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.toys import Net, column, records, target, until
+from tests.toys import Net, column, free_port, records, target, until
 
 s3fs = pytest.importorskip("s3fs")
 moto_server = pytest.importorskip("moto.server")
@@ -55,6 +55,13 @@ def server(monkeypatch):
     yield server
     ended.set()
     server.shutdown()
+
+
+def test_storage_options_reach_the_client(server, train, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    options = {"endpoint_url": f"http://127.0.0.1:{server.port}"}
+    run = train(Net(), "max_length.steps=1", upload_to=URL, storage_options=options, slots=1)
+    assert server.files.cat("bucket/run/model.safetensors") == (run.run_dir / "model.safetensors").read_bytes()
 
 
 def test_a_job_that_is_killed_in_mid_upload_goes_on_from_the_checkpoint_before(server, cli, train, toys_on_path):
