@@ -239,6 +239,10 @@ def unmark_as_sharded(module: torch.nn.Module) -> None:
     vars(module).pop("_is_fsdp_managed_module", None)
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook of this optimizer, or of all optimizers, runs before or after its `step`."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks

@@ -1,4 +1,4 @@
-"""Deciding every default and every "auto" of the config, for this device and this number of ranks."""
+"""The engine's settings from the config, for this device and this number of ranks."""
 
 import math
 
@@ -7,7 +7,7 @@ from launcher.config.schema import Config
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.engine.settings import Settings
-from launcher.parallel.replicated.strategy import ParallelSettings
+from launcher.parallel.settings import ParallelSettings
 from launcher.precision.levels import resolve_amp
 
 
@@ -18,12 +18,6 @@ def resolve_settings(config: Config, context: Context) -> Settings:
     else:
         micro_batch_size = config.fixed_micro_batch_size(context.size)
 
-    ddp_setting = "exchange=ddp" if config.exchange == "ddp" else ""
-    if config.gradient_compression and not ddp_setting:
-        ddp_setting = f"gradient_compression={config.gradient_compression}"
-    shared_memory = context.shared_memory is not None and context.device.type == "cpu" and not ddp_setting
-    flat = shared_memory or config.exchange == "buffers" or needs_flat_buffers(config)
-    shard_if_large = config.shard_optimizer is None and shared_memory
     return Settings(
         amp=resolve_amp(config.amp, context.device),
         micro_batch_size=micro_batch_size,
@@ -36,11 +30,11 @@ def resolve_settings(config: Config, context: Context) -> Settings:
         cuda_graphs=config.cuda_graphs and accelerator.is_gpu(context.device),
         seed=config.seed,
         parallel=ParallelSettings(
-            reducer="flat" if flat else "ddp" if ddp_setting else "ddp_if_possible",
-            sharding="always" if config.shard_optimizer else "if_large" if shard_if_large else "never",
-            compression=config.gradient_compression or "none",
+            exchange=config.exchange,
+            compression=config.gradient_compression,
+            shard_optimizer=config.shard_optimizer,
             bucket_mb=config.bucket_mb,
             ordered=config.reproducible,
-            ddp_setting=ddp_setting,
+            allows_ddp=not needs_flat_buffers(config),
         ),
     )

@@ -33,6 +33,7 @@ from launcher.model.modes import describe_eval_modules, eval_mode
 from launcher.optim.managed import ManagedOptimizer
 from launcher.optim.schedule import Schedule, describe_unused_lr_scale
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
+from launcher.parallel.strategy import Strategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.torch_private import splitting_graphs
@@ -83,6 +84,7 @@ class Engine:
         self.precision = Precision(settings.amp, context.device)
         trained = {id(p): p for spec in specs for group in spec.optimizer.param_groups for p in group["params"]}
         self.sharded = sharded
+        self.strategy: Strategy
         if sharded is None:
             replays = settings.cuda_graphs and not any(isinstance(spec.loss, BatchLoss) for spec in specs)
             parallel = replace(settings.parallel, replays=replays)

@@ -12,7 +12,7 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed.context import Context
 from launcher.engine.loss import LossAndMetrics, LossFunction, call_loss, call_model
 from launcher.engine.settings import Settings
-from launcher.parallel.replicated.strategy import ReplicatedStrategy
+from launcher.parallel.strategy import Strategy
 from launcher.precision.levels import Precision
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Runner:
     settings: Settings
     context: Context
     precision: Precision
-    strategy: ReplicatedStrategy
+    strategy: Strategy
     has_several_phases: bool
     metric_names: list[str] = field(default_factory=lambda: ["loss"])  # those that all ranks know
     current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from launcher.config.amp import AMPConfig
-from launcher.parallel.replicated.strategy import ParallelSettings
+from launcher.parallel.settings import ParallelSettings
 
 
 @dataclass(frozen=True)

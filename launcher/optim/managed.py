@@ -15,7 +15,7 @@ from launcher.errors import TrainingError
 from launcher.optim.schedule import Schedule
 from launcher.parallel.local_optimizer import Piece
 from launcher.parallel.optimizer_list import members_of, needs_closure
-from launcher.parallel.replicated.strategy import ParallelOptimizer
+from launcher.parallel.strategy import ParallelOptimizer
 from launcher.torch_private import foreach_copy_, foreach_lerp_
 
 

@@ -13,23 +13,28 @@ import torch
 from torch import optim
 
 from launcher.parallel.optimizer_list import members_of
-from launcher.torch_private import foreach_add_, fused_adam_, fused_adamw_, fused_sgd_, has_step_hooks
+from launcher.torch_private import (
+    foreach_add_,
+    fused_adam_,
+    fused_adamw_,
+    fused_sgd_,
+    has_step_hooks,
+    has_step_pre_hooks,
+)
 
 _ADAMS = (optim.Adam, optim.AdamW)
 
 
-def is_fused(optimizer: optim.Optimizer) -> bool:
-    """Whether its `step` does nothing but call fused kernels."""
-    return all(map(_only_calls_kernels, members_of(optimizer)))
-
-
 def can_unscale(optimizer: optim.Optimizer) -> bool:
     """Whether the kernels can unscale the gradients, which saves one pass over them. They leave those in `.grad`."""
-    return is_fused(optimizer) and all(type(member) in _ADAMS for member in members_of(optimizer))
+    return all(
+        type(each) in _ADAMS and _is_fused(each) and not has_step_pre_hooks(each) for each in members_of(optimizer)
+    )
 
 
-def _only_calls_kernels(optimizer: optim.Optimizer) -> bool:
-    if type(optimizer) not in (*_ADAMS, optim.SGD) or has_step_hooks(optimizer):
+def _is_fused(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` does nothing but call its hooks and fused kernels."""
+    if type(optimizer) not in (*_ADAMS, optim.SGD):
         return False
     # A scheduler wraps the class's own function. Any other wrapper may do more.
     wrapper = vars(optimizer).get("step")
@@ -51,7 +56,7 @@ def step_through_torch(optimizer: optim.Optimizer, divisor: torch.Tensor | None,
 
 def kernel_calls(optimizer: optim.Optimizer, divisor: torch.Tensor | None) -> list[Callable[[], Any]] | None:
     """The calls that `step` would make. None if it has more to do, such as making a parameter's first state."""
-    if not is_fused(optimizer):
+    if not all(_is_fused(member) and not has_step_hooks(member) for member in members_of(optimizer)):
         return None
     calls: list[Callable[[], Any]] = []
     for member in members_of(optimizer):

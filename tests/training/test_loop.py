@@ -1,6 +1,5 @@
 """The loop's hooks, the control flags, the resolved settings and the timing, all in this process."""
 
-import math
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -10,9 +9,7 @@ import torch
 
 from launcher.api.run_state import RunState
 from launcher.build.engine import build_engine
-from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
-from launcher.config.amp import AMPConfig
 from launcher.config.schema import Checkpoint, Config, Validate
 from launcher.data.position import Position
 from launcher.distributed import fetch
@@ -80,25 +77,6 @@ def test_a_flag_that_one_rank_sets_is_set_for_all():
     ranks = [ControlFlags(checkpoint_due=True), ControlFlags(signal.SIGUSR1), ControlFlags(signal.SIGINT)]
     sums = [sum(column) for column in zip(*(flags.to_numbers() for flags in ranks), strict=True)]
     assert ControlFlags.from_sums(sums) == ControlFlags(stop_signal=signal.SIGINT, checkpoint_due=True)
-
-
-@pytest.mark.parametrize(
-    ("keys", "shared_memory", "reducer", "sharding"),
-    [
-        ({}, True, "flat", "if_large"),
-        ({}, False, "ddp_if_possible", "never"),
-        ({"exchange": "ddp", "shard_optimizer": True}, True, "ddp", "always"),
-        ({"gradient_compression": "bf16"}, True, "ddp", "never"),
-        ({"amp": AMPConfig(level="O2")}, False, "flat", "never"),
-        ({"shard_optimizer": False}, True, "flat", "never"),
-    ],
-)
-def test_the_reducer_and_the_sharding_are_decided_once(keys, shared_memory, reducer, sharding):
-    context = SimpleNamespace(size=3, device=CPU, shared_memory=object() if shared_memory else None)
-    settings = resolve_settings(Config(**keys), context)
-    assert (settings.parallel.reducer, settings.parallel.sharding) == (reducer, sharding)
-    assert (settings.micro_batch_size, settings.clip_norm) == (22, math.inf)
-    assert None not in [*vars(settings).values(), *vars(settings.parallel).values()]
 
 
 @pytest.mark.parametrize(("device_wait", "compute", "wait"), [(3.0, 7.0, 3.0), (12.0, 0.0, 10.0)])

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import torch
 
-from launcher.api.attached import attached_to
 from launcher.api.blocks import blocks_of
+from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe
 from launcher.checks.memory.activations import measure_activations
 from launcher.checks.memory.sizes import bytes_of, reducer_bytes, state_bytes, state_per_weight
@@ -27,6 +27,7 @@ from launcher.distributed.context import Context
 from launcher.engine.engine import Engine
 from launcher.engine.step import is_out_of_memory
 from launcher.errors import TrainingError
+from launcher.parallel.local_optimizer import can_shard
 from launcher.parallel.optimizer_list import needs_closure, parameters_of
 from launcher.precision.casting import LOW_DTYPES
 from launcher.tracebacks import place_of
@@ -50,7 +51,7 @@ def explaining_out_of_memory(
     try:
         yield
     except (CannotShrink, RuntimeError, MemoryError) as error:
-        view = attached_to(recipe).view
+        view = current_run()
         model, engine = view.model(), cast(Engine | None, view.engine())
         if model is None or not (isinstance(error, CannotShrink) or is_out_of_memory(error)):
             raise
@@ -94,7 +95,8 @@ class _Advisor:
         self._level = config.amp.level if engine else "O0"  # that the model's tensors have now
         self._capacity, self._limit = _limit(config, context.device)
         optimizers = [phase.optimizer for phase in engine.phases.values()] if engine else []
-        self._can_slice = all(each.parallel.can_shard and not each.parallel.is_sharded for each in optimizers)
+        self._can_slice = all(can_shard(each.optimizer, each.parallel.weights) for each in optimizers)
+        self._can_slice &= all(each.parallel.shard is None for each in optimizers)
         self._can_shard = not any(needs_closure(each.optimizer) for each in optimizers)
         trained = {parameter for each in optimizers for parameter in each.parallel.parameters}
         trained = trained or {parameter for parameter in model.parameters() if parameter.requires_grad}

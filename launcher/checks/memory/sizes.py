@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from launcher.parallel.optimizer_list import parameters_of
+from launcher.parallel.strategy import ParallelOptimizer
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
@@ -14,7 +15,7 @@ def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(storage.nbytes() for storage in {t.untyped_storage() for t in tensors if t.layout is torch.strided})
 
 
-def reducer_bytes(parallel: Any, slots: int) -> float:
+def reducer_bytes(parallel: ParallelOptimizer, slots: int) -> float:
     """One slot's part of the tensors in which the reducer of a parallel strategy sums the gradients."""
     reducer, weights = parallel.reducer, [*parallel.parameters, *parallel.weights]
     found: list[Any] = [reducer]

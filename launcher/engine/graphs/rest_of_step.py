@@ -12,6 +12,7 @@ from launcher.engine.metrics import as_vector
 from launcher.optim.managed import ManagedOptimizer
 from launcher.parallel.norms import Norms
 from launcher.parallel.reducers.base import Gradients
+from launcher.parallel.replicated.optimizer import ReplicatedOptimizer
 
 T = TypeVar("T")
 
@@ -22,8 +23,10 @@ _STEPS_BEFORE_CAPTURE = 2  # in a row with the same update
 class RestOfStep:
     """For steps whose summed gradients stay in the same memory. Each graph here has a pool of its own."""
 
-    def __init__(self, optimizer: ManagedOptimizer, job: JobGraphs, device: torch.device) -> None:
-        self._optimizer, self._parallel, self._job, self._device = optimizer, optimizer.parallel, job, device
+    def __init__(
+        self, optimizer: ManagedOptimizer, parallel: ReplicatedOptimizer, job: JobGraphs, device: torch.device
+    ) -> None:
+        self._optimizer, self._parallel, self._job, self._device = optimizer, parallel, job, device
         self._norms: dict[Hashable, tuple[cuda.Graph, Norms] | None] = {}  # by the parameters that have a gradient
         self._updates: dict[bool, cuda.Graph] = {}  # by whether the kernels unscale
         self._update_key: Any = None

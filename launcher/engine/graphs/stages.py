@@ -22,7 +22,8 @@ from launcher.engine.runner import Runner
 from launcher.engine.step import Stages, TrainingPhase, is_out_of_memory, loss_weights, run_micro_steps
 from launcher.parallel.norms import Norms
 from launcher.parallel.reducers.base import Gradients, LocalReducer, clear_gradients
-from launcher.parallel.reducers.sums import GradientSums, OneRankReducer
+from launcher.parallel.reducers.sums import GradientSums, OneRankReducer, ReplayableReducer
+from launcher.parallel.replicated.optimizer import ReplicatedOptimizer
 
 # A pass may fill a cache once or twice. What it does this often on the same shapes, it does always.
 _MAX_FINDINGS = 3
@@ -38,9 +39,12 @@ class GraphStages(Stages):
     """Once `job` has a reason to stay eager, these are the ordinary stages."""
 
     def __init__(self, job: JobGraphs, phase: TrainingPhase, device: torch.device) -> None:
-        self._job, self._parallel, self._device = job, phase.optimizer.parallel, device
-        self._own_reducer = self._parallel.reducer
-        self._rest = RestOfStep(phase.optimizer, job, device)
+        parallel = phase.optimizer.parallel
+        assert isinstance(parallel, ReplicatedOptimizer)
+        self._job, self._parallel, self._device, self._own_reducer = job, parallel, device, parallel.reducer
+        # What replays fill. A single rank gets it with its first graph, and it then takes the place of its own reducer.
+        self._replayable = parallel.reducer if isinstance(parallel.reducer, ReplayableReducer) else None
+        self._rest = RestOfStep(phase.optimizer, parallel, job, device)
         self._watch: Watch | None = None
         self._weights = WrittenWeights()
         self._graphs: dict[Hashable, CapturedPass] = {}
@@ -64,7 +68,7 @@ class GraphStages(Stages):
         micro_steps, weights = step.micro_steps, loss_weights(runner.settings, step, scale)
         if runner.strategy.state.takes_turns:
             job.stay_eager(_TAKES_TURNS)
-        overwrites = len(micro_steps) == 1 or getattr(self._own_reducer, "sums_each_pass", False)
+        overwrites = len(micro_steps) == 1 or bool(self._replayable and self._replayable.sums_each_pass)
         inputs = [self._inputs_of(micro, overwrites) if micro and not job.reason else None for micro in micro_steps]
         if not job.reason:
             self._look_for_changes(runner, step)
@@ -72,14 +76,15 @@ class GraphStages(Stages):
             if micro and given and given.key not in self._graphs and self._may_capture(given.key):
                 with runner.strategy.collectives.as_in_a_pass():
                     self._add_graph(runner, phase, micro, given, weight, overwrites)
-        if not self._graphs:
-            self._parallel.reducer = self._own_reducer
+        if not self._graphs and isinstance(self._own_reducer, LocalReducer):
+            self._replayable = None
+        reducer = self._replayable
+        self._parallel.reducer = reducer or self._own_reducer
         if job.reason:
             return super().accumulate(runner, phase, step, scale)
 
-        reducer: Any = self._parallel.reducer
         local, replayed = Accumulated(MetricSums(), out_of_memory=False), None
-        reducer.restart() if self._graphs else reducer.begin()
+        reducer.restart() if reducer and self._graphs else self._parallel.reducer.begin()
         # `.grad` still has the gradients of the last update, as long as all passes are replayed.
         has_old_gradients = bool(self._graphs)
 
@@ -92,7 +97,7 @@ class GraphStages(Stages):
         def run_pass(place: int, micro: MicroBatch) -> None:
             nonlocal replayed
             given = inputs[place]
-            if given and (graph := self._graphs.get(given.key)):
+            if reducer and given and (graph := self._graphs.get(given.key)):
                 if not overwrites:
                     reducer.sums.prepare_for_adding()
                 graph.replay(given.tensors, micro.seed, weights[place])
@@ -107,11 +112,11 @@ class GraphStages(Stages):
         def after_pass(_: object, last: bool) -> None:
             nonlocal replayed
             graph, replayed = replayed, None
-            if graph:
+            if reducer and graph:
                 reducer.after_replay(last, graph.ready)
             else:
                 clear_old_gradients()
-                reducer.backward(None, last)
+                self._parallel.reducer.backward(None, last)
 
         run_micro_steps(runner, phase, step, local, run_pass, after_pass)
         if not has_old_gradients:
@@ -255,7 +260,8 @@ class GraphStages(Stages):
             return None
         graph = self._graphs[given.key] = self._capture(runner, phase, micro, overwrites)
         graph.written = eager.large_written
-        if eager.is_replayed_by(graph, parallel.reducer.sums):  # type: ignore[attr-defined]
+        assert self._replayable
+        if eager.is_replayed_by(graph, self._replayable.sums):
             return graph
         if not given.has_full_mask:
             raise Unsuitable(_DIFFERS)
@@ -265,13 +271,12 @@ class GraphStages(Stages):
         return None
 
     def _capture(self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, overwrites: bool) -> CapturedPass:
-        job, parallel, watch = self._job, self._parallel, self._current_watch()
-        parameters = parallel.parameters
+        job, parameters, watch = self._job, self._parallel.parameters, self._current_watch()
         if isinstance(self._own_reducer, LocalReducer) and not self._graphs:
             # A pool's first graph can keep its gradients where it makes them, which saves a copy in each step.
             keeps_gradients = job.pool is None and overwrites
-            parallel.reducer = self._own_reducer if keeps_gradients else _one_rank_reducer(parameters)
-        sums, groups = getattr(parallel.reducer, "sums", None), getattr(parallel.reducer, "sent_groups", ())
+            self._replayable = None if keeps_gradients else _one_rank_reducer(parameters)
+        sums, groups = (self._replayable.sums, self._replayable.sent_groups) if self._replayable else (None, ())
         # With another seed than the check's, a value that the host derives from the seed makes the check fail.
         seed_generators(derive_seed(micro.seed, "capture"), self._device)
         watch.begin_pass()
@@ -281,7 +286,7 @@ class GraphStages(Stages):
             graph.free()
             raise Unsuitable(finding.at(_first_line(phase.loss)))
         if sums is None:
-            parallel.reducer = _one_rank_reducer(parameters, [parameter.grad for parameter in parameters])
+            self._replayable = _one_rank_reducer(parameters, [parameter.grad for parameter in parameters])
             clear_gradients(parameters)
         return graph
 

@@ -17,7 +17,7 @@ from launcher.parallel.local_optimizer import LocalOptimizer, Piece, has_weight_
 from launcher.parallel.norms import Norms
 from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
 from launcher.parallel.reducers.base import Gradients
-from launcher.parallel.replicated.strategy import ParallelOptimizer
+from launcher.parallel.strategy import ParallelOptimizer
 
 
 class ShardedOptimizer(ParallelOptimizer):
@@ -27,17 +27,15 @@ class ShardedOptimizer(ParallelOptimizer):
     Any other is given the DTensors, whose ops communicate where they must.
     """
 
-    reducer: ShardedReducer
-
     def __init__(self, optimizer: Optimizer, model: ShardedModel, context: Context) -> None:
         members = members_of(optimizer)
         if needs_closure(members[0]):
             why = f"{type(optimizer).__name__} works on one vector of all the weights."
             raise refusal("shard_model", why, "Use another optimizer, or shard_model=false.")
-        self._optimizer, self._context, self._sharded, self._with_master = optimizer, context, False, []
+        self._optimizer, self._context, self.shard = optimizer, context, None
         self.parameters = parameters_of(optimizer)
         self.weights = [parameter.detach() for parameter in self.parameters]
-        self.reducer = ShardedReducer(self.parameters, model, context)
+        self.reducer = self._reducer = ShardedReducer(self.parameters, model, context)
         self._on_dtensors = [member for member in members if not_elementwise(member)]
         kept = {id(parameter) for member in self._on_dtensors for parameter in parameters_of(member)}
         self._as_parts = {i for i, p in enumerate(self.parameters) if isinstance(p, DTensor) and id(p) not in kept}
@@ -47,14 +45,19 @@ class ShardedOptimizer(ParallelOptimizer):
         targets = [_part(weight) if i in self._as_parts else weight for i, weight in enumerate(self.weights)]
         self._local = LocalOptimizer(optimizer, targets, self._as_parts, None)
 
+    @property
+    def overlaps(self) -> bool:
+        """FSDP2 sends them in hooks of its own, so the step and the compiler need not arrange for it."""
+        return False
+
     def own_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [_part(tensor) for tensor in tensors]
 
     def local_norms(self, gradients: Gradients) -> Norms:
-        return self.reducer.local_norms()
+        return self._reducer.local_norms()
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
-        gradients = self.reducer.scaled(factor)
+        gradients = self._reducer.scaled(factor)
         for index, parameter in enumerate(self.parameters):
             if isinstance(parameter, DTensor) and index not in self._as_parts:
                 gradients[index] = parameter.grad
@@ -86,9 +89,15 @@ class ShardedOptimizer(ParallelOptimizer):
     def follow_parameters(self) -> None:
         """FSDP2 does not let a parameter move."""
 
+    def copy_masters_to_model(self) -> None:
+        """The parameters are the master weights."""
+
+    def added_parameters(self) -> list[torch.Tensor]:
+        return self._local.added_parameters()
+
     def release(self) -> None:
         """Frees the gradients and the optimizer's state, at the end of training."""
-        self.reducer.free_gradients()
+        self._reducer.free_gradients()
         for member in members_of(self._optimizer):
             member.state.clear()
 

@@ -21,7 +21,7 @@ from launcher.parallel.fsdp.requests import Unit
 from launcher.parallel.fsdp.wrapping import device_for_whole_model
 from launcher.parallel.optimizer_list import parameters_of
 from launcher.parallel.replicas import check_replicas
-from launcher.parallel.replicated.strategy import ParallelOptimizer, ReplicatedStrategy
+from launcher.parallel.strategy import ParallelOptimizer, Strategy
 from launcher.precision.levels import Precision
 from launcher.torch_private import set_parameter
 
@@ -30,7 +30,7 @@ T = TypeVar("T")
 _MAX_KEPT_GRADIENTS = 8
 
 
-class ShardedStrategy(ReplicatedStrategy):
+class ShardedStrategy(Strategy):
     """Buffers, and the few parameters that stay whole, are still replicated."""
 
     shards_weights = True

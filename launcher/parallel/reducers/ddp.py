@@ -67,7 +67,7 @@ class DdpReducer:
         order: Sequence[int],
         context: Context,
         bucket_mb: float,
-        compression: str,
+        compression: str | None,
     ) -> None:
         self._parameters, self._context = parameters, context
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
@@ -77,7 +77,7 @@ class DdpReducer:
         self._own_norms: list[torch.Tensor] = []
         self._fp32 = Fp32Sums(parameters)
         self._zero_loss = torch.zeros((), device=context.device)
-        self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression != "none" else None
+        self._compress = getattr(default_hooks, f"{compression}_compress_hook") if compression else None
         holder = _ParameterHolder([parameters[index] for index in order])
         with context.collective:
             self._ddp = DistributedDataParallel(

@@ -73,7 +73,7 @@ class ReplayableReducer(GradientReducer, Protocol):
         """Takes the place of `backward`. `ready` has an event for each of `sent_groups`, done when its sums are."""
 
 
-class OneRankReducer:
+class OneRankReducer(ReplayableReducer):
     """The replayable reducer of a single rank. It gives the bits of `LocalReducer`."""
 
     name, sums_each_pass = "none", False
