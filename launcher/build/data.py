@@ -1,17 +1,26 @@
 """Building the loaders of a recipe's datasets."""
 
 import inspect
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch.utils.data import Subset
+
+from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
-from launcher.checks.same_on_nodes import require_same_data, require_same_stream_length
+from launcher.build.splits import Sets, Splits
+from launcher.checks import same_data
+from launcher.checks.same_data import GIVE_A_SEED, DataRecord
 from launcher.config.schema import ENDLESS, Config, Length
+from launcher.config.targets import arguments_of
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.named_sets import UNNAMED, dataset_name, datasets_by_name
+from launcher.data.named_sets import UNNAMED, dataset_name
+from launcher.data.position import OR_ALLOW_CHANGES, ReadingProgress
 from launcher.data.recipe_data import RecipeData
-from launcher.data.seeding import seed_generators
+from launcher.data.sample import Sampler
+from launcher.data.seeding import derive_seed
 from launcher.data.step_loader import StepLoader
 from launcher.data.streams import is_stream
 from launcher.data.streams.sharded.shards import shards_from_recipe
@@ -21,10 +30,18 @@ from launcher.distributed.slots import seeming_to_be
 from launcher.engine.settings import Settings
 from launcher.errors import refusal
 
+_QUICK_SECONDS = 0.25  # A `dataset` that takes longer is not called again for a check.
 
-def build_data(recipe: Recipe, config: Config, settings: Settings, context: Context) -> RecipeData:
-    """The loaders of the training data and of the validation sets."""
-    builder = _Builder(recipe, config, settings.micro_batch_size, context)
+SavedLoader = Mapping[str, Any] | None  # the training loader's state in the run's checkpoint
+
+
+def build_data(
+    recipe: Recipe, config: Config, settings: Settings, context: Context, saved: SavedLoader = None
+) -> RecipeData:
+    """The loaders of the training data and of the validation sets. It does not load `saved`."""
+    # A run from before the record existed has made its validation data with the numbers after the training split's.
+    before = _record_in(saved) or DataRecord(validation_draws_on=True if saved else None)
+    builder = _Builder(recipe, config, settings.micro_batch_size, context, before)
     train_sets, validation_sets = builder.datasets("train", "validation")
     if not train_sets:
         raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
@@ -32,6 +49,7 @@ def build_data(recipe: Recipe, config: Config, settings: Settings, context: Cont
         why = 'Patience counts validations, and dataset("validation") returned None.'
         raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
     train = builder.training_loader(train_sets[UNNAMED])
+    train.more_state["data"] = builder.record.to_json()
     validation = builder.evaluation_loaders("validation", validation_sets, config.validate.batches)
     return RecipeData(train, validation or None, context)
 
@@ -44,16 +62,34 @@ def build_split(
     split: str,
     batches: int | None = None,
     counted: bool = True,
+    saved: SavedLoader = None,
 ) -> dict[str, StepLoader]:
-    """The loaders of one split by the names of its sets, to be read with `one_epoch`. No other split is built.
+    """The loaders of one split by the names of its sets, to be read with `one_epoch`.
 
     A single dataset has the name `UNNAMED`. The dict is empty if `dataset(split)` returns None. With `batches`, only
     that many batches of each set are read. Without `counted`, a micro-batch's count is its number of examples.
     """
-    builder = _Builder(recipe, config, settings.micro_batch_size, context)
+    before = _record_in(saved)
+    if before is None or before.settings != _settings_of_data(config):  # The user has asked for other data.
+        before = DataRecord()
+    builder = _Builder(recipe, config, settings.micro_batch_size, context, before)
     builder.counted = counted
     (sets,) = builder.datasets(split)
     return builder.evaluation_loaders(split, sets, batches)
+
+
+def _record_in(saved: SavedLoader) -> DataRecord | None:
+    return DataRecord.from_json(saved["data"]) if saved and "data" in saved else None
+
+
+def _settings_of_data(config: Config) -> int:
+    """It has few bits, since these keys may hold secrets."""
+    keys = [arguments_of(config.recipe), config.env_set, config.seed]
+    return derive_seed(json.dumps(keys, sort_keys=True, default=str, skipkeys=True)) % 2**16
+
+
+def _named(split: str, sets: Sets) -> Sets:
+    return {dataset_name(split, name): dataset for name, dataset in sets.items()}
 
 
 def make_batch_of(recipe: Recipe, context: Context | None = None) -> Callable[[Any, Any], Any] | None:
@@ -69,11 +105,24 @@ class _Builder:
 
     counted = True  # by the recipe's `count`, if it has one
 
-    def __init__(self, recipe: Recipe, config: Config, micro_batch_size: int, context: Context) -> None:
+    def __init__(
+        self, recipe: Recipe, config: Config, micro_batch_size: int, context: Context, before: DataRecord
+    ) -> None:
         self._recipe, self._config, self._micro_batch_size, self._context = recipe, config, micro_batch_size, context
+        self.record = before  # until `datasets` has made that of today's data
+        of_shard = [
+            each
+            for name, each in inspect.signature(recipe.dataset).parameters.items()
+            if name in ("num_shards", "index")
+        ]
+        self._is_by_shard = len(of_shard) == 2 and config.loader.streams == "sharded"
+        dataset: Callable[..., Any] = recipe.dataset
+        if len(of_shard) == 2 and any(each.default is each.empty for each in of_shard):
+            dataset = partial(dataset, num_shards=1, index=0)
+        self._splits = Splits(dataset, config.seed, config.loader.workers, context, before.validation_draws_on)
 
-    def datasets(self, *splits: str) -> list[dict[str, Any]]:
-        """The datasets of each split, by name."""
+    def datasets(self, *splits: str) -> list[Sets]:
+        """The datasets of each split, by name. `splits` is one split, or "train" and "validation"."""
         context, by_split = self._context, self._ask_recipe(splits)
         may_differ = context.slots > context.size == 1 and self._config.loader.streams == "auto"
         if may_differ and (own := self._starts_of_streams(splits, by_split)):
@@ -83,9 +132,36 @@ class _Builder:
             if differing := [name for name in own if own[name] != other.get(name)]:
                 raise stream_per_slot(differing[0], context)
             by_split = self._ask_recipe(splits)  # The recipe may keep what it has returned last.
-        for split, sets in zip(splits, by_split, strict=True):
-            require_same_data(split, sets, self._config.loader.workers, context)
+        # Examples may depend on the progress, so they are always compared as they are before the first step.
+        with ReadingProgress(current_run(), 1).at(-1, 0):
+            self._check(
+                {name: each for pair in zip(splits, by_split, strict=True) for name, each in _named(*pair).items()}
+            )
+            if len(splits) == 2 and context.size == 1 and not self._is_by_shard:
+                self._require_seeded_split(by_split[1])
         return by_split
+
+    def _check(self, datasets: Sets) -> None:
+        config, context, workers = self._config, self._context, self._config.loader.workers
+        now = same_data.require_same_on_ranks(datasets, workers, self._recipe.collate, context)
+        if self.record.summaries and not config.allow_changed_data:
+            before, train = dict(self.record.summaries), dataset_name("train")
+            if train in now and train in before and now[train].size != before[train].size:
+                before = {}  # The loader refuses that, and `allow_changed_data` would not help.
+            same_data.require_unchanged(same_data.first_change(datasets, now, before, workers), context)
+        self.record = DataRecord(now, self._splits.validation_draws_on, _settings_of_data(config))
+
+    def _require_seeded_split(self, sets: Sets) -> None:
+        """A single rank has no other to compare its data with, so it asks for the validation data twice."""
+        indexed, workers = [each for each in sets.values() if not is_stream(each)], self._config.loader.workers
+        is_worth_it = self._splits.seconds < _QUICK_SECONDS or any(isinstance(each, Subset) for each in indexed)
+        if indexed and is_worth_it and not self._config.allow_changed_data:
+            again = _named("validation", self._splits.validation_again() or {})
+            now = {name: Sampler(each, workers).summary() for name, each in again.items()}
+            if same_data.first_change(again, now, self.record.summaries, workers):
+                why = "If each call splits the data anew, validation examples are among the training examples."
+                fix = f"{GIVE_A_SEED} {OR_ALLOW_CHANGES}"
+                raise refusal(f"{dataset_name('validation')} gives other examples in each call", why, fix)
 
     def _starts_of_streams(self, splits: tuple[str, ...], by_split: list[dict[str, Any]]) -> dict[str, bytes]:
         return {
@@ -95,18 +171,10 @@ class _Builder:
             if is_stream(dataset)
         }
 
-    def _ask_recipe(self, splits: tuple[str, ...]) -> list[dict[str, Any]]:
-        seed_generators(self._config.seed)
-        dataset: Callable[..., Any] = self._recipe.dataset
-        parameters = inspect.signature(dataset).parameters
-        of_shard = [parameters[name] for name in ("num_shards", "index") if name in parameters]
-        if len(of_shard) == 2 and self._config.loader.streams == "sharded":
-            return [shards_from_recipe(dataset, self._batcher(split), self._context) for split in splits]
-        if len(of_shard) == 2 and any(each.default is each.empty for each in of_shard):
-            dataset = partial(dataset, num_shards=1, index=0)
-        # Nothing may draw a random number between these calls, or a dataset of random examples would change.
-        given = [dataset(split) for split in splits]
-        return [datasets_by_name(each, split) for each, split in zip(given, splits, strict=True)]
+    def _ask_recipe(self, splits: tuple[str, ...]) -> list[Sets]:
+        if self._is_by_shard:
+            return [shards_from_recipe(self._recipe.dataset, self._batcher(split), self._context) for split in splits]
+        return self._splits.for_training() if len(splits) == 2 else [self._splits.alone(*splits)]
 
     def training_loader(self, dataset: Any) -> StepLoader:
         config = self._config
@@ -120,8 +188,9 @@ class _Builder:
             shuffle=config.shuffle,
             order=None if is_default(self._recipe, "order") else self._recipe.order,
             drop_last=config.drop_last,
+            progress=current_run(),
         )
-        require_same_stream_length(dataset, loader.is_shared, self._context)
+        same_data.require_same_stream_length(dataset, loader.is_shared, self._context)
         if config.reproducible and not loader.is_shared:
             why = "Each slot has a stream of its own, so the data depend on the slots."
             raise refusal("reproducible=true", why, "Give all slots the same stream, or use reproducible=false.")
@@ -139,4 +208,14 @@ class _Builder:
         # With `make_batch`, it is the result that is counted.
         count = count_of(recipe) if self.counted and not make_batch_of(recipe) else None
         sizes = config.global_batch_size, self._micro_batch_size
-        return MicroBatcher(*sizes, context.rank, context.size, config.seed, split, recipe.collate, count, set_name)
+        return MicroBatcher(
+            *sizes,
+            context.rank,
+            context.size,
+            config.seed,
+            split,
+            recipe.collate,
+            count,
+            set_name,
+            config.allow_changed_data,
+        )

@@ -10,7 +10,7 @@ from launcher.api.blocks import blocks_of
 from launcher.api.progress import current_run, start_run
 from launcher.api.recipe import Phase, Recipe, is_default, refuse_clashes
 from launcher.build.callbacks import build_callbacks
-from launcher.build.data import build_data, count_of, make_batch_of
+from launcher.build.data import SavedLoader, build_data, count_of, make_batch_of
 from launcher.build.losses import describe_unused_batch_loss, loss_of, phases_of
 from launcher.build.model import build_model
 from launcher.build.nested_targets import build_arguments
@@ -68,17 +68,21 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
 
 
 def build_engine(
-    recipe: Recipe, config: Config, context: Context, resumed: bool = False, schedule_steps: int | None = None
+    recipe: Recipe,
+    config: Config,
+    context: Context,
+    saved_loader: SavedLoader = None,
+    schedule_steps: int | None = None,
 ) -> tuple[Engine, RecipeData]:
     """The engine, and the data to give it. `schedule_steps` is the schedule's length at the run's first start."""
     settings = resolve_settings(config, context)
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
-    data = build_data(recipe, config, settings, context)
+    data = build_data(recipe, config, settings, context, saved_loader)
     run = current_run()
     run.total_steps = data.train.total_steps
     frozen = None if config.checkpoint.frozen else FrozenParameters(context)
-    model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, resumed, frozen)
+    model, sharded = build_model(recipe, config, context, data.train.first_micro_batch, bool(saved_loader), frozen)
     refuse_clashes(recipe)
     if context.slots > context.size and any(isinstance(each, torch.nn.SyncBatchNorm) for each in model.modules()):
         raise too_few_workers("the model's SyncBatchNorm", context.slots, context.size)

@@ -42,6 +42,7 @@ class LocalBatch:
     examples: int
     bookmark: Bookmark = field(default_factory=Bookmark)  # of a stream, after this batch
     other_order: bool = False  # a stream was read again up to its position, and gave other examples
+    changed_state: bool = False  # of a loader process's copy of an indexed dataset
 
     def pin_memory(self) -> "LocalBatch":
         return replace(self, micro_batches=[micro and micro.pin_memory() for micro in self.micro_batches])

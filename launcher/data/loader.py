@@ -49,6 +49,7 @@ class Loader:
         collate: Callable[[Any], Any] = collate,
         count: Callable[[Any], float] | None = None,
         split: str = "train",
+        allow_changed_data: bool = False,
     ) -> None:
         length = Length(batches, steps, epochs, records)
         values = {
@@ -67,7 +68,17 @@ class Loader:
         micro = micro_batch_size or math.ceil(global_batch_size / team.size)
         self._internal = StepLoader(
             dataset,
-            MicroBatcher(global_batch_size, micro, team.rank, team.size, seed, split, collate, count),
+            MicroBatcher(
+                global_batch_size,
+                micro,
+                team.rank,
+                team.size,
+                seed,
+                split,
+                collate,
+                count,
+                allow_changed_data=allow_changed_data,
+            ),
             context_of(team),
             Loading(workers, streams),
             length=length,

@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.utils.data import default_collate
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.plan import PlannedBatch
-from launcher.data.seeding import derive_seed, seed_generators
+from launcher.data.position import ReadingProgress
+from launcher.data.seeding import derive_seed, seed_generators, seeding_too
 from launcher.errors import TrainingError
 from launcher.structure import copy_batch, map_tensors
 
@@ -32,6 +34,10 @@ class MicroBatcher:
     collate: Callable[[Any], Any]
     count: Callable[[Any], float] | None  # None counts the examples
     set_name: str = UNNAMED  # if the split has several datasets
+    allow_changed_data: bool = False
+    progress: ReadingProgress | None = None
+    # Those that the user's code may draw from while it reads. The copies of a batcher share this dict.
+    generators: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def dataset_name(self) -> str:
@@ -56,6 +62,20 @@ class MicroBatcher:
 
     def reading_seed(self, epoch: int, offset: int) -> int:
         return derive_seed(self.seed, self.split, "read", epoch, offset)
+
+    @contextmanager
+    def seeded(self, seed: int, device: torch.device | None = None) -> Iterator[None]:
+        with seeding_too(self.generators):
+            seed_generators(seed, device)
+            yield
+
+    def reading(self, batch: int, epoch: int) -> AbstractContextManager[None]:
+        """Goes around the user's code that reads the run's batch of this number."""
+        return self.progress.at(batch, epoch) if self.progress else nullcontext()
+
+    def make_streamed(self, examples: list[Any], epoch: int, offset: int) -> MicroBatch | None:
+        with self.seeded(self.reading_seed(epoch, offset) + 1):
+            return self.make(examples, len(examples), epoch, offset) if examples else None
 
     def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch:
         batch = self.collate(examples)
@@ -93,8 +113,8 @@ class MicroBatcher:
         micro_batches: list[MicroBatch | None] = [None] * math.ceil(len(parts) / self.ranks)
         for number, (start, stop) in enumerate(own):
             offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
-            seed_generators(self.reading_seed(batch.epoch, offset))
-            micro_batches[number] = self.make(examples_at(dataset, indices), len(indices), batch.epoch, offset)
+            with self.seeded(self.reading_seed(batch.epoch, offset)):
+                micro_batches[number] = self.make(examples_at(dataset, indices), len(indices), batch.epoch, offset)
         return LocalBatch(micro_batches, sum(stop - start for start, stop in own))
 
 

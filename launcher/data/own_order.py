@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.data.seeding import derive_seed, seed_generators
+from launcher.data.micro_batches import MicroBatcher
+from launcher.data.position import OR_ALLOW_CHANGES, Position
+from launcher.data.seeding import derive_seed
 from launcher.distributed.context import Context
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, refusal
 
 OrderFunction = Callable[[Any, int], Any]
 
 _CHUNK = 1 << 16
 # An iterator is taken as endless after this many indices, or this many times the dataset's length if that is more.
 _MAX_INDICES, _MAX_REPEATS = 10**7, 10
+_MAX_SAVED_INDICES = 1 << 20  # Of a longer order, a checkpoint has only the checksum.
 _RETURN_INDICES = "Return the indices as a list, a tensor, an array, a sampler or a generator."
 _DRAW_FROM_SEEDED = (
     "Let it draw only from torch's, NumPy's or Python's global generator, or seed its own from the epoch."
@@ -32,44 +35,51 @@ class OrderError(TrainingError):
 class OwnOrder:
     """Calls `order` once per epoch. All ranks must make the same calls. `length` is that of every epoch."""
 
-    def __init__(self, function: OrderFunction, dataset: Any, seed: int, context: Context) -> None:
-        self._function, self._dataset, self._seed, self._context = function, dataset, seed, context
+    def __init__(self, function: OrderFunction, dataset: Any, batcher: MicroBatcher, context: Context) -> None:
+        self._function, self._dataset, self._batcher, self._context = function, dataset, batcher, context
         self._indices: dict[int, np.ndarray] = {}
-        self._checksums: dict[int, int] = {}
+        self._begun: dict[int, dict[str, Any]] = {}  # the state of the epoch that a resume goes on with
         self.length = 0
         self.length = len(self.indices(0))
 
     def indices(self, epoch: int) -> np.ndarray:
+        """A resumed epoch keeps its indices, since `order` may read state that has changed since."""
         if epoch not in self._indices:
-            self._indices[epoch], checksum = self._ask_all_ranks(epoch)
-            if self._checksums.get(epoch, checksum) != checksum:
-                self._context.note(
-                    f"order() gave other indices for epoch {epoch} than before the resume. So the rest of this epoch "
-                    f"may repeat some examples and miss others. {_DRAW_FROM_SEEDED} Recipe state that it reads must "
-                    "be in state_dict(), and must not change during an epoch."
-                )
-            self._checksums[epoch] = checksum
+            self._indices[epoch] = self._ask_all_ranks(epoch)
+        begun = self._begun.pop(epoch, {})
+        if begun.get("order_indices") is not None:
+            self._indices[epoch] = begun["order_indices"].astype(np.int64)
+        elif begun and begun["order_checksum"] != zlib.crc32(self._indices[epoch].data):
+            why = "The rest of this epoch would repeat some examples and miss others."
+            fix = f"{_DRAW_FROM_SEEDED} State that it reads must not change during an epoch. {OR_ALLOW_CHANGES}"
+            if not self._batcher.allow_changed_data:
+                raise refusal(f"order() gave other indices for epoch {epoch} than before the resume", why, fix)
         return self._indices[epoch]
 
     def forget_before(self, epoch: int) -> None:
         self._indices = {each: indices for each, indices in self._indices.items() if each >= epoch}
-        self._checksums = {each: checksum for each, checksum in self._checksums.items() if each >= epoch}
 
-    def checksum(self, epoch: int) -> int | None:
-        return self._checksums.get(epoch)
+    def state_dict(self, position: Position) -> dict[str, Any]:
+        state = {"order_length": self.length, "order_checksum": None, "order_indices": None}
+        if position.epoch in self._begun or not position.offset:
+            return state | self._begun.get(position.epoch, {})
+        indices = self._indices[position.epoch]
+        saved = indices.astype(np.min_scalar_type(-len(self._dataset))) if self.length <= _MAX_SAVED_INDICES else None
+        return state | {"order_checksum": zlib.crc32(indices.data), "order_indices": saved}
 
-    def expect(self, epoch: int, checksum: int | None) -> None:
-        """For a resume: this epoch was begun with indices of this checksum."""
-        if checksum is None:
-            return
-        if self._checksums.get(epoch) != checksum:
-            self._indices.pop(epoch, None)
-        self._checksums[epoch] = checksum
+    def load_state_dict(self, position: Position, state: dict[str, Any]) -> None:
+        if state.get("order_checksum") is not None:
+            self._begun = {position.epoch: {key: state.get(key) for key in ("order_checksum", "order_indices")}}
+            if (
+                position.epoch in self._indices
+                and zlib.crc32(self._indices[position.epoch].data) != state["order_checksum"]
+            ):
+                del self._indices[position.epoch]  # The first call came before the recipe had its saved state.
 
-    def _ask_all_ranks(self, epoch: int) -> tuple[np.ndarray, int]:
+    def _ask_all_ranks(self, epoch: int) -> np.ndarray:
         context, indices, problem = self._context, np.empty(0, np.int64), None
-        seed_generators(derive_seed(self._seed, "order", epoch), context.device)
-        with context.heartbeat.long_timeout():
+        seed = derive_seed(self._batcher.seed, "order", epoch)
+        with self._batcher.seeded(seed, context.device), context.heartbeat.long_timeout():
             try:
                 indices = self._checked(_as_array(self._function(self._dataset, epoch), len(self._dataset)))
             except OrderError as error:
@@ -82,7 +92,7 @@ class OwnOrder:
                 f"order(dataset, {epoch}) gave other indices on rank {other} than on rank 0.\n  It must give the "
                 f"indices of all slots, so do not use a DistributedSampler. {_DRAW_FROM_SEEDED}"
             )
-        return indices, checksums[0]
+        return indices
 
     def _checked(self, indices: np.ndarray) -> np.ndarray:
         examples = len(self._dataset)

@@ -1,9 +1,13 @@
 """How much of the data a run has used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from launcher.config.schema import Length
+
+OR_ALLOW_CHANGES = "To go on anyway, add allow_changed_data=true."
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,33 @@ class Bookmark:
 
     state: Any = None  # the stream's `state_dict()` after the last batch, which may be that of the epoch before
     checksum: int | None = None  # of this epoch's examples so far, to check a stream that is read again
+
+
+class Shown(Protocol):
+    """What the user's `progress` reads."""
+
+    step: int
+    epoch: int
+
+
+@dataclass
+class ReadingProgress:
+    """Shows the user's code the step and the epoch of the batch that it reads, which may be far ahead of training."""
+
+    shown: Shown
+    batches_per_step: int
+    start: Position = Position()  # any position between two steps
+
+    @contextmanager
+    def at(self, batch: int, epoch: int) -> Iterator[None]:
+        """`batch` counts the run's batches from 0."""
+        shown, start = self.shown, self.start
+        before = shown.step, shown.epoch
+        shown.step, shown.epoch = start.steps + 1 + (batch - start.batches) // self.batches_per_step, epoch
+        try:
+            yield
+        finally:
+            shown.step, shown.epoch = before
 
 
 def has_state(dataset: Any) -> bool:

@@ -1,6 +1,7 @@
 """The loader: it yields each step's batches, split over the ranks without padding, and tracks the position."""
 
 import math
+import pickle
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -11,9 +12,11 @@ from torch.utils.data import DataLoader
 from launcher.config.schema import ENDLESS, Length, Loading
 from launcher.data.batches import Batch, MicroBatch, StepData
 from launcher.data.indexed import IndexedSource
+from launcher.data.inspection import find_generators
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.own_order import OrderFunction
-from launcher.data.position import Bookmark, Position
+from launcher.data.position import Bookmark, Position, ReadingProgress, Shown
+from launcher.data.sample import read_aside
 from launcher.data.source import Source
 from launcher.data.streams import is_stream
 from launcher.data.streams.sharded.shards import Shards, shards_of
@@ -50,6 +53,7 @@ class StepLoader:
         drop_last: bool = False,
         micro_batch_size_is_default: bool = False,
         set_epoch: bool = True,
+        progress: Shown | None = None,
     ) -> None:
         self.name, self.set_name = batcher.dataset_name, batcher.set_name
         if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
@@ -57,6 +61,14 @@ class StepLoader:
             fix = "Return its dataset. Use global_batch_size, shuffle, loader.workers and collate for its arguments."
             raise refusal(f"{self.name} is a DataLoader", why, fix)
         self.dataset = dataset
+        # A stream's own generators go on as they would in a plain loop.
+        readers = {
+            "dataset": None if is_stream(dataset) else dataset,
+            "collate": batcher.collate,
+            "count": batcher.count,
+        }
+        reading = progress and ReadingProgress(progress, aggregation_frequency)
+        batcher = replace(batcher, progress=reading, generators=find_generators(readers | {"order": order}))
         # A default size depends on the number of slots, so a resumed run replaces it with the saved size.
         self.micro_batch_size_is_default = micro_batch_size_is_default
         self._batcher, self._context, self._workers = batcher, context, loading.workers
@@ -64,6 +76,7 @@ class StepLoader:
         self._batches_per_step = aggregation_frequency
         self._before_last_step = (Position(), Bookmark())
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
+        self.more_state: dict[str, Any] = {}  # is saved with the loader's own
         self._source: Source
         if not is_stream(dataset):
             options = {"shuffle": shuffle, "drop_last": drop_last, "set_epoch": set_epoch}
@@ -172,6 +185,7 @@ class StepLoader:
             "micro_batch_size": self.micro_batch_size,
             "own_streams": 0 if self.is_shared else self._context.size,
             **self._source.state_dict(),
+            **self.more_state,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -186,6 +200,8 @@ class StepLoader:
             why = "When each slot has its own stream, the saved position is valid only for the same number of slots."
             raise refusal(f"resuming on {self._context.size} slots", why, "Resume on as many slots as the run had.")
         self._source.load_state_dict(self._batcher, Position(**state["position"]), state)
+        if self._batcher.progress:
+            self._batcher.progress.start = self.position
 
     def one_epoch(self) -> Generator[MicroBatch, None, None]:
         """This rank's micro-batches of one unshuffled epoch, or of the loader's length if that is shorter.
@@ -203,6 +219,25 @@ class StepLoader:
             return self._context.run_on_rank_0(self._first_micro_batch)
         return self._first_micro_batch()
 
+    def first_examples(self, count: int) -> list[Any]:
+        """Up to `count` examples from the start of the unshuffled data, the same on all ranks, which must all call it.
+
+        It does not disturb a running epoch. The list is empty if the examples cannot be had one by one.
+        """
+        plain = replace(self._batcher, rank=0, ranks=1, collate=lambda each: each, count=None, progress=None)
+
+        def read() -> bytes:
+            try:
+                batches = self._source.from_the_start(plain, False, count)
+                parts = [micro.batch for batch in batches for micro in batch.micro_batches if micro]
+                return pickle.dumps([each for part in parts if isinstance(part, list) for each in part][:count])
+            except Exception:  # If the data are at fault, training shows that.
+                return pickle.dumps([])
+
+        # A second iteration could disturb a stream, so it runs in a process of its own.
+        workers = self._workers if self._source.examples else 1
+        return pickle.loads(self._context.run_on_rank_0(lambda: read_aside(read, self.dataset, workers)))
+
     def _first_micro_batch(self) -> MicroBatch:
         with closing(self._unshuffled(replace(self._batcher, rank=0, ranks=1), ahead=False)) as micro_batches:
             first = next((micro for micro in micro_batches if micro.count), None)
@@ -213,7 +248,7 @@ class StepLoader:
     def _unshuffled(
         self, batcher: MicroBatcher, ahead: bool, records: int | None = None
     ) -> Generator[MicroBatch, None, None]:
-        for batch in self._source.from_the_start(batcher, ahead, records):
+        for batch in self._source.from_the_start(replace(batcher, progress=None), ahead, records):
             for micro in filter(None, batch.micro_batches):
                 self.on_micro_batch(micro)
                 yield micro

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.api.recipe import Recipe
-from launcher.build.data import build_split
+from launcher.build.data import SavedLoader, build_split
 from launcher.build.settings import resolve_settings
 from launcher.config.schema import Config
 from launcher.data.named_sets import dataset_name
@@ -19,13 +19,15 @@ from launcher.errors import Refusal, TrainingError, refusal
 _TRAINING_SPLITS = ("train", "validation")
 
 
-def split_loaders(recipe: Recipe, config: Config, context: Context, split: str, counted: bool) -> dict[str, StepLoader]:
+def split_loaders(
+    recipe: Recipe, config: Config, context: Context, split: str, counted: bool, saved: SavedLoader
+) -> dict[str, StepLoader]:
     """By the names of the sets. Without `counted`, the recipe's `count` is not called, since it may need labels."""
     what = f"{type(recipe).__name__} has no {split} split"
     fix = f"Return a dataset from {dataset_name(split)}, or choose another split with --split."
     settings = resolve_settings(config, context)
     try:
-        loaders = build_split(recipe, config, settings, context, split, config.validate.batches, counted)
+        loaders = build_split(recipe, config, settings, context, split, config.validate.batches, counted, saved)
     except (Refusal, TrainingError):
         raise
     except (LookupError, ValueError, AssertionError, FileNotFoundError, NotImplementedError) as error:
@@ -38,10 +40,8 @@ def split_loaders(recipe: Recipe, config: Config, context: Context, split: str, 
     if not loaders:
         raise refusal(what, f"{dataset_name(split)} returned None.", fix)
     if twin := split_with_same_data(recipe.dataset, split):
-        context.note(
-            f'dataset() does not tell "{split}" from "{twin}", so these are the {twin} data. '
-            f'For other data, check for split == "{split}" there.'
-        )
+        why = f'dataset() does not tell "{split}" from "{twin}", so these would be the {twin} data.'
+        raise refusal(what, why, f'Check for split == "{split}" there, or use --split {twin}.')
     return loaders
 
 

@@ -104,7 +104,7 @@ def _prepare(
         run.epoch = (saved.state.get("loop", {}).get("last_step") or {}).get("epoch", 0)
         starts = [event for event in read_records(weights.run / EVENTS) if event.get("kind") == "start"]
         run.total_steps = starts[-1].get("total_steps") if starts else None
-        loaders = split_loaders(recipe, config, context, split, counted)
+        loaders = split_loaders(recipe, config, context, split, counted, saved.state.get("loader"))
         first_micro_batch = next(iter(loaders.values())).first_micro_batch
         engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
         run.engine = weakref.ref(engine)

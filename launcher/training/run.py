@@ -134,7 +134,7 @@ def _build(
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
     if config.smoke:
         config = with_short_validation(config)
-    engine, data = build_engine(recipe, config, context, saved is not None, state.schedule_steps)
+    engine, data = build_engine(recipe, config, context, saved.own["loader"] if saved else None, state.schedule_steps)
     stack.callback(engine.close)
     state.schedule_steps = schedule_length(config.schedule, state.schedule_steps, data.train.total_steps)
     best = BestWeights(engine, token)

@@ -1,17 +1,13 @@
 """One version of the code and the data: on all nodes, after a restart, and after a resume."""
 
 import sys
-from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from launcher import Refusal
-from launcher.checks.same_on_nodes import summarize_dataset
 from launcher.runs.sources import loaded_sources, read_record
 from tests.toys import Net, Points, free_port, rank, records, summary, until
 
@@ -84,36 +80,6 @@ def test_libraries_are_no_sources_unless_the_recipe_is_in_one():
 def test_a_damaged_record_of_the_sources_counts_as_none(text):
     Path("sources.json").write_text(text)
     assert read_record(Path()).sources == {}
-
-
-@dataclass
-class Pair:
-    text: str
-    ids: object
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda x: torch.full((3,), x, dtype=torch.bfloat16),
-        lambda x: {"image": np.full((2, 2), x, np.uint8), "label": 0},
-        lambda x: UserDict(ids=[1, 2, x]),
-        lambda x: Pair(f"text {x}", None),
-    ],
-)
-def test_a_changed_example_is_found_in_any_container(make):
-    first, same, other = (summarize_dataset([make(1)] * 49 + [make(last)]) for last in (1, 1, 2))
-    assert (first.first_difference(same), first.first_difference(other)) == (None, 49)
-
-
-def test_rounding_and_random_transforms_are_no_difference():
-    class OwnGenerator(list):
-        def __getitem__(self, index):
-            return np.random.default_rng().random()
-
-    assert summarize_dataset([1.0]).first_difference(summarize_dataset([1.000001])) is None
-    assert summarize_dataset(OwnGenerator([0] * 9)).examples == {}
-    assert summarize_dataset(Points(9, 1.0)) == summarize_dataset(Points(9, 1.0), workers=1)
 
 
 class Stream(torch.utils.data.IterableDataset):

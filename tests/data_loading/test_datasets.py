@@ -1,8 +1,6 @@
 """Indexed datasets get the calls of a plain loop, and their mistakes get clear messages."""
 
-import functools
 import itertools
-import random
 import subprocess
 import sys
 
@@ -12,7 +10,6 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from launcher import Refusal, TrainingError
-from launcher.data.inspection import find_generator
 from tests.data_loading.test_loader import Stream, Witness
 
 
@@ -79,10 +76,22 @@ def test_the_state_of_a_dataset_is_saved(loader, read, steps):
     assert seen + read(resumed) == [*range(1, 9), *range(101, 109)]
 
 
-def test_state_that_a_checkpoint_cannot_hold_gets_a_note(loader, capsys):
+def test_state_that_a_checkpoint_cannot_hold_is_refused_at_the_first_batch(loader):
     dataset = Counting()
-    dataset.reads = object()
-    assert loader(dataset).state_dict()["dataset_state"] is None and "is not saved" in capsys.readouterr().err
+    dataset.state_dict = lambda: {"reads": object()}
+    with pytest.raises(Refusal, match="cannot be saved"):
+        next(iter(loader(dataset, epochs=1)))
+
+
+def test_state_that_a_loader_worker_would_change_is_refused(loader, read):
+    with pytest.raises(Refusal, match=r"(?s)changes its state_dict.*loader.workers=0"):
+        next(iter(loader(Counting(), workers=1, epochs=1)))
+
+    class Steady(Counting):
+        def __getitem__(self, index):
+            return self.reads
+
+    assert read(loader(Steady(), workers=1, epochs=2)) == [0] * 8 + [100] * 8
 
 
 def test_a_data_loader_is_refused_if_it_batches(loader, read):
@@ -96,32 +105,6 @@ def test_a_loader_that_has_ended_says_how_to_ask_for_more_epochs(loader, capsys,
     steps = loader(data)
     assert len(list(itertools.islice(steps, 1))) + len(list(steps)) == 4 and capsys.readouterr().err == ""
     assert [len(list(steps)) for _ in range(2)] == [0, 0] and capsys.readouterr().err.count("epochs=3") == 1
-
-
-class Holder(ByEpoch):
-    def __init__(self, transform):
-        self.transform = transform
-
-
-def closing_over(generator):
-    return lambda x: x + generator.random()
-
-
-@pytest.mark.parametrize(
-    ("held", "path"),
-    [
-        (np.random.default_rng(), ".transform"),
-        ([abs, Holder(np.random.RandomState())], ".transform[1].transform"),
-        ({"noise": torch.Generator()}, ".transform['noise']"),
-        (closing_over(random.Random()), ".transform.generator"),
-        (functools.partial(torch.rand, generator=torch.Generator()), ".transform.keywords['generator']"),
-        ([random, np.random, torch.default_generator, random.uniform, np.random.rand, closing_over(random)], None),
-    ],
-)
-def test_a_generator_is_found_in_a_dataset_or_its_transform(loader, capsys, held, path):
-    assert find_generator(Holder(held)) == path
-    loader(Holder(held))
-    assert ("holds its own random number generator" in capsys.readouterr().err) == (path is not None)
 
 
 def test_a_generator_that_is_seeded_from_torchs_gives_the_same_draws_on_any_slots(train):

@@ -168,12 +168,12 @@ def test_the_advice_for_webdataset_makes_its_resume_exact(loader, read, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_webdataset_gives_the_schedule_its_length_and_says_when_a_resume_reorders_it(toy):
+def test_webdataset_gives_the_schedule_its_length_and_is_refused_when_a_resume_reorders_it(toy):
     tar_files(4)
     recipe = Made(lambda split: web(4).with_length(64, silent=True) if split == "train" else None)
     job = (recipe, "scheduler=linear", "checkpoint.every=4", "checkpoint.keep=9")
     whole = toy(*job, global_batch_size=8)
     assert sorted(recipe.seen()) == list(range(64)) and "does not fit" not in log(whole)
     assert torch.tensor(column(whole, "lr")).mul(8).tolist() == [8, 7, 6, 5, 4, 3, 2, 1]
-    resumed = toy(*job, resume=min((whole.run_dir / "checkpoints").glob("step-*")), run_dir="again")
-    assert log(resumed).count("came in another order") == 1
+    with pytest.raises(Refusal, match="came in another order"):
+        toy(*job, resume=min((whole.run_dir / "checkpoints").glob("step-*")), run_dir="again")

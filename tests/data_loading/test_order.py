@@ -90,15 +90,24 @@ def test_smaller_micro_batches_keep_the_order_of_a_step_that_spans_two_epochs():
 
 
 @pytest.mark.parametrize("steps", [1, 3])
-def test_a_resume_notices_other_indices(capsys, steps):
+def test_a_resumed_epoch_keeps_its_indices(steps):
     first = data_of(Ordered(lambda epoch: [epoch, 5, 6, 7]), epochs=2)
     for _ in range(steps):
         first.next_step()
-    for last, has_note in ((7, False), (8, True)):
-        resumed = data_of(Ordered(lambda epoch, last=last: [epoch, 5, 6, last]), epochs=2)
-        resumed.train.load_state_dict(first.train.state_dict())
-        assert examples(resumed.next_step()) == [6, last]
-        assert ("gave other indices for epoch" in capsys.readouterr().err) == has_note
+
+    def rest(state, last, **settings):
+        resumed = data_of(Ordered(lambda epoch: [epoch, 5, 6, last]), epochs=2, **settings)
+        resumed.train.load_state_dict(state)
+        resumed.train.load_state_dict(resumed.train.state_dict())
+        return rest_of(resumed)
+
+    assert rest(first.train.state_dict(), 8) == [[6, 7], [1, 5], [6, 8]][: 4 - steps]
+    # Of a very long order, and in older checkpoints, there is only a checksum.
+    state = first.train.state_dict()
+    del state["order_indices"]
+    assert rest(state, 7)[0] == [6, 7] and rest(state, 8, allow_changed_data=True)[0] == [6, 8]
+    with pytest.raises(Refusal, match="gave other indices for epoch"):
+        rest(state, 8)
     for changed in (Ordered(lambda epoch: [1, 2]), Toy(range(10))):
         with pytest.raises(Refusal, match="An epoch had 4 examples, and now it has"):
             data_of(changed).train.load_state_dict(first.train.state_dict())

@@ -102,12 +102,12 @@ def test_a_stream_that_draws_random_numbers_resumes_at_any_step(steps):
     assert batches[:3] != batches[3:]
 
 
-def test_a_resume_notices_other_examples_and_refuses_other_shards(capsys):
+def test_a_resume_notices_other_examples_and_refuses_other_shards():
     (first := sharded(Toy(Files(UNEQUAL)))).next_step()
     state, resumed = first.train.state_dict(), sharded(Toy(Files(UNEQUAL[::-1])))
     resumed.train.load_state_dict(state)
-    resumed.next_step()
-    assert "came in another order" in capsys.readouterr().err
+    with pytest.raises(Refusal, match="came in another order"):
+        resumed.next_step()
     with pytest.raises(Refusal, match="Use micro_batch_size=2"):
         sharded(Toy(Files(UNEQUAL)), micro_batch_size=3).train.load_state_dict(state)
     with pytest.raises(Refusal, match=r"Keep loader\.streams as the run had it"):
@@ -140,14 +140,15 @@ def test_a_recipe_can_take_the_shard_in_any_mode():
     assert rest_of(sharded(ByIndex(UNEQUAL), loader=Loading())) == [[1, 2, 3, 4, 5], [11, 12, 21, 22, 23], [6]]
 
 
-def test_shards_that_ignore_their_index_get_a_note(capsys):
+def test_shards_that_ignore_their_index_are_refused():
     class Careless(Toy):
         def dataset(self, split, num_shards=1, index=0):
             return Files(UNEQUAL)
 
-    sharded(Careless(), global_batch_size=4).next_step()
-    notes = capsys.readouterr().err
-    assert all(f'All shards of dataset("{split}") begin with the same' in notes for split in ("train", "validation"))
+    with pytest.raises(Refusal, match=r"all shards of .* begin with the same examples"):
+        sharded(Careless(), global_batch_size=4).next_step()
+    same_header = Files([[0, 0, 1, 2], [0, 0, 3, 4]])
+    assert rest_of(sharded(Toy(same_header), global_batch_size=4)) == [[0, 0, 0, 0], [1, 2, 3, 4]]
 
 
 def test_what_cannot_be_sharded_is_refused_for_training_and_shared_for_validation(capsys):

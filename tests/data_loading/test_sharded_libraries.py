@@ -184,3 +184,36 @@ def test_a_stream_that_repeats_is_not_read_file_by_file(kind):
     recipe = kind(12, lambda stream: shuffled(kind)(stream).repeat(2))
     batches = flat(rest_of(sharded(recipe, global_batch_size=2)))
     assert sorted(batches[: len(recipe.all)]) == sorted(batches[len(recipe.all) :]) == recipe.all
+
+
+class Mixed(TarFiles):
+    def dataset(self, split, num_shards, index):
+        import webdataset
+
+        def source(paths):
+            files = webdataset.WebDataset(
+                paths[index::num_shards], shardshuffle=False, nodesplitter=webdataset.split_by_node
+            )
+            return self.change(files.decode().map(lambda sample: self.logged(sample["cls"])))
+
+        return (
+            webdataset.RandomMix([source(self.paths[:4]), source(self.paths[4:])], longest=True)
+            if split == "train"
+            else None
+        )
+
+
+def test_pipelines_inside_a_mix_are_not_split_again(toy):
+    recipe = Mixed(8)
+    toy(recipe, "loader.streams=sharded", "global_batch_size=4", "micro_batch_size=2")
+    assert sorted(number for _, number in records(recipe.folder, "read")) == recipe.all
+    with pytest.raises(Refusal, match="shuffled without a seed"):
+        sharded(Mixed(8, lambda stream: stream.shuffle(6)), global_batch_size=4)
+
+
+def test_a_changed_file_of_a_hugging_face_stream_is_refused_on_a_resume():
+    recipe = JsonLines()
+    (first := sharded(recipe, loader=Loading())).next_step()
+    recipe.write(recipe.paths[0], [7, 8, 9])
+    with pytest.raises(Refusal, match="other values"):
+        sharded(recipe, loader=Loading()).train.load_state_dict(first.train.state_dict())

@@ -126,14 +126,17 @@ def test_a_stream_resumes_from_every_step_and_from_its_end(loader, read, kind, f
     check()
 
 
-@pytest.mark.parametrize(("generator", "notes"), [(lambda: random, 0), (random.Random, 1)])
-def test_a_stream_that_is_read_again_in_another_order_gets_a_note(loader, read, capsys, generator, notes):
-    first, resumed = loader(Shuffled(generator()), steps=5), loader(Shuffled(generator()))
-    seen = read(first)
-    resumed.load_state_dict(first.state_dict())
-    seen += read(resumed)
-    assert capsys.readouterr().err.count("came in another order") == notes
-    assert (len(seen), len(set(seen)) == 64) == (64, not notes)
+def test_a_stream_that_is_read_again_in_another_order_is_refused(loader, read):
+    def both_parts(generator, **options):
+        first, resumed = loader(Shuffled(generator()), steps=5), loader(Shuffled(generator()), **options)
+        seen = read(first)
+        resumed.load_state_dict(first.state_dict())
+        return seen + read(resumed)
+
+    assert sorted(both_parts(lambda: random)) == list(range(64))
+    with pytest.raises(Refusal, match=r"(?s)came in another order.*allow_changed_data=true"):
+        both_parts(random.Random)
+    assert len(both_parts(random.Random, allow_changed_data=True)) == 64
 
 
 def test_a_fingerprint_sees_values_and_not_their_place_in_memory():
@@ -201,9 +204,16 @@ def test_the_same_examples_in_another_order_on_each_slot_are_refused(toy):
 
 
 @pytest.mark.long
-def test_a_stream_that_is_wrongly_called_shared_gets_a_note(toy):
-    run = toy(Toy(Stream(range(8), range(8, 16))), "loader.streams=shared", global_batch_size=4)
-    assert log(run).count("the slots read different examples") == 1
+def test_a_stream_that_is_wrongly_called_shared_is_refused(toy):
+    with pytest.raises(Refusal, match="the slots read different examples"):
+        toy(Toy(Stream(range(8), range(8, 16))), "loader.streams=shared", global_batch_size=4)
+
+
+@pytest.mark.long
+def test_a_long_stream_that_each_slot_shuffles_in_its_own_way_is_refused(toy):
+    orders = [random.Random(seed).sample(range(50_000), 50_000) for seed in (0, 1)]
+    with pytest.raises(Refusal, match="shuffled differently on each slot"):
+        toy(Toy(Stream(*orders)), "max_length.steps=1", global_batch_size=4)
 
 
 @pytest.mark.long

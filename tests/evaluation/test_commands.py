@@ -138,7 +138,7 @@ def test_a_stored_run_has_the_state_that_is_no_weight():
 
 
 @pytest.mark.long
-def test_a_recipe_that_came_from_python(train, capsys):
+def test_a_recipe_that_came_from_python(train):
     class Local(Net):
         pass
 
@@ -146,8 +146,8 @@ def test_a_recipe_that_came_from_python(train, capsys):
     with pytest.raises(Refusal, match=r"Add recipe=FILE.py:Local. From Python, you can also give the object"):
         launcher.evaluate(run)
     assert launcher.evaluate(run, recipe=Local(width=3)) == pytest.approx(scores(run.validation))
-    launcher.evaluate(run, recipe=Local(width=3), split="test")
-    assert 'dataset() does not tell "test" from "validation"' in capsys.readouterr().err
+    with pytest.raises(Refusal, match='does not tell "test" from "validation"'):
+        launcher.evaluate(run, recipe=Local(width=3), split="test")
     with pytest.raises(Refusal, match="Local does not define predict"):
         launcher.predict(run, recipe=Local(width=3), out="p.jsonl")
 

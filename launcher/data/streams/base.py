@@ -7,10 +7,13 @@ from typing import Any
 from launcher.config.schema import Length
 from launcher.data.batches import Batch
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.position import Bookmark, Position
-from launcher.errors import TrainingError
+from launcher.data.position import OR_ALLOW_CHANGES, Bookmark, Position
+from launcher.errors import TrainingError, refusal
 
-SEED_THE_STREAM = "Give its shuffle a seed, or let it draw from torch's, NumPy's or Python's global generator"
+SEED_THE_STREAM = (
+    "Give its shuffle a seed, or let it draw from torch's, NumPy's or Python's global generator (for WebDataset, use "
+    ".shuffle(n, rng=random))."
+)
 
 
 def stated_length(stream: Any) -> int | None:
@@ -55,6 +58,14 @@ class StreamedSource(ABC):
 
     def read_ahead(self, batcher: MicroBatcher, length: Length, batches: int) -> None:
         self._next = self._next or self.read_next(batcher, self.position.records_left(length))
+
+    def refuse_other_examples(self, batcher: MicroBatcher) -> None:
+        if not batcher.allow_changed_data:
+            why = f"{self.name} was read again, and came in another order or with other values than before."
+            fix = (
+                f"If the data have changed, restore them. If the order is random: {SEED_THE_STREAM} {OR_ALLOW_CHANGES}"
+            )
+            raise refusal("the run cannot be resumed", why, fix)
 
     def end_epoch(self, dropped: int) -> None:
         """`dropped` is the size of the short batch that `drop_last` has left out."""

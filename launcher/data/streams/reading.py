@@ -4,9 +4,10 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from launcher.data.batches import LocalBatch, MicroBatch
+from launcher.data.batches import LocalBatch
 from launcher.data.inspection import fingerprint
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.position import Bookmark, Position, has_state
@@ -37,32 +38,38 @@ def read_stream(
     # An epoch that was saved without a checksum was begun in the order of a loader process, and must keep it.
     if hugging_face.is_hugging_face(stream) and (start.offset == 0 or bookmark.checksum is not None):
         hugging_face.keep_order_in_loader_process()
-    stream = _begin_epoch(stream, batcher, epoch)
-    if offset:
-        stream.load_state_dict(bookmark.state)
-    items, batch_size = iter(stream), batcher.global_batch_size
+    batch_size = batcher.global_batch_size
+
+    def reading(offset: int) -> AbstractContextManager[None]:
+        return batcher.reading(start.batches + (offset - start.offset) // batch_size, epoch)
+
+    with reading(0):
+        stream = _begin_epoch(stream, batcher, epoch)
+        if offset:
+            stream.load_state_dict(bookmark.state)
+        items = iter(stream)
     checksum, other_order = (bookmark.checksum or 0) if offset else 0, False
     while records != 0:
         skipping = offset < start.offset
         size = min(batch_size, start.offset - offset if skipping else records or batch_size)
         ranges = batcher.local_ranges(size)
         seed_generators(batcher.reading_seed(epoch, offset + (0 if shared else ranges[0].start)))
-        if shared:
-            read = list(itertools.islice(items, size))
-            local = [read[part.start : part.stop] for part in ranges]
-        else:
-            local = [list(itertools.islice(items, len(part))) for part in ranges]
-            read = list(itertools.chain(*local))
+        with reading(offset):
+            if shared:
+                read = list(itertools.islice(items, size))
+                local = [read[part.start : part.stop] for part in ranges]
+            else:
+                local = [list(itertools.islice(items, len(part))) for part in ranges]
+                read = list(itertools.chain(*local))
         if not read and (shared or any(ranges)):
             break
         checksum = fingerprint(read[:CHECKED_EXAMPLES], checksum)
         if skipping:
             other_order = bookmark.checksum not in (None, checksum)
         else:
-            made: list[MicroBatch | None] = []
-            for part, examples in zip(ranges, local, strict=True):
-                seed_generators(batcher.reading_seed(epoch, offset + part.start) + 1)
-                made.append(batcher.make(examples, len(examples), epoch, offset + part.start) if examples else None)
+            with reading(offset):
+                parts = zip(local, ranges, strict=True)
+                made = [batcher.make_streamed(examples, epoch, offset + part.start) for examples, part in parts]
             after = Bookmark(copy.deepcopy(stream.state_dict()) if stateful else None, checksum)
             yield LocalBatch(made, sum(map(len, local)), after, other_order)
             records = records and records - size

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import pickle
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from launcher.structure import map_tensors
 
 # Streams that differ between the ranks are compared whole if they have fewer examples than this.
 _SHORT_STREAM = 256
+# Of longer ones, up to this many are compared, unless that takes longer than this.
+_SAMPLE, _SAMPLE_SECONDS = 4096, 2.0
 
 
 def check_stream(stream: Any, name: str) -> None:
@@ -80,11 +83,15 @@ def _starts_the_same(stream: Any, batcher: MicroBatcher, context: Context) -> bo
         return True
     digests += _digests(itertools.islice(items, max(0, _SHORT_STREAM - len(digests))))
     whole = _digest(sorted(digests)) if len(digests) < max(_SHORT_STREAM, batcher.global_batch_size) else None
+    deadline = time.monotonic() + _SAMPLE_SECONDS
+    more = itertools.islice(items, 0 if whole else max(0, _SAMPLE - len(digests)))
+    digests += _digests(itertools.takewhile(lambda _: time.monotonic() < deadline, more))
     sources, shuffle = hugging_face.sources_and_shuffle(stream) or (None, None)
     of_ranks = context.gather((whole, sources, shuffle))
     wholes, all_sources, shuffles = zip(*of_ranks, strict=True)
     # If any stream was read to its end, the examples decide.
-    if _all_equal(wholes) if any(wholes) else sources and _all_equal(all_sources) and not _all_equal(shuffles):
+    is_reshuffled = sources and _all_equal(all_sources) and not _all_equal(shuffles)
+    if _all_equal(wholes) if any(wholes) else _share_examples(digests, context) or is_reshuffled:
         raise refusal(
             f"{batcher.dataset_name} is shuffled differently on each slot",
             f"All slots read the same data, so every example would be used {context.size} times per epoch.",
@@ -92,6 +99,13 @@ def _starts_the_same(stream: Any, batcher: MicroBatcher, context: Context) -> bo
             "use all of its stream, add loader.streams=per_slot.",
         )
     return False
+
+
+def _share_examples(digests: list[bytes], context: Context) -> bool:
+    """Whether ranks 0 and 1 have far more examples in common than the repeats within their own streams explain."""
+    first, second, *_ = context.gather(digests if context.rank < 2 else None)
+    repeats = len(first) - len(set(first)) + len(second) - len(set(second))
+    return len(set(first) & set(second)) > 4 + 4 * repeats
 
 
 def _all_equal(values: Iterable[Any]) -> bool:

@@ -1,13 +1,14 @@
 """A stream's batches, as all ranks read them together."""
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from launcher.config.schema import Loading
 from launcher.data.batches import Batch, LocalBatch
+from launcher.data.inspection import held_objects
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.position import Bookmark, Position, has_state
 from launcher.data.prefetch import iterate_ahead
@@ -18,6 +19,7 @@ from launcher.data.streams.rewinding import Rewinder
 from launcher.data.streams.sharing import check_stream, is_shared_stream
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
+from launcher.errors import refusal
 
 
 class StreamSource(StreamedSource):
@@ -31,16 +33,44 @@ class StreamSource(StreamedSource):
         self._pin, self._rewinder = accelerator.is_gpu(context.device), Rewinder(stream)
         self.is_shared = is_shared_stream(self._rewinder, batcher, context, loading.streams)
         self._promised: int | None = None  # the length that the number of steps was worked out from
+        self._first_checksum: int | None = None  # of the run's first batch
 
     def seek(self, position: Position, bookmark: Bookmark) -> None:
         super().seek(position, bookmark)
         self._start_at = bookmark
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stream_state": self.bookmark.state, "stream_checksum": self.bookmark.checksum}
+        bookmark = self.bookmark
+        return {
+            "stream_state": bookmark.state,
+            "stream_checksum": bookmark.checksum,
+            "first_checksum": self._first_checksum,
+        }
 
     def load_state_dict(self, batcher: MicroBatcher, position: Position, state: dict[str, Any]) -> None:
+        self._first_checksum = saved = state.get("first_checksum")
+        if saved is not None and self._shows_its_start(batcher, position):
+            now = self._checksum_of_start(batcher)
+            is_changed = now != saved and now == self._checksum_of_start(batcher)
+            if self._context.sum([is_changed])[0]:
+                self.refuse_other_examples(batcher)
+                self._first_checksum = now
         self.seek(position, Bookmark(state["stream_state"], state["stream_checksum"]))
+
+    def _shows_its_start(self, batcher: MicroBatcher, position: Position) -> bool:
+        """Whether a resume compares the first batch. A stream that is read up to its position is checked on the way."""
+        stream, recipe = self._stream, getattr(batcher.collate, "__self__", self)
+        if hugging_face.is_hugging_face(stream):
+            is_left_out = position.offset and hugging_face.has_shuffle_buffer(stream)
+        else:  # With a state of the user's own, it is never read from its start again.
+            is_left_out = position.offset or has_state(stream)
+        # One that holds the recipe may depend on the model, or on what a hook prepares.
+        return not is_left_out and all(each is not recipe for _, each in held_objects(stream))
+
+    def _checksum_of_start(self, batcher: MicroBatcher) -> int | None:
+        plain = replace(batcher, collate=len, count=None, progress=None)
+        with closing(self.from_the_start(plain, True, self._batch_size)) as batches:
+            return next((each.bookmark.checksum for each in batches), None)
 
     def epoch_size(self) -> int | None:
         length = stated_length(self._stream)
@@ -68,20 +98,18 @@ class StreamSource(StreamedSource):
             self.end_epoch(int(examples))
             return None
         if other_order:
-            self._context.note(
-                f"{self.name} was read again up to the saved position, and came in another order or with other "
-                f"values. So the rest of this epoch may repeat some examples and miss others. {SEED_THE_STREAM} "
-                "(for WebDataset, use .shuffle(n, rng=random)), or give it state_dict() and load_state_dict()."
-            )
+            self.refuse_other_examples(batcher)
         if self.is_shared and checksums != checksum * self._context.size:
-            self._context.note(
-                f"{self.name} is used as a shared stream, but the slots read different examples from it. So some may "
-                f"be repeated and others missed. {SEED_THE_STREAM}. If it is split by rank, use "
-                "loader.streams=per_slot."
-            )
+            what = f"{self.name} is used as a shared stream, but the slots read different examples from it"
+            fix = f"{SEED_THE_STREAM} If it is split by rank, use loader.streams=per_slot."
+            raise refusal(what, "Some would be repeated and others missed.", fix)
+        if not position.batches:
+            self._first_checksum = local.bookmark.checksum if records is None or records >= self._batch_size else None
         return batcher.whole_batch(local, counts, int(examples), position.epoch, pad=True), local.bookmark
 
-    def from_the_start(self, batcher: MicroBatcher, ahead: bool, records: int | None) -> Iterator[LocalBatch]:
+    def from_the_start(
+        self, batcher: MicroBatcher, ahead: bool, records: int | None
+    ) -> Generator[LocalBatch, None, None]:
         workers, shared = self._workers if ahead else 0, self.is_shared or batcher.ranks == 1
         # A loader process reads its own copy.
         with nullcontext(self._stream) if workers else self._rewinder.borrow() as stream:

@@ -26,6 +26,12 @@ _SERVE = (
 # What a library reads as it is loaded is fixed when the server starts.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "ATEN_", "OMP_", "MKL_", "DNNL_", "ONEDNN_", "LD_", "PYTHONHASHSEED", "THP_")
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+HASH_SEED = "PYTHONHASHSEED"
+
+
+def hash_seed() -> str:
+    """The user's, or a constant. With a random one, a set of strings would have another order in each command."""
+    return os.environ.get(HASH_SEED) or "0"
 
 
 class Child:
@@ -53,7 +59,7 @@ class Child:
         with suppress(BrokenPipeError, ConnectionResetError):
             with theirs, their_channel:
                 socket.send_fds(requests, [FORK], [theirs.fileno(), their_channel.fileno(), output, *fds])
-            self.channel.send(({**os.environ, **(environment or {})}, os.getcwd(), sys.path))
+            self.channel.send(({**os.environ, HASH_SEED: hash_seed(), **(environment or {})}, os.getcwd(), sys.path))
             self.channel.send((entry, tuple(arguments)))
 
     def _receive(self) -> None:
@@ -128,7 +134,7 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, settings],
                 pass_fds=[theirs.fileno()],
-                env={**defaults, **os.environ, **(fixed or {})},
+                env={**defaults, **os.environ, HASH_SEED: hash_seed(), **(fixed or {})},
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )

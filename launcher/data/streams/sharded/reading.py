@@ -7,13 +7,14 @@ has no state that can be loaded, the part is read again up to the saved place.
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.data.batches import MicroBatch
 from launcher.data.inspection import fingerprint
 from launcher.data.micro_batches import MicroBatcher
-from launcher.data.position import has_state
+from launcher.data.position import Position, has_state
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.data.streams import hugging_face
 from launcher.data.streams.reading import CHECKED_EXAMPLES
@@ -58,13 +59,15 @@ class ShardBatches:
 
 
 def read_shards(
-    shards: Shards, indices: Sequence[int], batcher: MicroBatcher, epoch: int, places: dict[int, ShardPlace]
+    shards: Shards, indices: Sequence[int], batcher: MicroBatcher, start: Position, places: dict[int, ShardPlace]
 ) -> Iterator[ShardBatches]:
     """It never ends. A shard that has ended adds no examples."""
     hugging_face.keep_order_in_loader_process()
-    readers = [_Reader(shards, index, batcher, epoch, places.get(index, ShardPlace())) for index in indices]
-    while True:
-        yield ShardBatches([reader.read() for reader in readers])
+    readers = [_Reader(shards, index, batcher, start, places.get(index, ShardPlace())) for index in indices]
+    for number in itertools.count(start.batches):
+        with batcher.reading(number, start.epoch), web_dataset.without_splitting():
+            read = [reader.read() for reader in readers]
+        yield ShardBatches(read)
 
 
 def is_read_from_the_start(stream: Any) -> bool:
@@ -79,8 +82,9 @@ def _can_load_state(stream: Any) -> bool:
 class _Reader:
     """Reads one shard. Each read is seeded by its place, so other shards on the same rank do not change it."""
 
-    def __init__(self, shards: Shards, index: int, batcher: MicroBatcher, epoch: int, start: ShardPlace) -> None:
-        self._shards, self._index, self._batcher, self._epoch = shards, index, batcher, epoch
+    def __init__(self, shards: Shards, index: int, batcher: MicroBatcher, at: Position, start: ShardPlace) -> None:
+        self._shards, self._index, self._batcher = shards, index, batcher
+        self._epoch, self._first_batch = at.epoch, at.batches
         self._size = batcher.size_of_micro_batch(index)
         self._place, self._other_order = start, False
         self._part_with_state: Any = None
@@ -88,14 +92,12 @@ class _Reader:
 
     def read(self) -> ShardBatch:
         offset = self._offset(self._place.examples)
-        examples, micro = list(itertools.islice(self._examples, self._size)), None
+        examples = list(itertools.islice(self._examples, self._size))
         if len(examples) < self._size:
             self._place = replace(self._place, state=None, has_ended=True)
         elif self._part_with_state is not None:
             self._place = replace(self._place, state=copy.deepcopy(self._part_with_state.state_dict()))
-        if examples:
-            seed_generators(self._batcher.reading_seed(self._epoch, offset) + 1)
-            micro = self._batcher.make(examples, len(examples), self._epoch, offset)
+        micro = self._batcher.make_streamed(examples, self._epoch, offset)
         return ShardBatch(self._index, micro, len(examples), self._place, self._other_order)
 
     def _offset(self, examples: int) -> int:
@@ -116,8 +118,12 @@ class _Reader:
             while True:
                 if count % self._size == 0 and count != before:
                     seed_generators(self._batcher.reading_seed(self._epoch, self._offset(count)))
+                behind = (count - start.examples) // self._size  # in batches, while the part is read again
                 try:
-                    example = next(items)
+                    with (
+                        self._batcher.reading(self._first_batch + behind, self._epoch) if behind < 0 else nullcontext()
+                    ):
+                        example = next(items)
                 except StopIteration:
                     break
                 if count % self._size < CHECKED_EXAMPLES:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from launcher.data.batches import Batch, LocalBatch
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.position import Bookmark, Position
 from launcher.data.prefetch import iterate_ahead
-from launcher.data.streams.base import SEED_THE_STREAM, StreamedSource, stated_length
+from launcher.data.streams.base import StreamedSource, stated_length
 from launcher.data.streams.sharded.reading import ShardBatch, ShardPlace, is_read_from_the_start, read_shards
 from launcher.data.streams.sharded.shards import Shards, check_shuffles, too_few_files
 from launcher.data.streams.sharing import check_stream
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.errors import Refusal, refusal
+
+_COMPARED_BATCHES = 16
 
 
 class ShardedSource(StreamedSource):
@@ -34,7 +37,7 @@ class ShardedSource(StreamedSource):
         if count > 1:
             context.note(f"{self.name} is read in {count} shards, one per micro-batch (loader.streams=sharded).")
         if batcher.split != "train" and shards.is_from_recipe and count > 1:
-            self._compare_beginnings(next(self._read(batcher, 0, {}, workers)))
+            self._compare_beginnings(next(self._read(batcher, Position(), {}, workers)))
 
     def state_dict(self) -> dict[str, Any]:
         """Only rank 0 gets the places of the shards."""
@@ -76,14 +79,11 @@ class ShardedSource(StreamedSource):
             self.end_epoch(int(examples))
             return None
         if other_order:
-            self._context.note(
-                f"A shard of {self.name} was read again up to the saved position, and came in another order or with "
-                f"other values. So the rest of this epoch may repeat some examples and miss others. {SEED_THE_STREAM}."
-            )
+            self.refuse_other_examples(batcher)
         return batcher.whole_batch(local, counts, int(examples), position.epoch, pad=True), local.bookmark
 
     def from_the_start(self, batcher: MicroBatcher, ahead: bool, records: int | None) -> Iterator[LocalBatch]:
-        batches = map(_as_local_batch, self._read(batcher, 0, {}, self._workers if ahead else 0))
+        batches = map(_as_local_batch, self._read(batcher, Position(), {}, self._workers if ahead else 0))
         limit = records and math.ceil(records / batcher.global_batch_size)
         return itertools.takewhile(lambda local: local.examples, itertools.islice(batches, limit))
 
@@ -93,15 +93,15 @@ class ShardedSource(StreamedSource):
                 f"The shards of {self.name} have no state that can be loaded, so they are read again from the start "
                 "of the epoch to the saved position."
             )
-        return self._read(batcher, start.epoch, self.bookmark.state or {}, self._workers)
+        return self._read(batcher, start, self.bookmark.state or {}, self._workers)
 
     def _read(
-        self, batcher: MicroBatcher, epoch: int, places: dict[int, ShardPlace], workers: int
+        self, batcher: MicroBatcher, start: Position, places: dict[int, ShardPlace], workers: int
     ) -> Iterator[list[ShardBatch]]:
         """Each batch's part from this rank's shards, without end. Each loader process reads shards of its own."""
         indices, pin = list(self._shards.own), accelerator.is_gpu(self._context.device)
         groups = np.array_split(np.array(indices, int), max(1, min(workers, len(indices))))
-        readers = (read_shards(self._shards, group.tolist(), batcher, epoch, places) for group in groups)
+        readers = (read_shards(self._shards, group.tolist(), batcher, start, places) for group in groups)
         for read in zip(*(iterate_ahead(reader, workers if indices else 0, pin) for reader in readers), strict=True):
             yield [shard for each in read for shard in each.shards]
 
@@ -111,12 +111,16 @@ class ShardedSource(StreamedSource):
             raise Refusal(too_few_files(self._batcher, f"Shard {indices[0]} has no examples."))
 
     def _compare_beginnings(self, first: list[ShardBatch]) -> None:
+        """Refuses shards that are all the same. Files may begin alike, so in doubt it reads further."""
         checksums = list(itertools.chain(*self._context.gather([shard.place.checksum for shard in first])))
-        if len(checksums) > 1 and len(set(checksums)) == 1:
-            self._context.note(
-                f"All shards of {self.name} begin with the same examples. If they are the same data, every example is "
-                f"used {len(checksums)} times. Give each shard its own files, as in files[index::num_shards]."
-            )
+        if len(checksums) == 1 or len(set(checksums)) > 1:
+            return
+        plain = replace(self._batcher, collate=len, count=None, progress=None)
+        *_, last = itertools.islice(self._read(plain, Position(), {}, self._workers), _COMPARED_BATCHES)
+        if len(set(itertools.chain(*self._context.gather([shard.place.checksum for shard in last])))) == 1:
+            why = f"Every example would be used {len(checksums)} times."
+            fix = "Give each shard its own files, as in files[index::num_shards]."
+            raise refusal(f"all shards of {self.name} begin with the same examples", why, fix)
 
     def finish_epoch(self, dropped: int) -> Bookmark:
         assert self.iteration is not None

@@ -6,8 +6,12 @@ them. So a pipeline can be run on a few files at a time, and a resume can leave 
 
 import copy
 import itertools
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from launcher.data.inspection import held_objects
 
 # The launcher has chosen the shard, so the library must neither split it again nor ask for that.
 _SPLITTERS = {"single_node_only", "split_by_node", "split_by_worker"}
@@ -31,12 +35,27 @@ def _name(stage: Any) -> str:
     return named.__name__ if str(getattr(named, "__module__", "")).startswith("webdataset.") else ""
 
 
+@contextmanager
+def without_splitting() -> Iterator[None]:
+    """Inside, the library sees one rank. That reaches the pipelines in a mix, or in a class of the user's."""
+    if (utils := sys.modules.get("webdataset.utils")) is None:
+        yield
+        return
+    real = utils.pytorch_worker_info
+    vars(utils)["pytorch_worker_info"] = lambda group=None: (0, 1, 0, 1)  # rank, ranks, worker, workers
+    try:
+        yield
+    finally:
+        vars(utils)["pytorch_worker_info"] = real
+
+
 def has_unseeded_shuffle(stream: Any) -> bool:
-    """Whether a stage seeds its generator from the time, the process or the rank."""
-    return is_web_dataset(stream) and any(
+    """Whether a stage seeds its generator from the time, the process or the rank, also inside a mix of pipelines."""
+    pipelines = (value.pipeline for _, value in held_objects(stream) if is_web_dataset(value))
+    return any(
         _name(stage) == "ResampledShards"
         or (_name(stage) == "_shuffle" and stage.kw.get("rng") is None and stage.kw.get("seed") is None)
-        for stage in stream.pipeline
+        for stage in itertools.chain(*pipelines)
     )
 
 
