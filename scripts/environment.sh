@@ -16,7 +16,7 @@ set_up() {
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check $torch >&2
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$checkout${extras:+[$extras]}" >&2
         # pip compiles what it installs, but not a checkout, and PYTHONDONTWRITEBYTECODE would leave that to every start.
-        "$venv/bin/python" -m compileall -q "$checkout/launcher" "$checkout/recipes"
+        "$venv/bin/python" -m compileall -q -x /tests/data/ "$checkout"/{launcher,recipes,tests}
         echo "$wanted" >"$venv/.set-up-$extras"
     fi
     export PATH="$venv/bin:$PATH"

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -14,6 +15,7 @@ import torch
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
 from launcher.distributed.accelerator import is_simulated
+from launcher.launch.forkserver import client
 from launcher.launch.plan import Plan
 from launcher.launch.simulation import SHARE_GPUS
 from launcher.launch.start import make_request, run_warm
@@ -24,6 +26,8 @@ CHECKOUT = Path(__file__).parents[1]
 pytest_plugins = ["pytester", "tests.skips"]
 # Otherwise sharded jobs would start a fork server of their own.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "0")
+# A worker imports its recipe's test file, and so pytest. This way only the fork server pays for that, once.
+client._SERVE = client._SERVE.replace("from launcher", "import pytest; from launcher")  # noqa: SLF001
 
 
 def pytest_addoption(parser):
@@ -46,6 +50,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=f"needs {marks[0].args[0]} CUDA device(s)"))
         if item.get_closest_marker("simulated") and not is_simulated():
             item.add_marker(pytest.mark.skip(reason="needs simulated GPUs, and so the CPU build of torch"))
+
+
+def pytest_collection_finish():
+    """The libraries that are loaded by now stay, so later garbage collections need not walk through them."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
