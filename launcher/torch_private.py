@@ -329,3 +329,11 @@ def on_process_group(call: Callable[[int], None]) -> None:
             call(group.size())
 
     c10d._update_default_pg = update_and_call  # type: ignore[assignment]
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that takes memory only once one of the two is written to."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # torch has not allocated that memory.
+        return tensor.clone()

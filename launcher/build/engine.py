@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from launcher.build.nested_targets import build_arguments
 from launcher.build.optimizers import build_phases
 from launcher.build.settings import resolve_settings
 from launcher.checkpoint.frozen import FrozenParameters
+from launcher.checks.cut.first_step import LossTrials
 from launcher.checks.same_arguments import check_against_defaults
 from launcher.checks.same_on_nodes import require_same_code
 from launcher.config.classes import check_call, load_class
@@ -28,6 +30,7 @@ from launcher.data.seeding import seed_generators
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.distributed.slots import too_few_workers
+from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction
 from launcher.engine.make_batch import BatchMaker
@@ -96,6 +99,9 @@ def build_engine(
     specs = build_phases(model, phases, config, context, data, steps)
     engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded))
     run.engine = weakref.ref(engine)
+    if trials := loss_trials(recipe, engine, {phase.name: phase.loss for phase in phases}):
+        slots_decide_cut = context.slots > 1 and config.micro_batch_size is None
+        engine.counter.find = partial(trials.in_first_step, data.train.first_examples if slots_decide_cut else None)
     if frozen:
         leave_out(engine, frozen)
     _decide_tf32(config, context.device)
@@ -122,6 +128,12 @@ def _with_batch_maker(recipe: Recipe, engine: Engine) -> Engine:
     if make_batch := make_batch_of(recipe):
         engine.batch_maker = BatchMaker(make_batch, count_of(recipe), engine.runner)
     return engine
+
+
+def loss_trials(recipe: Recipe, engine: Engine, losses: dict[str, LossFunction]) -> LossTrials | None:
+    """None if the recipe says itself how its loss depends on the batch."""
+    is_declared = count_of(recipe) or any(isinstance(loss, BatchLoss) for loss in losses.values())
+    return None if is_declared else LossTrials(engine, recipe, losses)
 
 
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:

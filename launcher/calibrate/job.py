@@ -35,7 +35,7 @@ def calibrate_job(config: Config, batches: int, scratch: str, tell: Callable[[st
         while empty < _MAX_EMPTY_STEPS and (step := data.next_step()):
             if step.epoch and found < recorded + steps_to_check(recorded):
                 engine.context.note("The training data have too few batches, so the check sees examples again.")
-            passes = trials.passes(engine.batch_maker.step(engine.runner, step) if engine.batch_maker else step)
+            passes = trials.passes(engine.made_step(step))
             found, empty = (found + 1, 0) if passes else (found, empty + 1)
             if passes:
                 yield passes

@@ -68,6 +68,7 @@ class StepData:
     micro_batches_per_batch: int  # of a full batch, on all ranks together
     default_micro_batch_size: int | None = None  # the size, if a hand-written loop did not give one
     was_read_ahead: bool = False  # during the step before, so that no code of the user's has read data since
+    count_is_assumed: bool = False  # The micro-batches have their real counts, but the batches do not.
 
     @property
     def count(self) -> float:

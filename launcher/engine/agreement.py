@@ -74,6 +74,7 @@ class Agreement:
     out_of_memory: bool
     found_state: bool
     loss: float
+    count: float  # the items of the loss
     metrics: dict[str, float]
     scaled_norm: float  # of the gradient before it is unscaled; not finite if any rank overflowed
     used: list[bool]  # for each parameter, whether any rank gave it a gradient
@@ -134,6 +135,7 @@ def agree(
         out_of_memory=out_of_memory > 0,
         found_state=found_state > 0,
         loss=means.pop("loss", math.nan),
+        count=rest[1],
         metrics=means,
         scaled_norm=math.sqrt(total_square) if math.isfinite(total_square) else math.nan,
         used=list(map(bool, rest[end_of_sums:end_of_used])),

@@ -21,6 +21,7 @@ from launcher.distributed.context import Context
 from launcher.engine.agreement import ControlFlags, FlagSource
 from launcher.engine.batch_loss.accumulate import WholeStepAccumulator
 from launcher.engine.batch_loss.functions import BatchLoss, wrapped
+from launcher.engine.item_count import ItemCounter
 from launcher.engine.loss import LossFunction
 from launcher.engine.make_batch import BatchMaker
 from launcher.engine.runner import Runner
@@ -101,6 +102,7 @@ class Engine:
         self.passes = 0  # this rank's, in training
         self.left_out: FrozenParameters | None = None  # of checkpoints
         self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
+        self.counter = ItemCounter()
 
     def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
         parallel = self.strategy.distribute(spec.optimizer)
@@ -209,16 +211,20 @@ class Engine:
         return step, results, agreed
 
     def _made_step(self, step: StepData, shrink: Callable[[], StepData]) -> StepData:
-        while self.batch_maker:
+        while True:
             try:
-                return self.batch_maker.step(self.runner, step)
+                return self.made_step(step)
             except OutOfMemory:
                 step = shrink()
-        return step
+
+    def made_step(self, step: StepData) -> StepData:
+        """`made` for a whole step. All ranks must call it."""
+        step = self.batch_maker.step(self.runner, step) if self.batch_maker else step
+        return self.counter.step(step, self.context, self.settings.average_aggregated_gradients)
 
     def made(self, micro: MicroBatch) -> MicroBatch:
-        """What the loss gets for a micro-batch that was read: the result of `make_batch`, whose count may be 0."""
-        return self.batch_maker.micro_batch(self.runner, micro) if self.batch_maker else micro
+        """What the loss gets for a micro-batch that was read: the result of `make_batch`. Its count may be 0."""
+        return self.counter.micro_batch(self.batch_maker.micro_batch(self.runner, micro) if self.batch_maker else micro)
 
     def train_phase(
         self, name: str, step: StepData, loss: LossFunction, check: Callable[..., object] = lambda *_: None

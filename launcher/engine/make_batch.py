@@ -1,14 +1,14 @@
 """A recipe's `make_batch(model, batch)`, for data that the model makes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from launcher.data.batches import Batch, MicroBatch, StepData
-from launcher.data.micro_batches import as_count, count_examples, whole_if_possible
+from launcher.data.micro_batches import as_count, count_examples
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed.forward_collectives import ForwardCollectives
+from launcher.engine.item_count import with_counts
 from launcher.engine.runner import Runner
 from launcher.engine.step import OutOfMemory, is_out_of_memory
 from launcher.errors import TrainingError
@@ -56,14 +56,9 @@ class BatchMaker:
                 out_of_memory = True
                 made.append(None)
             context.heartbeat.beat()
-        # Each micro-batch has its own entry, so that the total of fractional counts does not depend on the slots.
-        counts = [0.0] * (len(made) * context.size)
-        counts[context.rank :: context.size] = [micro.count if micro else 0 for micro in made]
-        *counts, ranks_out_of_memory = context.sum([*counts, out_of_memory])
-        if ranks_out_of_memory:
+        if runner.settings.shrink_on_out_of_memory and context.sum([out_of_memory])[0]:
             raise OutOfMemory
-        with_items = [micro if micro and micro.count else None for micro in made]
-        return replace(batch, micro_batches=with_items, count=whole_if_possible(math.fsum(counts)))
+        return with_counts(batch, made, context)
 
     def _count_items(self, batch: Any) -> float:
         if self._count is not None:

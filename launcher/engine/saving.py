@@ -25,6 +25,7 @@ def checkpoint_state(engine: Engine, extra: dict[str, Any], step: int | None = N
         nested["learners"] = shared  # That is the stored name of the phases.
     if engine.context.rank == 0:
         nested |= {"model": others, "forward_state": engine.strategy.state.state_dict()}
+        nested["item_count"] = engine.counter.state_dict()
     left_out = engine.left_out.unchanged(weights) if engine.left_out else {}
     return RankState({name: value for name, value in weights.items() if name not in left_out}, nested, left_out)
 
@@ -48,6 +49,7 @@ def load_checkpoint(engine: Engine, checkpoint: LoadedCheckpoint) -> None:
     if forward_state := checkpoint.ranks[0].get("forward_state"):
         engine.strategy.state.load_state_dict(forward_state)
     engine.load_model_state(saved_model_state(engine, checkpoint), checkpoint.path, engine.strategy.state.found_keys)
+    engine.counter.load_state_dict(checkpoint.ranks[0].get("item_count"))
     shared = checkpoint.ranks[0]["learners"]
     try:
         if list(shared) != list(engine.phases):

@@ -10,6 +10,7 @@ import torch
 
 from launcher.api.step_result import StepResult
 from launcher.data.batches import MicroBatch, StepData
+from launcher.data.micro_batches import whole_if_possible
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed import accelerator
 from launcher.engine.agreement import Accumulated, Agreement, ControlFlags, FlagSource, agree
@@ -101,19 +102,26 @@ def take_step(
         return StepResult(None, 0, lr, None, loss_scale), flags().agree(context)
     scale = loss_scale * accumulation_scale(settings, step)
 
+    def decide_on(agreed: Agreement) -> Decision:
+        # If the passes have divided by an assumed count, the real one now takes its place.
+        return decide(agreed, scale * (agreed.count / count) if step.count_is_assumed else scale, settings.clip_norm)
+
     def closure() -> float:
         # An optimizer such as L-BFGS calls this to get the loss and the gradients at its trial weights.
         parallel.copy_masters_to_model()
         state.restore(weights=False)
         _, agreed = _sum_gradients(runner, phase, step, scale, ControlFlags, meanwhile)
-        if not (decision := decide(agreed, scale, settings.clip_norm)).skip:
+        if not (decision := decide_on(agreed)).skip:
             state.merge_weights()
             parallel.set_gradients(decision.factor, agreed.used)
         return agreed.loss
 
     state.begin(phase.name)
     local, agreed = _sum_gradients(runner, phase, step, scale, flags, meanwhile)
-    decision, overflow = decide(agreed, scale, settings.clip_norm), None
+    if not agreed.count:
+        state.restore()
+        return StepResult(None, 0, lr, None, loss_scale), agreed.flags
+    decision, overflow = decide_on(agreed), None
     if decision.skip:
         state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
@@ -128,7 +136,8 @@ def take_step(
         else:
             parallel.set_gradients(decision.factor, agreed.used)
         state.commit()
-    result = StepResult(agreed.loss, count, lr, decision.norm, loss_scale, decision.skip, agreed.metrics, overflow)
+    items = whole_if_possible(agreed.count) if step.count_is_assumed else count
+    result = StepResult(agreed.loss, items, lr, decision.norm, loss_scale, decision.skip, agreed.metrics, overflow)
     return result, agreed.flags
 
 

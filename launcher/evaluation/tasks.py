@@ -3,7 +3,7 @@
 import inspect
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.build.data import make_batch_of
-from launcher.build.engine import build_engine_without_optimizers, validation_loss
+from launcher.build.engine import build_engine_without_optimizers, loss_trials, validation_loss
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of, split_target
 from launcher.data.batches import MicroBatch
@@ -109,6 +109,8 @@ def _prepare(
         engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
         run.engine = weakref.ref(engine)
         saved.load(engine, recipe)
+        if counted:
+            _count_as_in_training(recipe, engine, saved, first_micro_batch)
         earlier = read_record(weights.run).sources if context.rank == 0 else {}
         if changed := changed_files(earlier, current_sources(earlier, type(recipe).__module__)):
             context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
@@ -122,6 +124,14 @@ def _prepare(
                 f"To use all, add global_batch_size={loader.micro_batch_size * context.size}."
             )
     return engine, loaders
+
+
+def _count_as_in_training(recipe: Recipe, engine: Engine, saved: SavedModel, first: Callable[[], MicroBatch]) -> None:
+    if saved.state:
+        engine.counter.load_state_dict(saved.state.get("item_count"))
+    elif trials := loss_trials(recipe, engine, {"validation": validation_loss(recipe, engine)}):
+        with engine.evaluating():  # The checkpoint of that step is gone.
+            trials.find_count([engine.made(first())], step=0)
 
 
 def _note_missing_arguments(recipe: Recipe, config: Config, context: Context) -> None:

@@ -110,7 +110,7 @@ class Gpt2(GpuJob):
         return [torch.randint(_USED_TOKENS, (count, 16 if self.tiny else self.tokens))]
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
-        return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
+        return model(input_ids=batch[0], labels=batch[0]).loss
 
 
 class Lora(Gpt2):

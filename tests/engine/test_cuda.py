@@ -10,7 +10,7 @@ import torch
 import launcher
 from launcher import Refusal
 from launcher.compare import ModelComparer
-from launcher.distributed import fetch
+from launcher.engine import metrics
 from tests.toys import HUGE, Net, Toy, column, distance, same_weights, target, weight
 
 on_one_and_two = pytest.mark.parametrize("slots", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
@@ -95,7 +95,7 @@ def test_a_step_waits_for_the_device_once(monkeypatch):
         steps = iter(launcher.Loader(recipe.dataset("train"), team, global_batch_size=8, aggregation_frequency=2))
         trainer.step(next(steps), recipe.loss)
         # The debug mode warns of every wait but that for an event, which is how the step fetches its result.
-        monkeypatch.setattr(fetch, "on_host", on_host := Mock(wraps=fetch.on_host))
+        monkeypatch.setattr(metrics, "fetch", fetch := Mock(wraps=metrics.fetch))
         with warnings.catch_warnings(record=True) as waits:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -104,7 +104,7 @@ def test_a_step_waits_for_the_device_once(monkeypatch):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
                 trainer.close()
-    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0 and on_host.call_count == 1
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 0 and fetch.call_count == 1
 
 
 @pytest.mark.long

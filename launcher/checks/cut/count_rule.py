@@ -1,0 +1,103 @@
+"""Finding what in a batch its loss divides by, so that micro-batches with unequal items get the right weights."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from launcher.checks.cut.means import Mean
+from launcher.engine.item_count import CountRule
+
+_IGNORED = -100  # torch's default, and that of Transformers
+_MAX_TENSORS = 64  # More are the examples' own, in a list.
+_MAX_WEIGHTS = 1 << 22  # A larger tensor of floats is an input.
+_TOLERANCE = 1e-3  # A divisor may be a sum in fp16, or have a small number added.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a rule explains one pass. A higher `score` is better."""
+
+    score: tuple[float, ...]
+    per_example: float | None  # its count for each example, if it has ignored nothing
+
+
+def fitting_rules(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], examples: float) -> dict[CountRule, Fit]:
+    """The rules that give the divisor of most of the loss."""
+    fits: dict[CountRule, Fit] = {}
+    shares: dict[CountRule, float] = {}
+    for mean in sorted(means, key=lambda each: -each.size):
+        for rule in _candidates(mean, tensors):
+            if fit := _fit(rule, mean, tensors, examples):
+                fits.setdefault(rule, fit)
+                shares[rule] = shares.get(rule, 0.0) + mean.size
+    return {rule: fit for rule, fit in fits.items() if shares[rule] > sum(mean.size for mean in means) / 2}
+
+
+def best_rule(passes: Sequence[Mapping[CountRule, Fit]]) -> tuple[CountRule | None, float | None]:
+    """The best of the rules that fit all passes, and its count for each example if that has been the same in all."""
+    rules = [rule for rule in passes[0] if all(rule in each for each in passes)]
+    if not rules:
+        return None, None
+    best = max(rules, key=lambda rule: min(each[rule].score for each in passes))
+    per_example = {each[best].per_example for each in passes}
+    return best, per_example.pop() if len(per_example) == 1 else None
+
+
+def _candidates(mean: Mean, tensors: Mapping[str, torch.Tensor]) -> Iterator[CountRule]:
+    for path, tensor in tensors.items() if len(tensors) <= _MAX_TENSORS else ():
+        if not tensor.dim() or not tensor.numel() or tensor.is_complex() or tensor.layout is not torch.strided:
+            continue
+        ignored: list[int | None] = [None] if mean.is_counted and mean.targets is None else []
+        if not tensor.is_floating_point():
+            # Padding is at one of the ends.
+            ends = torch.cat([tensor[..., 0].flatten(), tensor[..., -1].flatten()]).long() if tensor.dim() > 1 else None
+            ignored += [mean.ignored, 0, *([] if ends is None else ends.unique().tolist()[:64])]
+        elif tensor.numel() > _MAX_WEIGHTS or bool((tensor < 0).any()):
+            continue
+        elif _is_mask(tensor):
+            ignored.append(0)
+        for value in dict.fromkeys(ignored):
+            if value is None or tensor.dtype.is_signed or value >= 0:
+                for is_shifted in (False, True) if tensor.dim() > 1 else (False,):
+                    yield CountRule(path, value, is_shifted, mean.class_weights)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _fit(rule: CountRule, mean: Mean, tensors: Mapping[str, torch.Tensor], examples: float) -> Fit | None:
+    try:
+        count = rule.count(tensors)
+    except IndexError:  # These are no classes.
+        return None
+    if not count or not math.isclose(count, mean.divisor, rel_tol=_TOLERANCE):
+        return None
+    tensor = tensors[rule.path]
+    values, is_mask = tensor[..., 1:] if rule.is_shifted else tensor, _is_mask(tensor)
+    is_all = count == values.numel()
+    if is_all:
+        # Any value that is not there would fit, so only those count that are known to mean "ignored".
+        means_ignored = rule.ignored in (mean.ignored, None) or (rule.ignored == 0 and is_mask and tensor.dim() > 1)
+        if not (mean.is_counted and means_ignored):
+            return None
+    elif count == examples and not mean.is_counted:
+        return None
+    in_place = is_target = False
+    if mean.targets is not None and rule.ignored is not None:
+        # Transformers shifts the labels, and pads their end.
+        forms = [values, functional.pad(values.long(), (0, 1), value=rule.ignored)] if rule.is_shifted else [values]
+        kept = mean.targets != mean.ignored
+        for form in (each.flatten() for each in forms if each.numel() == len(kept)):
+            in_place = torch.equal(form != rule.ignored, kept)
+            is_target = in_place and torch.equal(form[kept].long(), mean.targets[kept].long())
+        if not is_target and (mean.class_weights or (tensor.dim() == 1 and not is_mask)):
+            return None
+    place = list(tensors).index(rule.path)
+    is_labels = is_target and ("label" in rule.path.lower() or place == len(tensors) - 1)
+    certain = in_place, -abs(count - mean.divisor), rule.path == mean.source
+    likely = is_labels, is_mask, is_target, rule.ignored == _IGNORED, place
+    return Fit(certain + likely, count / examples if is_all and not rule.class_weights else None)

@@ -1,0 +1,152 @@
+"""The trials of the loss in a run's first step, for a recipe that has neither `count` nor `batch_loss`."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules
+from launcher.checks.cut.halves import MORE_SEEDS, FixedBatchNorm, difference
+from launcher.checks.cut.means import MeanRecorder
+from launcher.checks.cut.trial import trial
+from launcher.data.batches import MicroBatch, StepData
+from launcher.data.seeding import derive_seed, seed_generators
+from launcher.distributed.forward_collectives import ForwardCollectives
+from launcher.engine.engine import Engine
+from launcher.engine.item_count import CountRule, tensors_by_path
+from launcher.engine.loss import LossFunction, call_loss
+from launcher.engine.step import OutOfMemory, is_out_of_memory
+from launcher.errors import refusal
+
+_MAX_PASSES = 8  # of all ranks together
+_MAX_EXAMPLES = 8  # A loss that couples the examples shows that most clearly on a few.
+
+# The first examples of the training data, at most so many. All ranks call it.
+Examples = Callable[[int], Sequence[Any]]
+
+
+class LossTrials:
+    """`losses` are by the phase's name. All ranks must make the same calls."""
+
+    def __init__(self, engine: Engine, recipe: Any, losses: dict[str, LossFunction]) -> None:
+        self._engine, self._recipe, self._losses = engine, recipe, losses
+
+    def in_first_step(self, examples: Examples | None, step: StepData) -> None:
+        """It comes after the hooks, which may set what the loss needs. Without `examples`, it only finds the count."""
+        with self._engine.context.heartbeat.long_timeout():
+            if self.find_count(step.micro_steps, step.number):
+                self._engine.counter.find = None
+                if examples:
+                    self._require_same_loss_on_halves(examples)
+
+    def _trial(self) -> AbstractContextManager[None]:
+        roots = {"recipe": self._recipe, "model": self._engine.model, "losses": self._losses}
+        return trial(self._engine.runner, roots)
+
+    def find_count(self, micro_steps: Sequence[MicroBatch | None], step: int) -> bool:
+        """Gives the engine's counter its rule. False if these micro-batches show nothing, as they have no items."""
+        engine, context = self._engine, self._engine.context
+        micro_steps = [
+            micro if place * context.size + context.rank < _MAX_PASSES or engine.sharded else None
+            for place, micro in enumerate(micro_steps[: math.ceil(_MAX_PASSES / context.size)])
+        ]
+        has_mask = any(_may_have_mask(micro.batch) for micro in micro_steps if micro)
+        if not context.sum([has_mask])[0]:
+            return True
+        passes, out_of_memory = [], False
+        for place, micro in enumerate(micro_steps):
+            try:
+                fits = self._fits(micro, step)
+                passes += [(place * context.size + context.rank, each) for each in fits]
+            except (RuntimeError, MemoryError) as error:
+                if not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
+                    raise
+                out_of_memory = True
+            engine.wait_for_passes()
+        gathered = context.gather(None if out_of_memory else passes)
+        if None in gathered:
+            raise OutOfMemory
+        passes = [each for own in gathered for place, each in own if place < _MAX_PASSES]
+        if passes:
+            engine.counter.rule, engine.counter.per_example = best_rule(passes)
+            if engine.counter.rule and engine.counter.per_example is None and context.rank == 0:
+                print(f"The loss is a mean over {engine.counter.rule}, so those count as a micro-batch's items.")
+        return bool(passes)
+
+    def _fits(self, micro: MicroBatch | None, step: int) -> list[dict[CountRule, Fit]]:
+        """For each phase, the rules that fit its loss."""
+        engine, fits = self._engine, []
+
+        def record(function: LossFunction, examples: float, model: Any, batch: Any) -> Any:
+            with MeanRecorder(tensors_by_path(batch), examples) as recorder:
+                loss = call_loss(function, model, batch)[0]
+            return recorder.means_in(loss)
+
+        with self._trial() if micro else nullcontext():
+            for name, function in self._losses.items():
+                with engine.strategy.collectives.micro_step(name, step, is_idle=micro is None):
+                    if micro:
+                        means = engine.runner.call(partial(record, function, micro.count), micro)
+                        # A mean over no items shows nothing.
+                        if not any(mean.is_counted and not mean.divisor for mean in means):
+                            fits.append(fitting_rules(means, tensors_by_path(micro.batch), micro.count))
+        return fits
+
+    def _require_same_loss_on_halves(self, first_examples: Examples) -> None:
+        engine, context = self._engine, self._engine.context
+        examples = first_examples(min(_MAX_EXAMPLES, max(2, engine.settings.micro_batch_size)))
+        found = None
+        if len(examples) > 1 and (context.rank == 0 or engine.sharded):
+            try:
+                # A loss that gathers the other ranks' rows knows about the cut.
+                forbidden = ForwardCollectives.forbidden("The loss calls a collective.")
+                with self._trial(), forbidden, engine.strategy.collectives.as_in_a_pass():
+                    found = self._difference(examples)
+            except Exception:  # It may need more examples, or another size. The real pass shows any other error.
+                found = None
+        engine.wait_for_passes()
+        if found := context.gather(found)[0]:
+            phase, whole, halves = found
+            name = f"the loss of {list(self._losses)[phase]}" if len(self._losses) > 1 else "the loss"
+            why = (
+                f"It is {whole:.4g} on {len(examples)} examples, and {halves:.4g} on their two halves. "
+                f"So {context.slots} slots would train another model than one."
+            )
+            fix = (
+                "If it is a mean over other items than the examples, define count(batch). If it couples the examples, "
+                "write it as encode and batch_loss. Or set micro_batch_size, which fixes the cut on any slots."
+            )
+            raise refusal(f"{name} depends on how the batch is cut", why, fix)
+
+    def _difference(self, examples: Sequence[Any]) -> tuple[int, float, float] | None:
+        engine, norm, middle = self._engine, FixedBatchNorm(), len(examples) // 2
+
+        def micro_batch(part: Sequence[Any]) -> MicroBatch:
+            seed_generators(seed := derive_seed(engine.settings.seed, "cut"))
+            return engine.made(MicroBatch(self._recipe.collate(list(part)), len(part), 0, seed))
+
+        def run(micro: MicroBatch, seed: int) -> list[float]:
+            norm.restart()
+            with norm:
+                seeded = replace(micro, seed=seed)
+                return [engine.runner.forward(each, seeded)[0].item() for each in self._losses.values()]
+
+        def losses(micro: MicroBatch, seed: int) -> list[float]:
+            with self._trial():
+                return run(micro, seed)
+
+        whole, *halves = map(micro_batch, (examples, examples[:middle], examples[middle:]))
+        if not whole.count or not difference(losses, whole, halves):
+            return None
+        run(whole, 0)  # A layer that takes its first values from the data does so now, and not in each pass.
+        return difference(losses, whole, halves, MORE_SEEDS)
+
+
+def _may_have_mask(batch: Any) -> bool:
+    """Inputs and targets that are floats have none."""
+    tensors = tensors_by_path(batch).values()
+    return len(tensors) > 2 or not all(map(torch.is_floating_point, tensors))

@@ -1,0 +1,41 @@
+"""Running the losses once more, in such a way that the run stays as it was."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from launcher.api.progress import current_run
+from launcher.data.seeding import preserving_generators
+from launcher.engine.runner import Runner
+from launcher.model.places import is_dense
+from launcher.model.python_values import Values
+from launcher.torch_private import copy_on_write, is_unwritten
+
+
+@contextmanager
+def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[None]:
+    """Passes inside run eagerly. Afterwards all that can be reached from `roots` has its old value."""
+    values, run = Values(roots), current_run()
+    # Few passes change a weight, and there may be no memory for a copy of all.
+    copies = [
+        (each.data, copy_on_write(each.data) if isinstance(each, torch.nn.Parameter) else each.detach().clone())
+        for each in values.tensors
+        if is_dense(each) and 0 not in each.stride() and not each.is_inference()
+    ]
+    kept = run.log, run.stop_called, runner.current_micro_batch
+    run.log = lambda name, value: None
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(preserving_generators(runner.context.device))
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+    finally:
+        run.log, run.stop_called, runner.current_micro_batch = kept
+        values.restore()
+        for tensor, copy in copies:
+            if not is_unwritten(tensor, tensor):
+                tensor.copy_(copy)

@@ -1,0 +1,192 @@
+"""Without `count`, the result still does not depend on how the batch is cut, or the job is refused."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import launcher
+from launcher import Recipe
+from tests.toys import column, printed, same_weights
+
+long = pytest.mark.long
+JOB = ("optimizer=sgd", "optimizer.lr=0.5", "shuffle=false", "global_batch_size=8", "max_length.steps=3")
+WEIGHTS = torch.tensor([1.0, 5.0, 0.5, 2.0])
+
+
+def of_labels(logits, batch):
+    return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), label_smoothing=0.1)
+
+
+def of_next_tokens(logits, batch):
+    labels = functional.pad(batch["labels"], (0, 1), value=-100)[:, 1:]
+    return functional.cross_entropy(logits.transpose(1, 2), labels)
+
+
+def of_padded_tokens(logits, batch):
+    return functional.nll_loss(
+        logits.log_softmax(2)[:, :-1].flatten(0, 1), batch["ids"][:, 1:].flatten(), ignore_index=3
+    )
+
+
+def of_labels_made_from_the_mask(logits, batch):
+    return functional.cross_entropy(logits.transpose(1, 2), batch["ids"].masked_fill(batch["mask"] == 0, -100))
+
+
+def of_masked_sum(logits, batch):
+    return 0.5 * (logits.square().sum(2) * batch["mask"]).sum() / batch["mask"].sum().clamp(min=1)
+
+
+def of_selected(logits, batch):
+    return logits.square().sum(2)[batch["mask"].bool()].mean()
+
+
+def of_weighted_classes(logits, batch):
+    return functional.cross_entropy(logits[:, 0], batch["classes"], weight=WEIGHTS.to(logits.device))
+
+
+def of_weighted_examples(logits, batch):
+    return (logits.square().mean((1, 2)) * batch["weights"]).sum() / batch["weights"].sum()
+
+
+def of_classes_that_are_ignored_later(logits, batch):
+    return functional.cross_entropy(logits[:, 0], batch["rarely_ignored"])
+
+
+def of_each_example(logits, batch):
+    return sum(functional.cross_entropy(*pair) for pair in zip(logits, batch["labels"], strict=True)) / len(logits)
+
+
+class Tokens(Recipe):
+    """Examples of 2 to 6 tokens, padded with token 3."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def build_model(self):
+        model = nn.Embedding(4, 4)
+        model.weight.data = torch.arange(16.0).view(4, 4).sin()
+        return model
+
+    def dataset(self, split):
+        rows = []
+        for index in range(24 if split == "train" else 7):
+            mask = (torch.arange(6) < (6 if index % 5 == 0 else 2 + index % 3)).long()
+            ids = ((torch.arange(6) + index) % 3).masked_fill(mask == 0, 3)
+            rarely_ignored = -100 if index in (9, 10, 11) or index >= 16 else index % 4
+            others = {"classes": index % 4, "weights": 1.0 + index % 7, "rarely_ignored": rarely_ignored}
+            rows.append({"ids": ids, "mask": mask, "labels": ids.masked_fill(mask == 0, -100), **others})
+        return rows
+
+    def loss(self, model, batch):
+        return self.function(model(batch["ids"]), batch)
+
+
+def plain_loop(recipe):
+    """The weight and the validation loss of one process that takes each batch whole."""
+    model, rows = recipe.build_model(), recipe.dataset("train")
+    for first in (0, 8, 16):
+        if (loss := recipe.loss(model, recipe.collate(rows[first : first + 8]))).isfinite():
+            model.weight.data -= 0.5 * torch.autograd.grad(loss, model.weight)[0]
+    return model.weight.detach(), recipe.loss(model, recipe.collate(recipe.dataset("validation"))).item()
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (of_labels, "slots=4"),
+        (of_next_tokens, "slots=1 micro_batch_size=3"),
+        (of_classes_that_are_ignored_later, "slots=2 micro_batch_size=2"),
+        (of_each_example, "slots=2 micro_batch_size=1"),
+        pytest.param(of_labels, "slots=3 micro_batch_size=1 global_batch_size=4 aggregation_frequency=2", marks=long),
+        pytest.param(of_labels, "slots=2 shard_model=true", marks=long),
+        pytest.param(of_labels, "slots=2 micro_batch_size=auto", marks=long),
+        pytest.param(of_next_tokens, "slots=2 device=cuda cuda_graphs=true", marks=[long, pytest.mark.gpus(2)]),
+        pytest.param(of_padded_tokens, "slots=3", marks=long),
+        pytest.param(of_labels_made_from_the_mask, "slots=3", marks=long),
+        pytest.param(of_masked_sum, "slots=3", marks=long),
+        pytest.param(of_selected, "slots=3", marks=long),
+        pytest.param(of_weighted_classes, "slots=3", marks=long),
+        pytest.param(of_weighted_examples, "slots=3", marks=long),
+        pytest.param(of_each_example, "slots=2", marks=long),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_mean_over_items_gives_the_result_of_one_process(train, function, options):
+    run = train(Tokens(function), *JOB, *options.split())
+    weight, validation_loss = plain_loop(Tokens(function))
+    torch.testing.assert_close(run.state_dict()["weight"], weight, rtol=1e-5, atol=1e-6)
+    assert run.objective == pytest.approx(validation_loss, 1e-5)
+
+
+def test_the_count_holds_in_a_resume_and_in_evaluate(train):
+    job = (f"recipe={__file__}:Labels", *JOB, "micro_batch_size=2", "reproducible=true", "amp=bf16")
+    whole, first = train(None, *job, slots=1), train(None, *job, "max_length.steps=1", slots=3)
+    resumed = train(None, "max_length.steps=3", resume=first.run_dir, slots=2)
+    assert same_weights(resumed, whole) and column(resumed, "count") == [29, 31, 27]
+    assert printed(whole).count("batch['labels'] that are not -100") == 1
+    assert launcher.evaluate(whole.run_dir, slots=2)["loss"] == pytest.approx(whole.objective, 1e-6)
+
+
+class Labels(Tokens):
+    def __init__(self):
+        super().__init__(of_labels)
+
+
+@long
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_the_loss_of_transformers(train, family):
+    transformers = pytest.importorskip("transformers")
+
+    class Pretraining(Tokens):
+        def build_model(self):
+            torch.manual_seed(0)
+            sizes = {"vocab_size": 4, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+            if family == "llama":
+                return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=8))
+            no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+            return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, **no_dropout, intermediate_size=8))
+
+        def loss(self, model, batch):
+            return model(batch["ids"], attention_mask=batch["mask"], labels=batch["labels"]).loss
+
+    one, three = (train(Pretraining(None), *JOB, slots=slots) for slots in (1, 3))
+    torch.testing.assert_close(three.state_dict(), one.state_dict(), rtol=1e-3, atol=1e-5)
+    assert column(three, "count")[0] == (29 if family == "bert" else 21)
+
+
+class Pairs(Recipe):
+    def __init__(self, kind):
+        self.kind, self.calls = kind, 0
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(0.5), nn.Linear(16, 4))
+
+    def dataset(self, split):
+        x = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+        return torch.utils.data.TensorDataset(x, x.roll(1, 1), torch.arange(24)) if split == "train" else None
+
+    def loss(self, model, batch):
+        self.calls += 1
+        x, y, _ = batch
+        if self.kind == "negatives":
+            return functional.cross_entropy(0.1 * model(x) @ y.T, torch.arange(len(x)))
+        if self.kind == "sum":
+            return functional.mse_loss(model(x), y, reduction="sum")
+        outputs = model(x + torch.randn_like(x))
+        router = outputs.softmax(1).mean(0).square().sum()
+        return functional.mse_loss(outputs, y) * (0.5 + torch.rand(())) + 0.01 * router, {"calls": self.calls}
+
+
+@pytest.mark.parametrize("kind", ["negatives", pytest.param("sum", marks=long)])
+def test_a_loss_that_depends_on_the_cut_is_refused_if_the_slots_decide_it(run, train, kind):
+    job = (*JOB, "global_batch_size=16", "optimizer.lr=0.01")
+    with pytest.raises(launcher.Refusal, match=r"(?s)how the batch is cut.*count.*batch_loss.*micro_batch_size"):
+        run(Pairs(kind), *job, slots=2)
+    train(Pairs(kind), *job, slots=2, micro_batch_size=8)
+
+
+def test_noise_dropout_batchnorm_and_a_router_loss_raise_no_alarm_and_nothing_is_changed(train):
+    checked, given = (train(Pairs("noisy"), *JOB, *more) for more in ((), ("micro_batch_size=4",)))
+    assert same_weights(checked, given) and column(checked, "calls") == [1, 2, 3]
+    assert checked.state_dict()["1.num_batches_tracked"] == given.state_dict()["1.num_batches_tracked"] <= 6
