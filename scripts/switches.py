@@ -1,7 +1,7 @@
 """Makes one config key or flag at a time do nothing, and shows whether a test fails.
 
-It changes a copy of the checkout, in which the suite must pass. There, a key is still checked, stored and shown with
-the given value, but the code that should act on it reads the default. Read each failure: it must be about the effect.
+It changes a copy of the checkout. There, a key is still checked, stored and shown with the given value, but the code
+that should act on it reads the default. Read each failure: it must be about the effect.
 """
 
 import argparse
@@ -122,13 +122,20 @@ def first_failure(switch: str, tests: list[str], copy: Path) -> str | None:
     else:
         file, patch = "launcher/config/schema.py", f"{inspect.getsource(ignore_key)}ignore_key(Config(), {switch!r})"
     (copy / file).write_text(f"{(CHECKOUT / file).read_text()}\nfrom typing import Any\n{patch}\n")
+    failure = _run(tests, copy)
+    shutil.copy2(CHECKOUT / file, copy / file)
+    if failure and (anyway := _run([re.split(r"\[| - ", failure)[0]], copy)):
+        sys.exit(f"This test fails also when {switch} works, so it proves nothing: {anyway}")
+    return failure
+
+
+def _run(tests: list[str], copy: Path) -> str | None:
     environment = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "", "COLUMNS": "300"}
     # A run whose length does nothing may never end.
-    command = [sys.executable, "-m", "pytest", "--long", "-xq", "--tb=no", "--timeout=60", *tests]
+    command = [sys.executable, "-m", "pytest", "--long", "-xq", "--tb=no", "--timeout=120", *tests]
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, check=False)
-    shutil.copy2(CHECKOUT / file, copy / file)
     if done.returncode not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        sys.exit(f"pytest could not run the tests of {switch}:\n{done.stdout}{done.stderr}")
+        sys.exit(f"pytest could not run the tests:\n{done.stdout}{done.stderr}")
     return next(iter(re.findall("^(?:FAILED|ERROR) (.*)", done.stdout, re.MULTILINE)), None)
 
 

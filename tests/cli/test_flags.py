@@ -93,6 +93,11 @@ def test_evaluate_reads_the_given_split(command, train):
     assert (metrics["x"], metrics["loss"]) == (5, -4 * 5)
 
 
+def test_calibrate_records_so_many_batches(command, one_thread):
+    output = command(f"calibrate {target('Net')} {SGD} aggregation_frequency=2 --batches 6")[1]
+    assert "Recording the range of each module in fp32, on 3 steps." in output
+
+
 @long
 @pytest.mark.simulated
 def test_doctor_tries_simulated_gpus(command):

@@ -35,15 +35,27 @@ def test_keys_and_flags_are_found_with_the_tests_that_name_them(tmp_path, monkey
     assert found("train:--package") == ["test_flag"] and found("amp.ops.low") == []
 
 
+@pytest.fixture
+def copy(tmp_path):
+    switches.copy_checkout(tmp_path)
+    (tmp_path / "pyproject.toml").write_text("[tool.pytest.ini_options]")
+    (tmp_path / "conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--long', action='count')")
+    return tmp_path
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("switch", "failing"),
     [("aggregation_frequency", "test_effect"), ("train:--package", "test_flag"), ("clip_norm", None)],
 )
-def test_only_the_test_of_the_effect_fails(tmp_path, switch, failing):
-    switches.copy_checkout(tmp_path)
-    (tmp_path / "pyproject.toml").write_text("[tool.pytest.ini_options]")
-    (tmp_path / "conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--long', action='count')")
-    (tmp_path / "test_it.py").write_text(TESTS)
-    failure = switches.first_failure(switch, ["test_it.py"], tmp_path)
+def test_only_the_test_of_the_effect_fails(copy, switch, failing):
+    (copy / "test_it.py").write_text(TESTS)
+    failure = switches.first_failure(switch, ["test_it.py"], copy)
     assert (failure and failure.split()[0]) == (failing and f"test_it.py::{failing}")
+
+
+@pytest.mark.long
+def test_a_test_that_fails_anyway_does_not_count(copy):
+    (copy / "test_it.py").write_text("def test_broken(): assert False")
+    with pytest.raises(SystemExit, match="fails also when seed works"):
+        switches.first_failure("seed", ["test_it.py"], copy)
