@@ -28,7 +28,7 @@ def build_in_process(config: Config, scratch: str) -> tuple[Recipe, Engine, Reci
     # The loss may use what these hooks prepare.
     hooks = HookCaller(recipe, engine)
     hooks.run.folder = scratch
-    hooks.call("on_start")
+    hooks.start(data)
     hooks.run.step = 1
     hooks.call("before_step")
     return recipe, engine, data

@@ -84,7 +84,7 @@ class Probe:
                 phase.compiled_loss = wrapped(phase.compiled_loss, self._draws.watch)
         self._validation_loss = validation_loss(recipe, self._engine)
         self._hooks = HookCaller(recipe, self._engine)
-        self._hooks.call("on_start")
+        self._hooks.start(self._data)
         model = self._engine.model
         self.buffers = [name for name, _ in model.named_buffers(remove_duplicate=False)]
         self._outputs: dict[tuple[int, int], dict[str, torch.Tensor]] = {}

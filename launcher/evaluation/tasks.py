@@ -12,6 +12,7 @@ from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.build.data import make_batch_of
 from launcher.build.engine import build_engine_without_optimizers, loss_trials, validation_loss
+from launcher.build.kept_values import VALUES, KeptValues
 from launcher.config.schema import Config
 from launcher.config.targets import arguments_of, split_target
 from launcher.data.batches import MicroBatch
@@ -109,6 +110,8 @@ def _prepare(
         engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
         run.engine = weakref.ref(engine)
         saved.load(engine, recipe)
+        values = saved.state.get(VALUES, {}) if saved.state else None
+        KeptValues(recipe, engine, loaders.values(), values, trains=False)
         if counted:
             _count_as_in_training(recipe, engine, saved, first_micro_batch)
         earlier = read_record(weights.run).sources if context.rank == 0 else {}

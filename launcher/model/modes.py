@@ -1,9 +1,10 @@
 """The train and eval modes of a model's modules."""
 
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import currentframe
+from operator import attrgetter
 
 import torch
 
@@ -74,6 +75,15 @@ def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
             module.train(training)
     for module, training in modes:
         module.training = training
+
+
+@contextmanager
+def undoing_eval(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """If the whole model, the first of its `modules`, is left in eval mode, each gets back the mode that it had."""
+    modes = list(map(attrgetter("training"), modules))
+    yield
+    if modes[0] and not modules[0].training:
+        _set_modes(list(zip(modules, modes, strict=True)))
 
 
 def describe_eval_modules(model: torch.nn.Module, trained: Collection[int]) -> str | None:

@@ -1,7 +1,6 @@
-"""The Python values that a pass can read: finding them, noticing that one has changed, and putting them back.
+"""The Python values that can be reached from some objects: finding them, and noticing that one has changed.
 
-They are all that can be reached from the recipe, the model and the globals of the user's files. A check runs in every
-step, so it compares identities, in loops that run in C.
+`Walk` finds them. `Values` watches all that a pass can read, for CUDA graphs. `changed_values.py` saves and restores.
 """
 
 import enum
@@ -13,9 +12,9 @@ import sys
 import types
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress, islice
 from operator import attrgetter, is_not, length_hint, ne
@@ -25,6 +24,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from launcher.data.seeding import GENERATORS
 from launcher.model.places import bits, is_dense
 from launcher.runs.sources import is_users_file as _is_outside_libraries
 from launcher.torch_private import address_of, gradient_hooks
@@ -55,11 +55,11 @@ def is_users_class(kind: type) -> bool:
 
 
 def _is_users_module(module: Any) -> bool:
-    path = _attributes(module).get("__file__")
+    path = attributes_of(module).get("__file__")
     return isinstance(path, str) and path.endswith(".py") and is_users_file(path)
 
 
-def _attributes(value: Any) -> Any:
+def attributes_of(value: Any) -> Any:
     """Unlike `vars`, it runs no code of a lazy object."""
     try:
         return object.__getattribute__(value, "__dict__")
@@ -76,52 +76,187 @@ def _are_equal(old: Any, new: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Holder:
-    """A container or an object's attributes, with a copy. `label` makes an item's name from its key."""
+class Holder:
+    """A container, or the attributes of an `owner`, with a copy."""
 
-    label: Callable[[Any], str]
+    name: str
     live: Any
-    copy: Any
+    owner: Any = None
+    part: str = ""  # such as `_buffers`, where the owner keeps its attributes in several places
+    copy: Any = None
+
+    def label(self, key: Any) -> str:
+        """The name of an item."""
+        if self.owner is not None:
+            return f"{self.name}.{key}"
+        if not isinstance(self.live, dict | list | tuple):
+            return self.name
+        return f"{self.name}[{key!r}]" if isinstance(key, (*PLAIN, tuple)) else f"{self.name}[...]"
+
+    def changed_keys(self) -> list[Any]:
+        old, new = (dict(each if isinstance(each, Mapping) else enumerate(each)) for each in (self.copy, self.live))
+        keys = (key for key in new | old if not (key in old and key in new and _are_equal(old[key], new[key])))
+        return [key for key in keys if not _is_special(key)]
 
     def changed(self) -> list[str]:
-        old, new = (dict(each if isinstance(each, Mapping) else enumerate(each)) for each in (self.copy, self.live))
-        keys = (key for key in old | new if not (key in old and key in new and _are_equal(old[key], new[key])))
-        return [self.label(key) for key in keys if not _is_special(key)]
+        return list(map(self.label, self.changed_keys()))
 
-    def restore(self) -> None:
+    def fill(self, items: Any) -> None:
         if not isinstance(self.live, types.MappingProxyType):
             self.live.clear()
-            (self.live.extend if isinstance(self.live, list | deque) else self.live.update)(self.copy)
+            (self.live.extend if isinstance(self.live, list | deque) else self.live.update)(items)
+
+
+class Slots(MutableMapping[str, Any]):
+    """The attributes that an object has in `__slots__`, as a dict."""
+
+    def __init__(self, owner: Any) -> None:
+        members = (each for base in type(owner).__mro__ for each in vars(base).items())
+        self._owner = owner
+        self._members = {k: v for k, v in members if isinstance(v, types.MemberDescriptorType) and not _is_special(k)}
+
+    def __getitem__(self, key: str) -> Any:
+        try:
+            return self._members[key].__get__(self._owner)
+        except AttributeError:
+            raise KeyError(key) from None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._members[key].__set__(self._owner, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._members[key].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._members if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _is_special(key: Any) -> bool:
     return isinstance(key, str) and key.startswith("__") and key.endswith("__")
 
 
-class Values:
-    """Remembers the values that can be reached from `roots`, which has objects by their names."""
+class Walk:
+    """Finds the containers, attributes, tensors, arrays, generators and iterators that some objects hold.
+
+    A subclass says what it keeps of them. `depth` counts the library objects in a row that have led to a value.
+    """
+
+    def __init__(self) -> None:
+        self._holders: list[Holder] = []
+        self._seen: dict[int, Any] = {}
+
+    def _walk(self, roots: Mapping[str, Any]) -> None:
+        """The first name that is found for a value is the one that counts."""
+        self._pending = deque((name, value, 0) for name, value in roots.items())
+        while self._pending:
+            name, value, depth = self._pending.popleft()
+            if not issubclass(type(value), PLAIN) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(name, value, depth)
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor | np.ndarray):
+            self._add_numbers(name, value)
+        elif issubclass(kind, dict | list | deque | set | tuple | frozenset):
+            self._add_container(Holder(name, value), depth)
+        elif issubclass(kind, types.ModuleType | type | types.FunctionType):
+            return self._add_code(name, value)
+        elif issubclass(kind, types.MethodType | partial | property | staticmethod | classmethod):
+            parts = ("__func__", "__self__", "func", "args", "keywords", "fget")
+            self._pending += [(name, getattr(value, part, None), depth) for part in parts]
+            return
+        elif kind is types.BuiltinMethodType:  # such as `history.append`
+            return self._pending.append((name, value.__self__, depth))
+        elif issubclass(kind, GENERATORS):
+            return None if isinstance(value, random.SystemRandom) else self._add_generator(name, value)
+        elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not attributes_of(value):
+            self._add_iterator(name, value)
+        if kind.__module__ not in ("builtins", "collections"):
+            self._add_object(name, value, depth)
+
+    def _add_numbers(self, name: str, value: Any) -> None:
+        """For a tensor or an array."""
+
+    def _add_generator(self, name: str, generator: Any) -> None: ...
+
+    def _add_iterator(self, name: str, iterator: Any) -> None: ...
+
+    def _add_code(self, name: str, value: Any) -> None:
+        """For a module, a class or a function."""
+
+    def _add_script_module(self, name: str, module: Any) -> None:
+        self._enter(Holder(name, module.state_dict(keep_vars=True), module), 0)
+
+    def _add_container(self, holder: Holder, depth: int) -> None:
+        self._seen[id(holder.live)] = holder.live
+        if not isinstance(holder.live, tuple | frozenset):
+            self._holders.append(holder)
+        self._enter(holder, depth)
+
+    def _items_to_enter(self, holder: Holder) -> Iterable[tuple[Any, Any]]:
+        live = holder.live
+        return (
+            dict.items(live)
+            if isinstance(live, dict)
+            else live.items()
+            if holder.owner is not None
+            else enumerate(live)
+        )
+
+    def _enter(self, holder: Holder, depth: int) -> None:
+        for key, item in list(self._items_to_enter(holder)):
+            if not issubclass(type(item), PLAIN) and not (_is_special(key) and not callable(item)):
+                self._pending.append((holder.label(key), item, depth))
+
+    def _add_object(self, name: str, value: Any, depth: int) -> None:
+        kind, attributes = type(value), attributes_of(value)
+        is_module, is_own = issubclass(kind, torch.nn.Module), is_users_class(kind)
+        if not (is_module or is_own):
+            if is_ignored(kind):
+                # The launcher's wrappers of `forward` hold what they wrap.
+                return self._pending.append((name, attributes.get("inner"), depth))
+            if depth >= _MAX_LIBRARY_OBJECTS:
+                return
+        depth = 0 if is_module or is_own else depth + 1
+        self._pending.append((kind.__name__, kind, 0))
+        if issubclass(kind, torch.jit.ScriptModule):
+            return self._add_script_module(name, value)
+        for part in _MODULE_PARTS if is_module else ():
+            if isinstance(attributes.get(part), dict):
+                self._add_container(Holder(name, attributes[part], value, part), 0)
+        if attributes or not issubclass(kind, torch.Tensor):
+            self._add_container(Holder(name, attributes, value), depth)
+        if is_own and hasattr(kind, "__slots__"):
+            self._add_container(Holder(name, Slots(value), value, "__slots__"), depth)
+
+
+class Values(Walk):
+    """Remembers the values that can be reached from `roots`, which has objects by name, and from the user's globals.
+
+    A check runs in every step, so it compares identities, in loops that run in C.
+    """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
+        super().__init__()
         self.tensors: list[torch.Tensor] = []
         self.tensor_names: list[str] = []
         # These move whenever data are read, so a move counts only during a pass. Each function gives a position.
         self.generators: dict[str, Callable[[], Any]] = {}
         self.iterators: dict[str, Callable[[], Any] | None] = {}  # None if the position cannot be read
-        self._holders: list[_Holder] = []
-        # For all that has no `_Holder`: its name, the function that reads it, and what that gave.
+        # For all that has no `Holder`: its name, the function that reads it, and what that gave.
         self._readers: dict[str, list[tuple[str, Callable[[], Any], Any]]] = {effort: [] for effort in _ITEMS}
         self._arrays = 0
-        self._seen: dict[int, Any] = {}
-        modules = {name: module for name, module in sys.modules.copy().items() if _is_users_module(module)}
-        for first in (roots, modules):  # The first name that is found for a value is the one that is shown.
-            self._pending = deque((name, value, 0) for name, value in first.items())
-            while self._pending:
-                self._visit(*self._pending.popleft())
+        self._walk(roots)
+        self._walk({name: module for name, module in sys.modules.copy().items() if _is_users_module(module)})
         self._remember_items()
         self._layouts = self._layouts_now()
 
     def _remember_items(self) -> None:
-        self._holders = [_Holder(each.label, each.live, _copy_of(each.live)) for each in self._holders]
+        self._holders = [replace(each, copy=copy_of(each.live)) for each in self._holders]
         self._containers = [each.live for each in self._holders]
         self._lengths = list(map(len, self._containers))
         self._filled = list(compress(self._holders, self._lengths))
@@ -156,75 +291,40 @@ class Values:
         if self.changed():
             for holder in self._holders:
                 if holder.changed():
-                    holder.restore()
+                    holder.fill(holder.copy)
             for tensor, requires_grad in zip(self.tensors, self._layouts[len(_LAYOUT) - 1], strict=True):
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
 
-    # Finding the values. `depth` counts the library objects in a row that have led here.
-
-    def _visit(self, name: str, value: Any, depth: int) -> None:
-        kind = type(value)
-        if issubclass(kind, PLAIN) or id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        if issubclass(kind, torch.Tensor):
-            self._add_tensor(name, value)
-        elif issubclass(kind, np.ndarray):
-            self._add_array(name, lambda items: value.flat[:items].tobytes())
-        elif issubclass(kind, dict | list | deque | set | tuple | frozenset):
-            self._add_container(name, value, depth)
-        elif issubclass(kind, types.ModuleType):
-            if _is_users_module(value):
-                self._add_globals(vars(value))
-            return
-        elif issubclass(kind, type):
-            for base in filter(is_users_class, value.__mro__):
-                if base is value:
-                    self._add_attributes(base.__name__, vars(base), 0)
-                self._pending.append((base.__name__, base, 0))
-            return
-        elif kind is types.FunctionType:
-            return self._add_function(name, value)
-        elif issubclass(kind, types.MethodType | partial | property | staticmethod | classmethod):
-            parts = ("__func__", "__self__", "func", "args", "keywords", "fget")
-            self._pending += [(name, getattr(value, part, None), depth) for part in parts]
-            return
-        elif kind is types.BuiltinMethodType:  # such as `history.append`
-            return self._pending.append((name, value.__self__, depth))
-        elif issubclass(kind, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-            if not isinstance(value, random.SystemRandom):
-                self.generators[name] = partial(generator_state, value)
-            return
-        elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not _attributes(value):
-            self.iterators[name] = _position_of(value)
-        if kind.__module__ not in ("builtins", "collections"):
-            self._add_object(name, value, depth)
-
-    def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+    def _add_numbers(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            return self._add_array(name, lambda items: value.flat[:items].tobytes())
         with suppress(RuntimeError):  # A sparse tensor, or one that only wraps others, has no memory of its own.
             for read in _LAYOUT:
-                read(tensor)
-            self.tensors.append(tensor)
+                read(value)
+            self.tensors.append(value)
             self.tensor_names.append(name)
-        if tensor.is_cpu and is_dense(tensor):  # A graph has the values that it took from the host in it.
-            self._add_array(name, lambda items: bits(tensor).reshape(-1)[:items].clone().numpy().tobytes())
-        self._pending.append((f"the hooks of {name}", gradient_hooks(tensor), 0))
+        if value.is_cpu and is_dense(value):  # A graph has the values that it took from the host in it.
+            self._add_array(name, lambda items: bits(value).reshape(-1)[:items].clone().numpy().tobytes())
+        self._pending.append((f"the hooks of {name}", gradient_hooks(value), 0))
 
-    def _add_container(self, name: str, value: Any, depth: int) -> None:
-        is_dict = isinstance(value, dict)
+    def _add_generator(self, name: str, generator: Any) -> None:
+        self.generators[name] = partial(generator_state, generator)
 
-        def label(key: Any) -> str:
-            return f"{name}[{key!r}]" if is_dict or isinstance(value, list | tuple) else name
+    def _add_iterator(self, name: str, iterator: Any) -> None:
+        self.iterators[name] = position_of(iterator)
 
-        if len(value) > _ITEMS["quick"]:  # That is data, and its items are not looked into.
-            items = value.values() if is_dict else value
-            for effort, most in _ITEMS.items():
-                self._add_reader(name, partial(_differs_from, list(islice(items, most)), items), effort)
-            return
-        if not isinstance(value, tuple | frozenset):
-            self._holders.append(_Holder(label, value, None))
-        self._enter(label, dict.items(value) if is_dict else enumerate(value), depth)
+    def _add_script_module(self, name: str, module: Any) -> None:
+        self._add_reader(f"{name}.training", lambda: module.training)
+        super()._add_script_module(name, module)
+
+    def _add_container(self, holder: Holder, depth: int) -> None:
+        if holder.owner is not None or len(holder.live) <= _ITEMS["quick"]:
+            return super()._add_container(holder, depth)
+        # That is data, and its items are not looked into.
+        items = holder.live.values() if isinstance(holder.live, dict) else holder.live
+        for effort, most in _ITEMS.items():
+            self._add_reader(holder.name, partial(_differs_from, list(islice(items, most)), items), effort)
 
     def _add_array(self, name: str, read: Callable[[int], bytes]) -> None:
         self._arrays += 1
@@ -236,19 +336,20 @@ class Values:
         for effort in efforts or _ITEMS:
             self._readers[effort].append((name, read, read()))
 
-    def _add_attributes(self, name: str, attributes: Any, depth: int) -> None:
-        self._seen[id(attributes)] = attributes
-        self._holders.append(holder := _Holder(lambda key: f"{name}.{key}", attributes, None))
-        self._enter(holder.label, attributes.items(), depth)
-
-    def _enter(self, label: Callable[[Any], str], items: Any, depth: int) -> None:
-        for key, item in list(items):
-            if not issubclass(type(item), PLAIN) and not (_is_special(key) and not callable(item)):
-                self._pending.append((label(key), item, depth))
+    def _add_code(self, name: str, value: Any) -> None:
+        if type(value) is types.FunctionType:
+            self._add_function(name, value)
+        elif issubclass(type(value), type):
+            for base in filter(is_users_class, value.__mro__):
+                if base is value:
+                    self._add_container(Holder(base.__name__, vars(base), base), 0)
+                self._pending.append((base.__name__, base, 0))
+        elif _is_users_module(value):
+            self._add_globals(vars(value))
 
     def _add_globals(self, namespace: dict[str, Any]) -> None:
         if id(namespace) not in self._seen:
-            self._add_attributes(namespace.get("__name__", "the script"), namespace, 0)
+            self._add_container(Holder(namespace.get("__name__", "the script"), namespace, namespace), 0)
 
     def _add_function(self, name: str, function: types.FunctionType) -> None:
         self._pending.append((name, vars(function).get("__wrapped__"), 0))
@@ -256,48 +357,24 @@ class Values:
             return
         name = function.__qualname__
         self._add_globals(function.__globals__)
-        self._add_attributes(name, vars(function), 0)
+        self._add_container(Holder(name, vars(function), function), 0)
         self._pending.append((f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__), 0))
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if variable != "__class__":
-                self._add_variable(variable, partial(_cell_contents, cell), 0)
-
-    def _add_variable(self, name: str, read: Callable[[], Any], depth: int) -> None:
-        self._add_reader(name, read)
-        self._pending.append((name, read(), depth))
-
-    def _add_object(self, name: str, value: Any, depth: int) -> None:
-        kind, attributes = type(value), _attributes(value)
-        is_module, is_own = issubclass(kind, torch.nn.Module), is_users_class(kind)
-        if not (is_module or is_own):
-            package = str(kind.__module__)
-            if package.partition(".")[0] in _IGNORED or package.startswith(_IGNORED_IN_TORCH):
-                # The launcher's wrappers of `forward` hold what they wrap.
-                return self._pending.append((name, attributes.get("inner"), depth))
-            if depth >= _MAX_LIBRARY_OBJECTS:
-                return
-        depth = 0 if is_module or is_own else depth + 1
-        self._pending.append((kind.__name__, kind, 0))
-        if issubclass(kind, torch.jit.ScriptModule):
-            self._add_reader(f"{name}.training", lambda: value.training)
-            self._enter(lambda key: f"{name}.{key}", value.state_dict(keep_vars=True).items(), 0)
-            return
-        for part in _MODULE_PARTS if is_module else ():
-            if isinstance(attributes.get(part), dict):
-                self._add_attributes(name, attributes[part], 0)
-        if attributes or not issubclass(kind, torch.Tensor):
-            self._add_attributes(name, attributes, depth)
-        for base in kind.__mro__ if is_own else ():
-            for slot, member in vars(base).items():
-                if isinstance(member, types.MemberDescriptorType) and not _is_special(slot):
-                    self._add_variable(f"{name}.{slot}", partial(getattr, value, slot, None), depth)
+                self._add_reader(variable, partial(_cell_contents, cell))
+                self._pending.append((variable, _cell_contents(cell), 0))
 
 
-def _copy_of(container: Any) -> Any:
+def is_ignored(kind: type) -> bool:
+    package = str(kind.__module__)
+    return package.partition(".")[0] in _IGNORED or package.startswith(_IGNORED_IN_TORCH)
+
+
+def copy_of(container: Any) -> Any:
     return dict(container.items()) if isinstance(container, Mapping) else list(container)
 
 
-def _views_of(holder: _Holder) -> list[Collection[Any]]:
+def _views_of(holder: Holder) -> list[Collection[Any]]:
     """What gives the container's present keys and items, whenever it is iterated."""
     live = holder.live
     return [live.keys(), live.values()] if isinstance(live, Mapping) else [live]
@@ -312,7 +389,7 @@ def _cell_contents(cell: types.CellType) -> Any:
         return cell.cell_contents
 
 
-def _position_of(iterator: Any) -> Callable[[], Any] | None:
+def position_of(iterator: Any) -> Callable[[], Any] | None:
     if isinstance(iterator, itertools.count):
         return partial(repr, iterator)
     return partial(length_hint, iterator) if hasattr(iterator, "__length_hint__") else None

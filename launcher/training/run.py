@@ -11,6 +11,7 @@ from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.api.run_state import LoopState, RunState
 from launcher.build.engine import build_engine, validation_loss
+from launcher.build.kept_values import VALUES
 from launcher.build.schedule import needs_length
 from launcher.checkpoint.manager import Checkpoints
 from launcher.checkpoint.transfer import FileTransfer
@@ -71,7 +72,9 @@ def run_recipe(
             run = current_run()
             run.folder, run.rank = token, context.rank
             with explaining_out_of_memory(recipe, config, context):
-                engine, data, run.loop, best, seconds = _build(recipe, config, context, checkpoints, token, stack)
+                engine, data, run.loop, best, seconds, values = _build(
+                    recipe, config, context, checkpoints, token, stack
+                )
             run.start_at(data.train.position)
             rung = RungLimit(pause_at, run.total_steps) if pause_at else None
             config = _config_to_save(config, engine, data, run.loop)
@@ -84,7 +87,7 @@ def run_recipe(
 
         stack.enter_context(explaining_out_of_memory(recipe, config, context, data))
         timing = Timing(context, stack)
-        checkpointing = Checkpointing(checkpoints, engine, data.train, recipe, config.checkpoint.every, config_text)
+        checkpointing = Checkpointing(checkpoints, engine, data.train, config.checkpoint.every, config_text)
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
         duties: list[Duty] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
@@ -96,7 +99,8 @@ def run_recipe(
             duties.append(time_limit := TimeLimit(parse_duration(config.max_time) or 0, seconds, context))
             checkpointing.more_state.append(time_limit.state)
         duties += [SmokeLimit(len(engine.phases))] if config.smoke else []
-        duties.append(user_hooks := UserHooks(recipe, engine, config, timing, checkpointing, stack))
+        duties.append(user_hooks := UserHooks(recipe, engine, data, values, config, timing, checkpointing, stack))
+        del values  # They may be large.
         counter = read_ahead = None
         if config.loader.read_ahead and accelerator.is_gpu(context.device):
             duties.append(read_ahead := ReadAhead(data.train, timing, user_hooks.runs_between_steps, context, stack))
@@ -126,8 +130,8 @@ def run_recipe(
 
 def _build(
     recipe: Recipe, config: Config, context: Context, checkpoints: Checkpoints, token: FolderToken, stack: ExitStack
-) -> tuple[Engine, RecipeData, LoopState, BestWeights, float]:
-    """The last result is the time that counts towards `max_time` so far."""
+) -> tuple[Engine, RecipeData, LoopState, BestWeights, float, Record | None]:
+    """The last results are the time that counts towards `max_time` so far, and the entry for `KeptValues`."""
     saved = checkpoints.read_latest(print)
     state = LoopState(**saved.own["loop"]) if saved else LoopState()
     if saved and config.micro_batch_size is None:
@@ -148,7 +152,8 @@ def _build(
         load_hook_state(current_run(), saved.own, config, context.note)
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
-    return engine, data, state, best, saved.own.get("seconds", 0.0) if saved else 0.0
+        return engine, data, state, best, saved.own.get("seconds", 0.0), saved.own.get(VALUES, {})
+    return engine, data, state, best, 0.0, None
 
 
 def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: LoopState) -> Config:

@@ -62,7 +62,8 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
     engine, data = build_engine(recipe, config, context)
     (tmp_path / "metrics.jsonl").touch()
     with ExitStack() as stack:
-        saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, recipe, 2, "")
+        saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, 2, "")
+        saving.more_state.append(recipe.state_dict)
         validation = Validation(engine, data.validation, recipe, recipe.loss, config, saving)
         built_in = (validation, saving, Timing(context, stack))
         Loop(engine, data, new_run(tmp_path), [*built_in, Recorder()], *built_in).run()

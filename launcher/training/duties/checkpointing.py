@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
 from launcher.checkpoint.manager import Checkpoints, RankState
 from launcher.checkpoint.weights import write_weights
@@ -29,11 +28,10 @@ class Checkpointing(Duty):
         checkpoints: Checkpoints,
         engine: Engine,
         loader: StepLoader,
-        recipe: Recipe,
         every: int | str | None,
         config_text: str,
     ) -> None:
-        self._checkpoints, self._engine, self._loader, self._recipe = checkpoints, engine, loader, recipe
+        self._checkpoints, self._engine, self._loader = checkpoints, engine, loader
         self._config_text = config_text
         self._saved: tuple[object, ...] | None = None  # the `_version` that the latest checkpoint has
         self._checksum: str | None = None
@@ -123,7 +121,7 @@ class Checkpointing(Duty):
 
     def _state(self) -> RankState:
         loop = asdict(self.run.loop)
-        extra = {"loader": self._loader.state_dict(), "loop": loop, "recipe": self._recipe.state_dict()}
+        extra = {"loader": self._loader.state_dict(), "loop": loop}
         for entries in self.more_state:
             extra |= entries()
         return checkpoint_state(self._engine, extra, self.run.step)

@@ -1,6 +1,6 @@
 """The place of the user's hooks in the built-in loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,7 +8,9 @@ import torch
 
 from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
+from launcher.build.kept_values import VALUES
 from launcher.config.schema import Config
+from launcher.data.recipe_data import RecipeData
 from launcher.engine.engine import Engine
 from launcher.errors import TrainingError
 from launcher.training.duties.checkpointing import Checkpointing
@@ -28,14 +30,17 @@ class UserHooks(Duty):
         self,
         recipe: Recipe,
         engine: Engine,
+        data: RecipeData,
+        saved_values: Mapping[str, Any] | None,
         config: Config,
         timing: Timing,
         checkpointing: Checkpointing,
         stack: ExitStack,
     ) -> None:
         self._caller, self._context = HookCaller(recipe, engine), engine.context
-        self._timing, self._checkpointing = timing, checkpointing
-        checkpointing.more_state.append(lambda: hook_state(self.run, config))
+        self._timing, self._checkpointing, self._stack = timing, checkpointing, stack
+        self._data, self._saved_values = data, saved_values
+        checkpointing.more_state.append(lambda: self._state(recipe, config))
         self._log = LogWriter(self._context.note, stack)
         run = self._caller.run
         stack.callback(setattr, run, "log", run.log)  # The state outlives the run, and must not hold the recipe.
@@ -48,11 +53,12 @@ class UserHooks(Duty):
         return any(map(self._caller.has, ("before_step", "after_step", "after_validation")))
 
     def on_start(self, model: torch.nn.Module) -> None:
+        self._kept, self._saved_values = self._caller.start(self._data, self._saved_values), None
+        self._stack.callback(self._kept.close)
         if self._caller.has("on_start"):
-            self._caller.call("on_start")
             self._agree_on_stop()
             self.write_logged("start")
-            self._timing.restart()
+        self._timing.restart()
 
     def before_step(self, model: torch.nn.Module) -> None:
         self._caller.call("before_step")
@@ -86,6 +92,11 @@ class UserHooks(Duty):
     def write_logged(self, kind: str) -> None:
         if self._log.has_values:
             self._log.write(self.run.run_dir, kind, self.run.step)
+
+    def _state(self, recipe: Recipe, config: Config) -> dict[str, Any]:
+        """The keys are stored in checkpoints."""
+        with self._kept.unseeded():
+            return {"recipe": recipe.state_dict(), VALUES: self._kept.state_dict()} | hook_state(self.run, config)
 
     def _add_to_log(self, name: str, value: Any) -> None:
         # The loss runs once per micro-batch. Its first value counts, since rank 0 has the first one on any slots.

@@ -1,5 +1,7 @@
 """`validate.every`."""
 
+import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch
 from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
 from launcher.config.schema import Config
+from launcher.data.batches import MicroBatch
 from launcher.data.step_loader import StepLoader
 from launcher.engine.agreement import ControlFlags
 from launcher.engine.engine import Engine
@@ -18,6 +21,8 @@ from launcher.runs.validation import count_fields
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
+
+_SECONDS_TO_FIRST_LINE = 10.0
 
 
 class Validation(Duty):
@@ -35,6 +40,16 @@ class Validation(Duty):
         self._engine, self._loaders, self._recipe, self._loss = engine, loaders, recipe, loss
         self._objective, self._checkpointing = config.objective, checkpointing
         self.interval = Interval(config.validate.every)
+        self._started, self._next_line = 0.0, min(_SECONDS_TO_FIRST_LINE, config.timeout)
+        self._hint = "" if config.validate.batches else " To shorten it, or if it has no end, set validate.batches."
+        for loader in loaders.values() if loaders and engine.context.rank == 0 else ():
+            loader.on_micro_batch = partial(self._show_progress, loader.name)
+
+    def _show_progress(self, name: str, micro: MicroBatch) -> None:
+        """The time between lines doubles, also from one validation to the next."""
+        if (seconds := time.monotonic() - self._started) >= self._next_line:
+            self._next_line = 2 * seconds
+            print(f"Validating: {micro.offset:,} examples of {name} in {seconds:.0f} s.{self._hint}", flush=True)
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         run = self.run
@@ -62,6 +77,7 @@ class Validation(Duty):
         run, context = self.run, self._engine.context
         if self._loaders is None:
             return None
+        self._started = time.monotonic()
         metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:

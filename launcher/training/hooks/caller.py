@@ -1,19 +1,26 @@
 """Calling the hooks of a recipe and its callbacks, for the loop, the comparer and `ops`."""
 
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from launcher.api.callback import HOOKS
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
+from launcher.build.kept_values import KeptValues
+from launcher.data.recipe_data import RecipeData
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.engine.engine import Engine
+from launcher.model.modes import undoing_eval
 
 
 class HookCaller:
     """Calls the recipe's hook first, and then those of the callbacks. All ranks must make the same calls."""
 
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
-        self._engine, self.run = engine, current_run()
+        self._recipe, self._engine, self.run = recipe, engine, current_run()
+        self._modules = list(engine.model.modules())
+        self.kept: KeptValues | None = None  # from `start` on
         owners = {"the recipe": recipe} | {f"the callback {name}": each for name, each in self.run.callbacks.items()}
         self._hooks = {
             hook: [(owner, getattr(each, hook)) for owner, each in owners.items() if not is_default(each, hook)]
@@ -24,16 +31,25 @@ class HookCaller:
     def has(self, hook: str) -> bool:
         return bool(self._hooks[hook])
 
+    def start(self, data: RecipeData, saved: Mapping[str, Any] | None = None) -> KeptValues:
+        """Calls `on_start`. What changes from then on is state. `saved` is the entry of a checkpoint that has it."""
+        self.call("on_start")
+        self._modules = list(self._engine.model.modules())
+        self.kept = KeptValues(self._recipe, self._engine, [data.train, *(data.validation or {}).values()], saved)
+        return self.kept
+
     def call(self, hook: str, *arguments: Any) -> None:
         if not self._hooks[hook]:
             return
         engine, context = self._engine, self._engine.context
-        with engine.exposing_weights():
+        with engine.exposing_weights(), self.kept.unseeded() if self.kept else nullcontext():
             for owner, method in self._hooks[hook]:
                 self.running = f"{hook} of {owner}"
                 # Its draws depend neither on the rank, nor on which other callbacks there are.
                 seed_generators(derive_seed(engine.settings.seed, hook, owner, self.run.step), context.device)
-                method(engine.model, *arguments)
+                # Sampling code often leaves the model in eval mode. Right before a step, that is taken as meant.
+                with nullcontext() if hook == "before_step" else undoing_eval(self._modules):
+                    method(engine.model, *arguments)
                 engine.wait_for_passes()
                 context.heartbeat.beat()
         self.running = None

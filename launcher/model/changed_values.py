@@ -1,0 +1,314 @@
+"""What has changed in some objects since a moment, as an entry of a checkpoint, and making those changes again."""
+
+import io
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from launcher.data.seeding import set_state, state_of
+from launcher.model.hashing import bits
+from launcher.model.places import fingerprint, is_dense
+from launcher.model.python_values import (
+    PLAIN,
+    Holder,
+    Walk,
+    copy_of,
+    generator_state,
+    is_ignored,
+    is_users_class,
+    position_of,
+)
+from launcher.model.value_packing import CannotSave, Packer, name_of_class, unpack
+from launcher.structure import is_dtensor
+from launcher.torch_private import unsaved_buffer_names, version_of
+
+# These keep a save fast beside a large cache. Of a longer container, only a sample of the items is looked into.
+_MAX_ENTERED, _MAX_OBJECTS, _SAMPLED_ITEMS = 2048, 50_000, 32
+_MAX_COMPARED_KEYS = 1 << 18
+# So many bytes on the CPU are read in all. Beyond that a sample counts, and torch's count of changes in place.
+_MAX_READ_BYTES, _SAMPLED_NUMBERS = 1 << 26, 1 << 12
+# A dict with more changed keys is saved as one value.
+_MAX_SINGLE_KEYS = 64
+_UNKNOWN = object()  # In a copy, it differs from any value.
+
+
+class _StateWalk(Walk):
+    """Leaves out code, data, and the insides of libraries' objects. The objects in `skipped` are not looked into."""
+
+    def __init__(self, skipped: Iterable[Any]) -> None:
+        super().__init__()
+        self._skipped = {id(each): each for each in skipped}
+        self._sampled: list[str] = []
+        self._bytes_read = self._items_entered = 0
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if id(value) in self._skipped or issubclass(kind, IterableDataset | io.IOBase):
+            return
+        if issubclass(kind, Iterator) and not is_users_class(kind):
+            return None if is_ignored(kind) else self._add_iterator(name, value)
+        super()._visit(name, value, depth)
+
+    def _items_to_enter(self, holder: Holder) -> Iterable[tuple[Any, Any]]:
+        items, live = super()._items_to_enter(holder), holder.live
+        if issubclass(type(holder.owner), Dataset):  # Its transforms count, and its examples do not.
+            return [each for each in items if callable(each[1]) or issubclass(type(each[1]), Dataset)]
+        if holder.owner is not None:
+            return items if _is_open(holder.owner) else [each for each in items if not str(each[0]).startswith("_")]
+        is_data = len(live) > (_MAX_ENTERED if self._items_entered < _MAX_OBJECTS else _SAMPLED_ITEMS)
+        if len(live) > _SAMPLED_ITEMS and _are_plain(live.values() if isinstance(live, dict) else live):
+            return ()
+        self._items_entered += _SAMPLED_ITEMS if is_data else len(live)
+        self._sampled += [holder.name] * is_data
+        return islice(items, 0, None, len(live) // _SAMPLED_ITEMS) if is_data else items
+
+    def _may_read(self, size: int) -> bool:
+        fits = size <= 8 * _SAMPLED_NUMBERS or self._bytes_read + size <= _MAX_READ_BYTES
+        self._bytes_read += size * fits
+        return fits
+
+
+class ChangedValues(_StateWalk):
+    """Remembers what `roots` hold now. The numbers in the tensors `saved_elsewhere` are not its job.
+
+    A change is a list: what to do, the name of something that is there now, and a packed key and value. That form is
+    stored in checkpoints.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any], saved_elsewhere: Iterable[Any]) -> None:
+        super().__init__(skipped)
+        self._saved_elsewhere = set(map(id, saved_elsewhere))
+        self.generators: dict[str, Any] = {}
+        self.new_generators: list[str] = []  # the changes that had one, in the last call of `changes`
+        self._objects: dict[str, Any] = {}
+        self._times_named: Counter[str] = Counter()
+        self._requires_grad: dict[str, Any] = {}
+        # For tensors, arrays, generators and iterators: a function that reads their state, and what it gave.
+        self._states: dict[str, tuple[Callable[[], Any], Any]] = {}
+        for name, root in roots.items():
+            self._walk({name: root})
+        holders = {f"{each.name} {each.part} {each.owner is None}": each for each in self._holders}
+        self._copies = {name: replace(each, copy=copy_of(each.live)) for name, each in holders.items()}
+        self._names = {id(value): name for name, value in self._objects.items()}
+        self._classes = {name_of_class(kind): kind for kind in set(map(type, self._objects.values()))}
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        self._times_named[name] += 1
+        if name in self._objects:  # The items of a deque have one name.
+            name = f"{name}#{self._times_named[name]}"
+        self._objects[name] = value
+        super()._visit(name, value, depth)
+
+    def _add_numbers(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self._requires_grad[name] = value.requires_grad
+        if id(value) in self._saved_elsewhere:
+            return
+        if is_dtensor(value):  # All ranks must save their shards, and only some may have changed.
+            self._states[name] = object, None
+        elif is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject):
+            is_on_gpu = isinstance(value, torch.Tensor) and not value.is_cpu
+            self._watch(name, partial(_digest, value, is_on_gpu or self._may_read(value.nbytes)))
+        elif isinstance(value, torch.Tensor):
+            self._watch(name, partial(version_of, value))
+
+    def _add_generator(self, name: str, generator: Any) -> None:
+        self.generators[name] = generator
+        self._watch(name, partial(generator_state, generator))
+
+    def _add_iterator(self, name: str, iterator: Any) -> None:
+        self._watch(name, position_of(iterator) or object)
+
+    def _watch(self, name: str, read: Callable[[], Any]) -> None:
+        self._states[name] = read, read()
+
+    def count_copies_as_changed(self, weights: Iterable[torch.Tensor]) -> None:
+        """A copy of a weight must be saved although it does not change: after a resume, it would be of a later step."""
+        tensors = {name: self._objects[name] for name in self._states if is_dense(self._objects[name])}
+        shapes = {tensor.shape for tensor in tensors.values()}
+        weights = [each for each in weights if is_dense(each) and each.shape in shapes]
+        starts, dtypes = {_start_of(each, each.dtype) for each in weights}, {each.dtype for each in weights}
+        shapes = {each.shape for each in weights}
+        for name, tensor in tensors.items():
+            if tensor.shape in shapes and any(_start_of(tensor, dtype) in starts for dtype in dtypes):
+                self._states[name] = object, None
+
+    def changes(self, max_bytes: int) -> tuple[dict[str, list[Any]], dict[str, str]]:
+        """The changes by their names, and the reason for each that cannot be saved."""
+        packer, changes, unsaved = Packer(self._names, self._classes, max_bytes), {}, {}
+        for label, action, target, key, value in self._differences():
+            try:
+                if sampled := next((each for each in self._sampled if label.startswith(f"{each}[")), None):
+                    label, value = sampled, CannotSave("it is too large")
+                if isinstance(value, CannotSave):
+                    raise value
+                changes[f"{label} {action}"] = [action, target, *packer.pack(f"{label} {action}", key, value)]
+            except CannotSave as error:
+                unsaved[label] = str(error)
+        self.new_generators = [label.rpartition(" ")[0] for label in packer.with_generators]
+        return changes, unsaved
+
+    def _differences(self) -> Iterator[tuple[str, str, str, Any, Any]]:
+        """For each: its name, what to do, to which holder or object, and a key and a value."""
+        for target, holder in self._copies.items():
+            if holder.part != "_parameters" and not _is_same(holder):
+                for label, action, key, value in _differences_in(holder):
+                    yield label, action, target, key, value
+        for name, old in self._requires_grad.items():
+            if (tensor := self._objects[name]).is_leaf and tensor.requires_grad is not old:
+                yield name, "requires_grad", name, None, tensor.requires_grad
+        for name, (read, old) in self._states.items():
+            if read() != old:
+                value = self._objects[name]
+                if isinstance(value, Iterator):
+                    yield name, "", name, None, CannotSave("it is an iterator")
+                elif name in self.generators:
+                    yield name, "state", name, None, state_of(value)
+                else:  # Another object, since this one would be packed as its name.
+                    yield name, "numbers", name, None, value.detach() if torch.is_tensor(value) else value.view()
+
+    def apply(self, changes: Mapping[str, list[Any]], device: torch.device) -> list[str]:
+        """Makes the changes, which are then saved again whatever their values. Returns those that do not fit."""
+        objects, failed = dict(self._objects), []
+        for label, (action, target, *packed) in changes.items():
+            try:
+                self._apply(action, target, *(unpack(each, objects, self._classes, device) for each in packed))
+            except (LookupError, RuntimeError, TypeError, ValueError, AttributeError):
+                failed.append(label.removesuffix(f" {action}"))
+        return failed
+
+    @torch.no_grad()
+    def _apply(self, action: str, target: str, key: Any, value: Any) -> None:
+        if action == "requires_grad":
+            self._objects[target].requires_grad_(value)
+            self._requires_grad[target] = _UNKNOWN
+        elif action in ("state", "numbers"):
+            (set_state if action == "state" else _overwrite)(self._objects[target], value)
+            self._states[target] = self._states[target][0], _UNKNOWN
+        elif action == "fill":
+            self._copies[target].fill(value)
+            self._copies[target].copy.append(_UNKNOWN)
+        elif action == "order":
+            live = self._copies[target].live
+            for each in filter(live.__contains__, value):
+                live[each] = live.pop(each)
+        else:
+            holder, entries = self._copies[target], {key: value} if action == "set" else value
+            holder.copy.update(dict.fromkeys(entries, _UNKNOWN))
+            for each in entries:
+                if action == "delete":
+                    holder.live.pop(each, None)
+                else:
+                    holder.live[each] = entries[each]
+
+
+def _start_of(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    return tensor.shape, *tensor.detach().flatten()[:8].to(dtype).tolist()
+
+
+def _is_open(owner: Any) -> bool:
+    """Whether its private attributes are state too. In a client or a writer of a library, they are not."""
+    return is_users_class(type(owner)) or hasattr(type(owner), "load_state_dict")
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
+    return all(issubclass(kind, PLAIN) for kind in set(map(type, items)))
+
+
+def _is_same(holder: Holder) -> bool:
+    live, copy = holder.live, holder.copy
+    if len(live) != len(copy) or not all(map(is_, live, copy)):
+        return False
+    return not isinstance(live, Mapping) or all(map(is_, live.values(), copy.values()))
+
+
+def _differences_in(holder: Holder) -> Iterator[tuple[str, str, Any, Any]]:
+    live, name = holder.live, holder.name
+    if not isinstance(live, Mapping):
+        yield name, "fill", None, list(live)
+        return
+    if len(live) > _MAX_COMPARED_KEYS:
+        yield name, "", None, CannotSave("it is too large")
+        return
+    keys = [key for key in holder.changed_keys() if _is_state(holder, key)]
+    if "_hooks" in name.rpartition("._")[2] and "._" in name:  # A module's. Its keys differ between processes.
+        yield from [(name, "", None, CannotSave("a hook was added or removed"))] * bool(keys)
+        return
+    entries = {key: live[key] for key in keys if key in live}
+    if len(entries) < len(keys):
+        yield name + holder.part, "delete", None, [key for key in keys if key not in live]
+    if holder.owner is None and (len(entries) > _MAX_SINGLE_KEYS or not _are_plain(entries)):
+        yield name, "update", None, entries
+    else:
+        yield from ((holder.label(key), "set", key, value) for key, value in entries.items())
+    if holder.owner is None and list(map(id, live)) != [id(key) for key in holder.copy | entries if key in live]:
+        yield name, "order", None, list(live)
+
+
+def _is_state(holder: Holder, key: Any) -> bool:
+    owner, value = holder.owner, holder.live.get(key)
+    if holder.part == "_buffers":
+        return key in unsaved_buffer_names(owner) or value is None
+    if issubclass(type(owner), torch.nn.Module) and torch.is_tensor(value) and not value.is_leaf:
+        return False  # an output that was kept, or a weight that each pass computes
+    return owner is None or _is_open(owner) or not str(key).startswith("_")
+
+
+def _digest(value: Any, whole: bool) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        numbers = value if whole else value.flat[:: value.size // _SAMPLED_NUMBERS + 1]
+        return value.shape, zlib.crc32(np.ascontiguousarray(numbers).reshape(-1).view(np.uint8).data)
+    if not value.is_cpu:
+        return value.shape, fingerprint(value).item()
+    version = None if whole or value.is_inference() else version_of(value)
+    return *_digest(bits(value).numpy(), whole), version
+
+
+def _overwrite(target: Any, value: Any) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = value
+    elif target.shape == value.shape:
+        target.data.copy_(value)
+    else:
+        target.data = value.to(target.device)
+
+
+class _Copies(_StateWalk):
+    def __init__(self, root: Any) -> None:
+        super().__init__(())
+        self.undo: list[Callable[[], None]] = []
+        self._walk({"": root})
+        self.holders = [replace(each, copy=copy_of(each.live)) for each in self._holders]
+
+    def _add_numbers(self, name: str, value: Any) -> None:
+        is_array = isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject
+        if (is_array or (is_dense(value) and not value.requires_grad)) and self._may_read(value.nbytes):
+            old = value.copy() if is_array else value.clone()
+            self.undo.append(lambda: _overwrite(value, old) if _digest(value, True) != _digest(old, True) else None)
+
+    def _add_generator(self, name: str, generator: Any) -> None:
+        self.undo.append(partial(set_state, generator, state_of(generator)))
+
+
+@contextmanager
+def preserving_values(root: Any) -> Iterator[None]:
+    """Afterwards, what the object holds is as it was."""
+    copies = _Copies(root)
+    try:
+        yield
+    finally:
+        for undo in copies.undo:
+            undo()
+        for holder in copies.holders:
+            if not _is_same(holder):
+                holder.fill(holder.copy)
