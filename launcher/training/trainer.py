@@ -30,6 +30,7 @@ from launcher.optim.schedule import Schedule
 from launcher.parallel.fsdp.mesh import count_shards, require_unsharded
 from launcher.parallel.optimizer_list import join_optimizers
 from launcher.precision.levels import Precision
+from launcher.precision.widening import widen_with_optimizers
 from launcher.reporting.terminal import describe_missing_size
 
 if TYPE_CHECKING:
@@ -85,7 +86,9 @@ class Trainer:
         if unknown := [name for name, each in schedulers.items() if each is not None and name not in optimizers]:
             raise refusal(f"the scheduler {unknown[0]}", "No optimizer has that name.", "Give it its optimizer's name.")
         self._context = context_of(team)
-        sharded = _place(model, optimizers.values(), blocks, config, self._context) if shard_model else None
+        members = [one for each in optimizers.values() for one in (each if isinstance(each, Sequence) else [each])]
+        widen_with_optimizers(model, config.amp, members)
+        sharded = _place(model, members, blocks, config, self._context) if shard_model else None
         specs = [_phase_spec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
         self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context, sharded)
         self._overflows = OverflowWatch(self._engine)
@@ -159,13 +162,12 @@ class Trainer:
 
 def _place(
     model: torch.nn.Module,
-    optimizers: Iterable[Optimizers],
+    members: Sequence[torch.optim.Optimizer],
     blocks: Iterable[torch.nn.Module] | None,
     config: Config,
     context: Context,
 ) -> "ShardedModel | None":
     """Puts the model and its optimizers' state on the device: sharded, or whole if there is only one shard."""
-    members = [member for each in optimizers for member in (each if isinstance(each, Sequence) else [each])]
     chosen = repeated_modules(model) if blocks is None else checked_blocks(blocks, model)
     sharded = None
     if (shards := count_shards(config.shard_model, context)) > 1:
