@@ -172,7 +172,3 @@ def _refuse_hidden(kind: type, method: str) -> None:
             why = f"{first} comes before {base.__name__} among the base classes, so its default hides that method."
             fix = f"Write class {kind.__name__}({base.__name__}, {first})."
             raise refusal(f"{base.__name__}.{method} would not be called", why, fix)
-
-
-def own_method(recipe: Recipe, name: str, *_: str) -> Callable[..., Any] | None:
-    return None if is_default(recipe, name) else getattr(recipe, name)
