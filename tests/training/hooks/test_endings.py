@@ -77,7 +77,7 @@ class SlowThirdStep(Exporting):
             from launcher.training import loop
             from launcher.training.duties import time_limit
 
-            hours = self.hours = getattr(self, "hours", 0) + 1
+            hours = loop.hours = getattr(loop, "hours", 0) + 1  # of this process, where the recipe's would be saved
             loop.time = time_limit.time = type("Clock", (), {"monotonic": lambda: clock() + 3600 * hours})
 
 
