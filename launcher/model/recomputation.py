@@ -42,7 +42,7 @@ _SETTINGS: list[Setting] = [
     *_attributes(backends.cuda.matmul, "fp32_precision"),
     *_attributes(backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
     *_attributes(backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
-    *_attributes(backends.cudnn.rnn, "fp32_precision"),  # type: ignore[attr-defined]
+    *_attributes(backends.cudnn.rnn, "fp32_precision"),
 ]
 
 

@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -34,6 +35,7 @@ class Scope:
     rounds_inputs: bool
     in_forward: bool = False
     in_model: bool = False
+    may_mix_dtypes: bool = False  # whether frozen weights may have stayed in 16 bits, beside converted ones
     float8_product: Product | None = None
     forwards: list["CastForward"] = field(default_factory=list)
 
@@ -75,6 +77,8 @@ class CastForward:
         # Activation checkpointing turns autocast on again when it recomputes, so the casts apply there too.
         is_cast = installed.owner == scope.owner and torch.is_autocast_enabled(scope.device_type)
         if not is_cast:
+            if scope.may_mix_dtypes and not (scope.in_forward or scope.in_model or self._is_recomputed()):
+                return self._run_outside_a_pass(args, kwargs)
             if self.came_in_16_bits:
                 args, kwargs = map_tensors(self._like_weights, (args, kwargs))
             return self.inner(*args, **kwargs)
@@ -88,8 +92,21 @@ class CastForward:
         finally:
             scope.in_model = False
 
+    def _is_recomputed(self) -> bool:
+        return not torch.compiler.is_compiling() and in_backward()
+
+    def _run_outside_a_pass(self, args: Any, kwargs: Any) -> Any:
+        """For a hook that calls the model. Weights of two dtypes work together only under autocast."""
+        scope, is_mixed = self.scope, any(weight.dtype in LOW_DTYPES for weight in self.module.parameters())
+        scope.in_model = True
+        try:
+            with torch.autocast(scope.device_type, scope.dtype, cache_enabled=False) if is_mixed else nullcontext():
+                return map_tensors(_widen, self(*args, **kwargs))
+        finally:
+            scope.in_model = False
+
     def _like_weights(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Without autocast, as at O0 or in a hook, a layer needs its inputs in the dtype of its weights."""
+        """Without autocast, a layer needs its inputs in the dtype of its weights."""
         weight = next(self.module.parameters(recurse=False), None)
         if weight is None or weight.dtype not in LOW_DTYPES:
             return _widen(tensor)
@@ -98,7 +115,7 @@ class CastForward:
 
     def _is_boundary(self) -> bool:
         # Activation checkpointing recomputes from the middle of the model, and must cast as the first pass did.
-        if self.scope.in_forward and (torch.compiler.is_compiling() or not in_backward()):
+        if self.scope.in_forward and not self._is_recomputed():
             self.was_outermost = True
         return self.was_outermost
 
@@ -160,6 +177,7 @@ def prepare(
 ) -> None:
     """Casts the weights as the level asks, and wraps the `forward` of every module that may need a cast."""
     modules = [each for each in model.modules() if scope.dtype in LOW_DTYPES or CAME_IN_16_BITS in vars(each)]
+    scope.may_mix_dtypes = scope.dtype in LOW_DTYPES and any(CAME_IN_16_BITS in vars(each) for each in modules)
     norms = {module for module in modules if _is_norm(module)} if scope.low_model else set()
     if scope.low_model and round_weights:
         _lower_weights(modules, scope.dtype, kept | norms if level == "O2" else kept, buffers=level == "O3")
