@@ -61,7 +61,7 @@ class Sampler:
         suspects = {
             index: other.examples[index] for index in both if not _is_close(own.examples[index], other.examples[index])
         }
-        changed = suspects and read_aside(partial(self._without_random, suspects), self.dataset, self.workers)
+        changed = read_aside(partial(self._without_random, suspects), self.dataset, self.workers) if suspects else []
         # A transform that is random only at times may have given the same unusual value twice.
         if changed and 4 * len(changed) > own.random + other.random:
             return f"Example {min(changed)}"

@@ -67,7 +67,7 @@ class StepLoader:
             "collate": batcher.collate,
             "count": batcher.count,
         }
-        reading = progress and ReadingProgress(progress, aggregation_frequency)
+        reading = ReadingProgress(progress, aggregation_frequency) if progress else None
         batcher = replace(batcher, progress=reading, generators=find_generators(readers | {"order": order}))
         # A default size depends on the number of slots, so a resumed run replaces it with the saved size.
         self.micro_batch_size_is_default = micro_batch_size_is_default

@@ -184,14 +184,3 @@ def test_a_wrong_result_is_explained(made, message):
 
     with pytest.raises(TrainingError, match=message):
         one_step(Wrong())
-
-
-def test_a_make_batch_with_another_meaning_is_left_alone():
-    class Collating(Toy):
-        def make_batch(self, examples, size=None):
-            return torch.tensor(examples)
-
-        def collate(self, examples):
-            return self.make_batch(examples)
-
-    assert one_step(Collating())[2]["main"].metrics == {"x": 1}

@@ -115,6 +115,7 @@ class Watching(Toy):
     """Each example and each micro-batch is 10 times the step plus the epoch, as `progress` gave them."""
 
     def __init__(self, kind):
+        super().__init__()
         self.kind = kind
 
     def now(self):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -51,7 +51,7 @@ class StreamSource(StreamedSource):
         self._first_checksum = saved = state.get("first_checksum")
         if saved is not None and self._shows_its_start(batcher, position):
             now = self._checksum_of_start(batcher)
-            is_changed = now != saved and now == self._checksum_of_start(batcher)
+            is_changed = now not in (saved, None) and now == self._checksum_of_start(batcher)
             if self._context.sum([is_changed])[0]:
                 self.refuse_other_examples(batcher)
                 self._first_checksum = now
@@ -61,16 +61,16 @@ class StreamSource(StreamedSource):
         """Whether a resume compares the first batch. A stream that is read up to its position is checked on the way."""
         stream, recipe = self._stream, getattr(batcher.collate, "__self__", self)
         if hugging_face.is_hugging_face(stream):
-            is_left_out = position.offset and hugging_face.has_shuffle_buffer(stream)
-        else:  # With a state of the user's own, it is never read from its start again.
-            is_left_out = position.offset or has_state(stream)
-        # One that holds the recipe may depend on the model, or on what a hook prepares.
-        return not is_left_out and all(each is not recipe for _, each in held_objects(stream))
+            return not (position.offset and hugging_face.has_shuffle_buffer(stream))
+        # A state of the user's own means that the start is never read again, and the recipe gives access to the model.
+        return not (position.offset or has_state(stream) or any(each is recipe for _, each in held_objects(stream)))
 
     def _checksum_of_start(self, batcher: MicroBatcher) -> int | None:
-        plain = replace(batcher, collate=len, count=None, progress=None)
-        with closing(self.from_the_start(plain, True, self._batch_size)) as batches:
+        """None if the stream cannot be read yet, since it needs what a hook prepares."""
+        plain = replace(batcher, collate=len, count=None)
+        with suppress(Exception), closing(self.from_the_start(plain, True, self._batch_size)) as batches:
             return next((each.bookmark.checksum for each in batches), None)
+        return None
 
     def epoch_size(self) -> int | None:
         length = stated_length(self._stream)
