@@ -86,9 +86,10 @@ def test_compare_with_a_concurrency_of_1_computes_one_job_at_a_time(command):
     assert status == 0, output
 
 
-def test_evaluate_reads_the_given_split(command, train):
-    run = train(None, *SHIFTED.split(), slots=1)
-    assert command(f"evaluate {run.run_dir} --split test --out metrics.json")[0] == 0
+def test_evaluate_takes_the_given_split_and_weights(command, train):
+    """The best weight is -1, and the last is -4."""
+    run = train(None, *SHIFTED.split(), "validate.every=1", "objective.mode=max", slots=1)
+    assert command(f"evaluate {run.run_dir} --split test --weights last --out metrics.json")[0] == 0
     metrics = json.loads(Path("metrics.json").read_text())
     assert (metrics["x"], metrics["loss"]) == (5, -4 * 5)
 

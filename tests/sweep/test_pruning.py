@@ -76,6 +76,14 @@ def test_a_search_promotes_as_results_come():
     assert [job.steps for job in decide(curves)] == [1, 1, 1, 1, 3, 9]
 
 
+@pytest.mark.long
+def test_four_rungs_and_a_divisor_of_two_keep_half_at_steps_1_2_and_4(run_sweep):
+    words = ("prune=asha", "prune.rungs=4", "prune.divisor=2", "max_length.steps=8", "report=false")
+    code, output = run_sweep(*BOWL, *words, grid([0.1, 0.2, 0.3, 0.5]))
+    assert code == 0 and jobs("steps") == [1, 1, 2, 8], output
+    assert [rung["step"] for rung in jobs("rungs")[3]] == [1, 2, 4]
+
+
 def test_a_pruned_job_is_shown_and_can_be_resumed(run_sweep, train):
     code, output = run_sweep(*BOWL, "prune=asha", "max_length.steps=9", grid([0.1, 0.5]))
     assert code == 0 and jobs("status") == ["pruned", "completed"] and jobs("steps") == [1, 9], output
