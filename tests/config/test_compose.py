@@ -282,3 +282,10 @@ def test_slurms_tasks_are_the_slots():
 def test_no_cluster_and_host_lists():
     assert read_cluster({"RANK": "1"}) == Cluster()
     assert [first_host(hosts) for hosts in ("a,b", "n[08,11-12],x", "r[1-2]n[3-4]")] == ["a", "n08", "r1n3"]
+
+
+def test_a_callbacks_short_form_takes_arguments_in_either_order():
+    Path("own.py").write_text("class Halt: ...")
+    words = ["callbacks.halt=own.py:Halt", "callbacks.halt.goal=1"]
+    expected = {"halt": {"_target_": f"{Path.cwd()}/own.py:Halt", "goal": 1}}
+    assert config(*words).callbacks == config(*words[::-1]).callbacks == expected

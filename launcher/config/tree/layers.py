@@ -54,6 +54,8 @@ def merge(base: Tree, layer: Tree, path: tuple[Any, ...] = ()) -> Tree:
     in_argument = (len(path) > 1 and path[0] in TARGETED) or (len(path) > 2 and path[0] == "callbacks")
     in_argument = in_argument or bool(path and is_own_key(path[0]))
     for key, value in _match_dotted_keys(base, layer) if in_argument else layer.items():
+        if path == ("callbacks",) and isinstance(value, str) and "." not in str(key) and not alias_of(value):
+            value = {"_target_": value}
         if isinstance(key, str) and "." in key.strip(".") and not in_argument:
             merged = merge(merged, nest(key, value), path)
         elif isinstance(value, dict):
