@@ -58,6 +58,23 @@ def test_the_trained_state_is_on_disk_before_the_last_validation_and_the_export(
     assert column(resumed, "step", "validation") == ([2, 4] if every == 2 else [4])
 
 
+@pytest.mark.parametrize("fault", ["kill", "error"])
+def test_a_fault_in_the_last_save_leaves_a_run_that_completes_or_its_weights(run, train, fault):
+    class InLastSave(Toy):
+        def state_dict(self):
+            if not os.path.exists("mended"):
+                assert fault == "kill", "planted"
+                os.kill(os.getpid(), signal.SIGKILL)
+            return {}
+
+    job = (InLastSave(validation=[1]), *PLAIN, "max_length.steps=3", "resume=auto", "run_dir=run")
+    assert run(*job).status == "failed"
+    Path("mended").touch()
+    if fault == "kill":
+        assert train(*job).objective == -3
+    assert saved_weight("run") == -3 and not list(Path("run").glob("*.partial"))
+
+
 def test_a_first_validation_that_raises_costs_no_training(run):
     failed = run(Fails("validation", -3), *PLAIN, "validate.every=3")
     assert "planted" in failed.error and steps_saved(failed.run_dir) == ["step-3"]

@@ -12,12 +12,13 @@ from launcher.checkpoint.weights import write_weights
 from launcher.data.step_loader import StepLoader
 from launcher.engine.engine import Engine
 from launcher.engine.saving import checkpoint_state
-from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text
+from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text, writing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
 
 # For a model with more bytes than this, the memory for the first save is prepared ahead of time.
 _RESERVE_ABOVE_BYTES = 1 << 25
+_FINAL = ".final-weights.partial"
 
 
 class Checkpointing(Duty):
@@ -95,19 +96,31 @@ class Checkpointing(Duty):
 
     def save_final(self) -> str:
         """After the last step: writes the final weights and a checkpoint. Returns the checksum of the weights."""
-        # The weights are written first, so that they exist even if the checkpoint cannot be written.
-        self._checksum = self._checksum or self._write_final_weights()
-        self.save_and_wait()
-        return self._checksum
-
-    def _write_final_weights(self) -> str:
+        if self._checksum:
+            self.save_and_wait()
+            return self._checksum
         engine, run = self._engine, self.run
         with engine.context.heartbeat.long_timeout():
             weights, _ = engine.model_state(ema=True, widen=False)
             engine.check_replicas(weights, run.step)
-            checksum = write_weights(run.run_dir / MODEL, weights, engine.context)
-            engine.context.run_on_rank_0(lambda: write_json(run.run_dir / MODEL_STEP, {"step": run.step}))
+            checksum = write_weights(run.run_dir / _FINAL, weights, engine.context)
+        del weights
+        # The file gets its name after the checkpoint: a run with final weights and no checkpoint cannot be resumed.
+        try:
+            self.save_and_wait()
+        except Exception:
+            if run.rank == 0:  # The weights are kept even if the checkpoint cannot be written.
+                self._name_final_weights()
+            raise
+        engine.context.run_on_rank_0(self._name_final_weights)
+        self._checksum = checksum
         return checksum
+
+    def _name_final_weights(self) -> None:
+        folder = self.run.run_dir
+        with writing(folder / MODEL):
+            (folder / _FINAL).replace(folder / MODEL)
+        write_json(folder / MODEL_STEP, {"step": self.run.step})
 
     def _write_config(self) -> None:
         """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
