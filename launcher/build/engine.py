@@ -19,7 +19,7 @@ from launcher.build.optimizers import build_phases
 from launcher.build.settings import resolve_settings
 from launcher.checkpoint.frozen import FrozenParameters
 from launcher.checks.cut.first_step import LossTrials
-from launcher.checks.same_arguments import check_against_defaults
+from launcher.checks.same_arguments import check_against_defaults, check_against_object
 from launcher.checks.same_on_nodes import require_same_code
 from launcher.config.classes import check_call, load_class
 from launcher.config.schema import Config
@@ -53,6 +53,8 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
         if check_resume:
             check_against_defaults(config, "recipe", found)
         recipe = found(**build_arguments("recipe", found, config.recipe, config.python_path))
+        if check_resume:
+            check_against_object(config, recipe)
     name = type(recipe).__name__
     if not isinstance(recipe, Recipe):
         raise refusal(

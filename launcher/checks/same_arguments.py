@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.config.schema import Config
-from launcher.errors import Problem, Refusal
+from launcher.config.object_arguments import object_record
+from launcher.config.schema import Config, show
+from launcher.config.targets import OBJECT, arguments_of
+from launcher.errors import Problem, Refusal, refusal
 from launcher.runs.resume import carry_over, earlier_config
 
 
@@ -18,7 +20,9 @@ def check_against_defaults(config: Config, group: str, function: Any) -> None:
     if (earlier := earlier_config(config)) is None:
         return
     before, now, defaults = getattr(earlier, group), getattr(config, group), _defaults_of(function)
-    changed = sorted(before.keys() ^ now.keys())
+    if OBJECT in before and not arguments_of(before):
+        return  # `check_against_object` compares what the arguments give.
+    changed = sorted((before.keys() ^ now.keys()) - {OBJECT})
     if unknown := [name for name in changed if name not in defaults and name not in before]:
         why = "The run was started without it, and it may make this a different run."
         fix = "Leave it out, or start a new run from its weights with init_from=."
@@ -29,6 +33,19 @@ def check_against_defaults(config: Config, group: str, function: Any) -> None:
         return replace(config, **arguments)
 
     carry_over(filled(before), filled(now), print)
+
+
+def check_against_object(config: Config, recipe: Any) -> None:
+    """For a recipe that is built from its class. Refuses one that differs from the object that the run was given."""
+    earlier = earlier_config(config)
+    recorded, now = (earlier or config).recipe.get(OBJECT) or {}, object_record(recipe).get(OBJECT, {})
+    # `evaluate` and a new run may have other arguments on purpose.
+    if not earlier and arguments_of(config.recipe):
+        return
+    if changed := [f"{name}={show(value)}" for name, value in recorded.items() if now.get(name, value) != value]:
+        why = f"The run was given an object with {', '.join(changed)}, and the config builds one with other values."
+        fix = "Give the object again from Python, or its arguments as recipe.NAME=VALUE."
+        raise refusal(f"recipe={config.recipe['_target_']}", why, fix)
 
 
 def _defaults_of(function: Any) -> dict[str, Any]:

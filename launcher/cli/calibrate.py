@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from launcher.cli.options import Parser, compose_and_print_notes
 from launcher.config.amp import AMPConfig, casts
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
-from launcher.inference.output import check_output, replacing_output
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.simulation import install_simulator
 from launcher.runs.folder import writing
+from launcher.runs.output import check_output, refusing_to_read, replacing_output
 
 _MAX_BATCHES = 10_000
 
@@ -25,9 +25,10 @@ def main(arguments: list[str]) -> int:
     flags, request = parser.parse_job(arguments)
     if not 1 <= flags.batches <= _MAX_BATCHES:
         raise refusal(f"--batches {flags.batches}", f"It must be from 1 to {_MAX_BATCHES}.", "Leave it out for 16.")
-    config = compose_and_print_notes(request).config
+    with refusing_to_read(flags.out):
+        config = compose_and_print_notes(request).config
     _check(config)
-    path = None if flags.out is None else check_output(flags.out)
+    path = None if flags.out is None else check_output(flags.out, asdict(config))
     if not config.amp.enabled:
         print("AMP is off in this job, so it is calibrated for amp.level=O1.")
     amp = config.amp if config.amp.enabled else AMPConfig.default()
@@ -63,7 +64,7 @@ def _calibrate(config: Config, configured: AMPConfig, batches: int, path: Path |
     from launcher.calibrate.job import calibrate_job
     from launcher.calibrate.result import as_file, describe
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, refusing_to_read(path):
         result = calibrate_job(config, batches, scratch, partial(print, flush=True))
     print(describe(result, configured))
     if path and result.works:

@@ -20,8 +20,9 @@ from launcher.lifetime import catching_stops, passing_on_ctrl_z
 from launcher.redaction import hide_override
 from launcher.reporting.terminal import Hardware, count, describe_job
 from launcher.runs.folder import make_folder, new_folder
+from launcher.runs.output import check_page
 
-_DEFAULT_STEPS = 20
+_DEFAULT_STEPS, _PLOT = 20, "drift.html"
 _PROGRESS_SECONDS = 5.0
 
 
@@ -54,6 +55,10 @@ def main(arguments: list[str]) -> int:
             fix,
         )
     plans = _plans(flags.variant or [""], request)
+    if asked := next(iter(plans.values())).config.run_dir:
+        flags.plot = flags.plot or Path(asked, _PLOT)
+    if flags.plot:
+        check_page(flags.plot, "--plot")
     with (
         shared_servers() as servers,
         catching_stops(lambda number: sys.exit(128 + number)),
@@ -142,8 +147,7 @@ def _compare(flags: argparse.Namespace, request: Request, plans: dict[str, Plan]
         )
         verdict.append(first_mismatches.get(name, agrees))
     if comparison.variants:
-        asked = next(iter(plans.values())).config.run_dir
-        plot = flags.plot or (Path(asked) if asked else new_folder()) / "drift.html"
+        plot = flags.plot or new_folder() / _PLOT
         make_folder(plot.parent)
         write_plot(plot, comparison.baseline, comparison.drifts, "\n".join(verdict))
         print(*verdict, f"Plot: {plot.absolute()}", sep="\n")

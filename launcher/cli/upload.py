@@ -12,6 +12,7 @@ from launcher.config.schema import show
 from launcher.config.stores import check_url
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.runs.folder import CONFIG, lock_folder
+from launcher.runs.own_files import was_used
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import LockedFolder
 from launcher.storage.mirror import Downloaded
@@ -26,6 +27,8 @@ def main(arguments: list[str]) -> int:
     folder = flags.run.absolute()
     if not (folder / CONFIG).is_file():
         raise refusal(f"{folder} cannot be uploaded", f"It has no {CONFIG}.", "Give a run's folder.")
+    if not was_used(folder):
+        raise refusal(f"{folder} cannot be uploaded", f"No run has written its {CONFIG}.", "Give a run's folder.")
     # The run's code and data need not be on this machine, so the rest of the config is not checked.
     request = replace(request, overrides=[*request.overrides, path_override("resume", folder)])
     config = compose(request, check=False).config

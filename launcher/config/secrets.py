@@ -2,8 +2,12 @@
 
 A secret from the environment is stored as its reference, such as `${oc.env:HF_TOKEN}`. One that was typed has no
 reference. The config then has `***`, and the run folder keeps the text in a file that only its owner can read.
+
+Any other text from the environment may be private too, and is also stored as its reference. But it is a setting, so a
+salted hash is stored with it, by which a resume notices a change.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -13,7 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import Problem
-from launcher.redaction import HIDDEN, REFERENCE, hidden_parts, hide, is_secret_key, is_value_of_flag, remember_secret
+from launcher.redaction import (
+    HIDDEN,
+    REFERENCE,
+    hidden_parts,
+    hide,
+    is_secret_key,
+    is_secret_variable,
+    is_value_of_flag,
+    remember_secret,
+    remember_variable,
+)
 
 Tree = dict[str, Any]
 TreePath = tuple[Any, ...]
@@ -33,8 +47,7 @@ _SECTIONS = (
     "resume",
     "storage_options",
 )
-_SECRET_VARIABLE = re.compile(r"SECRET|PASSW|CREDENTIAL|(TOKEN|APIKEY|(^|_)(KEY|PASS|PAT|AUTH))(_?\d+)?$", re.I)
-_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
+VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w+)")
 
 
 class Secret(str):
@@ -60,6 +73,47 @@ class Secret(str):
         return repr(self.shown)
 
 
+class FromEnvironment(Secret):
+    """A setting with text from environment `variables` that are not known as secrets.
+
+    `compared` is the value with `***` for any secret in it. One from a stored config has only its `digest`.
+    """
+
+    compared: str
+    variables: tuple[str, ...]
+    digest: str
+
+    def __new__(
+        cls, value: str, shown: str, written: str, compared: str, variables: tuple[str, ...] = (), digest: str = ""
+    ) -> "FromEnvironment":
+        self = str.__new__(cls, value)
+        self.shown, self.written, self.compared, self.variables, self.digest = (
+            shown,
+            written,
+            compared,
+            variables,
+            digest,
+        )
+        for part in hidden_parts(compared, value) or () if compared != value else ():
+            remember_secret(part)
+        for name in variables:
+            remember_variable(name)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FromEnvironment, (str(self), self.shown, self.written, self.compared, self.variables, self.digest)
+
+
+def salted_hash(text: str, salt: str) -> str:
+    return f"{salt}:{hashlib.pbkdf2_hmac('sha256', os.fsencode(text), salt.encode(), 2000, 16).hex()}"
+
+
+def hashes_of(tree: Tree, salt: str) -> dict[str, str]:
+    """The hash of each setting from the environment, by its place in the config."""
+    found = ((path, value) for _, value, path in leaves(tree) if isinstance(value, FromEnvironment))
+    return {".".join(map(str, path)): value.digest or salted_hash(value.compared, salt) for path, value in found}
+
+
 def escape(text: str) -> str:
     """The text as a config file must have it, so that `${` is not read as an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
@@ -67,32 +121,34 @@ def escape(text: str) -> str:
 
 def shown_values(tree: Tree) -> Tree:
     """The config's values as they may be shown, or sent to a logger or another node."""
-    return _map(tree, lambda key, value, _: _shown(key, value))
+    return map_values(tree, lambda key, value, _: _shown(key, value))
 
 
 def stored_values(tree: Tree) -> Tree:
     """The config's values as a file has them: without secrets, and with any other `${` escaped."""
-    return _map(tree, lambda key, value, _: _shown(key, escape(value) if type(value) is str else value))
+    return map_values(tree, lambda key, value, _: _shown(key, escape(value) if type(value) is str else value))
 
 
 def plain_values(tree: Tree) -> Tree:
     """The real values as ordinary strings, for the user's code."""
-    return _map(tree, lambda _, value, __: str(value) if isinstance(value, Secret) else value)
+    return map_values(tree, lambda _, value, __: str(value) if isinstance(value, Secret) else value)
 
 
-def read_stored_values(tree: Tree) -> Tree:
+def read_stored_values(tree: Tree, hashes: dict[str, str] | None = None) -> Tree:
     """The reverse of `stored_values`, as far as that is possible: a reference stays one, and is marked as a secret."""
 
-    def read(key: str, value: Any, _: TreePath) -> Any:
+    def read(key: str, value: Any, path: TreePath) -> Any:
         if not isinstance(value, str):
             return value
+        if digest := (hashes or {}).get(".".join(map(str, path))):
+            return FromEnvironment(value, value, value, value, digest=digest)
         if not REFERENCE.search(value):
             return _mark_typed(key, re.sub(r"(\\*)\1\\\$\{", r"\1${", value))
-        for name in _secret_variables(key, value):
+        for name in secret_variables(key, value):
             remember_secret(os.environ.get(name, ""))
         return Secret(value, hide(key, value), value)
 
-    return _map(tree, read)
+    return map_values(tree, read)
 
 
 def mark_secrets(written: Tree, resolved: Tree, elsewhere: Tree | None = None) -> Tree:
@@ -100,14 +156,14 @@ def mark_secrets(written: Tree, resolved: Tree, elsewhere: Tree | None = None) -
 
     `elsewhere` has more keys as they were written, from which interpolations may have copied a secret.
     """
-    sources = {path: value for _, value, path in _leaves(written)}
+    sources = {path: value for _, value, path in leaves(written)}
 
     def mark(key: str, value: Any, path: TreePath) -> Any:
         source, typed = sources.get(path), _mark_typed(key, value)
         if not isinstance(value, str):
             return value
         if isinstance(source, str) and REFERENCE.search(source):
-            if isinstance(typed, Secret) or _secret_variables(key, source) or any(part in value for part in found):
+            if isinstance(typed, Secret) or secret_variables(key, source) or any(part in value for part in found):
                 return Secret(value, hide(key, source), source)
         elif source is None and (part := next((part for part in found if part in value), None)):
             # An interpolation has copied the value from `elsewhere`, or with the list or dict that holds it.
@@ -117,18 +173,23 @@ def mark_secrets(written: Tree, resolved: Tree, elsewhere: Tree | None = None) -
 
     # The second pass finds the values that contain a secret of the first pass. `found` has each one as it was written.
     found: dict[str, str] = {}
-    marked = _map(_own_sections(resolved), mark)
+    marked = map_values(own_sections(resolved), mark)
     origins = [
         (key, None if "${" in str(value) else _mark_typed(key, value), value)
-        for key, value, _ in _leaves(elsewhere or {})
+        for key, value, _ in leaves(elsewhere or {})
     ]
-    origins += [(key, value, sources.get(path)) for key, value, path in _leaves(marked) if isinstance(value, Secret)]
+    origins += [(key, value, sources.get(path)) for key, value, path in leaves(marked) if isinstance(value, Secret)]
     for key, value, source in origins:
         if isinstance(value, Secret):
             found = {part: part for part in hidden_parts(value.shown, value) or () if len(part) >= 6} | found
-        names = [name for name in _secret_variables(key, str(source)) if len(os.getenv(name, "")) >= 6]
+        names = [name for name in secret_variables(key, str(source)) if len(os.getenv(name, "")) >= 6]
         found |= {os.environ[name]: f"${{oc.env:{name}}}" for name in names}
-    return resolved | _map(_own_sections(resolved), mark)
+    return resolved | map_values(own_sections(resolved), mark)
+
+
+def has_references(value: Any) -> bool:
+    """Whether a part of a stored config has a secret or a reference, and so lacks a real value."""
+    return any(isinstance(each, Secret) for _, each, _ in leaves({"": value}))
 
 
 def typed_secrets(tree: Tree) -> dict[str, Any]:
@@ -161,12 +222,12 @@ def restore_typed_secrets(tree: Tree, folders: Sequence[Path]) -> Tree:
         fits = isinstance(value, str) and HIDDEN in value and hidden_parts(value, str(secret)) is not None
         return secret if fits and secret is not None else value
 
-    return _map(tree, restore)
+    return map_values(tree, restore)
 
 
 def missing_secrets(tree: Tree) -> Iterator[Problem]:
     """A problem for each `***` that stands where a secret was. Anywhere else, `***` is ordinary text."""
-    for key, value, _ in _leaves(_own_sections(tree)):
+    for key, value, _ in leaves(own_sections(tree)):
         if isinstance(value, str) and HIDDEN in value and hide(key, value.replace(HIDDEN, "x:x")) == value:
             why = f"It is a secret, and {HIDDEN} stands in its place. No readable {SECRETS_FILE} has its value."
             yield Problem(key, why, "Give it again, for example as ${oc.env:NAME} with the secret in that variable.")
@@ -174,42 +235,45 @@ def missing_secrets(tree: Tree) -> Iterator[Problem]:
 
 def with_own_secrets(theirs: Tree, ours: Tree) -> Tree:
     """Another node's `shown_values`, with this node's own secrets put back."""
-    own = {json.dumps(path): (_shown(key, value), value) for key, value, path in _leaves(ours)}
+    own = {json.dumps(path): (_shown(key, value), value) for key, value, path in leaves(ours)}
 
     def restore(_: str, value: Any, path: TreePath) -> Any:
         shown, real = own.get(json.dumps(path), (value, value))
         return real if shown == value else value
 
-    return _map(theirs, restore)
+    return map_values(theirs, restore)
 
 
 def differs_only_in_secrets(key: str, old: Any, new: Any) -> bool:
     """Whether two values of `key` are the same, apart from the secrets in them."""
-    olds, news = _leaves({key: old}), _leaves({key: new})
+    olds, news = leaves({key: old}), leaves({key: new})
     if [path for _, _, path in olds] != [path for _, _, path in news]:
         return old == new
 
     def fits(one: Any, other: Any) -> bool:
-        return isinstance(one, Secret) and hidden_parts(one.shown, str(other)) is not None
+        pattern = one.compared if isinstance(one, FromEnvironment) else getattr(one, "shown", None)
+        return pattern is not None and hidden_parts(pattern, str(other)) is not None
 
-    return old == new or (
-        bool(olds)
-        and all(
-            _shown(name, a) == _shown(name, b) or fits(a, b) or fits(b, a)
-            for (name, a, _), (_, b, _) in zip(olds, news, strict=True)
-        )
-    )
+    def is_same(name: str, a: Any, b: Any) -> bool:
+        if isinstance(a, FromEnvironment) and a.digest:
+            text = b.compared if isinstance(b, FromEnvironment) else str(hide(name, b))
+            return salted_hash(text, a.digest.partition(":")[0]) == a.digest or getattr(b, "digest", "") == a.digest
+        are_settings = isinstance(a, FromEnvironment) and isinstance(b, FromEnvironment)
+        return a == b or (_shown(name, a) == _shown(name, b) and not are_settings) or fits(a, b) or fits(b, a)
+
+    pairs = zip(olds, news, strict=True)
+    return all(is_same(name, a, b) for (name, a, _), (_, b, _) in pairs) if olds else old == new
 
 
 def _shown(key: str, value: Any) -> Any:
     return value.shown if isinstance(value, Secret) else hide(key, value)
 
 
-def _secret_variables(key: str, source: str) -> list[str]:
+def secret_variables(key: str, source: str) -> list[str]:
     """The environment variables in `source` that hold a secret, as their name or the key's says."""
-    names = _VARIABLE.findall(source)
+    names = VARIABLE.findall(source)
     is_secret = is_secret_key(key) or key.lower().endswith("_token")
-    return [name for name in names if is_secret or _SECRET_VARIABLE.search(name)]
+    return [name for name in names if is_secret or is_secret_variable(name)]
 
 
 def _mark_typed(key: str, value: Any) -> Any:
@@ -220,29 +284,29 @@ def _mark_typed(key: str, value: Any) -> Any:
 
 
 def _typed(tree: Tree) -> Iterator[tuple[str, Any, TreePath]]:
-    for key, value, path in _leaves(tree):
+    for key, value, path in leaves(tree):
         written = value.written if isinstance(value, Secret) else escape(value) if isinstance(value, str) else value
         shown = value.shown if isinstance(value, Secret) else hide(key, written)
         if isinstance(shown, str) and shown != written:
             yield key, written, path
 
 
-def _own_sections(tree: Tree) -> Tree:
+def own_sections(tree: Tree) -> Tree:
     return {name: tree[name] for name in _SECTIONS if name in tree}
 
 
-def _map(node: Any, change: Callable[[str, Any, TreePath], Any], key: str = "", path: TreePath = ()) -> Any:
+def map_values(node: Any, change: Callable[[str, Any, TreePath], Any], key: str = "", path: TreePath = ()) -> Any:
     """Applies `change(key, value, path)` to each value. A list's item that follows a flag has the flag as its key."""
     if isinstance(node, dict):
         prefix = f"{key}." if key else ""
-        return {name: _map(item, change, f"{prefix}{name}", (*path, str(name))) for name, item in node.items()}
+        return {name: map_values(item, change, f"{prefix}{name}", (*path, str(name))) for name, item in node.items()}
     if not isinstance(node, list | tuple):
         return change(key, node, path)
     keys = [node[i - 1] if i and is_value_of_flag(node[i - 1], item) else key for i, item in enumerate(node)]
-    return [_map(item, change, keys[index], (*path, index)) for index, item in enumerate(node)]
+    return [map_values(item, change, keys[index], (*path, index)) for index, item in enumerate(node)]
 
 
-def _leaves(tree: Tree) -> list[tuple[str, Any, TreePath]]:
+def leaves(tree: Tree) -> list[tuple[str, Any, TreePath]]:
     found: list[tuple[str, Any, TreePath]] = []
-    _map(tree, lambda *leaf: found.append(leaf))
+    map_values(tree, lambda *leaf: found.append(leaf))
     return found

@@ -15,7 +15,9 @@ from typing import Any
 
 from launcher.config.secrets import plain_values
 
-_NOT_ARGUMENTS = ("_target_", "_recursive_", "_convert_")
+# In the section of an object from Python, this key describes its attributes.
+OBJECT = "_object_"
+_NOT_ARGUMENTS = ("_target_", "_recursive_", "_convert_", OBJECT)
 
 
 @dataclass(frozen=True)

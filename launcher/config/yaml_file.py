@@ -1,5 +1,7 @@
 """Reading and writing config files."""
 
+import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,14 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml.constructor import SafeConstructor
 
 from launcher.config.schema import Config
-from launcher.config.secrets import stored_values
+from launcher.config.secrets import hashes_of, stored_values
 from launcher.config.text import read_config_text
 from launcher.errors import Refusal, refusal
 
 MAX_VALUES = 100_000
 # A longer whole number does not fit a float, and Python refuses to convert one of a few thousand digits.
 MAX_DIGITS = 200
+_HASHES = "# Salted hashes of the values from the environment: "
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -74,4 +77,15 @@ def _check_scalar(node: yaml.Node, path: Path) -> None:
 
 def to_yaml(config: Config | dict[str, Any]) -> str:
     """YAML that gives the same values when it is loaded as a config, with `***` for secrets that were typed."""
-    return OmegaConf.to_yaml(stored_values(asdict(config) if isinstance(config, Config) else config))
+    tree = asdict(config) if isinstance(config, Config) else config
+    hashes = hashes_of(tree, os.urandom(8).hex())
+    return OmegaConf.to_yaml(stored_values(tree)) + (f"{_HASHES}{json.dumps(hashes)}\n" if hashes else "")
+
+
+def read_hashes(path: Path) -> dict[str, str]:
+    """What `to_yaml` has written about the values from the environment."""
+    _, found, rest = read_config_text(path).rpartition(f"\n{_HASHES}")
+    try:
+        return dict(json.loads(rest.partition("\n")[0])) if found else {}
+    except (ValueError, TypeError):
+        raise refusal(str(path), "Its comment with hashes is damaged.", "Restore that line, or remove it.") from None

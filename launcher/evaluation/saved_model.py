@@ -12,7 +12,7 @@ from launcher.distributed.context import Context
 from launcher.engine.engine import Engine
 from launcher.engine.saving import saved_model_state
 from launcher.errors import Refusal, refusal
-from launcher.runs.weights import ChosenWeights, version_of
+from launcher.runs.weights import ChosenWeights
 from launcher.structure import is_dtensor
 
 
@@ -34,13 +34,11 @@ class SavedModel:
         source = weights.file or weights.checkpoint
         assert source is not None
         engine.load_model_state(self._model_state(engine), source, engine.strategy.state.found_keys)
-        if any(self._context.gather(weights.file is not None and version_of(weights.file) != weights.version)):
-            why = "The run is still training, and has replaced that file."
-            raise refusal(f"{weights.file} changed while it was read", why, "Run the command again.")
         if self.state.get("recipe"):
             recipe.load_state_dict(self.state["recipe"])
         elif checkpoint is None and not is_default(recipe, "state_dict"):
-            self._context.note("The checkpoint of that step is gone, so the recipe does not get its saved state.")
+            why = "It has the state that the recipe saves with state_dict, and the result may depend on that."
+            raise refusal(f"the checkpoint of step {weights.step} is gone", why, "Restore it from a copy.")
 
     def _model_state(self, engine: Engine) -> dict[str, Any]:
         if (file := self._weights.file) is None:

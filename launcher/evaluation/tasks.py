@@ -14,7 +14,7 @@ from launcher.build.data import make_batch_of
 from launcher.build.engine import build_engine_without_optimizers, loss_trials, validation_loss
 from launcher.build.kept_values import VALUES, KeptValues
 from launcher.config.schema import Config
-from launcher.config.targets import arguments_of, split_target
+from launcher.config.targets import OBJECT, arguments_of, split_target
 from launcher.data.batches import MicroBatch
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
@@ -93,7 +93,7 @@ def _prepare(
     recipe: Recipe, config: Config, context: Context, weights: ChosenWeights, split: str, is_given: bool, counted: bool
 ) -> tuple[Engine, dict[str, StepLoader]]:
     with context.heartbeat.long_timeout():
-        if not is_given:
+        if not is_given and OBJECT not in config.recipe:
             _note_missing_arguments(recipe, config, context)
         saved = SavedModel(weights, context)
         if config.micro_batch_size == "auto":
@@ -138,7 +138,7 @@ def _count_as_in_training(recipe: Recipe, engine: Engine, saved: SavedModel, fir
 
 
 def _note_missing_arguments(recipe: Recipe, config: Config, context: Context) -> None:
-    """`launcher.train` saves only the class of a recipe that it gets as an object."""
+    """Earlier releases saved only the class of a recipe that `launcher.train` got as an object."""
     may_be_from_python = not split_target(config.recipe["_target_"])[0].endswith(".py")
     if may_be_from_python and inspect.signature(type(recipe)).parameters and not arguments_of(config.recipe):
         name = type(recipe).__name__

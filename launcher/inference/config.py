@@ -9,14 +9,15 @@ from typing import Any
 
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import Request, compose
-from launcher.config.schema import Config
-from launcher.config.secrets import restore_typed_secrets
+from launcher.config.schema import Config, flatten, show
+from launcher.config.secrets import differs_only_in_secrets, has_references, restore_typed_secrets
 from launcher.config.targets import Given, source_file, split_target
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import refusal
 from launcher.launch.start import pack
 from launcher.os_errors import refusing_os_errors
 from launcher.runs.folder import CONFIG
+from launcher.runs.resume import read_config
 
 # The keys that can change what a trained model computes, or where. All others are for training only.
 _EFFECTIVE = (
@@ -69,6 +70,17 @@ def inference_config(run: Path, request: Request, warn: Callable[[str], None]) -
         request = replace(request, layers=[*request.layers, {"recipe": kept}])
     _require_source(chosen["_target_"])
     config = compose(request).config
+    trained, now = flatten(read_config(run)), flatten(config)
+    for key, value in trained.items():
+        is_given = any(key == each or key.startswith(f"{each}.") for each in typed if each != "recipe")
+        if (
+            is_effective(key)
+            and has_references(value)
+            and not is_given
+            and not differs_only_in_secrets(key, value, now.get(key, value))
+        ):
+            why = "The environment gave it another value when the run was trained."
+            raise refusal(f"{key}={show(value)}", why, f"Set the variable as it was, or give {key}=VALUE.")
     return replace(config, report=False)
 
 

@@ -162,8 +162,8 @@ class RunMonitor:
     def _show_record(self, record: files.Record) -> None:
         if self.config.script:
             return  # It prints what it wants to show.
-        tf32 = tuple(record.get("tf32", ()))
-        if record["kind"] == "start" and tf32 != self._hardware.tf32 and not self.config.amp.enabled:
+        tf32 = tuple(record.get("tf32", ())) if record["kind"] == "start" else self._hardware.tf32
+        if tf32 != self._hardware.tf32 and not self.config.amp.enabled:
             self._hardware = replace(self._hardware, tf32=tf32)
             self._display.line(f"The recipe has set TF32 itself: {'on for ' + ' and '.join(tf32) if tf32 else 'off'}.")
         if record["kind"] == "validation":

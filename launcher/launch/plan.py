@@ -5,6 +5,7 @@ import pickle
 import sys
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Config
@@ -27,6 +28,7 @@ class Plan:
     folder_token: str = ""  # the value of the launcher's `FolderToken`, on the node that holds the run folder
     hardware: Hardware = field(default_factory=Hardware)  # as a check on this machine has found it
     has_found_gpus: bool = False  # A check on this machine has turned `device=auto` into `cuda`.
+    out: Path | None = None  # the file that the job's result will replace, and that it must therefore not read
 
     def checked(self, placed: Config) -> "Plan":
         found = self.has_found_gpus or (self.config.device, placed.device) == ("auto", "cuda")
@@ -39,6 +41,10 @@ class Plan:
     def enter_working_folder(self) -> None:
         """Applies `python_path`. With `chdir=true`, moves into the run folder; a job that is only checked has none."""
         sys.path += [folder for folder in self.config.python_path if folder not in sys.path]
+        if self.out:
+            from launcher.runs.output import refuse_reading
+
+            refuse_reading(self.out)
         if self.config.chdir and os.path.isdir(self.config.run_dir or ""):
             # Imported here, so that other jobs' workers do not wait for Hydra.
             from launcher.config.hydra.job import enter_run_folder

@@ -15,6 +15,7 @@ from launcher.config.arguments import FROM_PYTHON
 from launcher.config.cluster import Cluster, read_cluster
 from launcher.config.compose.composer import Request, compose
 from launcher.config.hydra.job import JobCallbacks, job_environment
+from launcher.config.object_arguments import object_record
 from launcher.config.targets import Given
 from launcher.config.tree.layers import Tree
 from launcher.errors import TrainingError, refusal
@@ -107,7 +108,7 @@ def make_request(
     elif isinstance(recipe, str):
         layers.append({"recipe": recipe})
     elif recipe is not None:
-        layers.append({"recipe": {"_target_": _target_of(recipe)}})
+        layers.append({"recipe": {"_target_": _target_of(recipe), **object_record(recipe)}})
         objects.append(recipe)
     given = Given(objects[0] if objects else None)
     if settings.get("callbacks") is not None:
@@ -115,7 +116,7 @@ def make_request(
         for name, each in settings["callbacks"].items():
             if not isinstance(each, dict | str | None):
                 given.callbacks[name] = each
-                mark = {} if isinstance(each, type) else {FROM_PYTHON: True}
+                mark = {} if isinstance(each, type) else {FROM_PYTHON: True, **object_record(each)}
                 settings["callbacks"][name] = {"_target_": _target_of(each), **mark}
     objects += given.callbacks.values()
     packed = pack(given, *map(_class_of, objects)) if objects else None

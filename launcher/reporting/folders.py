@@ -115,7 +115,7 @@ def _read_sweep(folder: Path, prefix: str) -> list[Run]:
         runs.append(
             replace(
                 run,
-                status=str(job.get("status", UNFINISHED)),
+                status="older code" if job.get("edited") else str(job.get("status", UNFINISHED)),
                 overrides=override_settings(map(str, job.get("overrides") or ())),
                 goal=_goal(sweep),
                 metrics=mapping(job.get("metrics")),

@@ -23,7 +23,7 @@ CONFIG, SUMMARY, MODEL = "config.yaml", "summary.json", "model.safetensors"
 METRICS, TIMING, EVENTS = "metrics.jsonl", "timing.jsonl", "events.jsonl"
 LOGGED, MEDIA = "logged.jsonl", "media"
 CHECKPOINTS, LOGS, REPORT, LOCK = "checkpoints", "logs", "report.html", ".lock"
-OWNER, SOURCES = ".owner", "sources.json"
+OWNER, SOURCES, SWEEP = ".owner", "sources.json", "sweep.json"
 MODEL_STEP, BEST = ".model.json", "best.safetensors"
 # The id of a run that is uploaded; the files that an upload is reading; and the nodes' test for a shared disk.
 UPLOAD, UPLOADING, SHARED_MARKER = ".upload.json", ".uploading", ".shared"
@@ -32,7 +32,7 @@ NODE_FOLDERS = "this-node"
 
 Record = dict[str, Any]
 
-_RUN_FILES = (CONFIG, SUMMARY, MODEL, METRICS, EVENTS, CHECKPOINTS, "sweep.json")
+_RUN_FILES = (CONFIG, SUMMARY, MODEL, BEST, METRICS, EVENTS, CHECKPOINTS, SWEEP)
 _KIND_AND_STEP = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)')
 
 
@@ -97,6 +97,17 @@ def lock_folder(folder: Path) -> int:
             raise
         print(f"{folder} cannot be locked ({error.strerror}), so take care that no other launcher writes to it.")
     return fd
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a launcher holds the folder, as far as can be seen without writing to it."""
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        # Without locks, only the missing summary shows it.
+        return isinstance(error, BlockingIOError) or (error.errno != errno.ENOENT and not (folder / SUMMARY).exists())
+    return False
 
 
 @contextmanager

@@ -10,19 +10,22 @@ from typing import Any
 
 from launcher.config.arguments import BUILT_IN_PATHS
 from launcher.config.schema import Config, flatten, on_resume, show
-from launcher.config.secrets import SECRETS_FILE, differs_only_in_secrets, read_stored_values
+from launcher.config.secrets import differs_only_in_secrets, has_references, read_stored_values
+from launcher.config.targets import OBJECT, script_file
 from launcher.config.typed import build_config
 from launcher.config.upgrade import upgrade_config
-from launcher.config.yaml_file import read_yaml, to_yaml
+from launcher.config.yaml_file import read_hashes, read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.object_store import is_url
 from launcher.os_errors import refusing_os_errors
-from launcher.runs import checkpoints, folder, smoke
-from launcher.runs.folder import CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
+from launcher.redaction import blank_secrets
+from launcher.runs import checkpoints, folder, own_files, smoke
+from launcher.runs.folder import BEST, CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.links import leads_out, remove_links
 from launcher.runs.logged.records import copy_images
 from launcher.runs.ownership import FolderToken
 from launcher.runs.secrets_file import save_typed_secrets
+from launcher.runs.sources import SourceFile, digest_of, write_record
 from launcher.runs.weights import step_of_best
 
 
@@ -48,6 +51,11 @@ class LockedFolder:
         self.token.end_round()
         if path := self.token.find():
             checkpoints.clean_up(path / CHECKPOINTS)
+            for log in (path / LOGS).glob("rank-*.log"):
+                if not leads_out(log, path):
+                    blank_secrets(log)
+            with suppress(TrainingError):
+                own_files.end_launch(path)
             if smoke.is_smoke(self.config):
                 with suppress(TrainingError):
                     smoke.mark(path, self.earlier_names)
@@ -61,28 +69,19 @@ class LockedFolder:
         A folder that holds training stays as it is.
         """
         self.token.end_round()
-        if self.is_new and not self.holds_training and (path := self.token.find()):
-            for name in (
-                CONFIG,
-                SECRETS_FILE,
-                METRICS,
-                TIMING,
-                EVENTS,
-                folder.LOGGED,
-                folder.SOURCES,
-                folder.UPLOAD,
-                OWNER,
-                LOCK,
-            ):
-                (path / name).unlink(missing_ok=True)
+        path = self.token.find()
+        if path and self.is_new and not self.holds_training:
             shutil.rmtree(path / CHECKPOINTS, ignore_errors=True)
-            for log in () if (path / LOGS).is_symlink() else (path / LOGS).glob("rank-*.log"):
-                log.unlink()
-            with suppress(OSError):
-                (path / LOGS).rmdir()
-            if not self.existed:
+            marks = (path / name for name in (folder.UPLOAD, own_files.RECORD, OWNER, LOCK))
+            for file in (*own_files.launchers_files(path), *marks):
                 with suppress(OSError):
-                    path.rmdir()
+                    file.unlink()
+            for made in (path / LOGS, path / folder.MEDIA, *([] if self.existed else [path])):
+                with suppress(OSError):
+                    made.rmdir()
+        elif path:
+            with suppress(TrainingError):
+                own_files.end_launch(path)
         os.close(self.lock)
 
 
@@ -96,6 +95,8 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     """Refuses a folder that cannot be used. Returns the config, with the values that a resume keeps. Writes nothing."""
     config = _apart_from_real_runs(config)
     source, target = _source_and_target(config)
+    if target:
+        own_files.require_room(target, config.recipe.get("_target_", ""))
     if _holds_other_run(target, source):
         fix = (
             "Add resume=auto to continue it, or choose another run_dir."
@@ -112,13 +113,17 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
     if not (source / CONFIG).is_file():
         why = f"It has no {CONFIG}, so it is neither a run nor one of a run's checkpoints."
         raise refusal(f"{source} cannot be resumed", why, "Give a run's folder. For a sweep, repeat its command.")
-    config = replace(config, init_from=config.init_from or _read_config(source).init_from)
-    return check_changes(source, config, warn) if saved or (source / MODEL).exists() else config
+    first = read_config(source).init_from
+    if not (saved or (source / MODEL).exists()):
+        return replace(config, init_from=config.init_from or first)
+    if config.init_from not in (None, first):
+        warn(f"Ignoring init_from={config.init_from}: the run began with init_from={show(first)}, and goes on.")
+    return check_changes(source, replace(config, init_from=first), warn)
 
 
 def check_changes(source: Path, config: Config, warn: Callable[[str], None]) -> Config:
     """`carry_over` from the config that is saved in `source`."""
-    return carry_over(_with_arguments_of(config, _read_config(source)), config, warn)
+    return carry_over(_with_arguments_of(config, read_config(source)), config, warn)
 
 
 def continued_folder(config: Config) -> Path | None:
@@ -132,12 +137,13 @@ def earlier_config(config: Config) -> Config | None:
     """The saved config of the run that `config` resumes. None if there is none, or if it has trained nothing yet."""
     source, _ = _source_and_target(config)
     if source and (source / CONFIG).is_file() and (_checkpoints_of(source) or (source / MODEL).exists()):
-        return _read_config(source)
+        return read_config(source)
     return None
 
 
-def _read_config(source: Path) -> Config:
-    config, problems = build_config(read_stored_values(upgrade_config(read_yaml(source / CONFIG))))
+def read_config(source: Path) -> Config:
+    saved = upgrade_config(read_yaml(source / CONFIG))
+    config, problems = build_config(read_stored_values(saved, read_hashes(source / CONFIG)))
     if problems:
         raise refusal(f"{source / CONFIG} cannot be read", problems[0].why, "Restore it, or upgrade amp-launcher.")
     return config
@@ -173,9 +179,10 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
         os.close(folder.lock_folder(target))
     checked = check_folder(config, warn)
     if source is not None and not (config.script or _checkpoints_of(source)):
-        if (source / MODEL).exists() or folder.read_json(source / SUMMARY).get("status") == "completed":
-            why = "It has final weights, but no checkpoint: starting it again would overwrite its results."
-            fix = f"Start from its weights with {shell_override('init_from', source)}"
+        is_final = (source / MODEL).exists() or folder.read_json(source / SUMMARY).get("status") == "completed"
+        if is_final or (source / BEST).exists():
+            why = "It has weights, but no checkpoint: starting it again would overwrite its results."
+            fix = f"Start from its weights with {shell_override('init_from', source if is_final else source / BEST)}"
             raise refusal(f"{source} cannot be resumed", why, fix)
         warn(f"{source} has no checkpoint yet, so it starts from its first step.")
     path = target or folder.new_folder()
@@ -195,11 +202,14 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
         if not held.is_new and source is None:
             raise refusal(f"run_dir={path}", "Another run has just been made there.", "Choose another run_dir.")
         remove_links(path, warn)
+        own_files.begin_launch(path)
         if held.is_new and source is not None:
             _copy_history(source, path, warn)
         save_typed_secrets(path, held.config)
         if held.is_new:
             folder.write_text(path / CONFIG, saved_form(held.config))
+        if digest := digest_of(script := script_file(config.script, config.python_path)):
+            write_record(token, {"__main__": SourceFile(script, digest)})
         folder.make_folder(path / LOGS)
     except BaseException:
         held.abandon()
@@ -227,9 +237,15 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
         old, new = before.get(key), now.get(key)
         if differs_only_in_secrets(key, old, new) or on_resume(key) == "free" or _has_no_effect(key, earlier, config):
             continue
-        if on_resume(key) == "reported" or _is_moved_file(key, old, new):
+        is_same_reference = has_references(old) and show(old) == show(new)
+        if on_resume(key) == "reported" or f".{OBJECT}." in key or _is_moved_file(key, old, new):
             consequence = "so the results may not be bit-identical to an uninterrupted run"
-            warn(f"{key} was {show(old)} and is now {show(new)}, {consequence}.")
+            now_is = "has another value now" if is_same_reference else f"is now {show(new)}"
+            warn(f"{key} was {show(old)} and {now_is}, {consequence}.")
+        elif is_same_reference:
+            why = "The environment gave it another value when the run began, so this would be a different run."
+            fix = "Set the variable as it was. A secret may change, if its key or its variable is named like API_KEY."
+            problems.append(Problem(f"resuming with {key}={show(new)}", why, fix))
         elif key != "amp.enabled":
             why = f"The run has {key}={show(old)}, and changing it would make this a different run."
             fix = f"Use {key}={show(old)}, or start a new run from its weights with init_from=."
@@ -311,7 +327,7 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
                 partial = shutil.copytree(checkpoint, target / CHECKPOINTS / checkpoints.partial_name(step))
                 partial.rename(partial.with_name(f"step-{step}"))
         run = start.parent.parent
-        best_weights = [folder.BEST] if step_of_best(run) in best else []
+        best_weights = [BEST] if step_of_best(run) in best else []
         for name in (METRICS, TIMING, folder.LOGGED, *best_weights) if start.parent.name == CHECKPOINTS else ():
             if (run / name).is_file() and not leads_out(run / name, run):
                 shutil.copyfile(run / name, target / name)

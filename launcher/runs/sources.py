@@ -69,6 +69,12 @@ def changed_files(earlier: Sources, now: Sources) -> list[str]:
     return sorted({file.path for name, file in now.items() if name in earlier and earlier[name].sha256 != file.sha256})
 
 
+def edited_files(folder: Path) -> list[str]:
+    """The paths of the run's files whose contents on disk are no longer those that it trained with."""
+    sources = read_record(folder).sources.values()
+    return sorted({file.path for file in sources if digest_of(file.path) not in (None, file.sha256)})
+
+
 def read_record(folder: Path) -> SourceRecord:
     """Has no sources if the folder has no record, or a damaged one."""
     saved = read_json(folder / SOURCES)

@@ -13,8 +13,10 @@ from launcher.object_store import Store
 from launcher.redaction import redact
 from launcher.runs import checkpoints
 from launcher.runs.folder import CHECKPOINTS, FORMAT, MANIFEST, SUMMARY, UPLOAD, UPLOADING, Record, read_json
+from launcher.runs.own_files import made_files
 from launcher.storage.stored_run import (
     StoredCheckpoint,
+    differing_step,
     is_result,
     read_owner,
     remove_checkpoint,
@@ -109,6 +111,8 @@ class Mirror:
         latest = next((each.step for each in self._stored() if not each.damage), -1)
         if not self._has_claimed and latest > max(self._earlier, default=-1):
             raise PlaceTaken(f"it has step {latest} of this run, which is later than what the local folder had")
+        if not self._has_claimed and (step := differing_step(self.store, self._locate(), self._earlier)):
+            raise PlaceTaken(f"its copy of this run has trained differently, at step {step} or before")
         self.store.write(UPLOAD, json.dumps(self._owner).encode())
         self.store.remove(SUMMARY)
         self.store.drop_unfinished_parts()
@@ -190,7 +194,7 @@ class Mirror:
     def _upload_results(self, is_final: bool) -> None:
         """The summary goes last, so a reader who finds it knows that all else is there."""
         run = self._locate()
-        for name in sorted(_results_in(run), key=lambda name: name == SUMMARY):
+        for name in sorted(filter(is_result, made_files(run)), key=lambda name: name == SUMMARY):
             # The user's code may remove a file at any time.
             with suppress(FileNotFoundError):
                 version = version_of(run / name)
@@ -203,15 +207,6 @@ class Mirror:
         self.store.upload(file, name)
         self._sent[name] = version
         self.uploads += 1
-
-
-def _results_in(run: Path) -> Iterator[str]:
-    """Links are left out, since they may lead to any file of the user."""
-    for parent, folders, files in os.walk(run):
-        place = Path(parent).relative_to(run)
-        folders[:] = [name for name in folders if name != UPLOADING and is_result(str(place / name))]
-        paths = (place / name for name in files if is_result(str(place / name)))
-        yield from (str(path) for path in paths if (run / path).is_file() and not (run / path).is_symlink())
 
 
 def _snapshot(file: Path, folder: Path) -> Path:

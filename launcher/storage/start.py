@@ -9,20 +9,29 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from launcher.config.schema import Config, show
+from launcher.config.secrets import has_references
 from launcher.config.stores import open_store, split_checkpoint
-from launcher.errors import refusal
+from launcher.errors import TrainingError, refusal
 from launcher.object_store import Store, StoreError, in_time, is_url
 from launcher.os_errors import refusing_os_errors
 from launcher.runs import folder as files
-from launcher.runs.folder import CHECKPOINTS, CONFIG, FORMAT, LOCK, UPLOAD, Record
-from launcher.runs.resume import LockedFolder, check_changes, check_folder, continued_folder, take_folder
+from launcher.runs import own_files
+from launcher.runs.checkpoints import list_checkpoints
+from launcher.runs.folder import CHECKPOINTS, CONFIG, FORMAT, LOCK, MANIFEST, UPLOAD, Record
+from launcher.runs.resume import LockedFolder, check_changes, check_folder, continued_folder, read_config, take_folder
 from launcher.runs.smoke import is_smoke
 from launcher.storage.download import download_run
 from launcher.storage.mirror import Downloaded, Mirror
-from launcher.storage.stored_run import read_owner
+from launcher.storage.stored_run import differing_step, is_result, read_owner
 from launcher.storage.uploader import Uploader, describe_outage
 
 Warn = Callable[[str], None]
+
+# These belong to a machine or a command, and not to the run.
+_LOCAL_KEYS = (
+    *("slots", "slots_per_gpu", "device", "nodes", "rendezvous", "recipe", "python_path", "env_set"),
+    *("run_dir", "resume", "upload_to", "storage_options"),
+)
 
 
 @dataclass
@@ -40,7 +49,11 @@ def take_folder_and_store(config: Config, warn: Warn) -> tuple[LockedFolder, Upl
     config = _unless_smoke(config)
     found, downloaded = check_stores(config, warn), Downloaded()
     if found.source:
+        local = continued_folder(config)
+        before = read_config(local) if local and (local / CONFIG).is_file() else None
         folder, downloaded = _fetch(config, found.source, found, warn)
+        if before and CONFIG in downloaded.results:
+            config = _with_later_settings(config, before, read_config(folder), warn)
         config = replace(config, run_dir=str(folder), resume=str(folder) if files.holds_run(folder) else None)
         if found.source.url.rstrip("/") != str(config.upload_to).rstrip("/"):
             downloaded = Downloaded()
@@ -53,6 +66,18 @@ def take_folder_and_store(config: Config, warn: Warn) -> tuple[LockedFolder, Upl
         locked.abandon()
         raise
     return locked, Uploader(mirror, config, warn, has_warned=found.is_down)
+
+
+def _with_later_settings(config: Config, local: Config, stored: Config, warn: Warn) -> Config:
+    """The store was ahead of the folder. Its settings replace those that `config` has from the folder's older ones."""
+    later = {
+        key: value
+        for key, value in vars(stored).items()
+        if key not in _LOCAL_KEYS and getattr(config, key) == getattr(local, key) != value and not has_references(value)
+    }
+    if later:
+        warn(f"The run in the store has gone on with other settings, which are kept: {', '.join(later)}.")
+    return replace(config, **later)
 
 
 def check_folder_and_store(config: Config, warn: Warn) -> Config:
@@ -80,6 +105,8 @@ def check_stores(config: Config, warn: Warn) -> StoreCheck:
     found = StoreCheck()
     if not (config.upload_to or is_url(config.resume)):
         return found
+    if config.run_dir:
+        own_files.require_room(Path(config.run_dir), config.recipe.get("_target_", ""))
     local = continued_folder(config)
     own_id = files.read_json(local / UPLOAD).get("run") if local else None
     found.run_id = own_id or found.run_id
@@ -92,7 +119,22 @@ def check_stores(config: Config, warn: Warn) -> StoreCheck:
             raise refusal(f"run_dir={local}", "That folder holds another run.", "Choose another run_dir.")
     if config.upload_to:
         _check_destination(config, found, is_new=not (local or found.source), warn=warn)
+    if local and found.source and not found.checkpoint:
+        _refuse_diverged(found.source, local)
     return found
+
+
+def _refuse_diverged(store: Store, folder: Path) -> None:
+    """Each of two copies that went their own ways has work that the other would replace."""
+    url, saved = show(store.url), list_checkpoints(folder / CHECKPOINTS)
+    try:
+        step = differing_step(store, folder, {step: files.read_json(path / MANIFEST) for step, path in saved.items()})
+    except StoreError as error:
+        raise error.as_refusal(url) from None
+    if step:
+        why = f"Both are copies of one run, but they have trained differently, at step {step} or before."
+        fix = f"For the store's, use resume={url} in a new run_dir. For the folder's, give another upload_to or null."
+        raise refusal(f"{folder} has diverged from {url}", why, fix)
 
 
 def _check_destination(config: Config, found: StoreCheck, is_new: bool, warn: Warn) -> None:
@@ -153,11 +195,17 @@ def _fetch(config: Config, source: Store, found: StoreCheck, warn: Warn) -> tupl
     files.make_folder(folder)
     lock = files.lock_folder(folder)
     try:
+        if users := own_files.begin_launch(folder):
+            names = [Path(name) for name in source.sizes() if is_result(name) and (folder / name).exists()]
+            taken = [folder / name for name in names if not users.isdisjoint(map(str, [name, *name.parents]))]
+            own_files.refuse_replacing(taken, "run_dir", folder)
         files.write_json(folder / UPLOAD, {"format": FORMAT, "run": found.run_id})
         return folder, download_run(source, folder, found.checkpoint, warn)
     except StoreError as error:
         raise error.as_refusal(f"the download from {show(source.url)} failed") from None
     finally:
+        with suppress(TrainingError):
+            own_files.end_launch(folder)
         if not (folder / CONFIG).exists():
             _leave_unused(folder, existed)
         os.close(lock)
@@ -169,7 +217,7 @@ def _leave_unused(folder: Path, existed: bool) -> None:
         if (folder / CHECKPOINTS).exists():
             (folder / CHECKPOINTS).rmdir()
         if not files.holds_run(folder):
-            for name in (UPLOAD, LOCK):
-                (folder / name).unlink()
+            for name in (UPLOAD, own_files.RECORD, LOCK):
+                (folder / name).unlink(missing_ok=True)
             if not existed:
                 folder.rmdir()

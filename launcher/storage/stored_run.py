@@ -6,14 +6,26 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from launcher.config.secrets import SECRETS_FILE
 from launcher.object_store import Store
-from launcher.runs.folder import CHECKPOINTS, CONFIG, LOCK, MANIFEST, NODE_FOLDERS, OWNER, SHARED_MARKER, UPLOAD, Record
+from launcher.runs.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    MANIFEST,
+    METRICS,
+    NODE_FOLDERS,
+    OWNER,
+    SHARED_MARKER,
+    UPLOAD,
+    Record,
+)
+from launcher.runs.own_files import RECORD
 
 _CHECKPOINT_FILE = re.compile(rf"{CHECKPOINTS}/(step-(\d+)(?:\.old)?)/(.+)")
-_NEVER_COPIED = (SECRETS_FILE, LOCK, OWNER, SHARED_MARKER, UPLOAD, "..")
+_NEVER_COPIED = (SECRETS_FILE, LOCK, OWNER, SHARED_MARKER, UPLOAD, RECORD, "..")
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,22 @@ def stored_checkpoints(store: Store, sizes: dict[str, int]) -> list[StoredCheckp
         manifest = _parse(store.read(f"{CHECKPOINTS}/{name}/{MANIFEST}")) if MANIFEST in files else {}
         found.append(StoredCheckpoint(name, -step, manifest, files))
     return found
+
+
+def differing_step(store: Store, folder: Path, manifests: dict[int, Record]) -> int | None:
+    """None if one copy of the run continues the other. `manifests` are those of the folder's checkpoints, by step.
+
+    Otherwise the last step that both have saved. A step's loss depends on all steps before it, so its record tells.
+    """
+    stored = {each.step: each.manifest for each in stored_checkpoints(store, store.sizes()) if not each.damage}
+    if not (stored and manifests and (folder / METRICS).is_file()):
+        return None
+    step = min(max(stored), max(manifests))
+    if stored.get(step) == manifests.get(step):
+        return None
+    line = re.compile(rb'^\{"kind": "train", "step": %d,.*\n' % step, re.M)
+    theirs, ours = line.search(store.read(METRICS) or b""), line.search((folder / METRICS).read_bytes())
+    return step if theirs and ours and theirs[0] != ours[0] else None
 
 
 def remove_checkpoint(store: Store, checkpoint: StoredCheckpoint) -> None:

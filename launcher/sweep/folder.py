@@ -11,8 +11,10 @@ from launcher.errors import refusal
 from launcher.os_errors import refusing_os_errors
 from launcher.redaction import hide_override
 from launcher.runs import folder as files
+from launcher.runs.folder import SWEEP
+from launcher.runs.own_files import SWEEP_NAMES, refuse_replacing, was_used
 from launcher.runs.ownership import FolderToken
-from launcher.sweep.results import SWEEP
+from launcher.runs.sources import edited_files
 
 # sweep.json lists only the latest command's jobs. This file has the subfolders of all commands that used the folder.
 _FOLDER_OWNERS = ".cells.json"
@@ -25,6 +27,10 @@ def identity(overrides: list[str]) -> list[str]:
     return sorted(hide_override(text) for text in overrides if not re.match(r"\+*prune[.=]", text))
 
 
+def _edited_since_completed(job: Path) -> list[str]:
+    return edited_files(job) if files.read_json(job / files.SUMMARY).get("status") == "completed" else []
+
+
 class SweepFolder:
     """A sweep's folder, locked until it is closed. A job with the same overrides always gets the same subfolder."""
 
@@ -32,7 +38,9 @@ class SweepFolder:
     def __init__(self, asked: str | None) -> None:
         path = Path(asked).expanduser().absolute() if asked else files.new_folder("multirun")
         self._is_new = not asked or not path.exists()
-        if files.holds_run(path) and not (path / SWEEP).exists():
+        if not was_used(path):
+            refuse_replacing([path / name for name in SWEEP_NAMES if (path / name).exists()], "hydra.sweep.dir", path)
+        if files.holds_run(path) and was_used(path) and not (path / SWEEP).exists():
             raise refusal(f"hydra.sweep.dir={path}", "That folder holds a run.", "Choose another folder.")
         files.make_folder(path)
         files.read_json(path / SWEEP)
@@ -41,6 +49,8 @@ class SweepFolder:
         stored = files.read_json(path / _FOLDER_OWNERS).get("folders", {})
         self._owners = {name: identity(overrides) for name, overrides in stored.items()}
         self._taken: set[str] = set()
+        # The user's files that have changed since a job was completed, by the job's subfolder.
+        self.edited = {name: found for name in self._owners if (found := _edited_since_completed(path / name))}
 
     @property
     def path(self) -> Path:

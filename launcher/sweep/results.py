@@ -10,11 +10,9 @@ from typing import Any
 from launcher.config.schema import Objective
 from launcher.redaction import hide_override
 from launcher.reporting.ranking import rank_key
-from launcher.runs.folder import FORMAT, Record, write_json, write_text
+from launcher.runs.folder import FORMAT, SWEEP, Record, write_json, write_text
 from launcher.runs.settings import differing_keys, override_settings
 from launcher.runs.validation import metrics_of
-
-SWEEP = "sweep.json"
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MAX_TABLE_METRICS = 4
@@ -33,6 +31,7 @@ class JobRecord:
     error: str | None = None
     steps: int | None = None
     rungs: list[Record] = field(default_factory=list)  # with pruning: the `step` and the `objective` at each rung
+    edited: list[str] = field(default_factory=list)  # the user's files that have changed since it was completed
 
     def read_summary(self, summary: Record) -> None:
         self.status, self.error = summary.get("status", "failed"), summary.get("error")
@@ -68,15 +67,19 @@ def label(job: JobRecord, jobs: list[JobRecord]) -> str:
 
 def _rows(jobs: list[JobRecord], objective: Objective, max_metrics: int | None) -> tuple[list[str], list[list[Any]]]:
     jobs = sorted(jobs, key=lambda job: rank_key(job.status, len(job.rungs), job.objective, objective.mode))
+    # The objective of a job that ran other code may mean something else.
+    is_mixed = len({bool(job.edited) for job in jobs if job.status == "completed"}) > 1
+    jobs.sort(key=lambda job: bool(job.edited) and is_mixed)
     shows_steps = any(job.rungs for job in jobs)
     settings = [override_settings(job.overrides) for job in jobs]
     keys = differing_keys(settings) if max_metrics else list(dict.fromkeys(key for each in settings for key in each))
     metrics = list(dict.fromkeys(name for job in jobs for name in job.metrics))[:max_metrics]
     rows = []
     for rank, (job, own) in enumerate(zip(jobs, settings, strict=True), 1):
-        place = rank if job.status == "completed" and job.objective is not None else None
+        is_ranked = job.status == "completed" and job.objective is not None and not (job.edited and is_mixed)
+        status = f"{job.status}, older code" if job.edited else job.status
         numbers = [*[job.steps] * shows_steps, job.objective, *map(job.metrics.get, metrics), job.seconds]
-        rows.append([place, job.status, *map(own.get, keys), *numbers, job.folder, job.error])
+        rows.append([rank if is_ranked else None, status, *map(own.get, keys), *numbers, job.folder, job.error])
     results = [*["steps"] * shows_steps, "objective", *metrics, "seconds"]
     return ["rank", "status", *keys, *results, "folder", "error"], rows
 

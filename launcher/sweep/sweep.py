@@ -91,6 +91,13 @@ class Sweep:
             require_optuna()
         asked = self._hydra.folder or (stack.enter_context(TemporaryDirectory()) if check_only else None)
         self._folders = stack.enter_context(closing(SweepFolder(asked)))
+        if edited := self._folders.edited:
+            paths = ", ".join(sorted({path for each in edited.values() for path in each}))
+            change = f"The code has changed since {count(len(edited), 'job')} of this sweep finished: {paths}."
+            if self._hydra.searches or self.prunes:
+                fix = "Their results would choose the next jobs. Undo the change, or choose another hydra.sweep.dir."
+                raise refusal(f"the sweep in {self.folder}", change, fix)
+            self._warn_once(f"{change} They are not ranked with new jobs. To repeat them, give a new hydra.sweep.dir.")
 
     @property
     def folder(self) -> Path:
@@ -272,6 +279,7 @@ class Sweep:
         self._objective = self._objective if self._hydra.searches else plan.config.objective
         if is_finished:
             job.read_summary(summary)
+            job.edited = self._folders.edited.get(name, [])
         runnable = RunnableJob(job, plan, callbacks, number)
         if pruner := self._pruner_for(composed.config):
             pruner.add(runnable)

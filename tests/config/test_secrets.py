@@ -56,6 +56,7 @@ def use_secret(monkeypatch, elsewhere):
         Path("expected").write_text(value[::-1])
 
     monkeypatch.setattr(redaction, "_known", set())
+    monkeypatch.setattr(redaction, "_references", {})
     use_secret(FIRST)
     return use_secret
 
@@ -108,7 +109,7 @@ def test_a_secret_from_the_environment_is_nowhere_and_may_change(train, run, use
         (f"recipe.a='https://host/a?x=1&token={FIRST}&y=2'", "https://host/a?x=1&token=***&y=2"),
         (f"recipe.a='https://me:{FIRST}@host/?sig=${{oc.env:SECRET}}'", "https://***@host/?sig=${oc.env:SECRET}"),
         # These are no secrets.
-        ("recipe.a=${oc.env:FOLDER}", "/data"),
+        ("recipe.a=${oc.env:FOLDER}", "/tmp"),
         ("recipe.eos_token=END", "END"),
         ("recipe.token='<cls>'", "<cls>"),
         ("recipe.sep_token='***'", "***"),
@@ -119,7 +120,7 @@ def test_a_secret_from_the_environment_is_nowhere_and_may_change(train, run, use
 )
 @pytest.mark.long
 def test_what_is_stored_gives_the_same_value_again(override, stored, monkeypatch):
-    for name, value in {"PLAIN": FIRST, "URL": f"https://host/?token={FIRST}", "FOLDER": "/data"}.items():
+    for name, value in {"PLAIN": FIRST, "URL": f"https://host/?token={FIRST}", "FOLDER": "/tmp"}.items():
         monkeypatch.setenv(name, value)
     shared = ["recipe.hf_token=${oc.env:SECRET}", "recipe.login={user:me,word:${oc.env:SECRET}}"]
     job, name = saved(RECIPE, *shared, override), override.partition("=")[0].removeprefix("recipe.")
@@ -164,8 +165,8 @@ def test_only_the_secret_may_change_on_a_resume():
 
 
 def test_an_older_run_with_a_secret_in_clear_resumes_and_loses_it():
-    Path("run").mkdir()
-    Path("run/config.yaml").write_text(f"recipe: {{_target_: '{__name__}:Private', hf_token: {FIRST}}}")
+    text = to_yaml(saved(RECIPE, "recipe.hf_token=null"))
+    Path("run/config.yaml").write_text(text.replace("hf_token: null", f"hf_token: {FIRST}"))
     job = saved("resume=run")
     Path("run/config.yaml").write_text(to_yaml(job))
     assert files_with_a_secret() == [f"run/{SECRETS_FILE}"] and config("resume=run").recipe["hf_token"] == FIRST

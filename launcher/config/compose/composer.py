@@ -54,6 +54,7 @@ from launcher.config.hydra.settings import (
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
+from launcher.config.tree.environment import mark_environment
 from launcher.config.tree.interpolation import interpolate
 from launcher.config.tree.layers import Layer, Tree, delete, merge, nest, stack, without_derived_values
 from launcher.config.typed import build_config
@@ -62,7 +63,7 @@ from launcher.config.yaml_file import MAX_DIGITS, read_yaml
 from launcher.errors import Refusal, nearest, refusal
 from launcher.object_store import join_url
 from launcher.os_errors import refusing_os_errors
-from launcher.redaction import hide_override, remember_secrets_in
+from launcher.redaction import hide_override, remember_secret_variables, remember_secrets_in
 
 # Hydra's grammar would reject or reinterpret an ordinary path with spaces, brackets or an accent.
 _PATH_KEYS = (*PATHS, "config", "determined", "run_dir", "upload_to", "recipe", "hydra.run.dir", "hydra.sweep.dir")
@@ -173,6 +174,7 @@ def quote_paths(override: str) -> str:
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     parser, parsed = OverridesParser.create(), []
     remember_secrets_in(overrides)
+    remember_secret_variables()
     for text in overrides:
         if re.search(rf"[=,:\[(][-+]?[\d_]{{{MAX_DIGITS + 1},}}($|[,\])}}])", text):
             why = f"A number may have up to {MAX_DIGITS} digits."
@@ -303,7 +305,9 @@ def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | Non
     if request.script_args:
         # What follows `--` belongs to the script, and has no interpolations.
         tree["script_args"], resolved["script_args"] = [], list(request.script_args)
-    tree = mark_secrets(without_own_references(tree, merged.own_keys), resolved, merged.own_keys)
+    tree = mark_environment(
+        tree, mark_secrets(without_own_references(tree, merged.own_keys), resolved, merged.own_keys)
+    )
     notes += notes_on_typed_secrets(tree)
     refuse_urls(tree)
     return tree, own

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from launcher.config.schema import Config, flatten, show
-from launcher.config.secrets import shown_values, with_own_secrets
+from launcher.config.secrets import hashes_of, shown_values, with_own_secrets
 from launcher.config.targets import script_file
 from launcher.config.typed import build_config
 from launcher.errors import Problem, Refusal, TrainingError, refusal
@@ -118,12 +118,17 @@ class Nodes:
         if self.is_host:
             # The store answers anyone who can reach it, so each node brings its own secrets.
             job = {"asked": shown_values(asdict(asked)), "config": shown_values(asdict(config)), "script": script}
-            self.store.set("job", json.dumps(job | {"marker": write_marker(Path(str(config.run_dir)))}))
+            marker = write_marker(Path(str(config.run_dir)))
+            self.store.set("job", json.dumps(job | {"marker": marker, "hashes": hashes_of(asdict(asked), marker)}))
             return config
         job = json.loads(self.store.get("job"))
         try:
             theirs, unknown = build_config(with_own_secrets(job["config"], asdict(asked)))
             problems = unknown + _differences(asked, job["asked"], job["config"])
+            for key, digest in hashes_of(asdict(asked), job["marker"]).items():
+                if job["hashes"].get(key, digest) != digest and not key.startswith("storage_options."):
+                    why = "The nodes disagree: the environment gives it another value on the rendezvous host."
+                    problems.append(Problem(f"{key} on {socket.gethostname()}", why, "Set it alike on all nodes."))
             if problems:
                 raise Refusal(*problems)
             if script != job.get("script"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import TrainingError
+from launcher.redaction import redact, remember_secret_variables
 from launcher.runs.folder import LOGGED, JsonLinesWriter, Record
 from launcher.runs.logged.records import names_logged_at_starts, write_image
 from launcher.training.hooks.log_values import BadValue, convert
@@ -22,6 +23,7 @@ class LogWriter:
         self._file: JsonLinesWriter | None = None
         self._waiting: dict[str, tuple[str, Any]] = {}
         self._names: set[str] = set()
+        remember_secret_variables()
 
     @property
     def has_values(self) -> bool:
@@ -54,6 +56,8 @@ class LogWriter:
                 continue
             if section == "images":
                 value = {"file": write_image(folder, step, value.png), "width": value.width, "height": value.height}
+            elif section == "texts":
+                value = redact(value)
             sections.setdefault(section, {})[name] = float(value) if section == "numbers" else value
         self._waiting = {}
         if sections:
