@@ -146,7 +146,7 @@ class Job:
             if isinstance(message, ExitStatus):
                 return message
             if isinstance(message, Note):
-                self._display.line(message.text)
+                (self._display.warn if message.is_warning else self._display.line)(message.text)
                 continue
             self._monitor = monitor = self._monitor or RunMonitor(message.config, self._display, False, self._started)
             if isinstance(message, ConfigDecided):

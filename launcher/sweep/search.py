@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from launcher.config.compose.composer import hydra_errors
 from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Objective
-from launcher.errors import Refusal, refusal
+from launcher.errors import Refusal
 from launcher.runs import folder as files
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.pool import RunnableJob
@@ -44,17 +44,13 @@ def open_study(
     settings: SearchSettings,
     hydra: HydraSweep,
     objective: Objective,
-    prunes: bool,
     folder: SweepFolder | None,
     warn: Callable[[str], None],
 ) -> tuple[Study, Space]:
     direction = "maximize" if objective.mode == "max" else "minimize"
-    if prunes and settings.direction not in (None, direction):
-        what = f"hydra.sweeper.direction={settings.direction} with objective.mode={objective.mode}"
-        raise refusal(what, "Pruning would keep the trials that the search avoids.", "Give only objective.mode.")
     with hydra_errors():
         space = read_space(hydra.sweeper_overrides())
-    return Study(settings, space, (objective.metric, settings.direction or direction), folder, warn), space
+    return Study(settings, space, (objective.metric, direction), folder, warn), space
 
 
 class Search:

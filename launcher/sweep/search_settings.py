@@ -8,7 +8,6 @@ from omegaconf import OmegaConf
 
 from launcher.config.compose.composer import hydra_errors
 from launcher.config.compose.sweep import MAX_JOBS, HydraSweep
-from launcher.config.hydra.settings import read_direction
 from launcher.config.schema import show
 from launcher.config.setting import whole_number
 from launcher.errors import nearest, refusal
@@ -29,7 +28,6 @@ class SearchSettings:
     sampler: dict[str, Any]
     n_trials: int
     n_jobs: int | None = None
-    direction: str | None = None  # None if it follows objective.mode
     storage: Any = None
     study_name: str | None = None
     custom_search_space: str | None = None
@@ -42,8 +40,8 @@ def read_search_settings(hydra: HydraSweep) -> SearchSettings:
     for key, (why, fix) in _REFUSED.items():
         if given.pop(key, None) is not None:
             raise refusal(f"hydra.sweeper.{key}", why, fix)
-    for key in given.keys() - {*known, "_target_", "params"}:
-        guess = nearest(key, [*known, "params"])
+    for key in given.keys() - {*known, "_target_", "params", "direction"}:
+        guess = nearest(key, [*known, "params", "direction"])
         raise refusal(
             f"hydra.sweeper.{key}", "There is no such key.", f"Did you mean {guess}?" if guess else "Remove it."
         )
@@ -59,7 +57,6 @@ def read_search_settings(hydra: HydraSweep) -> SearchSettings:
         values[key] = int(values[key]) if str(values[key]).isdecimal() else values[key]
         is_valid = _COUNT.accepts(values[key]) or (key, values[key]) == ("n_jobs", None)
         require(key, is_valid, _COUNT.description, f"hydra.sweeper.{key}=8")
-    values["direction"] = read_direction(hydra.config)
     target = isinstance(values["sampler"], dict) and values["sampler"].get("_target_")
     require("sampler", target, "a section with a _target_", "hydra/sweeper/sampler=random")
     if str(target).endswith(".MOTPESampler"):

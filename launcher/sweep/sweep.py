@@ -196,7 +196,7 @@ class Sweep:
         settings, (max_jobs, fail_fast) = read_search_settings(self._hydra), self._hydra.pool_settings()
         check_pool_settings(max_jobs, fail_fast)
         folder = None if self._check_only else self._folders
-        study, space = open_study(settings, self._hydra, self._objective, self.prunes, folder, self._warn_once)
+        study, space = open_study(settings, self._hydra, self._objective, folder, self._warn_once)
         search = Search(self, study, space.fixed, settings.n_trials, self._hydra.config)
         self._planned, self._searched = search.n_trials, {key.lstrip("+") for key in space.distributions}
         runnables = search.start()

@@ -42,7 +42,7 @@ def study_of():
 
     def study_of(*words, folder=None):
         hydra = HydraSweep(Request(["hydra/sweeper=optuna", *words]))
-        study, space = open_study(read_search_settings(hydra), hydra, Objective(), False, folder, print)
+        study, space = open_study(read_search_settings(hydra), hydra, Objective(), folder, print)
         return study, space
 
     return study_of
@@ -165,6 +165,8 @@ def test_a_study_keeps_no_secret_and_follows_its_folder(study_of):
         ("hydra/sweeper/sampler=motpe", "Use hydra/sweeper/sampler=tpe"),
         ("seed=tag(log,interval(0,1))", "cannot be searched"),
         ("hydra/sweeper/sampler=grid", "An interval has no list of values"),
+        ("hydra.sweeper.direction=maximize", "would look for the highest loss"),
+        ("objective.mode=max hydra.sweeper.direction=minimize", "Give only objective.mode"),
         ("prune=asha objective.mode=min hydra.sweeper.direction=maximize", "Give only objective.mode"),
         pytest.param("slot=2", "Did you mean slots?", marks=pytest.mark.long),
     ],
@@ -214,6 +216,12 @@ def search_in_a_file(run_sweep, *words):
 @pytest.mark.long
 def test_a_direction_in_a_file_counts(run_sweep):
     assert search_in_a_file(run_sweep) == pytest.approx(0.0417, abs=1e-5)
+
+
+@pytest.mark.long
+def test_the_direction_also_picks_each_jobs_best_validation_and_ranks_the_jobs(run_sweep):
+    assert search_in_a_file(run_sweep, "max_length.steps=2", "validate.every=1") == pytest.approx(0.0834, abs=1e-5)
+    assert OmegaConf.load("sweep/sweep.json").objective.mode == "max"
 
 
 @pytest.mark.long

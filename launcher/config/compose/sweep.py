@@ -30,7 +30,12 @@ from launcher.config.compose.composer import (
 from launcher.config.compose.own_values import with_own_values
 from launcher.config.hydra.files import ConfigFiles, HydraCallbacks
 from launcher.config.hydra.job import SweepCallbacks
-from launcher.config.hydra.settings import notes_on_unused_settings, override_dirname
+from launcher.config.hydra.settings import (
+    notes_on_unused_settings,
+    override_dirname,
+    overrides_for_direction,
+    read_direction,
+)
 from launcher.config.schema import flatten, show
 from launcher.config.secrets import escape, shown_values
 from launcher.config.tree.layers import is_own_key
@@ -125,6 +130,9 @@ class HydraSweep:
                     self._set_folder_from_own_keys(request, given)
                 self.folder = None if given.startswith("multirun/${now:") else str(self._config.hydra.sweep.dir)
                 self._check_size()
+                if self.uses_optuna and (direction := read_direction(self._config)):
+                    tree = merge_layers(replace(request, overrides=self.example_overrides()), []).tree
+                    self.shared += overrides_for_direction(direction, tree)
                 self._other: Any = (
                     None if self._config.hydra.launcher._target_ == _POOL else self._config.hydra.launcher
                 )
@@ -174,10 +182,6 @@ class HydraSweep:
         with hydra_errors():
             return self._config.hydra.launcher.max_jobs, self._config.hydra.launcher.fail_fast
 
-    @property
-    def direction_is_typed(self) -> bool:
-        return any("sweeper.direction" in text for text in self._typed)
-
     def require_all_jobs_at_once(self) -> None:
         """Refuses a sweeper that waits for final results before it gives more jobs. That leaves no room for pruning."""
         sweeper = self._config.hydra.sweeper
@@ -219,7 +223,7 @@ class HydraSweep:
         """Runs Hydra's sweeper, which passes lists of jobs to `launch.launch`. `mode` is `objective.mode`."""
         hydra = self._config.hydra
         with read_write(hydra), open_dict(hydra):
-            if "direction" in hydra.sweeper and not self.direction_is_typed:
+            if "direction" in hydra.sweeper and not any("sweeper.direction" in text for text in self._typed):
                 hydra.sweeper.direction = "maximize" if mode == "max" else "minimize"
             if not self.searches:
                 params, hydra.sweeper.params = self._params(), None
