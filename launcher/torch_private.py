@@ -23,6 +23,7 @@ fused_adamw_ = torch._fused_adamw_
 fused_sgd_ = torch._fused_sgd_
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+InstanceNorm = torch.nn.modules.instancenorm._InstanceNorm
 
 
 def dispatcher_ops() -> list[str]:

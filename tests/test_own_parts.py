@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from launcher import Phase
 from launcher.checkpoint.serialization import encode, read_state
 from launcher.checkpoint.tensor_file import write_tensors
+from launcher.errors import Refusal
 from launcher.structure import map_tensors
 from tests.toys import Toy, weight
 
@@ -45,13 +46,16 @@ def test_torch_load_needs_unsafe_pickle_for_ordinary_state(tmp_path):
     assert read_state(tmp_path / "state")["order"].tolist() == [0, 1, 2]
 
 
-def test_torchs_zero_optimizer_trains_and_a_note_says_that_its_state_is_not_saved(toy, capsys):
+@pytest.mark.long
+def test_torchs_zero_optimizer_is_saved_and_resumes_on_other_slots(toy):
     class Zero(Toy):
         def phases(self, model):
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
-            optimizer = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, lr=1)
+            optimizer = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, lr=1, momentum=0.5)
             return [Phase("main", model, self.loss, optimizer=optimizer)]
 
-    assert weight(toy(Zero(), global_batch_size=4, shard_optimizer=False)) == -2
-    assert capsys.readouterr().out.count("The state of ZeroRedundancyOptimizer is not saved") == 1
+    first = toy(Zero(), "max_length.steps=1", global_batch_size=4)
+    assert weight(toy(Zero(), "max_length.steps=2", resume=first.run_dir, slots=3)) == -1 - 1.5
+    with pytest.raises(Refusal, match="would train nothing"):
+        toy(Zero(), "amp.level=O2", slots=1)

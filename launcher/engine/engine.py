@@ -32,7 +32,7 @@ from launcher.memory import return_freed_memory, reuse_freed_memory
 from launcher.model.activation_checkpointing import stop_checkpointing
 from launcher.model.modes import describe_eval_modules, eval_mode
 from launcher.optim.managed import ManagedOptimizer
-from launcher.optim.schedule import Schedule, describe_unused_lr_scale
+from launcher.optim.schedule import Schedule, require_lr_scale_applied
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
 from launcher.parallel.strategy import Strategy
 from launcher.precision.levels import Precision
@@ -208,6 +208,8 @@ class Engine:
                     done = not (repeat and repeat(name, results[name]))
                 except OutOfMemory:
                     step = self._made_step(shrink(), shrink)
+            if step.number == phase.every:
+                phase.optimizer.require_savable()
         return step, results, agreed
 
     def _made_step(self, step: StepData, shrink: Callable[[], StepData]) -> StepData:
@@ -249,6 +251,8 @@ class Engine:
             )
         for each in self.phases.values():
             each.optimizer.train()
+        if step.number == 1:  # By now, a hook may have set the rates.
+            require_lr_scale_applied(phase.optimizer.members, phase.optimizer.scheduler)
         paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
         _set_requires_grad(paused, False)
         try:
@@ -269,9 +273,6 @@ class Engine:
                 print(note)
             if self.precision.note:
                 print(self.precision.note)
-            for each in self.phases.values():
-                if note := describe_unused_lr_scale(each.optimizer.members, each.optimizer.scheduler):
-                    print(note)
         self._has_stepped = True
         return outcome
 
@@ -356,4 +357,5 @@ class Engine:
     def close(self) -> None:
         """Restores torch's own autocast lists, and the `forward` of the model's modules."""
         self.precision.close()
+        self.strategy.state.close()
         stop_checkpointing(self.model)

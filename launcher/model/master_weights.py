@@ -8,6 +8,7 @@ import torch
 
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
+from launcher.precision.widening import widens
 from launcher.torch_private import foreach_copy_
 
 Tensors = dict[str, torch.Tensor]
@@ -26,7 +27,7 @@ class MasterWeights:
     def __init__(
         self, model: torch.nn.Module, precision: Precision, trained: Collection[int], round_weights: bool = True
     ) -> None:
-        self._model = model
+        self._model, self._widens = model, widens(precision.amp)
         before = {id(parameter): parameter.data for parameter in model.parameters()}
         precision.apply(model, round_weights)
         has_masters = round_weights and precision.amp.level == "O2"
@@ -41,6 +42,8 @@ class MasterWeights:
         if (kept := self._frozen.pop(id(parameter), None)) is not None:
             kept, now = kept.to(parameter.device), parameter.detach()
             self.masters[id(parameter)] = torch.where(kept.to(now.dtype) == now, kept, now.float())
+        elif self._widens and parameter.dtype in LOW_DTYPES and id(parameter) not in self.masters:
+            parameter.data = parameter.data.float()
 
     def follow_change(self, parameter: torch.Tensor) -> None:
         """Adds to the master weight what other code has changed in the rounded parameter."""

@@ -141,7 +141,7 @@ class Packed:
     """One block of memory with room for a copy of each tensor. `copies` are in the order of `tensors`."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._bytes = torch.empty(packed_size(tensors), dtype=torch.uint8, device=device)
+        self._bytes = torch.zeros(packed_size(tensors), dtype=torch.uint8, device=device)
         self.copies = packed_views(self._bytes, tensors)
         self._packing = Copies()
         for copy, tensor in zip(self.copies, tensors, strict=True):
@@ -152,6 +152,10 @@ class Packed:
 
     def unpack(self) -> None:
         self._packing.run(backwards=True)
+
+    def differs_from(self, other: "Packed") -> torch.Tensor:
+        """For two blocks of the same tensors. The result stays on the device."""
+        return (self._bytes != other._bytes).any()  # noqa: SLF001
 
     def broadcast(self, source: int, context: Context) -> None:
         """Gives the tensors on all ranks the values that they have on `source`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from launcher.checkpoint.optimizer_state import follow_sharding, read_pieces
 from launcher.checkpoint.serialization import encode
 from launcher.checkpoint.shards import copy_saved
 from launcher.checkpoint.weights import plain_name
-from launcher.errors import TrainingError
+from launcher.errors import refusal
 from launcher.optim.schedule import Schedule
 from launcher.parallel.local_optimizer import Piece
-from launcher.parallel.optimizer_list import members_of, needs_closure
+from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
 from launcher.parallel.strategy import ParallelOptimizer
 from launcher.torch_private import foreach_copy_, foreach_lerp_
 
@@ -48,11 +49,17 @@ class ManagedOptimizer:
         self._outside_model = [i for i, parameter in enumerate(parallel.parameters) if id(parameter) not in names]
         self._ema = [weight.clone() for weight in parallel.weights] if ema_decay is not None else []
         self._ema_decay = ema_decay or 0.0
+        self._ema_updates: int | None = 0  # None in a stored run that began without the warm-up
         self.members = members_of(optimizer)
+        # In torch's ZeroRedundancyOptimizer, each rank has a part of the state, in an inner optimizer.
+        self._spread: list[Any] = [each for each in self.members if hasattr(each, "consolidate_state_dict")]
+        if self._spread and not all(map(is_, parameters_of(optimizer), parallel.parameters)):
+            why = "Its inner optimizer would not get the fp32 master weights, and would train nothing."
+            fix = "Use a plain optimizer with shard_optimizer=true."
+            raise refusal(f"{type(self._spread[0]).__name__} at O2", why, fix)
         self._needs_closure = needs_closure(optimizer)
         # A schedule-free optimizer trains at one set of weights, and its eval() moves them to the ones to use.
         self._has_modes = any(map(_has_modes, self.members))
-        self._cannot_save_own_state = False
         parts = [*self.members, *(scheduler.schedulers if scheduler else ())]
         self.is_torchs_own = all(type(each).__module__.startswith(("torch.", "launcher.")) for each in parts)
 
@@ -63,17 +70,21 @@ class ManagedOptimizer:
 
     def update(self, closure: Callable[[], float]) -> None:
         self.change_weights(closure)
-        self.advance_schedule()
+        self.after_update()
 
     def change_weights(self, closure: Callable[[], float]) -> None:
         """Only an optimizer that requires `closure`, such as L-BFGS, gets it."""
         self.parallel.step(*([closure] if self._needs_closure else []))
-        if self._ema:
-            with torch.no_grad():
-                ema, weights = map(self.parallel.own_parts, (self._ema, self.parallel.weights))
-                foreach_lerp_(ema, weights, 1.0 - self._ema_decay)
 
-    def advance_schedule(self) -> None:
+    def after_update(self) -> None:
+        """The part of an update whose numbers change in each step, and which a CUDA graph must not have."""
+        if self._ema:
+            decay = self._ema_decay
+            if self._ema_updates is not None:  # Without a warm-up, a short run's average is mostly the first weights.
+                self._ema_updates += 1
+                decay = min(decay, (1 + self._ema_updates) / (10 + self._ema_updates))
+            with torch.no_grad():
+                foreach_lerp_(*map(self.parallel.own_parts, (self._ema, self.parallel.weights)), 1.0 - decay)
         if self.scheduler is not None:
             self.scheduler.after_update()
 
@@ -120,31 +131,23 @@ class ManagedOptimizer:
             return {id(p): w.clone() for p, w in zip(self.parallel.parameters, self.parallel.weights, strict=True)}
 
     def state_pieces(self) -> list[Piece]:
-        """The part of the optimizer's state that this rank saves, beside the `shared_state`."""
+        """What this rank saves of the optimizer's state. All ranks must call it before any calls `shared_state`."""
+        for member in self._spread:
+            member.consolidate_state_dict()
         pieces = self.parallel.state_pieces()
         return [] if pieces and self._own_state() is not None else pieces
 
     def _own_state(self) -> dict[str, Any] | None:
         """The `state_dict` of an optimizer that has more than a state per parameter, such as a wrapper of another."""
-        if self._cannot_save_own_state or not any(map(_has_own_state, self.members)):
-            return None
-        if optimizer := next((each for each in self.members if hasattr(each, "consolidate_state_dict")), None):
-            # torch's ZeroRedundancyOptimizer: each rank has a part of the state, and `state_dict` raises.
-            self._cannot_save_own_state = True
-            print(
-                f"The state of {type(optimizer).__name__} is not saved, so a resume starts it again. "
-                "Use a plain optimizer with shard_optimizer=true."
-            )
+        if not any(map(_has_own_state, self.members)):
             return None
         states = [member.state_dict() for member in self.members]
-        state = states[0] if len(states) == 1 else {"members": states}
-        try:
-            encode({"optimizer": state})
-        except TrainingError as error:
-            self._cannot_save_own_state = True
-            print(f"{error}\n  Until then, only the optimizer's groups and its state per parameter are saved.")
-            return None
-        return state
+        return states[0] if len(states) == 1 else {"members": states}
+
+    def require_savable(self) -> None:
+        """Raises the error that the first checkpoint would raise."""
+        if not self._spread:
+            encode({"optimizer": self._own_state()})
 
     def shared_state(self) -> dict[str, Any]:
         """The state that is the same on all ranks. The keys are stored in checkpoints."""
@@ -156,6 +159,7 @@ class ManagedOptimizer:
             "groups": groups,
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "ema": self._ema or None,
+            "ema_updates": self._ema_updates,
             "own_state": self._own_state(),
             "loose_weights": {index: self.parallel.weights[index] for index in loose},
         }
@@ -171,6 +175,7 @@ class ManagedOptimizer:
         for index, weight in shared["loose_weights"].items():
             copy_saved(weights[index], weight)
         if self._ema:
+            self._ema_updates = shared.get("ema_updates") if shared["ema"] else 0
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
                 copy_saved(ema, saved)
         if shared["own_state"] is not None:

@@ -145,18 +145,14 @@ def _without_functions(state: Any) -> Any:
     return {key: v for key, v in state.items() if not (inspect.isroutine(v) or isinstance(v, partial))}
 
 
-def describe_unused_lr_scale(optimizers: Sequence[Optimizer], schedule: Schedule | None) -> str | None:
-    """A note on groups with an `lr_scale`, as timm's layer decay gives them, if it has had no effect on their rates."""
+def require_lr_scale_applied(optimizers: Sequence[Optimizer], schedule: Schedule | None) -> None:
+    """Refuses groups with an `lr_scale`, as timm's layer decay gives them, if it has had no effect on their rates."""
     # torch's schedulers are known to ignore it. Any other may apply it, and so may an optimizer that declares it.
     if schedule and not all(type(each).__module__.startswith("torch.") for each in schedule.schedulers):
-        return None
+        return
     groups = [g for each in optimizers if "lr_scale" not in getattr(each, "defaults", ()) for g in each.param_groups]
-    scaled = [group for group in groups if group.get("lr_scale", 1) != 1]
-    rates = {float(group["lr"]) for group in groups if "lr_scale" in group and group.get("lr") is not None}
-    if not scaled or len(rates) > 1:
-        return None
-    return (
-        f"{len(scaled)} of the parameter groups have an lr_scale, and nothing applies it, so there is no layer decay.\n"
-        "  Only timm's schedulers read lr_scale. Use one, such as timm.scheduler.CosineLRScheduler, or give each "
-        'group its own "lr".'
-    )
+    rates = {float(group.get("lr") or 0) for group in groups}
+    if len({group.get("lr_scale", 1) for group in groups}) > 1 and len(rates) == 1 and rates != {0}:
+        why = "Nothing applies it, so there would be no layer decay. Only timm's schedulers read lr_scale."
+        fix = 'Use one, such as timm.scheduler.CosineLRScheduler, or give each group its own "lr".'
+        raise refusal("the parameter groups have an lr_scale", why, fix)

@@ -54,4 +54,4 @@ def test_a_collective_that_begins_while_the_slots_take_turns_is_an_error(run):
             return super().loss(model, batch) if batch[0] == 2 else model(batch).mean()
 
     result = run(Late([1.0, 1.0, 2.0, 2.0]), global_batch_size=2, shuffle=False, reproducible=True)
-    assert "has begun to call collectives" in result.error and "Use reproducible=false" in result.error
+    assert "has begun to call collectives" in result.error and "from the first step on" in result.error

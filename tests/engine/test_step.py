@@ -234,8 +234,10 @@ def test_each_optimizer_has_its_own_scale(toy, exchange):
 def test_the_ema_follows_applied_updates_across_a_resume(toy, frequency):
     data = [x for x in (1, INF, 1) for _ in range(2 * frequency)]
     settings = {"global_batch_size": 2, "aggregation_frequency": frequency, "run_dir": "ema", "resume": "auto"}
-    runs = (toy(Toy(data, [1]), "ema.decay=0.5", f"max_length.steps={steps}", **settings) for steps in (1, 2, 3))
-    assert [(weight(run), run.validation["loss"]) for run in runs] == [(-0.5, -0.5), (-0.5, -0.5), (-1.25, -1.25)]
+    runs = (toy(Toy(data, [1]), "ema.decay=0.2", f"max_length.steps={steps}", **settings) for steps in (1, 2, 3))
+    first = -9 / 11  # The decay of update 1 is 2/11. That of update 2 would be 3/12, which is above `ema.decay`.
+    expected = [pytest.approx((value, value)) for value in (first, first, 0.2 * first + 0.8 * -2)]
+    assert [(weight(run), run.validation["loss"]) for run in runs] == expected
 
 
 def plain_loop(frequency, dtype):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from launcher import Recipe
+from launcher.api.progress import current_run
 from launcher.model.state.search import ModelPlaces, Search
 from tests.toys import INF, Toy, Weight, column, distance, printed, same_weights
 
@@ -58,7 +59,10 @@ def values(run):
     ("first", "then"),
     [
         ("slots=1", "slots=1"),
-        ("slots=2 reproducible=true", "slots=2 reproducible=true"),
+        ("slots=2", "slots=2"),
+        pytest.param("slots=2 reproducible=true", "slots=2 reproducible=true", marks=long),
+        pytest.param("exchange=ddp", "slots=3 shard_model=true", marks=long),
+        pytest.param("device=cuda", "device=cuda cuda_graphs=true", marks=[long, on_gpus]),
         pytest.param("slots=1 reproducible=true", "slots=3 reproducible=true", marks=long),
         pytest.param("device=cuda reproducible=true", "device=cuda reproducible=true", marks=[long, on_gpus]),
     ],
@@ -76,19 +80,44 @@ def test_state_is_a_plain_loops_through_a_skip_a_validation_and_a_resume(toy, fi
         "first": 1,
         "w": -(1.5 + 3 + 1 + 3.5 + 10 + 2) / 2 - (5.5 + 21 + 3 + 7.5 + 36 + 4) / 2,
     }
-    assert ("take turns" in printed(run)) == ("slots=1" not in then) and "depends on" not in printed(run)
+    assert ("take turns" in printed(run)) == ("slots=1" not in then)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[long, on_gpus])])
-def test_all_ranks_get_the_state_of_rank_0_and_one_note_says_so(toy, device):
-    run = toy(Remembering(WITH_A_SKIP), *SIZES, device=device)
+@long
+def test_a_stored_run_that_began_with_the_state_of_rank_0_keeps_it(toy):
+    class Stored(Remembering):
+        def on_start(self, model):
+            state = current_run().engine().strategy.state
+            state.load_state_dict({key: v for key, v in state.state_dict().items() if key != "follows_one_process"})
+
+    first = toy(Stored(WITH_A_SKIP), *SIZES, "max_length.steps=1")
+    run = toy(Stored(WITH_A_SKIP), "max_length.steps=3", resume=first.run_dir)
     assert values(run)["queue"] == [1, 2, 5, 6, 0, 0, 0, 0] and values(run)["history"] == [1, 2, 5, 6]
-    assert (column(run, "total")[2], column(run, "calls")[2]) == (3 + (11 + 15) / 2, 2)
-    assert printed(run).count("The forward pass changes") == 1
-    assert "changes calls, first, history, pointer, queue and 2 more" in printed(run)
-    assert "Add reproducible=true" in printed(run)
     again = toy(Remembering([1.0, 2.0]), *SIZES, slots=1, init_from=run.run_dir)
     assert values(again)["history"] == [1, 2, 5, 6, 1, 2]
+
+
+@long
+def test_state_that_differs_beside_a_collective_is_refused(run):
+    class Summing(Remembering):
+        def loss(self, model, batch):
+            torch.distributed.all_reduce(torch.ones(1))
+            return super().loss(model, batch)
+
+    error = str(run(Summing(ONE_TO_EIGHT), *SIZES, shuffle=False).error)
+    assert "changes first, history, queue, usage, in another way on each slot" in error
+
+
+@long
+def test_a_rank_that_runs_out_of_memory_ends_its_turn(toy):
+    class Short(Remembering):
+        def loss(self, model, batch):
+            if len(batch) > 1 and 7 in batch:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().loss(model, batch)
+
+    run = toy(Short(ONE_TO_EIGHT), global_batch_size=4, micro_batch_size="auto")
+    assert values(run)["history"] == ONE_TO_EIGHT
 
 
 def test_a_buffer_that_changes_late_is_found_in_time(toy):
@@ -208,7 +237,7 @@ def test_an_embedding_with_max_norm_trains_as_in_a_plain_loop(toy, kind, overrid
         and expected["embedding.weight"][7:].norm(dim=1).min() > 1.1
     )
     assert distance(run.state_dict(), expected) < tolerance
-    assert ("forward pass changes" in printed(run)) == (kind == "function")
+    assert ("take turns" in printed(run)) == (kind == "function")
 
 
 @long
@@ -230,5 +259,4 @@ def test_a_large_frozen_weight_that_the_forward_pass_moves_is_restored_on_a_skip
             return model[0](batch).mean()
 
     run = toy(Teaching([1.0, 1.0, 2.0, INF, 2.0, 4.0]), global_batch_size=2, reproducible=reproducible)
-    # Without turns, the first step takes the change of rank 0, and the last one the mean change.
-    assert run.state_dict()["1.w"].unique().tolist() == [2 + 6 if reproducible else 1 + 3]
+    assert run.state_dict()["1.w"].unique().tolist() == [2 + 6]

@@ -63,7 +63,10 @@ def plain_loop(recipe, clip=math.inf, gamma=1.0, decay=0.0):
             norms.append(norm.item())
             for each in (*optimizers, *schedulers):
                 each.step()
-            ema = {name: ema[name].lerp(p.detach(), 1 - decay) for name, p in model.named_parameters()}
+            ema = {
+                name: ema[name].lerp(p.detach(), 1 - min(decay, (1 + len(norms)) / (10 + len(norms))))
+                for name, p in model.named_parameters()
+            }
     return model.state_dict() | ema, norms
 
 

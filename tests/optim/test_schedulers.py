@@ -326,20 +326,20 @@ class LayerDecay(Toy):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("scheduler, first", [(own("Counted"), -0.25), ("cosine", -2.5)])
-def test_layer_decay_is_applied_or_named(toy, scheduler, first):
-    run = toy(LayerDecay([1.0] * 4), f"scheduler={scheduler}", global_batch_size=1, slots=1)
-    assert [value.item() for value in run.state_dict().values()] == pytest.approx([first, -2.5])
-    assert ("lr_scale, and nothing applies it" in printed(run)) == (scheduler == "cosine")
+def test_layer_decay_is_applied_or_refused(toy):
+    applied = toy(LayerDecay([1.0] * 4), f"scheduler={own('Counted')}", global_batch_size=1, slots=1)
+    assert [value.item() for value in applied.state_dict().values()] == pytest.approx([-0.25, -2.5])
+    with pytest.raises(Refusal, match="Nothing applies it, so there would be no layer decay"):
+        toy(LayerDecay([1.0] * 4), "scheduler=cosine", global_batch_size=1)
 
 
 @pytest.mark.parametrize("kind, expected", [("counted", [-0.25, -2.5]), ("plateau", [-4, -4])])
-def test_a_trainer_calls_step_update_and_leaves_a_plateau_to_the_loop(capsys, kind, expected):
+def test_a_trainer_calls_step_update_and_leaves_a_plateau_to_the_loop(kind, expected):
     recipe = LayerDecay()
     with launcher.join("cpu") as team:
         for last_step in (2, 4):
             model = recipe.build_model()
-            optimizer = torch.optim.SGD(recipe.param_groups(model), lr=1.0)
+            optimizer = torch.optim.SGD(recipe.param_groups(model) if kind == "counted" else model, lr=1.0)
             scheduler = Counted(optimizer, 4, False) if kind == "counted" else lr_scheduler.ReduceLROnPlateau(optimizer)
             trainer = launcher.Trainer(model, optimizer, team, scheduler=scheduler)
             loader = launcher.Loader(torch.ones(4), team, global_batch_size=1, steps=last_step)
@@ -348,4 +348,3 @@ def test_a_trainer_calls_step_update_and_leaves_a_plateau_to_the_loop(capsys, ki
                 trainer.step(step, recipe.loss)
             trainer.save("saved", loader)
     assert [p.item() for p in model] == pytest.approx(expected)
-    assert ("nothing applies it" in capsys.readouterr().out) == (kind == "plateau")

@@ -75,7 +75,7 @@ class RestOfStep:
         if graph is None and (captured := self._capture(lambda: optimizer.change_weights(closure))):
             graph = self._updates[parallel.unscales_in_step] = captured[0]
         graph.replay() if graph else optimizer.change_weights(closure)
-        optimizer.advance_schedule()
+        optimizer.after_update()
 
     def _capture(self, function: Callable[[], T]) -> tuple[cuda.Graph, T] | None:
         try:

@@ -32,7 +32,8 @@ _DIFFERS = Reason(
     "a replay did not give the loss and the gradients of an eager pass",
     "Look for a value on the host that the pass uses, such as the time, a seed or a file.",
 )
-_TAKES_TURNS = Reason("its slots take turns, as the forward pass changes the model's state with reproducible=true")
+_TAKES_TURNS = Reason("its slots take turns, as the forward pass changes the model's state")
+_MAX_STEPS_IN_TURNS = 4  # in a row; filling a cache takes fewer
 
 
 class GraphStages(Stages):
@@ -52,6 +53,7 @@ class GraphStages(Stages):
         self._rejected: set[Hashable] = set()  # keys with a mask of all ones, whose replay has differed
         self._findings: dict[Hashable, list[Reason]] = {}  # of the passes in a row that had one
         self._checked_at = 0  # the engine's `python_calls` when the values were last found unchanged
+        self._steps_in_turns = 0
         self._has_updated = self._has_replayed = self._is_unchanged = False
         job.on_drop.append(self._drop)
 
@@ -66,8 +68,11 @@ class GraphStages(Stages):
     def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
         job, self._has_replayed = self._job, False
         micro_steps, weights = step.micro_steps, loss_weights(runner.settings, step, scale)
-        if runner.strategy.state.takes_turns:
-            job.stay_eager(_TAKES_TURNS)
+        self._steps_in_turns = self._steps_in_turns + 1 if runner.strategy.state.takes_turns else 0
+        if self._steps_in_turns and not job.reason:
+            job.last_miss = _TAKES_TURNS
+            job.stay_eager(_TAKES_TURNS) if self._steps_in_turns == _MAX_STEPS_IN_TURNS else job.drop()
+            return super().accumulate(runner, phase, step, scale)
         overwrites = len(micro_steps) == 1 or bool(self._replayable and self._replayable.sums_each_pass)
         inputs = [self._inputs_of(micro, overwrites) if micro and not job.reason else None for micro in micro_steps]
         if not job.reason:

@@ -55,6 +55,8 @@ class BufferCopies:
         self._blocks = [Packed([packed[key] for key in keys], device) for keys in groups]
         for keys, block in zip(groups, self._blocks, strict=True):
             self._copies.update(zip(keys, block.copies, strict=True))
+        self._to_compare = [packed[key] for key in groups[0]]
+        self._second_copy: Packed | None = None
         self._unpacked = [key for key in self._small if key not in packed]
 
     def _small_are_in_place(self) -> bool:
@@ -90,6 +92,14 @@ class BufferCopies:
         if not self._places:
             return []
         return [*self._look_for_writes(), *(self._small if values or not self._small_are_in_place() else ())]
+
+    def has_changed(self) -> torch.Tensor | None:
+        """Whether a small buffer other than `changing` has new values. The host does not wait for the answer."""
+        if not self._places or not self._to_compare or not self._small_are_in_place():
+            return None
+        self._second_copy = self._second_copy or Packed(self._to_compare, self._context.device)
+        self._second_copy.pack()
+        return self._second_copy.differs_from(self._blocks[0])
 
     def restore(self) -> set[str]:
         """Restores the buffers for which that is quick. Returns their keys, and those of the unchanged ones."""

@@ -1,6 +1,6 @@
 """Keeping what a forward pass changes equal on all ranks, unchanged by a skipped step, and in the checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,11 +10,15 @@ import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.distributed.forward_collectives import ForwardCollectives
+from launcher.errors import TrainingError
 from launcher.model.master_weights import MasterWeights
 from launcher.model.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
 from launcher.model.state import running_stats
 from launcher.model.state.buffers import BufferCopies
 from launcher.model.state.search import ModelPlaces, Search
+
+# Weights of up to this size are copied to the host for a search, so that their first change can be undone.
+_MAX_COPIED_BYTES = 1 << 29
 
 
 @dataclass
@@ -25,7 +29,9 @@ class _Findings:
     changing: dict[str, str] = field(default_factory=dict)  # the phase in which each place was found
     times_found: dict[str, int] = field(default_factory=dict)
     search_again: dict[str, bool] = field(default_factory=dict)  # by phase
-    can_take_turns: dict[str, bool] = field(default_factory=dict)  # by phase: it is known to have no collectives
+    can_take_turns: dict[str, bool] = field(default_factory=dict)  # by phase: it is known to need them
+    # A run that began without this keeps the values of rank 0, or if `ordered`, the mean change of running statistics.
+    follows_one_process: bool = False
 
 
 class ForwardState:
@@ -34,8 +40,8 @@ class ForwardState:
     The buffers of the `state_dict` always count as such. Other places count once a search has seen them change. A
     search reads the whole model, so it runs only in a phase's updates 1, 8, 64 and so on, and after a new finding.
 
-    After a step, all ranks get the values of rank 0, as in DDP. Changes of weights are merged. If `ordered`, the result
-    does not depend on the number of ranks: running statistics are averaged, and for other state the ranks take turns.
+    The result is that of one process. Running statistics are rebuilt from each micro-batch's change, and for other
+    state the ranks take turns: always if `ordered`, and otherwise in the steps that change it.
     """
 
     def __init__(
@@ -50,26 +56,50 @@ class ForwardState:
         self._places = ModelPlaces(model)
         everything = self._places.all.items()
         self._buffers = {key: p for key, p in everything if p.is_in_state_dict and not p.is_parameter}
-        self._stats = {k: p for k, p in self._buffers.items() if p.name in running_stats.NAMES and p.get() is not None}
-        self._copies = BufferCopies(self._buffers, self._stats, context)
-        self._averaged = None
-        if ordered and self._stats:
-            self._averaged = running_stats.AveragedStats([*self._stats.values()], context)
+        self._running: running_stats.RunningStats | None = None
+        self._is_small = sum(p.nbytes for p in model.parameters() if is_dense(p)) <= _MAX_COPIED_BYTES
         # An embedding with `max_norm` shortens the rows that it looks up. Merging those gives the plain loop's result.
         embeddings = (m for m in model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag))
         limited = {id(module.weight) for module in embeddings if module.max_norm is not None}
         self._embeddings = [key for key, place in everything if id(place.get()) in limited]
         self._findings = self._first_findings()
+        self._choose_stats()
         self._phase, self._has_printed_note = "", False
         self._start: dict[str, Any] = {}
         self._search: Search | None = None
         self._has_searched = False
         self._found: set[str] = set()  # in this step
         self.may_have_replaced = False  # whether the last `commit` may have put other tensors into the model
-        self._is_rewound = self._has_whole_step_pass = False
+        self._moved: set[str] | None = None  # what this step's micro-batches have changed, once that is known
+        self._is_rewound = False
 
     def _first_findings(self) -> _Findings:
-        return _Findings(changing=dict.fromkeys(self._embeddings, ""), times_found=dict.fromkeys(self._embeddings, 2))
+        return _Findings(
+            changing=dict.fromkeys(self._embeddings, ""),
+            times_found=dict.fromkeys(self._embeddings, 2),
+            follows_one_process=True,
+        )
+
+    def _choose_stats(self) -> None:
+        self.close()
+        follows, context = self._findings.follows_one_process, self._context
+        stats = {k: p for k, p in self._buffers.items() if p.name in running_stats.NAMES and p.get() is not None}
+        self._stats = {key: place for key, place in stats.items() if not follows or running_stats.has_known_rule(place)}
+        self._copies = BufferCopies(self._buffers, self._stats, context)
+        if not follows:
+            self._rebuilt = self._stats if self._ordered else {}
+        elif context.size > 1 or self._ordered:  # SyncBatchNorm has seen all ranks' micro-batches by itself.
+            self._rebuilt = {k: p for k, p in self._stats.items() if not isinstance(p.module, torch.nn.SyncBatchNorm)}
+        else:
+            self._rebuilt = {k: p for k, p in self._stats.items() if p.name in running_stats.SPECTRAL}
+        if self._rebuilt:
+            self._running = running_stats.RunningStats([*self._rebuilt.values()], context, self._ordered, not follows)
+
+    def close(self) -> None:
+        """Takes its hooks from the model."""
+        if self._running:
+            self._running.hooks.close()
+        self._running = None
 
     def _place(self, key: str) -> Place:
         place = self._places.find(key)
@@ -91,23 +121,39 @@ class ForwardState:
 
     @property
     def _needs_turns(self) -> bool:
-        return bool(self._findings.changing) and self._ordered and self._context.size > 1 and not self._collectives.seen
+        return bool(self._findings.changing) and self._allows_turns
+
+    @property
+    def _allows_turns(self) -> bool:
+        is_wanted = self._ordered or self._findings.follows_one_process
+        return is_wanted and self._context.size > 1 and not self._collectives.seen
+
+    @property
+    def _turns_on_demand(self) -> bool:
+        return self._allows_turns and not self._ordered
+
+    @property
+    def _handled(self) -> list[str]:
+        """The buffers that become equal on all ranks in other ways than by the broadcast of all the others."""
+        return [*self._findings.changing, *self._rebuilt]
 
     # One step: begin, the micro-steps, has_news, and then either restore, or merge_weights and commit.
 
     def begin(self, phase: str) -> None:
         findings, self._phase, self._found = self._findings, phase, set()
-        self._start = self._copies.save(findings.changing)
+        self._start = self._copies.save(self._handled)
         self._start |= {key: self._place(key).copy() for key in findings.changing if key not in self._start}
         number = findings.updates.get(phase, 0) + 1
         is_power_of_8 = number.bit_count() == 1 and number.bit_length() % 3 == 1
         self._has_searched = is_power_of_8 or findings.search_again.get(phase, False)
-        self._search = Search(self._places, self._start, self._stats, self._ordered) if self._has_searched else None
-        self._begin_stats()
+        copy_weights = self._ordered or (self._allows_turns and self._is_small)
+        self._search = Search(self._places, self._start, self._stats, copy_weights) if self._has_searched else None
+        self._begin_passes()
 
-    def _begin_stats(self) -> None:
-        if self._averaged:
-            self._averaged.begin()
+    def _begin_passes(self) -> None:
+        self._moved = None
+        if self._running:
+            self._running.begin()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -115,22 +161,39 @@ class ForwardState:
         places, context = [self._place(key) for key in self._findings.changing], self._context
         for source in range(context.rank):
             broadcast(places, source, context)
-        with self._collectives.forbidden(_NO_COLLECTIVE_IN_TURNS):
-            yield
-        for source in range(context.rank, context.size):
-            broadcast(places, source, context)
+        has_failed = True
+        try:
+            with self._collectives.forbidden(_NO_COLLECTIVE_IN_TURNS):
+                yield
+            has_failed = False
+        except (RuntimeError, MemoryError):
+            # After running out of memory the step goes on, which it cannot if the others serve a sharded model.
+            has_failed = context.before_waiting is not None
+            raise
+        finally:
+            for source in () if has_failed else range(context.rank, context.size):
+                broadcast(places, source, context)
 
     def after_micro_step(self, ran: bool) -> None:
-        if self._averaged and self._is_rewound:
-            self._averaged.undo()
-        elif self._averaged:
-            self._averaged.after_micro_step(ran)
+        if self._running and self._is_rewound:
+            self._running.undo()
+        elif self._running:
+            self._running.after_micro_step(ran)
+
+    def before_whole_step_pass(self) -> None:
+        """What only that pass changes needs no turns."""
+        if self._turns_on_demand:
+            self._moved = self._moved_so_far(self._search.changed() if self._search else set())
+
+    def _moved_so_far(self, found: set[str]) -> set[str]:
+        known = (key for key in self._findings.changing if key in self._start and key not in self._embeddings)
+        moved = different({key: (self._start[key], self._place(key).get()) for key in known})
+        return moved | found.difference(self._embeddings)
 
     def after_whole_step_pass(self) -> None:
         """Comes after a pass that all ranks run on the same input, once per step."""
-        self._has_whole_step_pass = True
-        if self._averaged:
-            self._averaged.after_whole_step_pass()
+        if self._running:
+            self._running.after_whole_step_pass()
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -157,18 +220,32 @@ class ForwardState:
         if self._search:
             self._found = self._search.changed()
         elif suspects:
-            unknown = set(suspects).difference(self._findings.changing, self._stats)
-            pairs = {key: (self._start[key], self._buffers[key].get()) for key in unknown}
-            if self._ordered:
-                self._found |= different(pairs)
-            else:  # The values are broadcast in any case, so only a new shape matters. That needs no wait for the GPU.
-                self._found |= {key for key, (old, new) in pairs.items() if layout_of(old) != layout_of(new)}
-        return bool(self._found or self._copies.written) or (self._needs_turns and not self.takes_turns)
+            # Comparing values waits for the GPU. `changed_on_device` does it without that.
+            self._found |= self._different(suspects, values=self._ordered)
+        has_news = bool(self._found or self._copies.written)
+        if not self._turns_on_demand:
+            return has_news or (self._needs_turns and not self.takes_turns)
+        self._moved = self._moved_so_far(self._found) if self._moved is None else self._moved
+        return has_news or bool(self._moved) != self.takes_turns
+
+    def changed_on_device(self) -> torch.Tensor | None:
+        """A flag that counts as `has_news`: a buffer has begun to change between two searches."""
+        return self._copies.has_changed() if self._turns_on_demand and not self._search else None
+
+    def _different(self, buffers: list[str], values: bool) -> set[str]:
+        unknown = set(buffers).difference(self._findings.changing, self._stats)
+        pairs = {key: (self._start[key], self._buffers[key].get()) for key in unknown}
+        return (
+            different(pairs) if values else {k for k, (old, new) in pairs.items() if layout_of(old) != layout_of(new)}
+        )
 
     def share_news(self) -> bool:
         """Returns whether the step must be restored and run again, with the ranks taking turns."""
-        findings, took_turns = self._findings, self.takes_turns
-        found, written = zip(*self._context.gather((self._found, self._copies.written)), strict=True)
+        findings, took_turns, moved = self._findings, self.takes_turns, bool(self._moved)
+        if self._turns_on_demand and not self._search:
+            late = self._different(self._copies.perhaps_changed(values=True), values=True)
+            self._found, moved = self._found | late, moved or bool(late)
+        found, written, moved_on = zip(*self._context.gather((self._found, self._copies.written, moved)), strict=True)
         self._found, self._copies.written = set().union(*found), set().union(*written)
         new = sorted(self._found - findings.changing.keys())
         for key in new:
@@ -176,12 +253,14 @@ class ForwardState:
             if self._search and key not in self._start:
                 if key in self._search.old or not self._place(key).is_parameter:
                     self._start[key] = self._search.old_value(key)
+                elif self._allows_turns:
+                    raise TrainingError(_CANNOT_UNDO.format(key))
                 else:  # A large weight has no copy, so its first change cannot be undone or merged.
                     if self._context.size > 1:
                         broadcast_in_place([self._place(key).get()], 0, self._context)
                     self._start[key] = self._place(key).copy()
-        findings.can_take_turns[self._phase] = self._needs_turns
-        return self._needs_turns and (bool(new) or not took_turns)
+        findings.can_take_turns[self._phase] = self._needs_turns and (self._ordered or any(moved_on))
+        return self.takes_turns and (bool(new) or not took_turns)
 
     def restore(self, weights: bool = True) -> None:
         """Goes back to the start of the step. Without `weights`, those count as the start as they are now."""
@@ -191,7 +270,7 @@ class ForwardState:
         for key, value in self._start.items():
             if key not in restored:
                 self._place(key).put(value)
-        self._begin_stats()
+        self._begin_passes()
 
     def merge_weights(self) -> None:
         """Comes before the update. Each element gets the mean change of the ranks that have changed it."""
@@ -216,12 +295,16 @@ class ForwardState:
             findings.can_take_turns.clear()
         for key in self._found:
             findings.times_found[key] = findings.times_found.get(key, 0) + 1
-        if context.size > 1 and findings.changing and not self._has_printed_note:
-            self._print_note()
-        if self._averaged:
-            self._averaged.commit()
+        if self.takes_turns and not self._has_printed_note and (keys := self._lasting(findings.changing)):
+            self._has_printed_note = True
+            if context.rank == 0:
+                print(_TURNS.format(_listed(keys)), flush=True)
+        if self._collectives.seen and self._found and findings.follows_one_process:
+            self._require_equal(self._lasting(self._changing(parameters=False)))
+        if self._running:
+            self._running.commit()
         if context.size > 1 and not self._ordered and self._buffers:
-            self._copies.broadcast(findings.changing)
+            self._copies.broadcast(self._handled)
         if context.size > 1 and findings.changing and not self.takes_turns:
             broadcast([*self._changing(parameters=False).values()], 0, context)
         if self._has_searched:
@@ -234,22 +317,16 @@ class ForwardState:
         self._start = {}
         self._copies.end_step()
 
-    def _print_note(self) -> None:
-        findings, context = self._findings, self._context
-        keys = [key for key in findings.changing if self.takes_turns or key not in self._embeddings]
-        if not any(findings.times_found.get(key, 0) > 1 or self._place(key).is_in_state_dict for key in keys):
-            return
-        # The model may keep its state equal by itself.
-        if self._collectives.seen or (self._has_whole_step_pass and not self.takes_turns):
-            if not self._found:
-                return
-            values = [self._place(key).get() for key in keys]
-            ranks = context.gather([repr(fingerprint(v).item() if is_dense(v) else v) for v in values])
-            if not (keys := [key for key, *each in zip(keys, *ranks, strict=True) if len(set(each)) > 1]):
-                return
-        self._has_printed_note = True
-        if context.rank == 0:
-            print(_describe(keys, self.takes_turns, self._collectives.seen), flush=True)
+    def _lasting(self, keys: Iterable[str]) -> list[str]:
+        """Without those that may be a cache, which was filled once."""
+        return [k for k in keys if self._findings.times_found.get(k, 0) > 1 or self._place(k).is_in_state_dict]
+
+    def _require_equal(self, keys: list[str]) -> None:
+        """A model that calls collectives cannot take turns, so it must keep its state equal by itself."""
+        values = [self._place(key).get() for key in keys]
+        ranks = self._context.gather([repr(fingerprint(v).item() if is_dense(v) else v) for v in values])
+        if keys := [key for key, *each in zip(keys, *ranks, strict=True) if len(set(each)) > 1]:
+            raise TrainingError(_DIFFERS.format(_listed(keys)))
 
     # Outside a step
 
@@ -275,28 +352,32 @@ class ForwardState:
         saved.changing = first.changing | {k: v for k, v in saved.changing.items() if self._places.find(k)}
         saved.times_found = first.times_found | {k: v for k, v in saved.times_found.items() if self._places.find(k)}
         self._findings = saved
+        self._choose_stats()
         for key, value in state["values"].items():
             if place := self._places.find(key):
                 place.put(value)
 
 
+_IN_THE_RECIPE = "If the result does not depend on it, as for a value that is only logged, keep it in the recipe."
+_TURNS = (
+    "The forward pass changes {}. Each micro-batch must see the changes of those before it, so the slots take turns, "
+    f"and more slots do not make this run faster.\n  {_IN_THE_RECIPE}"
+)
+_DIFFERS = (
+    "The forward pass changes {}, in another way on each slot. It also calls collectives, so the slots cannot take "
+    "turns, and the result would depend on their number.\n  Combine the changes of all ranks in the forward pass, with "
+    f"torch.distributed. {_IN_THE_RECIPE}"
+)
+_CANNOT_UNDO = (
+    "The forward pass changes the weight {}, so the slots must take turns. The model is too large to keep a copy from "
+    "which this step could start again.\n  Change the weight in a hook, such as after_step(), "
+    "or use reproducible=true."
+)
 _NO_COLLECTIVE_IN_TURNS = (
     "The forward pass has begun to call collectives, but the slots take turns, because it also changes the model's "
-    "state and reproducible=true is set.\n  Use reproducible=false."
+    "state.\n  Call them from the first step on, and combine that state with them. Or use slots=1."
 )
 
 
-def _describe(keys: list[str], in_turns: bool, has_collectives: bool) -> str:
-    shown = ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
-    if in_turns:
-        return (
-            f"The forward pass changes {shown}. With reproducible=true the slots therefore take turns, so more slots "
-            "do not make this run faster."
-        )
-    turns = "" if has_collectives else "Add reproducible=true, with which the slots take turns, to avoid that. Or "
-    return (
-        f"The forward pass changes {shown}. Each slot sees only its own micro-batches, so the result depends on the "
-        f"number of slots: after a step, all get the buffers and attributes of rank 0.\n  {turns}"
-        f"{'combine' if turns else 'Combine'} the changes of all ranks in the forward pass, with torch.distributed. "
-        "State that should differ between the ranks belongs in the recipe."
-    )
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")

@@ -56,6 +56,7 @@ class ReplicatedStrategy(Strategy):
         earlier.release()
         # The parameters may belong to new modules, which have state of their own.
         findings: dict[str, Any] = self.state.state_dict() | {"values": {}}
+        self.state.close()
         self.state = ForwardState(self._model, self.weights, self.collectives, self._context, self._settings.ordered)
         self.state.load_state_dict(findings)
         return self.distribute(optimizer)
