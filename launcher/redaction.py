@@ -26,13 +26,12 @@ _TOKEN_KEY = re.compile(r"token$", re.I)
 _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w.=+/-]{16,}")
 # Nor is `label_key: layer_12_output`. With these names, the value must also have a part that is no word.
 _VAGUE_KEY = re.compile(r"(key|secret|[._-](pass|pwd|pat|auth|cookie|credentials?))$|\.credentials\.", re.I)
-_RANDOM_PART = re.compile(r"(?![/~.]).*?(?=[A-Za-z]*\d\w*\d)[A-Za-z\d]{10}")
-# Secrets that show what they are, under any key and in any text.
+_RANDOM_PART = re.compile(r"(?![/~.]).{0,99}?(?=[A-Za-z]{0,99}\d\w{0,99}\d)[A-Za-z\d]{10}")
+# Secrets that show what they are, under any key and in any text. The one group that matches is kept.
 _KNOWN_FORM = re.compile(
-    r"\b(?:hf_[A-Za-z\d]{30,}|gh[pousr]_[A-Za-z\d]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-(?=[\w-]*\d)[\w-]{32,}"
-    r"|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z\d]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)"
-    r"|(?<=Bearer )(?=[\w.=+/-]*\d)[\w.=+/-]{16,}|(?<=hooks\.slack\.com/services/)[\w/]+"
-    r"|(?<=\b[Pp]assword=)[^\s;&'\",$*]+|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*-----)?"
+    r"\b(hf_|gh[pousr]_)[A-Za-z\d]{30,}|\b(github_pat_|glpat-|xox[abprs]-|AIza|eyJ)[\w.-]{20,}|\b(A[KS]IA)[A-Z\d]{16,}"
+    r"|\b(sk-|Bearer )(?=[\w.=+/-]{0,99}\d)[\w.=+/-]{20,}|(hooks\.slack\.com/services/)[\w/]+"
+    r"|\b([Pp]assword=)[^\s;&'\",$*]+|(-----BEGIN [A-Z ]*PRIVATE KEY-----)[^-]+"
 )
 _SECRET_VARIABLE = re.compile(r"SECRET|PASSW|CREDENTIAL|(TOKEN|APIKEY|(^|_)(KEY|PASS|PAT|AUTH))(_?\d+)?$", re.I)
 _SMALL_NUMBER = re.compile(r"-?\d{1,6}")  # such as the id of a token
@@ -78,6 +77,13 @@ def hide(key: str, value: Any) -> Any:
         return HIDDEN
     # A script's argument can be `--token=abc`.
     return hide_override(value) if re.match(r"-*[\w.-]+=", value) else _hide_in_text(value)
+
+
+def lacks_secret(key: str, value: str) -> bool:
+    """Whether `***` stands where `hide` would put it. Anywhere else, it is ordinary text."""
+    is_marker = re.search(r"(sep|eos|bos|pad|mask|unk|cls)_token$", key)
+    examples = ["x:x"] if is_marker else ["x:x", "A1" * 20]
+    return HIDDEN in value and any(hide(key, value.replace(HIDDEN, each)) == value for each in examples)
 
 
 def hide_override(text: str) -> str:
@@ -177,4 +183,4 @@ def _hide_in_text(text: str) -> str:
         is_reference = REFERENCE.sub("\0", secret).split(":", 1)[-1] == "\0"
         return match[0] if is_reference else f"{match['scheme'] or match['name']}{HIDDEN}"
 
-    return _KNOWN_FORM.sub(HIDDEN, _URL_SECRET.sub(replace, text))
+    return _KNOWN_FORM.sub(lambda match: f"{match[match.lastindex or 0]}{HIDDEN}", _URL_SECRET.sub(replace, text))

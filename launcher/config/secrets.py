@@ -25,6 +25,7 @@ from launcher.redaction import (
     is_secret_key,
     is_secret_variable,
     is_value_of_flag,
+    lacks_secret,
     remember_secret,
     remember_variable,
 )
@@ -226,9 +227,9 @@ def restore_typed_secrets(tree: Tree, folders: Sequence[Path]) -> Tree:
 
 
 def missing_secrets(tree: Tree) -> Iterator[Problem]:
-    """A problem for each `***` that stands where a secret was. Anywhere else, `***` is ordinary text."""
+    """A problem for each `***` that stands where a secret was."""
     for key, value, _ in leaves(own_sections(tree)):
-        if isinstance(value, str) and HIDDEN in value and hide(key, value.replace(HIDDEN, "x:x")) == value:
+        if isinstance(value, str) and lacks_secret(key, value):
             why = f"It is a secret, and {HIDDEN} stands in its place. No readable {SECRETS_FILE} has its value."
             yield Problem(key, why, "Give it again, for example as ${oc.env:NAME} with the secret in that variable.")
 

@@ -87,7 +87,7 @@ class LockedFolder:
 
 def saved_form(config: Config) -> str:
     """The text of `config.yaml`, which is enough to start the same run again from its first step."""
-    return to_yaml(replace(config, resume=None, determined=None))
+    return to_yaml(replace(config, resume=None, determined=None, allow_changed_data=False))
 
 
 @refusing_os_errors()

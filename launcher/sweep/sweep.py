@@ -7,7 +7,7 @@ import shlex
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from launcher.config.compose.quoting import shell_override
 from launcher.config.compose.sweep import HydraSweep, determined_overrides
 from launcher.config.hydra.files import reading_files_once
 from launcher.config.schema import Config, Prune, flatten
+from launcher.config.secrets import typed_secrets
 from launcher.config.yaml_file import read_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.launch.exit_status import ExitStatus, signal_name
@@ -361,6 +362,10 @@ class Sweep:
             raise _EndSweep
 
     def _run_with_other_launcher(self, runnables: list[RunnableJob]) -> None:
+        if any(typed_secrets(asdict(each.plan.config)) for each in runnables):
+            # submitit stores each job's command line there, so only the owner may read it.
+            (self.folder / ".submitit").mkdir(exist_ok=True)
+            (self.folder / ".submitit").chmod(0o700)
         for runnable in hand_over(runnables, self._request, self._hydra, self._display, self._count_ended()):
             self._on_end(runnable)
 

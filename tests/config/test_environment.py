@@ -10,7 +10,7 @@ import launcher
 from launcher import Refusal, redaction
 from launcher.config.targets import arguments_of
 from launcher.config.yaml_file import read_yaml, to_yaml
-from launcher.redaction import hide, redact
+from launcher.redaction import hide, lacks_secret, redact
 from launcher.runs.resume import check_changes, take_folder
 from tests.config.test_compose import config
 from tests.storage.test_jobs import contents, url
@@ -115,7 +115,7 @@ def test_numbers_switches_paths_and_the_launchers_choices_are_stored_as_they_are
     [
         *((key, "DUMMY", "***") for key in ("openai_key", "private_key", "clientSecret", "dbPassword", "apiKey")),
         *((key, TOKEN, "***") for key in ("stripe_key", "serviceKey", "accessToken", "db.pwd", "credentials.id")),
-        ("a", f"hf_{'DUMMY' * 7}", "***"),
+        ("a", f"hf_{'DUMMY' * 7}", "hf_***"),
         ("headers.x", f"Bearer {TOKEN}", "Bearer ***"),
         ("db", "host=a password=DUMMY port=1", "host=a password=*** port=1"),
         *((key, "layer_12_output.weight", "layer_12_output.weight") for key in ("label_key", "sortKey", "pass")),
@@ -123,6 +123,8 @@ def test_numbers_switches_paths_and_the_launchers_choices_are_stored_as_they_are
 )
 def test_secrets_are_known_by_their_name_or_form(key, value, shown):
     assert hide(f"recipe.{key}", value) == shown
+    # On a machine without the secrets file, the run asks for it, and does not pass `***` to the recipe.
+    assert lacks_secret(f"recipe.{key}", shown) == (shown != value)
 
 
 def test_a_value_in_the_runs_path_is_not_hidden_in_messages():

@@ -54,6 +54,6 @@ def test_an_arguments_own_default_is_no_change(toy):
         with pytest.raises(Refusal, match=f"Use .*{advice},"):
             toy(Scaled, override, slots=1, resume=folder)
     assert (folder / "config.yaml").read_text() == config
-    defaults = ("recipe.factor=2", "recipe.start=0.0", "recipe.train=[1,1,1,1,1,1,1,1]", "optimizer.dampening=0")
+    defaults = ("recipe.factor=2", "recipe.start=0.0", f"recipe.train={[1.0] * 8}", "optimizer.dampening=0")
     assert weight(toy(Scaled, *defaults, "max_length.steps=2", slots=1, resume=folder)) == -4
     assert weight(toy(Scaled, "max_length.steps=3", slots=1, resume="auto", run_dir=folder)) == -6
