@@ -1,12 +1,15 @@
 """A model that comes in 16 bits is trained in fp32."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from torch import nn
 
+import launcher
 from launcher import AMPConfig, TrainingError
 from launcher.config.upgrade import upgrade_config
-from launcher.precision.widening import widen_model
+from launcher.precision.widening import widen_model, widen_with_optimizers
 from tests.toys import Toy, column, printed
 
 bf16, single = torch.bfloat16, torch.float32
@@ -153,6 +156,20 @@ def test_the_model_still_takes_16_bit_inputs_also_in_a_hook(precise, level, give
         assert output.dtype is single and torch.allclose(output, expected, atol=0.02)
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_hook_can_call_a_model_that_uses_frozen_weights_outside_their_layer(precise, level):
+    model, x = nn.TransformerEncoderLayer(16, 2, 16, 0.0, dtype=bf16).requires_grad_(False), torch.randn(3, 2, 16)
+    model.norm1.requires_grad_(True)
+    expected = model(x.bfloat16()).float()
+    widen_model(model, AMPConfig(level=level, dtype="bf16"), set)
+    precision = precise(model, level=level, dtype="bf16")
+    before_the_first_pass = model(x)
+    with precision.forward():
+        inside = model(x)
+    assert torch.equal(model(x), inside) and model.self_attn.in_proj_weight.dtype is bf16
+    assert torch.allclose(before_the_first_pass, expected, atol=0.05)
+
+
 def test_a_cast_that_no_longer_fits_is_explained(precise):
     model = nn.Linear(2, 2, dtype=bf16)
     widen_model(model, AMPConfig(), set)
@@ -167,3 +184,32 @@ def test_init_from_says_whether_it_takes_the_moving_average(toy):
     assert "from the moving average (EMA)" in printed(of_run) and f"init_from={checkpoint}." in printed(of_run)
     assert "from the trained weights" in printed(of_checkpoint)
     assert column(of_checkpoint, "loss") == [-1] != column(of_run, "loss")
+
+
+@pytest.mark.parametrize("amp", [AMPConfig(), AMPConfig.bf16(), AMPConfig(level="O2", dtype="bf16")])
+def test_a_trainer_keeps_small_updates_also_of_a_weight_that_is_added_later(amp, one_thread):
+    model = Model(bf16)
+    optimizer = torch.optim.SGD([model.used], lr=1)
+    with launcher.join("cpu") as team, closing(launcher.Trainer(model, optimizer, team, amp=amp)) as trainer:
+        for number, step in enumerate(launcher.Loader(torch.full((8,), STEP), team, global_batch_size=2)):
+            if number == 2:
+                optimizer.add_param_group({"params": [model.later.requires_grad_()]})
+            trainer.step(step, lambda model, batch: model(batch).mean())
+        assert moved(trainer) == [4, 2]
+
+
+def test_the_state_that_an_optimizer_has_already_is_converted_too():
+    model = nn.Linear(2, 2, dtype=bf16)
+    widen_with_optimizers(model, AMPConfig(), [optimizer := torch.optim.Adagrad(model.parameters())])
+    assert optimizer.state[model.weight]["sum"].dtype is single
+
+
+@long
+@pytest.mark.parametrize("level", ["O0", "O1"])
+def test_a_converted_model_compiles_as_one_graph(precise, level):
+    model, x = Adapted(bf16), torch.randn(3, 32).bfloat16()
+    widen_model(model, AMPConfig(level=level, dtype="bf16"), set)
+    torch.compiler.reset()
+    with precise(model, level=level, dtype="bf16").forward():
+        x = x if level == "O1" else x.float()
+        assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
