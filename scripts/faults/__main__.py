@@ -84,7 +84,7 @@ def hit_repeatedly(
 def check_run(
     options: Options, faults: int, folder: Path, dice: random.Random, servers: ForkServers | None
 ) -> Counter[str]:
-    """The uninterrupted run always comes from a new interpreter, with a hash seed and addresses of its own."""
+    """The uninterrupted run always comes from a new interpreter, so that forking can hide no difference."""
     hit, uninterrupted = folder / "hit", folder / "uninterrupted"
     done = hit_repeatedly(options, faults, hit, dice, servers)
     steps = json.loads((hit / "summary.json").read_text())["steps"] + 10
@@ -113,7 +113,7 @@ def check_run(
 def main() -> int:
     parser = argparse.ArgumentParser("python -m scripts.faults", description=__doc__)
     parser.add_argument("--faults", type=int, default=300, help="in all")
-    parser.add_argument("--per-run", type=int, default=10, help="faults per run; each run draws its own options")
+    parser.add_argument("--per-run", type=int, default=20, help="faults per run; each run draws its own options")
     parser.add_argument("--launches", type=int, default=20, help="launches without a fault, which must all exit 0")
     # A run often waits, as for the timeout of a frozen worker.
     parser.add_argument("--jobs", type=int, default=2 * usable_cores(), help="runs at the same time")

@@ -24,7 +24,7 @@ _KINDS = (
     "device=simulated cuda_graphs=true",
 )
 # With these, no graph would be replayed.
-_EAGER = {"amp.level=O3"}
+_EAGER = {"amp.level=O3", "+recipe.noise=true"}
 # One entry of each row is drawn.
 _CHOICES = (
     (
@@ -43,6 +43,8 @@ _CHOICES = (
     ("loader.workers=0", "loader.workers=1"),
     ("reproducible=false", "reproducible=true"),
     ("+recipe.norm=batch", "+recipe.norm=batch", "+recipe.norm=layer"),
+    ("+recipe.changes=false", *[f"+recipe.changes=true +callbacks.changes._target_={_RECIPE}:Changes"] * 2),
+    ("+recipe.noise=false", "+recipe.noise=true"),
 )
 
 

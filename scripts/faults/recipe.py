@@ -1,13 +1,15 @@
-"""A small recipe with every kind of state that a resume must restore."""
+"""A small recipe with every kind of state that a resume must restore. Only a stream has a `state_dict`."""
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from launcher import Phase, Recipe
+from launcher import Callback, Phase, Recipe
 
 Example = tuple[torch.Tensor, torch.Tensor]
 
@@ -58,10 +60,22 @@ NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
 class Classifier(Recipe):
-    """It has dropout and a norm. With two optimizers, the head has the second, which runs every other step."""
+    """It has dropout and a norm. With two optimizers, the head has the second, which runs every other step.
 
-    def __init__(self, data: str = "indexed", optimizers: int = 1, norm: str = "batch") -> None:
+    With `changes`, a hook changes its attributes. With `noise`, its loss draws from its own generator.
+    """
+
+    def __init__(
+        self,
+        data: str = "indexed",
+        optimizers: int = 1,
+        norm: str = "batch",
+        changes: bool = False,
+        noise: bool = False,
+    ) -> None:
         self._data, self._optimizers, self._norm = DATA[data], optimizers, NORMS[norm]
+        self._changes, self._noise = changes, torch.Generator().manual_seed(1) if noise else None
+        self.smoothing, self.weights = 0.0, {"loss": [1.0]}
 
     def build_model(self) -> nn.Module:
         body = nn.Sequential(nn.Linear(12, 64), self._norm(64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 64))
@@ -72,9 +86,40 @@ class Classifier(Recipe):
         return self._data(284) if split == "train" else Points(50)
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
-        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        weight = self.weights["loss"][0] + (torch.rand((), generator=self._noise).item() / 100 if self._noise else 0)
+        return weight * nn.functional.cross_entropy(model(batch[0]), batch[1], label_smoothing=self.smoothing)
 
     def phases(self, model: Any) -> list[Phase]:
         if self._optimizers == 1:
             return super().phases(model)
         return [Phase("body", model[0], self.loss), Phase("head", model[1], self.loss, every=2)]
+
+    def before_step(self, model: Any) -> None:
+        if self._changes and is_time_to_change(self.progress.step):
+            self.smoothing += (0.2 - self.smoothing) / 10
+            self.weights["loss"][0] *= 0.99
+
+
+class Changes(Callback):
+    """Changes the model: an attribute, two modes and a `requires_grad`. Each change depends on all earlier ones."""
+
+    def __init__(self) -> None:
+        self.choices, self.rates = random.Random(2), np.random.default_rng(3)
+        self.steps, self.walk = torch.Generator().manual_seed(4), torch.zeros(())
+
+    def before_step(self, model: Any) -> None:
+        self.walk += torch.randn((), generator=self.steps)
+        if not is_time_to_change(self.progress.step):
+            return
+        first, norm, _, dropout, _ = model[0]
+        dropout.p = (dropout.p + self.rates.uniform(0, 0.2) + self.walk.sigmoid().item() / 5) / 2
+        for module in (norm, dropout):
+            if self.choices.random() < 0.5:
+                module.train(not module.training)
+        if self.choices.random() < 0.5:
+            first.requires_grad_(not first.weight.requires_grad)
+
+
+def is_time_to_change(step: int) -> bool:
+    """Between two checkpoints, and so seldom that CUDA graphs are captured again."""
+    return step % 10 == 3
