@@ -93,7 +93,8 @@ def tests_naming(switch: str, pattern: str, seconds: dict[str, float]) -> list[s
             naming = {name for name, source in sources.items() if re.search(pattern, source)}
             for name, source in sources.items():
                 if name.startswith("test_") and not naming.isdisjoint(re.findall(r"\w+", source)):
-                    is_about_it = all(word in f"{path}{name}" for word in re.findall("[a-z0-9]+", switch)[-2:])
+                    words = re.findall("[a-z0-9]+", switch)[-2:]
+                    is_about_it = all(word in f"{path}{name}" for word in words) or f"{switch}=" in source
                     guess = 10.0 if "mark.long" in source else 1.0
                     test = f"{path.relative_to(CHECKOUT)}::{name}"
                     yield not is_about_it, name not in naming, seconds.get(name, guess), len(source), test
