@@ -28,7 +28,7 @@ from launcher.model.python_values import (
     is_users_class,
     position_of,
 )
-from launcher.model.value_packing import CannotSave, Packer, name_of_class, unpack
+from launcher.model.value_packing import TOO_LARGE, CannotSave, Packer, name_of_class, unpack
 from launcher.structure import is_dtensor
 from launcher.torch_private import unsaved_buffer_names, version_of
 
@@ -91,6 +91,7 @@ class ChangedValues(_StateWalk):
         self.generators: dict[str, Any] = {}
         self.new_generators: list[str] = []  # the changes that had one, in the last call of `changes`
         self._objects: dict[str, Any] = {}
+        self._too_long: dict[str, int] = {}  # A cache that was too large is not packed again until it is shorter.
         self._times_named: Counter[str] = Counter()
         self._requires_grad: dict[str, Any] = {}
         # For tensors, arrays, generators and iterators: a function that reads their state, and what it gave.
@@ -149,12 +150,16 @@ class ChangedValues(_StateWalk):
         for label, action, target, key, value in self._differences():
             try:
                 if sampled := next((each for each in self._sampled if label.startswith(f"{each}[")), None):
-                    label, value = sampled, CannotSave("it is too large")
+                    label, value = sampled, CannotSave(TOO_LARGE)
+                elif label in self._too_long and isinstance(value, dict | list) and len(value) >= self._too_long[label]:
+                    value = CannotSave(TOO_LARGE)
                 if isinstance(value, CannotSave):
                     raise value
                 changes[f"{label} {action}"] = [action, target, *packer.pack(f"{label} {action}", key, value)]
             except CannotSave as error:
                 unsaved[label] = str(error)
+                if str(error) == TOO_LARGE and isinstance(value, dict | list) and len(value) > _MAX_ENTERED:
+                    self._too_long[label] = len(value)
         self.new_generators = [label.rpartition(" ")[0] for label in packer.with_generators]
         return changes, unsaved
 
@@ -238,7 +243,7 @@ def _differences_in(holder: Holder) -> Iterator[tuple[str, str, Any, Any]]:
         yield name, "fill", None, list(live)
         return
     if len(live) > _MAX_COMPARED_KEYS:
-        yield name, "", None, CannotSave("it is too large")
+        yield name, "", None, CannotSave(TOO_LARGE)
         return
     keys = [key for key in holder.changed_keys() if _is_state(holder, key)]
     if "_hooks" in name.rpartition("._")[2] and "._" in name:  # A module's. Its keys differ between processes.

@@ -22,6 +22,7 @@ from launcher.structure import is_dtensor
 
 # The work of packing one value is limited. Numbers in a list cost next to nothing, and a tensor much.
 _MAX_COST, _COST_OF_TENSOR = 100_000, 10
+TOO_LARGE = "it is too large"
 _MIN_SECRET_LENGTH = 8
 _NUMBERS: dict[type, Any] = {float: np.float64, int: np.int64}
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -63,7 +64,7 @@ class Packer:
     def _spend(self, cost: int, size: int = 0) -> None:
         self._cost, self._bytes = self._cost + cost, self._bytes + size
         if self._cost > _MAX_COST or (size and self._bytes > self._max_bytes):
-            raise CannotSave("it is too large")
+            raise CannotSave(TOO_LARGE)
 
     def _require_no_secret(self, key: Any, text: str) -> None:
         is_known = text in self._environment or any(secret in text for secret in self._secrets)
@@ -133,7 +134,7 @@ class Packer:
             if kind is float or max(map(abs, items)) < 1 << 63:
                 return np.fromiter(items, _NUMBERS[kind], len(items))
         if len(items) > _MAX_COST:
-            raise CannotSave("it is too large")
+            raise CannotSave(TOO_LARGE)
         return [self._pack(item, key) for item in items]
 
     def _entries(self, mapping: Any) -> list[Any]:

@@ -92,8 +92,8 @@ class Loop:
                 self._heartbeat.status.stepped = 1
             run.end_step(step, data.position(exact_epoch), results, flags)
             last_result = next(reversed(results.values()))
-            for hook in after_step:
-                hook(engine.model, last_result)
+            for after in after_step:
+                after(engine.model, last_result)
             self._timing.count_as_compute()
             if run.loop.validation_owed and not run.stop_signal:
                 self._validate(scheduled=True)
