@@ -282,6 +282,10 @@ def _digest(value: Any, whole: bool) -> tuple[Any, ...]:
 def _overwrite(target: Any, value: Any) -> None:
     if isinstance(target, np.ndarray):
         target[...] = value
+    elif is_dtensor(target) and not is_dtensor(value):  # The checkpoint is of a run that was not sharded.
+        from torch.distributed.tensor import distribute_tensor
+
+        target.copy_(distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None))
     elif target.shape == value.shape:
         target.data.copy_(value)
     else:

@@ -3,7 +3,9 @@
 import copy
 import itertools
 import random
+import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import launcher
 from launcher import Callback
 from tests.toys import INF, Net, Toy, column, printed, records, same_weights, weight
 
+STORED = Path(__file__).parents[2] / "data"
 GLOBAL = np.random.RandomState(0)
 
 
@@ -84,6 +87,33 @@ def test_a_run_that_is_resumed_twice_has_the_unbroken_runs_bits(train, more, slo
         run = train(Changing, *keys, f"max_length.steps={steps}", callbacks=[Average], resume=run.run_dir, slots=count)
     assert same_weights(run, whole) and column(run, "loss") == column(whole, "loss")
     assert "heckpoints lack" not in printed(run) and "no place" not in printed(run)
+
+
+@pytest.mark.long
+def test_tensors_that_are_sharded_like_the_weights_load_on_other_slots(train):
+    keys = ("global_batch_size=4", "micro_batch_size=2", "optimizer=sgd", "optimizer.lr=0.1")
+    whole = train(Net, *keys, "max_length.steps=6", callbacks=[Average], slots=1)
+    run = train(Net, *keys, "max_length.steps=2", callbacks=[Average], slots=1)
+    for more in ("max_length.steps=4 slots=2 shard_model=true", "max_length.steps=6 slots=1 shard_model=false"):
+        run = train(Net, *keys, *more.split(), callbacks=[Average], resume=run.run_dir)
+    torch.testing.assert_close(run.state_dict(), whole.state_dict())
+
+
+class LoggingIn(Toy):
+    def __init__(self, api_key):
+        super().__init__()
+        self.credentials = [api_key]
+
+    def after_step(self, model, result):
+        self.header, self.text = f"Bearer {self.credentials[0]}", "no secret here"
+
+
+@pytest.mark.long
+def test_a_secret_of_the_config_does_not_reach_a_checkpoint(toy):
+    run = toy(LoggingIn, "recipe.api_key=open-sesame", slots=1)
+    (state,) = run.run_dir.glob("checkpoints/*/state-0.safetensors")
+    assert b"no secret here" in state.read_bytes() and b"open-sesame" not in state.read_bytes()
+    assert "recipe.header, which has changed, because it may hold a secret" in printed(run)
 
 
 class Sampling(Toy):
@@ -223,6 +253,29 @@ def test_a_copy_of_the_weights_from_on_start_stays_that_of_the_first_start(toy):
     part = toy(Anchored(start=5.0), "max_length.steps=1", global_batch_size=2, slots=1)
     assert weight(toy(Anchored(start=5.0), "max_length.steps=2", resume=part.run_dir, slots=1)) == 5 - 1 - 0.5
     assert "The generator in recipe.draws was made after on_start" in printed(part)
+
+
+def test_a_stored_run_with_changed_values_resumes(train):
+    """The run must never be made again. Its two slots took two steps."""
+    shutil.copytree(STORED / "run-v2-values", "old")
+    run = train("recipe=old/stored_recipe.py:Stored", "max_length.steps=4", resume="old", slots=1)
+    assert column(run, "loss") == [0, -1, -3, -5] and weight(run) == -4
+    texts = [each["texts"]["state"] for each in records(run.run_dir, "logged.jsonl")]
+    draws = random.Random(0)
+    last = [draws.randrange(100) for _ in range(4)][-1]
+    assert texts[-1] == f"[1, 2, 3, 4] {{'a': 1, 'b': 1}} [4.0, 4.0] Note(step=1) False True {last}"
+
+
+@pytest.mark.long
+def test_a_run_from_before_generators_were_seeded_goes_on_without_that(train):
+    shutil.copytree(STORED / "run-v1-state", "old")
+    with open("old/stored_recipe.py", "a") as file:
+        file.write("import random\nStored.draws = random.Random(0)\n")
+        file.write("Stored.loss = lambda self, model, x: (model(x).mean(), {'drawn': self.draws.random()})\n")
+    for steps in (4, 5):
+        run = train("recipe=old/stored_recipe.py:Stored", f"max_length.steps={steps}", resume="old")
+    draws = random.Random(0)
+    assert [each["drawn"] for each in run.metrics("train")[3:]] == pytest.approx([draws.random(), draws.random()])
 
 
 class Slow(Toy):
