@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -27,8 +27,12 @@ def reserved_bytes(device: torch.device) -> int:
 
 def live_storages(device: torch.device) -> list[torch.UntypedStorage]:
     """The memory of all tensors on the GPU that Python holds."""
-    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-    return [each.untyped_storage() for each in tensors if is_dense(each) and each.device == device]
+    storages = []
+    for each in gc.get_objects():
+        if is_dense(each) and each.device == device:
+            with suppress(RuntimeError):  # The compiler leaves tensors without memory behind.
+                storages.append(each.untyped_storage())
+    return storages
 
 
 def record_external_event() -> Any:
