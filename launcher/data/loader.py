@@ -115,7 +115,8 @@ class Loader:
         return self._internal.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._internal.load_state_dict(state)
+        # The user may have stored it, in a release that did not have these keys.
+        self._internal.load_state_dict({"stream_checksum": None, "dataset_state": None} | state)
 
 
 @overload

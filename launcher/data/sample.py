@@ -158,7 +158,8 @@ def _summarize(example: Any) -> ExampleSummary:
             exact = zlib.crc32(ascii(leaf if isinstance(leaf, str | bytes) else type(leaf).__name__).encode(), exact)
             continue
         values, exact = leaf.flat[:: leaf.size // _MAX_ELEMENTS + 1], zlib.crc32(str(leaf.shape).encode(), exact)
-        if leaf.dtype.kind == "f" or (leaf.dtype == np.uint8 and leaf.ndim > 1):  # Images are rounded too.
+        is_small = leaf.size == 1 and abs(leaf.item()) < 0.1 / _TOLERANCE  # So 1 equals 1.0, and still differs from 2.
+        if is_small or leaf.dtype.kind == "f" or (leaf.dtype == np.uint8 and leaf.ndim > 1):  # Images are rounded too.
             values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
             # Each place and each sign has its own weight, and no two terms cancel out.
             weights = 1 + np.arange(len(values)) * 0.618034 % 1

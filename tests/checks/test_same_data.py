@@ -63,7 +63,7 @@ class Flipping(list):
 
 
 def test_rounding_and_random_transforms_are_no_difference():
-    assert difference([1.0], [1.000001]) is None
+    assert difference([1.0], [1.000001]) is difference([1.0], [1]) is None
     assert difference(Flipping([1] * 64), Flipping([1] * 64)) is None
     assert difference(Flipping([1] * 64), Flipping([2] * 64)) == "Example 0"
     assert Sampler(Points(9, 1.0)).summary() == Sampler(Points(9, 1.0), workers=1).summary()

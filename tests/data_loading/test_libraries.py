@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import IterableDataset
 
 from launcher import Refusal
-from launcher.checkpoint.upgrade import upgrade_entry
 from launcher.data.loader import internal_of
 from tests.data_loading.test_loader import Witness
 from tests.toys import column, rank
@@ -111,7 +110,7 @@ def test_the_order_does_not_depend_on_loader_workers_except_in_an_epoch_from_an_
     assert read(first) == list(make())[:12]
     older = {key: value for key, value in first.state_dict().items() if key != "stream_checksum"}
     resumed = loader(make(), workers=1)
-    resumed.load_state_dict(upgrade_entry("loader", older))
+    resumed.load_state_dict(older)
     assert read(resumed) == list(torch.utils.data.DataLoader(make(), batch_size=None, num_workers=1))[12:]
 
 
