@@ -15,7 +15,7 @@ from launcher.engine.metrics import MetricSums, as_vector
 from launcher.lifetime import STOP_SIGNALS
 from launcher.parallel.norms import Norms
 
-_FIRST_SUM = 4  # where the metrics begin in the message
+_FOUND_STATE, _FIRST_SUM = 2, 4  # where that flag is in the message, and where the metrics begin
 
 
 @dataclass(slots=True)
@@ -62,6 +62,7 @@ class Accumulated:
     sums: MetricSums
     out_of_memory: bool
     found_state: bool = False  # see `ForwardState.has_news`
+    found_on_device: torch.Tensor | None = None  # the same, as a flag that the host has not read
     used: list[bool] = field(default_factory=list)  # for each parameter, whether this rank gave it a gradient
     norms: Norms = field(default_factory=Norms)  # of this rank's part of the summed gradient
     own_norms: list[torch.Tensor] | None = None  # of this rank's own gradients, as scalars on the device
@@ -91,6 +92,7 @@ def agree(
     """
     all_norms, totals = [*local.norms.values, *(local.own_norms or ())], local.sums.totals
     parameters = len(local.norms.indices)
+    found = [] if local.found_on_device is None else [local.found_on_device.float()]
 
     def message(square: float, totals: Mapping[str, Sequence[float]]) -> list[float]:
         has_new_names = not local.sums.names <= set(metric_names)
@@ -110,15 +112,17 @@ def agree(
         known, waiting = local.sums.split()
         # If a name is new, all metrics are summed again, so it does not matter where its value goes now.
         places = {name: _FIRST_SUM + 2 * number for number, name in enumerate(metric_names)}
-        terms = [(places.get(name, _FIRST_SUM), count) for name, _, count in waiting]
-        values = as_vector([*all_norms, *(value for _, value, _ in waiting)], context.device).double()
+        terms = [(_FOUND_STATE, 1.0)] * len(found) + [(places.get(name, _FIRST_SUM), n) for name, _, n in waiting]
+        values = as_vector([*all_norms, *found, *(value for _, value, _ in waiting)], context.device).double()
         own = message(0.0, known)
         fetched = _sum_on_device(context, own, terms, values, parameters)
         first_metric = len(fetched) - len(waiting)
         summed, norms = fetched[: len(own)], fetched[len(own) : first_metric]
         local.sums.finish(fetched[first_metric:])
     else:
-        norms = local.sums.fetch(all_norms)
+        norms = local.sums.fetch([*all_norms, *found])
+    if found:
+        local.found_state |= bool(norms.pop())
     square = math.fsum(map(operator.mul, norms[:parameters], norms))
     while True:
         total_square, out_of_memory, found_state, any_new_names, *rest = summed or context.sum(message(square, totals))

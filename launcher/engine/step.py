@@ -156,7 +156,7 @@ def _sum_gradients(
     sums_on_device = on_gpu and parallel.overlaps and not runner.settings.shrink_on_out_of_memory
     while True:
         local = phase.stages.accumulate(runner, phase, step, scale)
-        local.found_state = state.has_news()
+        local.found_state, local.found_on_device = state.has_news(), state.changed_on_device()
         gradients, local.used = parallel.reducer.reduce()
         local.norms = phase.stages.norms(phase, gradients, local.used)
         if on_gpu:  # A skipped step needs them, and must not wait a second time.

@@ -209,7 +209,7 @@ class OnlyQueue(Queue):
 
 @pytest.mark.parametrize("slots", [1, pytest.param(3, marks=long)])
 def test_state_that_the_passes_change_is_that_of_the_plain_loop(train, slots):
-    run = train(Queue(48), *SIXTEEN, "max_length.epochs=1", f"reproducible={slots > 1}", slots=slots)
+    run = train(Queue(48), *SIXTEEN, "max_length.epochs=1", slots=slots)
     assert_is_plain(run, plain_loop(Queue(48), 16, 2), tolerance=1e-4)
 
 
@@ -217,7 +217,7 @@ def test_state_that_the_passes_change_is_that_of_the_plain_loop(train, slots):
 def test_state_that_only_batch_loss_changes_does_not_depend_on_the_slots(train):
     run = train(OnlyQueue(48), *SIXTEEN, "max_length.epochs=1", slots=3)
     assert_is_plain(run, plain_loop(OnlyQueue(48), 16, 2))
-    assert "depends on the number of slots" not in printed(run)
+    assert "take turns" not in printed(run)
 
 
 @long

@@ -120,7 +120,11 @@ def test_a_rank_that_runs_out_of_memory_ends_its_turn(toy):
     assert values(run)["history"] == ONE_TO_EIGHT
 
 
-def test_a_buffer_that_changes_late_is_found_in_time(toy):
+@pytest.mark.parametrize(
+    "options",
+    ["slots=2", pytest.param("reproducible=true", marks=long), pytest.param("device=cuda", marks=[long, on_gpus])],
+)
+def test_a_buffer_that_changes_late_is_found_in_time(toy, options):
     class Late(Toy):
         def build_model(self):
             model = Weight()
@@ -131,7 +135,7 @@ def test_a_buffer_that_changes_late_is_found_in_time(toy):
             model.large += batch[batch > 4].sum()
             return model(batch).mean()
 
-    assert values(toy(Late(ONE_TO_EIGHT), *SIZES, reproducible=True))["large"] == 5 + 6 + 7 + 8
+    assert values(toy(Late(ONE_TO_EIGHT), *SIZES, options))["large"] == 5 + 6 + 7 + 8
 
 
 class Cache(Weight):

@@ -43,7 +43,9 @@ def test_a_part_stays_in_eval_mode_if_the_user_says_so_or_if_it_is_not_trained()
 @pytest.mark.long
 def test_a_model_of_transformers_under_lora():
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
-    transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)).save_pretrained("saved")
+    transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)).save_pretrained(
+        "saved"
+    )
     with marking_pretrained_modes():
         base = transformers.AutoModel.from_pretrained("saved")
         model = peft.get_peft_model(base, peft.LoraConfig(lora_dropout=0.1, fan_in_fan_out=True))

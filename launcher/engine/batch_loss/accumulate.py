@@ -54,7 +54,10 @@ class WholeStepAccumulator(Stages):
         own: dict[int, Rows] = {}
         # With one micro-batch per rank, one pass does. The other modes need its backward pass to follow it at once.
         keeps_graph = sum(len(batch.micro_batches) for batch in step.batches) == 1 and not (
-            settings.parallel.ordered or settings.shrink_on_out_of_memory or runner.strategy.shards_weights
+            settings.parallel.ordered
+            or settings.shrink_on_out_of_memory
+            or runner.strategy.shards_weights
+            or runner.strategy.state.takes_turns
         )
 
         def first_pass(place: int, micro: MicroBatch) -> None:
@@ -92,6 +95,7 @@ class WholeStepAccumulator(Stages):
         """
         context, functions = runner.context, phase.compiled_loss
         assert isinstance(functions, BatchLoss)
+        runner.strategy.state.before_whole_step_pass()
         with context.alone():
             seed = derive_seed(runner.settings.seed, "batch_loss", step.number)
             loss, metrics = whole_step_loss(runner, functions, self._rows, seed)
