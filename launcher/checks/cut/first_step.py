@@ -57,20 +57,20 @@ class LossTrials:
         has_mask = any(_may_have_mask(micro.batch) for micro in micro_steps if micro)
         if not context.sum([has_mask])[0]:
             return True
-        passes, out_of_memory = [], False
+        own, out_of_memory = [], False
         for place, micro in enumerate(micro_steps):
             try:
                 fits = self._fits(micro, step)
-                passes += [(place * context.size + context.rank, each) for each in fits]
+                own += [(place * context.size + context.rank, each) for each in fits]
             except (RuntimeError, MemoryError) as error:
                 if not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                     raise
                 out_of_memory = True
             engine.wait_for_passes()
-        gathered = context.gather(None if out_of_memory else passes)
+        gathered = context.gather(None if out_of_memory else own)
         if None in gathered:
             raise OutOfMemory
-        passes = [each for own in gathered for place, each in own if place < _MAX_PASSES]
+        passes = [each for of_rank in gathered for place, each in of_rank if place < _MAX_PASSES]
         if passes:
             engine.counter.rule, engine.counter.per_example = best_rule(passes)
             if engine.counter.rule and engine.counter.per_example is None and context.rank == 0:

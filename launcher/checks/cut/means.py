@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def _scaled(means: list[Mean], size: float) -> list[Mean]:
 def _of_classes(func: Any, args: Any, kwargs: dict[str, Any], size: float, paths: Mapping[int, str]) -> list[Mean]:
     given = inspect.signature(func).bind(*args, **kwargs)
     given.apply_defaults()
-    targets, weights, ignored, reduction = map(given.arguments.get, ("target", "weight", "ignore_index", "reduction"))
+    targets, weights, ignored, reduction = itemgetter("target", "weight", "ignore_index", "reduction")(given.arguments)
     if reduction != "mean":
         return [Mean(size, 0, is_counted=False)]
     if targets.is_floating_point():  # probabilities

@@ -10,6 +10,7 @@ import torch
 from launcher.api.progress import current_run
 from launcher.data.seeding import preserving_generators
 from launcher.engine.runner import Runner
+from launcher.model.changed_values import preserving_values
 from launcher.model.places import is_dense
 from launcher.model.python_values import Values
 from launcher.torch_private import copy_on_write, is_unwritten
@@ -29,6 +30,7 @@ def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[None]:
     run.log = lambda name, value: None
     try:
         with ExitStack() as stack:
+            stack.enter_context(preserving_values(dict(roots)))  # for arrays and the user's own generators
             stack.enter_context(preserving_generators(runner.context.device))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
