@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
@@ -338,3 +339,16 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # torch has not allocated that memory.
         return tensor.clone()
+
+
+def parameter_and_module_slots(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The dicts themselves in which the module keeps its parameters and its children."""
+    return module._parameters, module._modules
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """A number that rises with each tensor that shares this one's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass

@@ -33,6 +33,7 @@ from launcher.model.activation_checkpointing import stop_checkpointing
 from launcher.model.modes import describe_eval_modules, eval_mode
 from launcher.optim.managed import ManagedOptimizer
 from launcher.optim.schedule import Schedule, require_lr_scale_applied
+from launcher.parallel.hook_view import HookView
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
 from launcher.parallel.strategy import Strategy
 from launcher.precision.levels import Precision
@@ -98,6 +99,7 @@ class Engine:
         self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
         self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
         self.runner = Runner(model, settings, context, self.precision, self.strategy, len(specs) > 1)
+        self._hook_view = self._new_hook_view()
         self._has_stepped = False
         self.passes = 0  # this rank's, in training
         self.left_out: FrozenParameters | None = None  # of checkpoints
@@ -138,6 +140,7 @@ class Engine:
                 trained = {id(p): p for each in self.phases.values() for p in each.optimizer.parallel.parameters}
                 for each in self.phases.values():
                     each.other_parameters = _without(trained, each.optimizer.parallel.parameters)
+                self._hook_view = self._new_hook_view()
                 for parameter in added:
                     self._frozen.pop(names.get(id(parameter), ""), None)
 
@@ -154,6 +157,7 @@ class Engine:
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """The user's own optimizers by their phase's name. Those of a list are `NAME.0`, `NAME.1` and so on."""
+        self._hook_view.show_optimizers()
         return {
             name if len(phase.optimizer.members) == 1 else f"{name}.{number}": member
             for name, phase in self.phases.items()
@@ -198,6 +202,8 @@ class Engine:
         `repeat(name, result)` is true. `meanwhile` is called between the last pass and the host's wait for it.
         """
         results: dict[str, StepResult] = {}
+        for phase in self.phases.values():
+            phase.optimizer.parallel.forget_gradients()
         step = self._made_step(step, shrink)
         due = [phase for phase in self.phases.values() if step.number % phase.every == 0]
         for phase in due:
@@ -234,6 +240,7 @@ class Engine:
         """Runs one phase with this loss, for a hand-written loop. `check(step, results)` may run the loss again."""
         phase = self.phases[name]
         phase.loss = phase.compiled_loss = loss
+        phase.optimizer.parallel.forget_gradients()
         try:
             result, _ = self._run_phase(phase, step, ControlFlags)
             check(step, {name: result})
@@ -304,10 +311,18 @@ class Engine:
 
     # State
 
-    def exposing_weights(self) -> AbstractContextManager[None]:
-        """For the user's code between steps. The model has its weights in full precision, and changes to them last."""
+    def exposing_weights(self, with_gradients: bool = True) -> AbstractContextManager[None]:
+        """For the user's code between steps. The model has its weights in full precision, and changes to them last.
+
+        `.grad` has the gradients of the last step's updates, or without `with_gradients` is None.
+        """
         self.runner.python_calls += 1
-        return self.strategy.weights.in_fp32(self.context.note)
+        return self._hook_view.opened(with_gradients)
+
+    def _new_hook_view(self) -> HookView:
+        optimizers = [phase.optimizer.parallel for phase in self.phases.values()]
+        keeps_frozen = self.strategy.shards_weights or self.settings.amp.level == "O2"
+        return HookView(self.model, self.strategy, optimizers, keeps_frozen)
 
     def wait_for_passes(self) -> None:
         """After the user's code, which may have used a sharded model on some ranks only. All ranks must call it."""

@@ -1,15 +1,17 @@
 """A replicated model's weights at full precision."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from launcher.errors import TrainingError
+from launcher.model.places import fingerprint
 from launcher.precision.casting import LOW_DTYPES
 from launcher.precision.levels import Precision
 from launcher.precision.widening import widens
-from launcher.torch_private import foreach_copy_
+from launcher.torch_private import foreach_copy_, is_unwritten, version_of, watch_for_writes
 
 Tensors = dict[str, torch.Tensor]
 
@@ -36,6 +38,7 @@ class MasterWeights:
         # The fp32 values of frozen weights are needed only for saving, so they stay on the CPU.
         self._frozen = {id(p): before[id(p)].cpu().float() for p in rounded if id(p) not in trained}
         self._rounded = rounded
+        self._changed: dict[int, torch.Tensor] = {}  # fingerprints of the 16-bit weights that a hook has written to
 
     def start_training(self, parameter: torch.Tensor) -> None:
         """Gives a master weight to a rounded parameter that no optimizer had so far."""
@@ -64,34 +67,53 @@ class MasterWeights:
                 parameter.data.copy_(value)
 
     @contextmanager
-    def in_fp32(self, note: Callable[[str], None]) -> Iterator[None]:
+    def in_fp32(self) -> Iterator[None]:
         """For a while, the rounded parameters are their fp32 values. Afterwards they are rounded from those again.
 
         In 16 bits, a small change would be lost: in bf16, 1 + 0.001 is 1.
         """
-        exact = self.masters | self._frozen_on_device(note)
+        exact = self.masters | self._frozen_on_device()
         parameters = [parameter for parameter in self._rounded if id(parameter) in exact]
         rounded, values = [p.data for p in parameters], [exact[id(p)] for p in parameters]
         for parameter, value in zip(parameters, values, strict=True):
             parameter.data = value
+        left = [parameter for parameter in self._rounded if id(parameter) not in exact]
+        marks = [(p, version_of(p), p.detach() if watch_for_writes(p) else None) for p in left]
+        reshaped = []
         try:
             yield
         finally:
             for parameter, low, value in zip(parameters, rounded, values, strict=True):
-                if parameter.data_ptr() != value.data_ptr():  # after `parameter.data = ...`
-                    value.copy_(parameter.data)
+                if parameter.shape != value.shape:
+                    reshaped.append(f"{self._name_of(parameter)} the shape {tuple(parameter.shape)}")
+                elif not parameter.data.is_set_to(value):  # after `parameter.data = ...`
+                    value.copy_(parameter.data.clone())
                 parameter.data, parameter.grad = low, None
             if parameters:
                 foreach_copy_(rounded, values)
+        if reshaped:
+            raise TrainingError(f"A hook has given {reshaped[0]}.\n  Give it its final shape before training starts.")
+        for parameter, version, view in marks:
+            if not is_unwritten(parameter, view):
+                self._refuse_second_change(parameter, version_of(parameter) != version)
 
-    def _frozen_on_device(self, note: Callable[[str], None]) -> dict[int, torch.Tensor]:
+    def _refuse_second_change(self, parameter: torch.Tensor, is_certain: bool) -> None:
+        """One change of a 16-bit weight is rounded once, as the passes would round it. More changes would drift."""
+        before, self._changed[id(parameter)] = self._changed.get(id(parameter)), fingerprint(parameter)
+        if before is not None and (is_certain or not torch.equal(before, self._changed[id(parameter)])):
+            raise TrainingError(
+                f"Hooks keep changing the frozen weight {self._name_of(parameter)}, which has 16 bits, so small "
+                "changes are lost. The frozen weights are too many to keep in fp32 as well.\n"
+                "  Name its module in amp.keep_fp32, or use amp.level=O1."
+            )
+
+    def _name_of(self, parameter: torch.Tensor) -> str:
+        return next((name for name, each in self._model.named_parameters() if each is parameter), "a parameter")
+
+    def _frozen_on_device(self) -> dict[int, torch.Tensor]:
         """The fp32 values of the frozen weights, which move to the device for good. None of them if they are many."""
         frozen, trained = (sum(value.numel() for value in kept.values()) for kept in (self._frozen, self.masters))
         if frozen > max(_FEW_FROZEN_ELEMENTS, 2 * trained):
-            note(
-                "Hooks see the frozen weights in 16 bits, because those are too many to keep in fp32 as well. "
-                "If a hook changes some of them by small amounts, name their modules in amp.keep_fp32."
-            )
             return {}
         for parameter in self._rounded:
             if (kept := self._frozen.get(id(parameter))) is not None:

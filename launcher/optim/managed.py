@@ -84,7 +84,8 @@ class ManagedOptimizer:
                 self._ema_updates += 1
                 decay = min(decay, (1 + self._ema_updates) / (10 + self._ema_updates))
             with torch.no_grad():
-                foreach_lerp_(*map(self.parallel.own_parts, (self._ema, self.parallel.weights)), 1.0 - decay)
+                ema, weights = map(self.parallel.own_parts, (self._ema, self.parallel.weights))
+                foreach_lerp_(ema, weights, 1.0 - decay)
         if self.scheduler is not None:
             self.scheduler.after_update()
 

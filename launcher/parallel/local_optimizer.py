@@ -4,7 +4,10 @@ Its state is saved as pieces. A piece is a dict with a parameter's `index`, the 
 for all), and their `state`. With a span, it also has the `strides` that give the elements their order.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import compress, repeat
 from operator import attrgetter, is_, is_not, methodcaller, ne
 from typing import Any, NamedTuple
@@ -66,9 +69,11 @@ class LocalOptimizer:
     ) -> None:
         self._optimizer, self._weights = optimizer, weights
         self._targets: list[_Target] = []
+        self._indices: list[range] = []  # of each group's parameters
         parts, index = {part.index: part for part in shard or ()}, 0
         for member, group in [(each, group) for each in members_of(optimizer) for group in each.param_groups]:
             tensors = []
+            self._indices.append(range(index, index + len(group["params"])))
             for parameter in group["params"]:
                 part, state = parts.get(index), member.state.pop(parameter, None)
                 if part is not None or shard is None:
@@ -121,6 +126,34 @@ class LocalOptimizer:
                 group["params"][place] = original.get(id(tensor), tensor)
                 if tensor in state:
                     state[group["params"][place]] = state.pop(tensor)
+
+    @contextmanager
+    def showing(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+        """For a while, the optimizer has the parameters. Their state is that of the tensors that this rank updates."""
+        if len(parameters) == len(self._tensors) and all(map(is_, parameters, self._tensors)):
+            yield
+            return
+        tensors = {index: tensor for index, _, tensor in self._targets}
+        no_slice = partial(torch.empty, 0, device=self._weights[0].device)
+        for member, listed, indices in self._groups():
+            listed[: sum(index in tensors for index in indices)] = [parameters[index] for index in indices]
+            for index in indices:
+                if index not in tensors:
+                    member.state[parameters[index]] = defaultdict(no_slice)
+                elif tensors[index] in member.state:
+                    member.state[parameters[index]] = member.state.pop(tensors[index])
+        try:
+            yield
+        finally:
+            for member, listed, indices in self._groups():
+                listed[: len(indices)] = [tensors[index] for index in indices if index in tensors]
+                for index in indices:
+                    if (state := member.state.pop(parameters[index], None)) and index in tensors:
+                        member.state[tensors[index]] = state
+
+    def _groups(self) -> list[tuple[optim.Optimizer, list[torch.Tensor], range]]:
+        groups = [(member, group["params"]) for member in members_of(self._optimizer) for group in member.param_groups]
+        return [(*group, indices) for group, indices in zip(groups, self._indices, strict=False)]
 
     def follow_weights(self) -> None:
         """Makes the slices views of `weights` again, after some of those have moved to other memory."""

@@ -57,6 +57,15 @@ class ParallelOptimizer(Protocol):
     def added_parameters(self) -> list[torch.Tensor]:
         """The parameters that the optimizer has got since, as from `add_param_group`."""
 
+    def applied_gradients(self) -> Gradients:
+        """For a hook: each parameter's whole gradient, as `set_gradients` gave it. One rank may call it alone."""
+
+    def forget_gradients(self) -> None:
+        """From now on until the next update, `applied_gradients` has none."""
+
+    def showing_parameters(self) -> AbstractContextManager[None]:
+        """Inside, the torch optimizer has `parameters` in its groups, and as the keys of its state."""
+
     def full_gradients(self) -> dict[int, torch.Tensor]:
         """The last update's gradients by parameter index, on rank 0. All ranks must call it."""
 
@@ -89,6 +98,9 @@ class Strategy(Protocol):
 
     def wait_for_passes(self) -> None:
         """Returns when no other rank's pass needs this rank's weights. All ranks must call it."""
+
+    def exposing(self, optimizers: Sequence[ParallelOptimizer]) -> AbstractContextManager[None]:
+        """Goes around hooks, on all ranks. The weights are whole and in full precision, and changes to them last."""
 
     def replaying(self, precision: Precision) -> AbstractContextManager[list[torch.Tensor]]:
         """Goes around a pass that a diagnosis runs again. The list gets what is not finite of sharded gradients."""

@@ -40,6 +40,7 @@ def measure_activations(engine: Engine, blocks: Sequence[nn.Module]) -> Activati
         return None
     stop_checkpointing(engine.model)
     for phase in engine.phases.values():
+        phase.optimizer.parallel.forget_gradients()
         phase.optimizer.parallel.reducer.begin()  # frees the gradients
         for member in phase.optimizer.members:
             member.state.clear()

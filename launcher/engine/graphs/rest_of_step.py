@@ -70,7 +70,7 @@ class RestOfStep:
         if self._same_updates <= _STEPS_BEFORE_CAPTURE:
             parallel.set_gradients(factor, used)
             return optimizer.update(closure)
-        parallel.scale_gradients(factor)
+        parallel.scale_gradients(factor, used)
         graph = self._updates.get(parallel.unscales_in_step)
         if graph is None and (captured := self._capture(lambda: optimizer.change_weights(closure))):
             graph = self._updates[parallel.unscales_in_step] = captured[0]

@@ -144,6 +144,7 @@ class ShardedModel:
                 requires_grad = whole.requires_grad
                 whole.requires_grad_(True).register_post_accumulate_grad_hook(partial(self._got_gradient, parameter))
                 whole.requires_grad_(requires_grad)
+        self.requests.widen_for_hook(unit)
         if index not in self._checked and self.model.training and unit.parameters:
             self._checked.add(index)
             self._fingerprints[index] = [fingerprint(whole) for whole in unit.current_parameters()]
@@ -189,6 +190,7 @@ class ShardedModel:
             self._called_directly = module
             self.requests.before_forward(0)
             self.root.unshard()
+            self.requests.widen_for_hook(self.units[0])
 
     def _leave_directly(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._called_directly is module:

@@ -1,6 +1,7 @@
 """One torch optimizer on a sharded model. Each rank has only the state of its own part of the weights."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class ShardedOptimizer(ParallelOptimizer):
             if state := optimizer.state.get(self.parameters[index]):  # Adagrad makes its state when it is built.
                 state.update(_parts_of(state))
         targets = [_part(weight) if i in self._as_parts else weight for i, weight in enumerate(self.weights)]
+        self._applied: Gradients = [None] * len(self.parameters)
         self._local = LocalOptimizer(optimizer, targets, self._as_parts, None)
 
     @property
@@ -61,8 +63,20 @@ class ShardedOptimizer(ParallelOptimizer):
         for index, parameter in enumerate(self.parameters):
             if isinstance(parameter, DTensor) and index not in self._as_parts:
                 gradients[index] = parameter.grad
-        self._used = used
         self._local.set_gradients(gradients, used)
+        triples = zip(self.parameters, gradients, used, strict=True)
+        self._applied = [(p.grad if isinstance(p, DTensor) else g) if is_used else None for p, g, is_used in triples]
+
+    def applied_gradients(self) -> Gradients:
+        """Those of sharded parameters are DTensors."""
+        pairs = zip(self._applied, self.weights, strict=True)
+        return [g if g is None or isinstance(g, DTensor) else g.to(w.dtype, copy=True) for g, w in pairs]
+
+    def forget_gradients(self) -> None:
+        self._applied = [None] * len(self.parameters)
+
+    def showing_parameters(self) -> AbstractContextManager[None]:
+        return self._local.showing(self.parameters)
 
     def step(self, *closure: Callable[[], float]) -> None:
         self._local.prepare_fused_kernels()
@@ -97,14 +111,15 @@ class ShardedOptimizer(ParallelOptimizer):
 
     def release(self) -> None:
         """Frees the gradients and the optimizer's state, at the end of training."""
+        self.forget_gradients()
         self._reducer.free_gradients()
         for member in members_of(self._optimizer):
             member.state.clear()
 
     def full_gradients(self) -> dict[int, torch.Tensor]:
         gradients: dict[int, torch.Tensor] = {}
-        for index, parameter in enumerate(self.parameters):
-            if self._used[index] and (gradient := parameter.grad) is not None:
+        for index, gradient in enumerate(self._applied):
+            if gradient is not None:
                 gradient = gathered(gradient, self._context).to_dense()
                 gradients |= {index: gradient.to("cpu", copy=True)} if self._context.rank == 0 else {}
         return gradients

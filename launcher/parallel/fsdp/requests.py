@@ -9,7 +9,7 @@ sequence of collectives without further sums. Every rank joins all of it, also o
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -24,7 +24,7 @@ from launcher.errors import TrainingError
 from launcher.parallel.fsdp.in_shared_memory import HostBuffers, SharedRows
 from launcher.parallel.fsdp.sequences import Kind, Request, Sequences
 from launcher.parallel.fsdp.stalls import Stalls
-from launcher.torch_private import finish_fsdp_backward, reduce_fsdp_gradients
+from launcher.torch_private import finish_fsdp_backward, reduce_fsdp_gradients, set_parameter, without_torch_function
 
 LEAVE_OUT = "Leave such modules out of the recipe's blocks(). Their weights are then gathered for the whole pass."
 
@@ -49,7 +49,7 @@ class Unit:
 def gathered(tensor: torch.Tensor, context: Context) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
-    with context.collective:
+    with context.collective, torch.no_grad(), without_torch_function():
         return tensor.full_tensor()
 
 
@@ -66,6 +66,8 @@ class Requests:
         self.purpose: Hashable = None  # of the passes, such as a phase; each has its own sequences
         self.sums_replicas = False
         self.in_forward = False
+        self.exposed: list[DTensor] = []  # what a hook may ask for; the same on all ranks
+        self.before_using_shards: Callable[[], None] = lambda: None
         self.reductions = 0  # how many reduce-scatters there have been
         self.local_sums: list[torch.Tensor] = []  # of this rank's own gradients, before each of those
         self._group: Any = None
@@ -85,6 +87,7 @@ class Requests:
 
     def before_forward(self, index: int) -> None:
         """Returns when all ranks are about to gather this unit. The caller must then have FSDP2 gather it."""
+        self.before_using_shards()
         self._wait_for(Request(Kind.FORWARD_GATHER, index))
         self._is_announced = True
         self.stalls.needs_weights(index)
@@ -100,12 +103,25 @@ class Requests:
 
     def whole_copies(self, index: int) -> list[torch.Tensor]:
         """A unit's parameters as plain tensors, without rounding. The other ranks need not ask for them too."""
+        self.before_using_shards()
         self._sequences.end()
         self._wait_for(Request(Kind.COPY, index))
         return self._join_copy(self._units[index])
 
+    def whole_tensor(self, number: int) -> torch.Tensor:
+        """A plain copy of one of `exposed`."""
+        self._sequences.end()
+        self._wait_for(Request(Kind.WHOLE_TENSOR, number))
+        return gathered(self.exposed[number], self._context)
+
+    def wait_for_readers(self) -> None:
+        """Comes before a hook changes this rank's shard. A rank that is behind must still read the old values."""
+        self._sequences.end()
+        self._wait_for(Request(Kind.START_BACKWARD))
+
     def serve(self) -> None:
         """Joins the other ranks' collectives until all ranks have called this."""
+        self.before_using_shards()
         self._sequences.end()
         self._wait_for(Request(Kind.NOTHING))
         if self._has_served_reduce:
@@ -171,6 +187,8 @@ class Requests:
             self.stalls.has_gradients()
             reduce_fsdp_gradients(self._units[index].module)
             self._is_announced = False  # A unit that is frozen now had nothing to reduce.
+        elif kind == Kind.WHOLE_TENSOR:
+            gathered(self.exposed[index], self._context)
         elif kind == Kind.COPY:
             self._join_copy(self._units[index])
         elif kind != Kind.START_BACKWARD:
@@ -197,19 +215,25 @@ class Requests:
                     dist.all_reduce(part, group=mesh.get_group("replicate"))
 
     def _join_copy(self, unit: Unit) -> list[torch.Tensor]:
-        return [gathered(parameter.detach(), self._context) for parameter in unit.parameters]
+        return [gathered(parameter, self._context) for parameter in unit.parameters]
 
     def _join_gather(self, unit: Unit) -> None:
         is_needed_here = unit.is_gathered
         unit.module.reshard()
         self._is_announced = True
         unit.module.unshard()
-        if not is_needed_here:
-            unit.module.reshard()
+        self.widen_for_hook(unit) if is_needed_here else unit.module.reshard()
+
+    def widen_for_hook(self, unit: Unit) -> None:
+        """O2 gathers in 16 bits. A hook calls the model without autocast, and with fp32 inputs."""
+        for parameter, places in zip(unit.parameters, unit.places, strict=True) if self.exposed else ():
+            whole = getattr(*places[0]).to(parameter.dtype)
+            for module, name in places:
+                set_parameter(module, name, whole)
 
     def _choose(self, request: Request, digest: int) -> tuple[Kind, int, bool]:
         """The request to serve next, and whether all ranks expect the same sequence, which has this `digest`."""
-        context, size, count = self._context, self._context.size, len(self._units)
+        context, size, count = self._context, self._context.size, len(self._units) + len(self.exposed)
         table = [0.0] * (3 * size)
         table[context.rank :: size] = request.kind * count + request.unit, digest, self._joined_with_zeros
         self._joined_with_zeros = 0

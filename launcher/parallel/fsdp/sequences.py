@@ -15,11 +15,12 @@ class Kind(IntEnum):
 
     NOTHING = 0
     START_BACKWARD = 1
-    COPY = 2
-    FORWARD_GATHER = 3
+    WHOLE_TENSOR = 2  # Its `unit` is a place in `Requests.exposed`.
+    COPY = 3
+    FORWARD_GATHER = 4
     # FSDP2 is already inside these when they are announced, so the rank cannot serve another request first.
-    BACKWARD_GATHER = 4
-    REDUCE = 5
+    BACKWARD_GATHER = 5
+    REDUCE = 6
 
 
 class Request(NamedTuple):

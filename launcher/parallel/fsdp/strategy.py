@@ -1,7 +1,7 @@
 """The parallel strategy in which each rank holds a part of the model."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from launcher.parallel.fsdp.layout import fp32_parameters
 from launcher.parallel.fsdp.model import ShardedModel
 from launcher.parallel.fsdp.optimizer import ShardedOptimizer
 from launcher.parallel.fsdp.requests import Unit
+from launcher.parallel.fsdp.whole_tensors import WholeTensors
 from launcher.parallel.fsdp.wrapping import device_for_whole_model
 from launcher.parallel.optimizer_list import parameters_of
 from launcher.parallel.replicas import check_replicas
@@ -40,6 +41,7 @@ class ShardedStrategy(Strategy):
         self.weights = MasterWeights(self._model, precision, trained, round_weights=False)
         self.collectives = ForwardCollectives(self._model, context)
         self.state = ForwardState(self._model, self.weights, self.collectives, context, ordered=False)
+        self._whole = WholeTensors(sharded.requests)
         self._level = precision.amp.level
         sharded.start(trained)
 
@@ -63,6 +65,10 @@ class ShardedStrategy(Strategy):
     def wait_for_passes(self) -> None:
         self.sharded.requests.serve()
         self.sharded.end_pass()
+
+    def exposing(self, optimizers: Sequence[ParallelOptimizer]) -> AbstractContextManager[None]:
+        gradients = [gradient for optimizer in optimizers for gradient in optimizer.applied_gradients()]
+        return self._whole.exposing([*(p for unit in self.sharded.units for p in unit.parameters), *gradients])
 
     @contextmanager
     def replaying(self, precision: Precision) -> Iterator[list[torch.Tensor]]:

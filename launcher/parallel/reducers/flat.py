@@ -27,13 +27,14 @@ class _FlatGradients:
         group = context.shared_memory if context.device.type == "cpu" else None
         memory = group.allocate((context.size + 1) * size * dtype.itemsize) if group else None
         self.all_ranks: list[torch.Tensor] | None = None
+        self.rows: list[torch.Tensor] = []  # in shared memory, every rank's `local`
         if memory is None:
             self.local = torch.zeros(size + -size % context.size, dtype=dtype, device=context.device)
             self.received = torch.empty_like(self.local) if ordered and context.size > 1 else self.local
             self.total = torch.zeros_like(self.local) if ordered else self.local
         else:
-            *rows, self.total = torch.frombuffer(memory, dtype=dtype).view(context.size + 1, size)
-            self.local, self.all_ranks = rows[context.rank], [row[self.shard_range] for row in rows]
+            *self.rows, self.total = torch.frombuffer(memory, dtype=dtype).view(context.size + 1, size)
+            self.local, self.all_ranks = self.rows[context.rank], [row[self.shard_range] for row in self.rows]
 
 
 class FlatReducer:
@@ -139,10 +140,20 @@ class FlatReducer:
     def scaled(self, factor: float) -> Gradients:
         # The step's agreement was a barrier, so `total` is complete, and no other rank still reads `local`.
         for flat in self._flats:
-            part = flat.shard_range if self._sharded else slice(None)
+            part = flat.shard_range if self._sharded and self.in_shared_memory else slice(None)
             if factor != 1.0 or flat.total is not flat.local:
                 torch.mul(flat.total[part], factor, out=flat.local[part])
         return list(self._local)
+
+    def joined(self, shards: Sequence[Shard]) -> Gradients:
+        """In shared memory: a copy of all ranks' shards of `scaled`. No rank may have begun its next step."""
+        views: dict[int, torch.Tensor] = {}
+        for flat in self._flats:
+            whole = torch.empty_like(flat.local)
+            for row, part in zip(flat.rows, map(flat.layout.range_of, shards), strict=True):
+                whole[part] = row[part]
+            views |= flat.layout.views(whole)
+        return [views[index] for index in range(len(views))]
 
     def own_norms(self) -> list[torch.Tensor]:
         return self._own_norms + (norms([flat.local for flat in self._flats]) if self.in_shared_memory else [])

@@ -1,6 +1,7 @@
 """One torch optimizer on a replicated model, with its gradient reducer, its master weights and its sharding."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -82,6 +83,7 @@ class ReplicatedOptimizer(ParallelOptimizer):
         )
         if self._sparse:
             self.reducer = SparseReducer(self.reducer, self.parameters, self._sparse, context, settings.ordered)
+        self._applied: tuple[Gradients, Sequence[bool]] | None = None
         self._gather: ShardGather | None = None
         # The other reducers multiply a few large buffers, which costs the host little.
         is_alone_on_gpu = isinstance(self.reducer, LocalReducer) and accelerator.is_gpu(context.device)
@@ -133,14 +135,40 @@ class ReplicatedOptimizer(ParallelOptimizer):
         return norms_by_parameter(parts, self._context.device)
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
-        self._local.set_gradients(self.scale_gradients(factor), used)
+        self._local.set_gradients(self.scale_gradients(factor, used), used)
 
-    def scale_gradients(self, factor: float) -> Gradients:
+    def scale_gradients(self, factor: float, used: Sequence[bool]) -> Gradients:
         """Multiplies the reduced gradients by `factor`, or leaves that to `step`."""
         self.unscales_in_step = self._divisor is not None and 0 < factor != 1.0 and can_unscale(self._optimizer)
         if self._divisor is not None and self.unscales_in_step:
             self._divisor.fill_(1 / factor)
-        return self.reducer.scaled(1.0 if self.unscales_in_step else factor)
+        self._applied = self.reducer.scaled(1.0 if self.unscales_in_step else factor), used
+        return self._applied[0]
+
+    def applied_gradients(self) -> Gradients:
+        if self._applied is None:
+            return [None] * len(self.parameters)
+        gradients, used = self._applied
+        shared = self.shared_shards
+        triples = zip(shared.joined(self._shards) if shared else gradients, used, self.weights, strict=True)
+        # They are copies, because a hook may keep them, and the next step writes to the reducer's memory.
+        return [g.to(w.dtype, copy=not shared) if is_used and g is not None else None for g, is_used, w in triples]
+
+    def forget_gradients(self) -> None:
+        self._applied = None
+
+    def showing_parameters(self) -> AbstractContextManager[None]:
+        return self._local.showing(self.parameters)
+
+    @property
+    def shared_shards(self) -> FlatReducer | None:
+        """The reducer, if each rank has only its shard of the gradients, in shared memory."""
+        reducer = self.reducer
+        return (
+            reducer
+            if self.shard is not None and isinstance(reducer, FlatReducer) and reducer.in_shared_memory
+            else None
+        )
 
     def step(self, *closure: Callable[[], float]) -> None:
         self.follow_parameters()
@@ -160,8 +188,8 @@ class ReplicatedOptimizer(ParallelOptimizer):
 
     @torch.no_grad()
     def _gather_weights(self) -> None:
-        if isinstance(self.reducer, FlatReducer) and self.reducer.in_shared_memory:
-            self.reducer.gather_weights(self.weights, self._shards)
+        if shared := self.shared_shards:
+            shared.gather_weights(self.weights, self._shards)
         else:
             self._gather = self._gather or ShardGather(self.weights, self._shards, self._context)
             self._gather()

@@ -1,7 +1,7 @@
 """The parallel strategy in which every rank holds the whole model."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -66,6 +66,13 @@ class ReplicatedStrategy(Strategy):
 
     def wait_for_passes(self) -> None:
         """A pass needs no other rank's weights."""
+
+    @contextmanager
+    def exposing(self, optimizers: Sequence[ParallelOptimizer]) -> Iterator[None]:
+        with self.weights.in_fp32():
+            yield
+        if any(isinstance(each, ReplicatedOptimizer) and each.shared_shards for each in optimizers):
+            self._context.shared_memory_barrier()  # Another rank's hook may still read this rank's gradients.
 
     def replaying(self, precision: Precision) -> AbstractContextManager[list[torch.Tensor]]:
         return nullcontext([])
