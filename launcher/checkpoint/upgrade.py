@@ -23,4 +23,8 @@ def _phase(saved: dict[str, Any]) -> dict[str, Any]:
     if schedule is not None and not (isinstance(schedule, dict) and schedule.keys() == _SCHEDULE.keys()):
         schedule = _SCHEDULE | {"schedulers": [schedule]}  # The first release saved only its one scheduler.
     # Without its settings, a loss scale counts as that of the run's present settings.
-    return {"own_state": None} | saved | {"scheduler": schedule, "scale": {"settings": {}} | saved["scale"]}
+    return (
+        {"own_state": None, "ema_updates": None}
+        | saved
+        | {"scheduler": schedule, "scale": {"settings": {}} | saved["scale"]}
+    )

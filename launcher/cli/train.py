@@ -1,5 +1,6 @@
 """The command without a tool: it starts a run or a sweep, or prints what a flag such as `--cfg` asks for."""
 
+import io
 import sys
 import time
 from dataclasses import asdict, replace
@@ -51,6 +52,8 @@ def main(arguments: list[str]) -> int:
         print(_config_text(request, "hydra" if flags.hydra_help else "job", None, flags.multirun), end="")
         return 0
     if flags.cfg or flags.info:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # The output may become a config file.
         print(
             _config_text(request, flags.cfg, flags.package, flags.multirun) if flags.cfg else _sources(request), end=""
         )

@@ -176,7 +176,7 @@ class ManagedOptimizer:
         for index, weight in shared["loose_weights"].items():
             copy_saved(weights[index], weight)
         if self._ema:
-            self._ema_updates = shared.get("ema_updates") if shared["ema"] else 0
+            self._ema_updates = shared["ema_updates"] if shared["ema"] else 0
             for ema, saved in zip(self._ema, shared["ema"] or weights, strict=True):
                 copy_saved(ema, saved)
         if shared["own_state"] is not None:

@@ -289,3 +289,8 @@ def test_a_callbacks_short_form_takes_arguments_in_either_order():
     words = ["callbacks.halt=own.py:Halt", "callbacks.halt.goal=1"]
     expected = {"halt": {"_target_": f"{Path.cwd()}/own.py:Halt", "goal": 1}}
     assert config(*words).callbacks == config(*words[::-1]).callbacks == expected
+
+
+def test_an_empty_config_file_is_refused():
+    Path("job.yaml").touch()
+    assert "That file is empty" in str(refused("config=job.yaml"))

@@ -155,7 +155,7 @@ def test_a_no_break_space_in_a_defaults_list_is_named():
 def test_a_config_is_printed_in_an_ascii_locale(cli):
     Path("mine.yaml").write_bytes("objective: {metric: précision}".encode())
     status, output = cli("--cfg", "job", "config=mine.yaml", env={"PYTHONIOENCODING": "ascii"})
-    assert status == 0 and "metric: pr\\xe9cision" in output
+    assert status == 0 and "metric: précision" in output
 
 
 def test_amp_fp16_is_the_default_preset():

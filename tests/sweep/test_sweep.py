@@ -183,7 +183,10 @@ def test_optuna_gets_each_jobs_objective(run_sweep):
 @pytest.mark.long
 def test_submitit_runs_the_jobs_that_pass_the_checks(cli):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    code, output = cli("-m", *NET, "hydra/launcher=submitit_local", "slots=2", "micro_batch_size=9,4")
+    code, output = cli(
+        "-m", *NET, "hydra/launcher=submitit_local", "slots=2", "micro_batch_size=9,4", "env_set.API_KEY=made-up"
+    )
+    assert os.stat("sweep/.submitit").st_mode & 0o777 == 0o700
     assert code == 0 and jobs("status") == ["refused", "completed"] and summary("sweep/1")["world_size"] == 2, output
     assert jobs("objective")[1] == summary("sweep/1")["objective"]
     code, output = cli("+example=submitit", "--cfg", "hydra", "-p", "hydra.launcher")

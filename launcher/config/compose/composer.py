@@ -196,7 +196,10 @@ def open_files(request: Request, overrides: Sequence[Override]) -> tuple[ConfigF
         if override.key_or_group == "config" and not override.is_sweep_override():
             require_local("config", override.value())
             path = Path(str(override.value())).expanduser()
-            if {"defaults", "hydra"}.isdisjoint(read_yaml(path)):
+            tree = read_yaml(path)
+            if not (tree or path.stat().st_size):
+                raise refusal(f"config={path}", "That file is empty.", "Check that it was saved, or leave it out.")
+            if {"defaults", "hydra"}.isdisjoint(tree):
                 plain.append(path)
             else:
                 # Several folders may have a config.yaml, and the first one is used.
