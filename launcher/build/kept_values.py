@@ -60,7 +60,7 @@ class KeptValues:
         self._max_bytes = _MAX_BYTES + _MAX_MODEL_COPIES * 4 * sum(each.numel() for each in model.parameters())
         self._named: set[str] = set()
         if saved and saved["changes"]:
-            with engine.exposing_weights():
+            with engine.exposing_weights(with_gradients=False):
                 failed = self._values.apply(saved["changes"], context.device)
             if failed and trains:
                 print(f"The checkpoint has values that this run has no place for: {_shown(failed)}. They are dropped.")

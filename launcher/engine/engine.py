@@ -311,7 +311,7 @@ class Engine:
 
     # State
 
-    def exposing_weights(self, with_gradients: bool = True) -> AbstractContextManager[None]:
+    def exposing_weights(self, with_gradients: bool) -> AbstractContextManager[None]:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last.
 
         `.grad` has the gradients of the last step's updates, or without `with_gradients` is None.

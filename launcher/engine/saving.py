@@ -46,8 +46,7 @@ def saved_model_state(engine: Engine, checkpoint: LoadedCheckpoint) -> dict[str,
 
 def load_checkpoint(engine: Engine, checkpoint: LoadedCheckpoint) -> None:
     checkpoint.shard_like(next(filter(is_dtensor, engine.model.parameters()), None))
-    if forward_state := checkpoint.ranks[0].get("forward_state"):
-        engine.strategy.state.load_state_dict(forward_state)
+    engine.strategy.state.load_state_dict(checkpoint.ranks[0].get("forward_state") or {"values": {}})
     engine.load_model_state(saved_model_state(engine, checkpoint), checkpoint.path, engine.strategy.state.found_keys)
     engine.counter.load_state_dict(checkpoint.ranks[0].get("item_count"))
     shared = checkpoint.ranks[0]["learners"]

@@ -68,6 +68,9 @@ def last_row(tensor):
 
 
 class Looking(Linear):
+    def before_step(self, model):
+        assert all(parameter.grad is None for parameter in model.parameters())  # as after a resume
+
     def after_step(self, model, result):
         weight, optimizer = model["wide"].weight, self.progress.optimizers["main"]
         assert optimizer.param_groups[0]["params"][0] is weight and weight.dtype is torch.float32

@@ -42,7 +42,7 @@ class HookCaller:
         if not self._hooks[hook]:
             return
         engine, context = self._engine, self._engine.context
-        with engine.exposing_weights(), self.kept.unseeded() if self.kept else nullcontext():
+        with engine.exposing_weights(hook == "after_step"), self.kept.unseeded() if self.kept else nullcontext():
             for owner, method in self._hooks[hook]:
                 self.running = f"{hook} of {owner}"
                 # Its draws depend neither on the rank, nor on which other callbacks there are.
