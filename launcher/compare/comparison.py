@@ -229,8 +229,9 @@ class Comparison:
         a, b = self.configs[self.baseline], self.configs[name]
         # A saved baseline has no record of its workers.
         workers = {self.hardware[each].workers if each in self.hardware else a.slots for each in (self.baseline, name)}
+        has_one_size = isinstance(a.micro_batch_size, int) and a.micro_batch_size == b.micro_batch_size
         is_cut_alike = len(workers) == 1 and a.global_batch_size == b.global_batch_size
-        return a.reproducible == b.reproducible and (a.reproducible or is_cut_alike)
+        return has_one_size or is_cut_alike or (a.reproducible and b.reproducible)
 
     def _keys(self, name: str, a: Snapshot, b: Snapshot) -> list[str]:
         """The keys to compare. Patterns match the `state_dict`'s names, and a matching name includes its gradient."""
@@ -251,7 +252,7 @@ class Comparison:
             keys = [key for key in keys if key not in a.buffers]
             if not self.compared:
                 self.notes.append(
-                    f"Buffers are not compared for {name}: they depend on the slot count unless reproducible=true."
+                    f"Buffers are not compared for {name}: they depend on micro_batch_size. Give both the same."
                 )
         # A saved baseline may have been recorded without outputs or gradients, or with them.
         for prefix, wanted in (

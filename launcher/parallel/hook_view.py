@@ -51,11 +51,11 @@ class HookView:
             parameter.grad = gradient
 
     def show_optimizers(self) -> None:
-        """From now on, the optimizers have the model's own parameters in every hook."""
-        for optimizer in () if self._shows_optimizers else self._optimizers:
-            if self._open:
+        """Once a hook has asked for the optimizers, they have the model's own parameters in every hook."""
+        if self._open and not self._shows_optimizers:
+            self._shows_optimizers = True
+            for optimizer in self._optimizers:
                 self._open.enter_context(optimizer.showing_parameters())
-        self._shows_optimizers = True
 
     def _add_gradients(self) -> None:
         """Of a parameter that several phases have updated, the last one's gradient counts."""

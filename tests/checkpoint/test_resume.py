@@ -13,7 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launcher import Refusal
+from launcher import Callback, Refusal
+from launcher.api.progress import current_run
 from launcher.checkpoint.serialization import encode, read_state
 from launcher.checkpoint.staging import Staging
 from launcher.checkpoint.tensor_file import write_tensors
@@ -266,11 +267,24 @@ def test_replicas_that_differ_fail_the_run(run):
     assert "replicas differ at step 4: rank 1" in error and "0.bias" in error
 
 
+class WithoutWarmUp(Callback):
+    """Gives a new run the EMA with which the stored runs began."""
+
+    def on_start(self, model):
+        for phase in current_run().engine().phases.values():
+            phase.optimizer._ema_updates = None  # noqa: SLF001
+
+
 def test_a_version_1_run_folder_resumes(train):
     """The folder must never be made again: it stands for the runs that users have."""
     shutil.copytree(Path(__file__).parents[1] / "data/run-v1", "old")
     before = [json.loads(line) for line in Path("old/metrics.jsonl").read_text().splitlines()]
-    unbroken = train("config=old/config.yaml", "max_length.steps=6", "scheduler.total_steps=3")
+    unbroken = train(
+        "config=old/config.yaml",
+        "max_length.steps=6",
+        "scheduler.total_steps=3",
+        callbacks={"as_stored": WithoutWarmUp()},
+    )
     resumed = train("max_length.steps=6", slots=3, resume="old")
     assert resumed.metrics()[:3] == before[:3] and column(resumed, "step") == [1, 2, 3, 4, 5, 6]
     assert column(resumed, "loss_scale") == column(unbroken, "loss_scale") and column(resumed, "lr") == column(
@@ -285,7 +299,7 @@ def test_a_version_1_run_with_a_logger_shards_an_ema_and_two_optimizers_resumes(
     """Like `run-v1`, this folder must never be made again."""
     stored = Path(__file__).parents[1] / "data/run-v1-sharded"
     shutil.copytree(stored, "old")
-    unbroken = train("config=old/config.yaml", "max_length.steps=6")
+    unbroken = train("config=old/config.yaml", "max_length.steps=6", callbacks={"as_stored": WithoutWarmUp()})
     resumed = train("max_length.steps=6", slots=2, resume="old")
     assert column(resumed, "step") == [1, 2, 3, 4, 5, 6] and column(resumed, "lr") == column(unbroken, "lr")
     assert column(resumed, "step", "validation") == [3, 6] and len(list(Path("old/tensorboard").iterdir())) == 2

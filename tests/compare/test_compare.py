@@ -148,7 +148,7 @@ def test_unequal_effective_batches_are_refused_and_equal_ones_see_the_same_micro
         {"a": [*noisy, "slots=3"], "b": [*noisy, "global_batch_size=4", "aggregation_frequency=2"]}
     )
     comparer.compare()
-    assert "Buffers are not compared" in comparer.notes[0]
+    assert not comparer.notes and comparer.largest_errors["b"]["1.running_mean"] < 1e-5
 
 
 def test_one_tensor_must_differ_a_lot_or_three_times_in_a_row():

@@ -47,10 +47,12 @@ class Moving(Toy):
     ],
 )
 def test_a_weight_that_moves_to_other_memory_is_trained_and_averaged(toy, how, overrides):
-    run = toy(Moving(how), *overrides.split(), "ema.decay=0.5", "validate.every=1", device="cuda", global_batch_size=2)
+    run = toy(
+        Moving(how), *overrides.split(), "ema.decay=0.125", "validate.every=1", device="cuda", global_batch_size=2
+    )
     assert column(run, "loss") == [0, -200, -400]
-    assert column(run, "loss", "validation") == [-100, -250, -425]
-    assert run.state_dict()["w"].unique().tolist() == [-2.125]
+    assert column(run, "loss", "validation") == [-175, -371.875, -571.484375]
+    assert run.state_dict()["w"].unique().tolist() == [-571.484375 / 200]
 
 
 def test_a_weight_that_changes_its_shape_is_an_error(run):

@@ -121,7 +121,10 @@ def test_sharding_and_buffers_add_a_few_calls_whatever_their_number(train):
     assert same_weights(run, whole)
     assert (plain["collectives"], sharded["collectives"]) == (3, 4)  # gradients, decision, buffers; and weights
     _, without = counted(train, Many(width=20), *settings)
-    assert plain["launches"] - without["launches"] <= 20 + 4  # BatchNorm itself counts its batches.
+    _, wider = counted(train, Many(width=30, norm=True), *settings)
+    _, wider_without = counted(train, Many(width=30), *settings)
+    # BatchNorm itself counts its batches. Rebuilding the statistics of all layers takes the other 25.
+    assert plain["launches"] - without["launches"] - 20 == wider["launches"] - wider_without["launches"] - 30 <= 25
 
 
 class Traced(Toy):

@@ -56,12 +56,12 @@ def test_the_best_weights_follow_the_objective_through_resumes(toy, train):
 @pytest.mark.long
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpus(3))])
 def test_the_best_weights_are_the_ema_that_was_scored(toy, device):
-    # Step 2 is skipped. The EMA is then -0.5, -0.5, -1.25, -2.125 and -3.0625.
-    recipe = Valley(-2.0, train=[1.0] * 6 + [HUGE] * 6 + [1.0] * 18)
-    amp = ("amp.level=O2", "amp.init_scale=8", "aggregation_frequency=2", "ema.decay=0.5")
+    # Step 2 is skipped. The EMA is then -0.9, -0.9, -1.89, -2.889 and -3.8889.
+    recipe = Valley(-2.8, train=[1.0] * 6 + [HUGE] * 6 + [1.0] * 18)
+    amp = ("amp.level=O2", "amp.init_scale=8", "aggregation_frequency=2", "ema.decay=0.1")
     run = toy(recipe, *JOB, *amp, slots=3, device=device)
-    assert run.summary["skipped"] == 1 and weight(run) == pytest.approx(-3.0625, abs=0.01)
-    assert best(run) == (4, pytest.approx(-2.125, abs=0.01))
+    assert run.summary["skipped"] == 1 and weight(run) == pytest.approx(-3.8889, abs=0.01)
+    assert best(run) == (4, pytest.approx(-2.889, abs=0.01))
 
 
 class KilledAtItsBest(Valley):
