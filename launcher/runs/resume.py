@@ -227,6 +227,14 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
         config = replace(config, tf32=earlier.tf32)
     if config.amp.dtype is None:
         config = replace(config, amp=replace(config.amp, dtype=earlier.amp.dtype))
+    if config.resume == "auto":
+        # The command may be older than these keys, whose defaults are not what a run of that time has done.
+        widens, rounds = (
+            config.amp.widen_weights and earlier.amp.widen_weights,
+            config.amp.round_inputs or earlier.amp.round_inputs,
+        )
+        amp = replace(config.amp, widen_weights=widens, round_inputs=rounds)
+        config = replace(config, amp=amp, keep_eval_mode=config.keep_eval_mode or earlier.keep_eval_mode)
     if type(earlier.scheduler) is not type(config.scheduler):
         why = f"The run has scheduler={_scheduler_name(earlier)}, and changing it would make this a different run."
         fix = "Leave the scheduler as it was, or start a new run from its weights with init_from=."

@@ -54,7 +54,8 @@ def take_folder_and_store(config: Config, warn: Warn) -> tuple[LockedFolder, Upl
         folder, downloaded = _fetch(config, found.source, found, warn)
         if before and CONFIG in downloaded.results:
             config = _with_later_settings(config, before, read_config(folder), warn)
-        config = replace(config, run_dir=str(folder), resume=str(folder) if files.holds_run(folder) else None)
+        resume = "auto" if config.resume == "auto" else str(folder)
+        config = replace(config, run_dir=str(folder), resume=resume if files.holds_run(folder) else None)
         if found.source.url.rstrip("/") != str(config.upload_to).rstrip("/"):
             downloaded = Downloaded()
     locked = take_folder(config, warn)
