@@ -59,6 +59,16 @@ class Toy(Recipe):
         return model(batch).mean(), {"x": batch.mean()}
 
 
+class Alone(Toy):
+    """It fails if another job computes at the same time."""
+
+    def loss(self, model, batch):
+        Path("busy").mkdir()
+        time.sleep(0.1)
+        Path("busy").rmdir()
+        return super().loss(model, batch)
+
+
 def weight(result):
     return result.state_dict()["w"].item()
 

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -35,16 +34,6 @@ class Shifted(Toy):
 
     def loss(self, model, batch):
         return model(batch).mean() + self.shift, {"x": batch.mean()}
-
-
-class Alone(Toy):
-    """It fails if another job computes at the same time."""
-
-    def loss(self, model, batch):
-        Path("busy").mkdir()
-        time.sleep(0.1)
-        Path("busy").rmdir()
-        return super().loss(model, batch)
 
 
 SGD = "optimizer=sgd optimizer.lr=1 global_batch_size=2 device=cpu"
@@ -82,7 +71,7 @@ def test_compare_sees_another_loss_with_the_same_gradient_only_in_the_outputs(co
 
 @long
 def test_compare_with_a_concurrency_of_1_computes_one_job_at_a_time(command):
-    status, output = command(f"compare recipe={__file__}:Alone {SGD} --variant '' --variant '' --concurrency 1")
+    status, output = command(f"compare {target('Alone')} {SGD} --variant '' --variant '' --concurrency 1")
     assert status == 0, output
 
 

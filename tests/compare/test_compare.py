@@ -1,7 +1,6 @@
 """The comparer finds planted bugs, and passes jobs that are equivalent."""
 
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from launcher.compare.drift import Drift
 from launcher.compare.tolerance import Difference, ToleranceCheck
 from launcher.launch.forkserver.client import warm_servers
 from launcher.testing import load_config
-from tests.toys import Net, Points, Toy, target
+from tests.toys import Alone, Points, Toy, target
 
 TOY = {"optimizer": "sgd", "shuffle": False, "global_batch_size": 2, "device": "cpu"}
 NET = (target("Net"), "global_batch_size=8", "max_length.steps=6", "device=cpu")
@@ -128,14 +127,7 @@ def test_an_engine_that_dies_ends_the_comparison_with_its_error():
 
 
 def test_concurrency_bounds_the_engines_that_compute():
-    class Exclusive(Net):
-        def loss(self, model, batch):
-            Path("busy").mkdir()
-            time.sleep(0.05)
-            Path("busy").rmdir()
-            return super().loss(model, batch)
-
-    comparer = ModelComparer({name: {"recipe": Exclusive(), "global_batch_size": 16} for name in "abc"}, concurrency=1)
+    comparer = ModelComparer({name: {"recipe": Alone(), "global_batch_size": 2} for name in "abc"}, concurrency=1)
     comparer.compare()
     assert max(comparer.largest_errors["c"].values()) == 0
 
