@@ -7,10 +7,11 @@ which counts as the memory of the process. The files written here have the same 
 import ctypes
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -78,7 +79,7 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file, safe_open(path, "np"):  # The library checks the header against the file.
-            length = int.from_bytes(file.read(8), "little")
+            self._version, length = _version_of(file), int.from_bytes(file.read(8), "little")
             self._entries: dict[str, Any] = json.loads(file.read(length))
         self._data_start = 8 + length
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
@@ -110,6 +111,8 @@ class TensorFile:
         row_bytes = math.prod(row_shape) * dtype.itemsize
         columns = [slice(start, start + size) for start, size in zip(offsets[1:], target.shape[1:], strict=True)]
         with self.path.open("rb", buffering=0) as file:
+            if _version_of(file) != self._version:
+                raise TrainingError(f"{self.path} was replaced while it was being read. Is its run still training?")
             file.seek(self._data_start + self._entries[name]["data_offsets"][0] + offsets[0] * row_bytes)
             for block in _blocks(target, row_bytes):
                 is_direct = _is_plain(block, dtype) and block.shape[1:] == row_shape
@@ -121,6 +124,11 @@ class TensorFile:
                     raise TrainingError(f"{self.path} has become shorter while it was being read.")
                 if not is_direct:
                     block.copy_(rows[(slice(None), *columns)])
+
+
+def _version_of(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_mtime_ns
 
 
 def _blocks(tensor: torch.Tensor, row_bytes: int | None = None) -> Sequence[torch.Tensor]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from launcher import Refusal
+from launcher import Refusal, TrainingError
 from launcher.checkpoint import tensor_file
 from launcher.checkpoint.init_from import load_initial_weights
 from launcher.checkpoint.optimizer_state import read_pieces
@@ -99,3 +99,12 @@ def test_init_from_takes_a_folder_of_hugging_face_shards_without_the_second_name
     index.write_text(json.dumps({"weight_map": {"0.weight": "../a.safetensors"}}))
     with pytest.raises(Refusal, match=r"index\.json: it is damaged"):
         load()
+
+
+def test_parts_of_two_versions_of_a_file_are_not_mixed(tmp_path):
+    for name in ("best", "better"):
+        write_tensors(tmp_path / name, {"w": torch.ones(2)}, {})
+    opened = TensorFile(tmp_path / "best")
+    (tmp_path / "better").replace(tmp_path / "best")
+    with pytest.raises(TrainingError, match="was replaced while it was being read"):
+        opened.read_into(torch.empty(2), "w", [0])
