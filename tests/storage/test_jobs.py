@@ -125,8 +125,17 @@ def test_credentials_are_not_saved_also_in_a_sweeps_url(monkeypatch):
 
 
 @pytest.mark.long
-def test_each_job_of_a_sweep_has_its_own_place(capsys):
-    words = ["-m", target("Net"), "seed=1,2", "device=cpu", "max_length.steps=2", "report=false", f"upload_to={url()}"]
+def test_each_job_of_a_sweep_has_its_own_place(capsys, monkeypatch):
+    monkeypatch.setenv("STORE", url())
+    words = [
+        "-m",
+        target("Net"),
+        "seed=1,2",
+        "device=cpu",
+        "max_length.steps=2",
+        "report=false",
+        "upload_to=${oc.env:STORE}",
+    ]
     assert main([*words, "hydra.sweep.dir=sweep"]) == 0
     checksums = [summary(f"sweep/{job}")["checksum"] for job in "01"]
     assert [summary(f"store/{job}")["checksum"] for job in "01"] == checksums and len(set(checksums)) == 2

@@ -166,7 +166,8 @@ def quote_paths(override: str) -> str:
     # An apostrophe inside a name, as in o'q. After a comma, it starts a quoted value of a sweep.
     has_apostrophe = re.fullmatch(r"[^'\",]+['\"][^,]*", value)
     plain_words = not re.search(r"[,'\"\[{(]", value) and re.search(r"[^\x20-\x7e]", value)
-    if equals and ((is_path and (unparsable or has_apostrophe) and "${" not in value) or plain_words):
+    has_reference = re.search(r"\$\\?\{", value)  # A sweeper escapes its brace.
+    if equals and ((is_path and (unparsable or has_apostrophe) and not has_reference) or plain_words):
         return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return override
 
