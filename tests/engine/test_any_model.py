@@ -164,7 +164,7 @@ def test_lazy_layers(train):
             return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
 
     state = train(Lazy(""), global_batch_size=8).state_dict()
-    assert state["0.weight"].shape == (4, 8) and state["1.num_batches_tracked"] == 3
+    assert state["0.weight"].shape == (4, 8) and state["1.num_batches_tracked"] == 6
 
 
 Pair = namedtuple("Pair", "x name")

@@ -118,16 +118,19 @@ class Unsavable(Counting):
         return super().state_dict() | {"function": print}
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(Counting, -6), (Wrapping, -6), (Unsavable, -4)])
-def test_all_of_an_optimizers_state_is_saved_or_a_note_says_so(toy, kind, expected):
+@pytest.mark.parametrize("kind", [Counting, Wrapping, Unsavable])
+def test_all_of_an_optimizers_state_is_saved_or_the_first_step_fails(run, toy, kind):
     class Optimized(Toy):
         def phases(self, model):
             return [Phase("main", model, self.loss, optimizer=kind)]
 
     job = (Optimized(), "global_batch_size=2", "amp.level=O2", "amp.init_scale=8", "run_dir=run")
-    notes = printed(toy(*job, "max_length.steps=2")).count("cannot hold optimizer.function")
-    assert weight(toy(*job, "max_length.steps=3", resume="auto", slots=1)) == expected
-    assert notes == (kind is Unsavable)
+    if kind is Unsavable:
+        failed = run(*job)
+        assert "cannot hold optimizer.function" in failed.error and not failed.metrics("train")
+        return
+    toy(*job, "max_length.steps=2")
+    assert weight(toy(*job, "max_length.steps=3", resume="auto", slots=1)) == -6
 
 
 def mean(model, batch):

@@ -168,7 +168,7 @@ def test_a_skipped_step_leaves_batchnorm_alone(train, bad_rank):
         train(Poisoned(norm=True), *FP16, f"max_length.steps={n}", shuffle=False, global_batch_size=8) for n in (2, 3)
     )
     assert column(three, "skipped") == [False, False, True] and math.isfinite(three.validation["loss"])
-    assert distance(two.state_dict(), three.state_dict()) == 0 and three.state_dict()["1.num_batches_tracked"] == 2
+    assert distance(two.state_dict(), three.state_dict()) == 0 and three.state_dict()["1.num_batches_tracked"] == 4
 
 
 @exchanges

@@ -65,10 +65,12 @@ def test_a_constant_buffer_is_not_copied(toy, overrides):
     assert column(run, "large_ops")[2:] == [0] * 5
 
 
-@pytest.mark.parametrize(("writer", "other", "seen"), [(0, 7.0, 1), (1, 7.0, 0), (0, INF, 0)])
-def test_a_rare_write_is_broadcast_from_rank_0_and_undone_by_a_skip(toy, writer, other, seen):
+@pytest.mark.parametrize(
+    ("writer", "other", "seen"), [(0, 7.0, [0.5, 1, 1]), (1, 7.0, [0, 1, 1]), (0, INF, [0.5, 0, 0])]
+)
+def test_a_rare_write_reaches_all_later_micro_batches_and_is_undone_by_a_skip(toy, writer, other, seen):
     run = toy(Table([1.0] * 6 + [7.0, other] + [1.0] * 4, writer), global_batch_size=2)
-    assert column(run, "seen") == [0] * 4 + [seen] * 2 and column(run, "skipped")[3] == (other == INF)
+    assert column(run, "seen") == [0, 0, 0, *seen] and column(run, "skipped")[3] == (other == INF)
 
 
 @pytest.mark.parametrize("from_numpy", [False, True])
