@@ -25,6 +25,7 @@ nav:
       - guides/models.md
       - guides/optimizers.md
       - guides/callbacks.md
+      - guides/state.md
       - guides/batch-loss.md
       - guides/own-code.md
       - guides/config.md
