@@ -22,6 +22,10 @@ class RecipeData:
     def next_step(self) -> StepData | None:
         return next(self._steps, None)
 
+    def close(self) -> None:
+        """Ends the loader's processes now. If the garbage collector did that, it would wait 5 seconds for each."""
+        self._steps = iter(())
+
     def position(self, exact_epoch: bool) -> Position:
         """The position after the last step. With `exact_epoch`, a stream is read on to see whether its epoch ended."""
         if exact_epoch:

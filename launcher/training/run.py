@@ -140,6 +140,7 @@ def _build(
         config = with_short_validation(config)
     engine, data = build_engine(recipe, config, context, saved.own["loader"] if saved else None, state.schedule_steps)
     stack.callback(engine.close)
+    stack.callback(data.close)
     state.schedule_steps = schedule_length(config.schedule, state.schedule_steps, data.train.total_steps)
     best = BestWeights(engine, token)
     stack.callback(best.let_finish, config.grace_seconds)

@@ -1,6 +1,8 @@
 """Sharding, seeding, streams, validation and early stopping."""
 
+import gc
 import json
+import multiprocessing
 import random
 from collections import Counter
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from launcher import Refusal
-from tests.toys import Net, Toy, column, distance, rank, same_weights, weight
+from tests.toys import Net, Toy, column, distance, printed, rank, same_weights, weight
 
 
 class Witness(Toy):
@@ -189,3 +191,13 @@ def test_out_of_memory_on_one_rank_shrinks_all_and_keeps_the_gradient(train):
     assert "going on with 2" in (shrunk.run_dir / "logs/rank-0.log").read_text()
     assert train(Tight(), "max_length.steps=3", resume=shrunk.run_dir).summary["steps"] == 3
     assert (shrunk.run_dir / "logs/rank-0.log").read_text().count("going on with") == 2
+
+
+def test_loader_processes_end_with_the_run_and_not_with_the_garbage(train):
+    class CountsProcesses(Toy):
+        def on_start(self, model):
+            gc.disable()
+            gc.callbacks.append(lambda *_: print("loader processes:", len(multiprocessing.active_children())))
+
+    run = train(CountsProcesses([1.0] * 100), "loader.workers=2", "global_batch_size=2", "max_length.steps=2", slots=1)
+    assert printed(run).partition("loader processes: ")[2].startswith("0")
