@@ -102,7 +102,10 @@ class Holder:
         return list(map(self.label, self.changed_keys()))
 
     def fill(self, items: Any) -> None:
-        if not isinstance(self.live, types.MappingProxyType):
+        if isinstance(self.live, types.MappingProxyType):  # a class's attributes
+            for key in replace(self, copy=items).changed_keys():
+                setattr(self.owner, key, items[key]) if key in items else delattr(self.owner, key)
+        else:
             self.live.clear()
             (self.live.extend if isinstance(self.live, list | deque) else self.live.update)(items)
 
@@ -250,6 +253,7 @@ class Values(Walk):
         # For all that has no `Holder`: its name, the function that reads it, and what that gave.
         self._readers: dict[str, list[tuple[str, Callable[[], Any], Any]]] = {effort: [] for effort in _ITEMS}
         self._arrays = 0
+        self._cells: list[tuple[types.CellType, Any]] = []
         self._walk(roots)
         self._walk({name: module for name, module in sys.modules.copy().items() if _is_users_module(module)})
         self._remember_items()
@@ -292,6 +296,9 @@ class Values(Walk):
             for holder in self._holders:
                 if holder.changed():
                     holder.fill(holder.copy)
+            for cell, contents in self._cells:
+                if _cell_contents(cell) is not contents:
+                    cell.cell_contents = contents
             for tensor, requires_grad in zip(self.tensors, self._layouts[len(_LAYOUT) - 1], strict=True):
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
@@ -362,6 +369,7 @@ class Values(Walk):
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if variable != "__class__":
                 self._add_reader(variable, partial(_cell_contents, cell))
+                self._cells.append((cell, _cell_contents(cell)))
                 self._pending.append((variable, _cell_contents(cell), 0))
 
 

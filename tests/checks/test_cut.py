@@ -155,7 +155,22 @@ def test_the_loss_of_transformers(train, family):
     assert column(three, "count")[0] == (29 if family == "bert" else 21)
 
 
+def make_counter():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return count
+
+
+count_call = make_counter()
+
+
 class Pairs(Recipe):
+    class_calls = 0
+
     def __init__(self, kind):
         self.kind, self.calls = kind, 0
 
@@ -168,6 +183,7 @@ class Pairs(Recipe):
 
     def loss(self, model, batch):
         self.calls += 1
+        Pairs.class_calls += 1
         x, y, _ = batch
         if self.kind == "negatives":
             return functional.cross_entropy(0.1 * model(x) @ y.T, torch.arange(len(x)))
@@ -175,7 +191,8 @@ class Pairs(Recipe):
             return functional.mse_loss(model(x), y, reduction="sum")
         outputs = model(x + torch.randn_like(x))
         router = outputs.softmax(1).mean(0).square().sum()
-        return functional.mse_loss(outputs, y) * (0.5 + torch.rand(())) + 0.01 * router, {"calls": self.calls}
+        calls = max(self.calls, Pairs.class_calls, count_call())
+        return functional.mse_loss(outputs, y) * (0.5 + torch.rand(())) + 0.01 * router, {"calls": calls}
 
 
 @pytest.mark.parametrize("kind", ["negatives", pytest.param("sum", marks=long)])
