@@ -2,7 +2,7 @@
 
 import math
 
-from launcher.config.rules import needs_flat_buffers
+from launcher.config.rules import rules_out_ddp
 from launcher.config.schema import Config
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
@@ -35,6 +35,6 @@ def resolve_settings(config: Config, context: Context) -> Settings:
             shard_optimizer=config.shard_optimizer,
             bucket_mb=config.bucket_mb,
             ordered=config.reproducible,
-            allows_ddp=not needs_flat_buffers(config),
+            allows_ddp=not rules_out_ddp(config),
         ),
     )

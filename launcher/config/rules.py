@@ -37,7 +37,7 @@ def _torch_release() -> tuple[int, ...]:
     return tuple(int(number) for number in version("torch").split(".")[:2])
 
 
-def needs_flat_buffers(config: Config) -> bool:
+def rules_out_ddp(config: Config) -> bool:
     """Whether the job needs something that DistributedDataParallel cannot do."""
     return config.amp.level == "O2" or config.reproducible or config.micro_batch_size == "auto"
 
@@ -191,14 +191,14 @@ RULES = (
     Rule(
         "ddp-cannot",
         ("exchange", "amp.level", "reproducible", "micro_batch_size"),
-        lambda c: c.exchange == "ddp" and needs_flat_buffers(c),
+        lambda c: c.exchange == "ddp" and rules_out_ddp(c),
         "DDP cannot hold O2's fp32 gradients, sum in a fixed order, or recover from running out of memory.",
         "Use exchange=auto.",
     ),
     Rule(
         "compression-ddp",
         ("gradient_compression", "exchange", "amp.level", "micro_batch_size"),
-        lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or needs_flat_buffers(c)),
+        lambda c: c.gradient_compression and (c.exchange == "buffers" or c.amp.level == "O3" or rules_out_ddp(c)),
         "Compression is a DDP hook for fp32 gradients, and this job does not reduce fp32 gradients with DDP.",
         "Use gradient_compression=null, or exchange=auto at O0 or O1 with a fixed micro_batch_size.",
     ),

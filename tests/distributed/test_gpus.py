@@ -50,7 +50,7 @@ class SlowSync(Toy):
     """Rank 1 learns how slow its GPU is only where it fetches a result."""
 
     def build_model(self):
-        from launcher.training import agreement, metrics
+        from launcher.engine import agreement, metrics
 
         fetch = agreement.fetch
         agreement.fetch = metrics.fetch = lambda tensor: time.sleep(0.3 * rank() * tensor.is_cuda) or fetch(tensor)

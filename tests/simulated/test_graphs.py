@@ -96,7 +96,9 @@ def test_replayed_steps_give_what_eager_steps_give(name, optimizer_class, option
         return loss, model.state_dict(), torch.cuda.get_rng_state()
 
     tolerance = 0 if getattr(torch.cuda, "is_simulated", False) else 1e-3
-    torch.testing.assert_close(train(True), train(False), rtol=tolerance, atol=tolerance)
+    # Autograd's own thread keeps the number of CPU threads that it began with, which another test may have changed.
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.testing.assert_close(train(True), train(False), rtol=tolerance, atol=tolerance)
 
 
 def test_a_capture_computes_nothing():
