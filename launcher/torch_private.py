@@ -333,12 +333,12 @@ def on_process_group(call: Callable[[int], None]) -> None:
     c10d._update_default_pg = update_and_call  # type: ignore[assignment]
 
 
-def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that takes memory only once one of the two is written to."""
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy that takes memory only once one of the two is written to. None if torch has not allocated the memory."""
     try:
         return torch._lazy_clone(tensor)
-    except RuntimeError:  # torch has not allocated that memory.
-        return tensor.clone()
+    except RuntimeError:
+        return None
 
 
 def parameter_and_module_slots(module: torch.nn.Module) -> tuple[Any, Any]:

@@ -135,7 +135,7 @@ def _with_batch_maker(recipe: Recipe, engine: Engine) -> Engine:
 def loss_trials(recipe: Recipe, engine: Engine, losses: dict[str, LossFunction]) -> LossTrials | None:
     """None if the recipe says itself how its loss depends on the batch."""
     is_declared = count_of(recipe) or any(isinstance(loss, BatchLoss) for loss in losses.values())
-    return None if is_declared else LossTrials(engine, recipe, losses)
+    return None if is_declared else LossTrials(engine, losses, recipe.collate, recipe)
 
 
 def validation_loss(recipe: Recipe, engine: Engine) -> LossFunction:

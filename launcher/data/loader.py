@@ -24,6 +24,7 @@ class Step:
     number: int
     epoch: int
     _internal: StepData = field(repr=False)
+    _loader: StepLoader = field(repr=False)
 
 
 class Loader:
@@ -104,7 +105,7 @@ class Loader:
                 data = next(steps, None)
             if data is None:
                 return
-            yield Step(data.number, data.epoch, data)
+            yield Step(data.number, data.epoch, data, self._internal)
 
     @property
     def total_steps(self) -> int | None:
@@ -126,3 +127,7 @@ def internal_of(public: Step) -> StepData: ...
 def internal_of(public: Loader | Step) -> StepLoader | StepData:
     """The launcher's own object behind a `Loader` or a `Step`."""
     return public._internal  # noqa: SLF001
+
+
+def loader_of(step: Step) -> StepLoader:
+    return step._loader  # noqa: SLF001

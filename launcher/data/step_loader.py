@@ -115,6 +115,14 @@ class StepLoader:
         return self._source.position
 
     @property
+    def counts_examples(self) -> bool:
+        """Whether it has no `count` function."""
+        return self._batcher.count is None
+
+    def collate(self, examples: Any) -> Any:
+        return self._batcher.collate(examples)
+
+    @property
     def is_done(self) -> bool:
         return self.position.has_reached(self._length)
 

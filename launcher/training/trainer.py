@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,18 @@ from launcher.api.blocks import checked_blocks
 from launcher.api.step_result import StepResult
 from launcher.build.settings import resolve_settings
 from launcher.checkpoint.manager import Checkpoints
+from launcher.checks.cut.first_step import LossTrials
 from launcher.checks.overflow.watch import OverflowWatch
 from launcher.config.amp import AMPConfig
 from launcher.config.rules import check_rules
 from launcher.config.schema import Checkpoint, Config
-from launcher.data.loader import Loader, Step, internal_of
+from launcher.data.batches import StepData
+from launcher.data.loader import Loader, Step, internal_of, loader_of
 from launcher.data.seeding import preserving_generators
 from launcher.distributed.context import Context
 from launcher.distributed.team import Team, context_of
 from launcher.engine.engine import Engine, PhaseSpec
+from launcher.engine.item_count import ItemCounter
 from launcher.engine.loss import LossFunction
 from launcher.engine.saving import checkpoint_state, load_checkpoint
 from launcher.errors import Refusal, refusal
@@ -92,6 +96,8 @@ class Trainer:
         specs = [_phase_spec(name, each, schedulers.get(name)) for name, each in optimizers.items()]
         self._engine = Engine(model, specs, resolve_settings(config, self._context), self._context, sharded)
         self._overflows = OverflowWatch(self._engine)
+        self._counters: dict[str, ItemCounter] = {}
+        self._decided: set[str] = set()
         self._warn_of_default_size = reproducible and team.rank == 0
         self._checkpoints: dict[Path, Checkpoints] = {}
 
@@ -111,15 +117,39 @@ class Trainer:
         self._engine.wait_for_passes()
         self._engine.adopt_new_parameters()
         with preserving_generators(self._context.device):
+            data = self._counted(step, optimizer, loss)
             return self._engine.train_phase(optimizer, data, loss, self._overflows.check)
+
+    def _counted(self, step: Step, name: str, loss: LossFunction) -> StepData:
+        """The step with the counts of its loss, as for a recipe without `count`. Each optimizer has its own rule."""
+        engine, loader, data = self._engine, loader_of(step), internal_of(step)
+        if not loader.counts_examples:
+            return data
+        counter = engine.counter = self._counters.setdefault(name, ItemCounter())
+        if name not in self._decided:
+            slots_decide_cut = self._context.slots > 1 and data.default_micro_batch_size
+            trials = LossTrials(engine, {name: loss}, loader.collate)
+            counter.find = partial(trials.in_first_step, loader.first_examples if slots_decide_cut else None)
+        try:
+            data = engine.made_step(data)
+            self._decided |= set() if counter.find else {name}
+        finally:
+            counter.find, engine.counter = None, ItemCounter()  # A closure may hold large tensors.
+        return data
 
     def validate(self, loader: Loader, loss: LossFunction) -> dict[str, float]:
         """The means of the loss and its metrics over one pass of `loader`'s dataset, and their `count`.
 
         The pass ends early at the loader's length, if that is given in steps, batches or records.
         """
-        with preserving_generators(self._context.device):
-            return validate(self._engine, internal_of(loader), loss) or {}
+        engine, steps = self._engine, internal_of(loader)
+        if steps.counts_examples:  # As in a recipe, the first optimizer's loss decides what the items are.
+            engine.counter = self._counters.get(next(iter(engine.phases)), engine.counter)
+        try:
+            with preserving_generators(self._context.device):
+                return validate(engine, steps, loss) or {}
+        finally:
+            engine.counter = ItemCounter()
 
     def state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` with floats in fp32; at O2, the master weights."""
@@ -136,6 +166,7 @@ class Trainer:
         checkpoints = self._checkpoints_in(folder)
         checkpoints.keep = keep
         step, own = internal_of(loader).position.steps, {"loader": loader.state_dict(), "extra": extra}
+        own["item_counts"] = {name: self._counters[name].state_dict() for name in self._decided}
         checkpoints.save(step, lambda: checkpoint_state(self._engine, own, step), wait=True)
 
     def load(self, folder: str | os.PathLike[str], loader: Loader) -> Any:
@@ -147,6 +178,11 @@ class Trainer:
         steps.load_state_dict(saved.own["loader"])
         self._engine.adopt_new_parameters()
         load_checkpoint(self._engine, saved)
+        # A checkpoint without them is of a loop that has counted its examples.
+        counts = saved.own.get("item_counts", dict.fromkeys(self._engine.phases))
+        self._counters, self._decided = {name: ItemCounter() for name in counts}, set(counts)
+        for name, state in counts.items():
+            self._counters[name].load_state_dict(state)
         if steps.micro_batch_size_is_default:
             steps.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
         return saved.own.get("extra")

@@ -128,6 +128,24 @@ def test_the_count_holds_in_a_resume_and_in_evaluate(train):
     assert launcher.evaluate(whole.run_dir, slots=2)["loss"] == pytest.approx(whole.objective, 1e-6)
 
 
+def test_a_hand_written_loop_gets_the_same_weights_through_a_resume():
+    recipe = Tokens(of_labels)
+    with launcher.join("cpu") as team:
+        for steps in (1, 3):
+            model = recipe.build_model()
+            trainer = launcher.Trainer(model, torch.optim.SGD(model.parameters(), lr=0.5), team)
+            sizes = {"global_batch_size": 8, "micro_batch_size": 3, "shuffle": False}
+            loader = launcher.Loader(recipe.dataset("train"), team, steps=steps, **sizes)
+            trainer.load("saved", loader)
+            for step in loader:
+                trainer.step(step, recipe.loss)
+            trainer.save("saved", loader)
+        result = trainer.validate(launcher.Loader(recipe.dataset("validation"), team, **sizes), recipe.loss)
+    weight, validation_loss = plain_loop(recipe)
+    torch.testing.assert_close(model.weight.detach(), weight)
+    assert result["loss"] == pytest.approx(validation_loss, 1e-5)
+
+
 class Labels(Tokens):
     def __init__(self):
         super().__init__(of_labels)
@@ -187,6 +205,8 @@ class Pairs(Recipe):
         x, y, _ = batch
         if self.kind == "negatives":
             return functional.cross_entropy(0.1 * model(x) @ y.T, torch.arange(len(x)))
+        if self.kind == "nearest":
+            return torch.cdist(model(x), y).topk(5, largest=False).values.mean()
         if self.kind == "sum":
             return functional.mse_loss(model(x), y, reduction="sum")
         outputs = model(x + torch.randn_like(x))
@@ -195,12 +215,12 @@ class Pairs(Recipe):
         return functional.mse_loss(outputs, y) * (0.5 + torch.rand(())) + 0.01 * router, {"calls": calls}
 
 
-@pytest.mark.parametrize("kind", ["negatives", pytest.param("sum", marks=long)])
+@pytest.mark.parametrize("kind", ["negatives", *(pytest.param(kind, marks=long) for kind in ("sum", "nearest"))])
 def test_a_loss_that_depends_on_the_cut_is_refused_if_the_slots_decide_it(run, train, kind):
-    job = (*JOB, "global_batch_size=16", "optimizer.lr=0.01")
+    job = (*JOB, "global_batch_size=24", "optimizer.lr=0.01")
     with pytest.raises(launcher.Refusal, match=r"(?s)how the batch is cut.*count.*batch_loss.*micro_batch_size"):
         run(Pairs(kind), *job, slots=2)
-    train(Pairs(kind), *job, slots=2, micro_batch_size=8)
+    train(Pairs(kind), *job, slots=2, micro_batch_size=12)
 
 
 def test_noise_dropout_batchnorm_and_a_router_loss_raise_no_alarm_and_nothing_is_changed(train):

@@ -126,12 +126,12 @@ def test_a_script_needs_slots_per_gpu_and_then_runs_unchanged(train, gpus):
 
 
 @long
-def test_compare_leaves_out_the_buffers_of_another_number_of_workers(gpus):
+def test_compare_also_compares_the_buffers_of_another_number_of_workers(gpus):
     gpus(1)
     job = [*JOB, "reproducible=false", "slots=2"]
     comparer = ModelComparer({"one": job, "two": [*job, "slots_per_gpu=2"]})
     comparer.compare()
-    assert "Buffers are not compared" in comparer.notes[0]
+    assert not any("Buffers are not compared" in note for note in comparer.notes)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -30,10 +30,12 @@ Examples = Callable[[int], Sequence[Any]]
 
 
 class LossTrials:
-    """`losses` are by the phase's name. All ranks must make the same calls."""
+    """`losses` are by the phase's name, and `owner` is their recipe. All ranks must make the same calls."""
 
-    def __init__(self, engine: Engine, recipe: Any, losses: dict[str, LossFunction]) -> None:
-        self._engine, self._recipe, self._losses = engine, recipe, losses
+    def __init__(
+        self, engine: Engine, losses: dict[str, LossFunction], collate: Callable[[Any], Any], owner: object = None
+    ) -> None:
+        self._engine, self._losses, self._collate, self._owner = engine, losses, collate, owner
 
     def in_first_step(self, examples: Examples | None, step: StepData) -> None:
         """It comes after the hooks, which may set what the loss needs. Without `examples`, it only finds the count."""
@@ -41,10 +43,11 @@ class LossTrials:
             if self.find_count(step.micro_steps, step.number):
                 self._engine.counter.find = None
                 if examples:
-                    self._require_same_loss_on_halves(examples)
+                    size = math.ceil(step.batches[0].examples / step.micro_batches_per_batch)
+                    self._require_same_loss_on_halves(examples, max(2, size))
 
     def _trial(self) -> AbstractContextManager[None]:
-        roots = {"recipe": self._recipe, "model": self._engine.model, "losses": self._losses}
+        roots = {"recipe": self._owner, "model": self._engine.model, "losses": self._losses}
         return trial(self._engine.runner, roots)
 
     def find_count(self, micro_steps: Sequence[MicroBatch | None], step: int) -> bool:
@@ -96,20 +99,24 @@ class LossTrials:
                             fits.append(fitting_rules(means, tensors_by_path(micro.batch), micro.count))
         return fits
 
-    def _require_same_loss_on_halves(self, first_examples: Examples) -> None:
+    def _require_same_loss_on_halves(self, first_examples: Examples, size: int) -> None:
         engine, context = self._engine, self._engine.context
-        examples = first_examples(min(_MAX_EXAMPLES, max(2, engine.settings.micro_batch_size)))
-        found = None
-        if len(examples) > 1 and (context.rank == 0 or engine.sharded):
-            try:
-                # A loss that gathers the other ranks' rows knows about the cut.
-                forbidden = ForwardCollectives.forbidden("The loss calls a collective.")
-                with self._trial(), forbidden, engine.strategy.collectives.as_in_a_pass():
-                    found = self._difference(examples)
-            except Exception:  # It may need more examples, or another size. The real pass shows any other error.
-                found = None
-        engine.wait_for_passes()
-        if found := context.gather(found)[0]:
+        # A loss may need more than a few examples, as one does that takes the 10 nearest of them.
+        for count in dict.fromkeys([min(_MAX_EXAMPLES, size), size]):
+            examples, found, has_failed = first_examples(count), None, False
+            if len(examples) > 1 and (context.rank == 0 or engine.sharded):
+                try:
+                    # A loss that gathers the other ranks' rows knows about the cut.
+                    forbidden = ForwardCollectives.forbidden("The loss calls a collective.")
+                    with self._trial(), forbidden, engine.strategy.collectives.as_in_a_pass():
+                        found = self._difference(examples)
+                except Exception:  # It runs on no other size than its own. The real pass shows any other error.
+                    has_failed = True
+            engine.wait_for_passes()
+            found, has_failed = context.gather((found, has_failed))[0]
+            if not has_failed:
+                break
+        if found:
             phase, whole, halves = found
             name = f"the loss of {list(self._losses)[phase]}" if len(self._losses) > 1 else "the loss"
             why = (
@@ -127,7 +134,7 @@ class LossTrials:
 
         def micro_batch(part: Sequence[Any]) -> MicroBatch:
             seed_generators(seed := derive_seed(engine.settings.seed, "cut"))
-            return engine.made(MicroBatch(self._recipe.collate(list(part)), len(part), 0, seed))
+            return engine.made(MicroBatch(self._collate(list(part)), len(part), 0, seed))
 
         def run(micro: MicroBatch, seed: int) -> list[float]:
             norm.restart()

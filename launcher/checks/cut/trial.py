@@ -15,17 +15,15 @@ from launcher.model.places import is_dense
 from launcher.model.python_values import Values
 from launcher.torch_private import copy_on_write, is_unwritten
 
+_MAX_COPIED_BYTES = 1 << 22
+
 
 @contextmanager
 def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[None]:
     """Passes inside run eagerly. Afterwards all that can be reached from `roots` has its old value."""
     values, run = Values(roots), current_run()
-    # Few passes change a weight, and there may be no memory for a copy of all.
-    copies = [
-        (each.data, copy_on_write(each.data) if isinstance(each, torch.nn.Parameter) else each.detach().clone())
-        for each in values.tensors
-        if is_dense(each) and 0 not in each.stride() and not each.is_inference()
-    ]
+    tensors = (each for each in values.tensors if is_dense(each) and 0 not in each.stride() and not each.is_inference())
+    copies = [(each.data, copy) for each in tensors if (copy := _copy_of(each)) is not None]
     kept = run.log, run.stop_called, runner.current_micro_batch
     run.log = lambda name, value: None
     try:
@@ -41,3 +39,10 @@ def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[None]:
         for tensor, copy in copies:
             if not is_unwritten(tensor, tensor):
                 tensor.copy_(copy)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Few passes change a weight or a dataset, and there may be no memory for a copy of them."""
+    is_large = tensor.nbytes > _MAX_COPIED_BYTES
+    copy = copy_on_write(tensor.data) if is_large or isinstance(tensor, torch.nn.Parameter) else None
+    return tensor.detach().clone() if copy is None and not is_large else copy
