@@ -68,9 +68,9 @@ class Recipe(Callback):
         return batch
 
     def count(self, batch: Any) -> float:
-        """What `loss` divides by: its items, or the sum of their weights. The default counts the examples.
+        """What `loss` divides by: its items, or the sum of their weights. The batch is on the CPU.
 
-        The batch is on the CPU.
+        Without it, a mean over labels, a mask or class weights is weighted by those, and any other by its examples.
         """
         from launcher.data.micro_batches import count_examples
 
