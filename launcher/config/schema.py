@@ -151,7 +151,7 @@ class Ema:
     """`ema.*`: an exponential moving average of the weights."""
 
     decay: float | None = setting(None, _DECAY, example=0.999)
-    """Keeps a moving average of the trained weights, which validation and export then use."""
+    """Keeps a moving average of the trained weights, which validation and export then use. The decay warms up."""
 
 
 @dataclass(frozen=True)
@@ -254,6 +254,8 @@ class Config:
     """`auto`, or the folder or URL of a run or a checkpoint to continue."""
     allow_changed_data: bool = setting(False, on_resume="free")
     """Lets a resume or `evaluate` go on although the data differ from those of the run. It holds for one command."""
+    allow_lost_state: bool = setting(False, on_resume="free")
+    """Lets a resume or `evaluate` go on although training state was not saved, or no longer fits the code."""
     upload_to: str | None = setting(None, on_resume="free")
     """A URL to which checkpoints and results are copied in the background."""
     storage_options: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})

@@ -22,6 +22,7 @@ from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
 from launcher.engine.make_batch import BatchMaker
 from launcher.errors import refusal
+from launcher.evaluation.missing_state import require_no_changed_values
 from launcher.evaluation.predict import predict_set
 from launcher.evaluation.saved_model import SavedModel
 from launcher.evaluation.splits import split_loaders
@@ -111,12 +112,17 @@ def _prepare(
         run.engine = weakref.ref(engine)
         saved.load(engine, recipe)
         values = saved.state.get(VALUES, {}) if saved.state else None
-        KeptValues(recipe, engine, loaders.values(), values, trains=False)
+        kept = KeptValues(recipe, engine, loaders.values(), values)
         if counted:
             _count_as_in_training(recipe, engine, saved, first_micro_batch)
         earlier = read_record(weights.run).sources if context.rank == 0 else {}
         if changed := changed_files(earlier, current_sources(earlier, type(recipe).__module__)):
             context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
+        # Neither `on_start` nor `dataset("train")` is called here, so what they make is missing with any code.
+        is_other_code = any(context.gather(bool(changed))) and is_default(recipe, "on_start") and not config.callbacks
+        kept.require_whole(config.allow_lost_state, trains=False, has_all_places=is_other_code)
+        if not (saved.state or config.allow_lost_state):
+            require_no_changed_values(weights, recipe, engine.model, context)
     for loader in loaders.values():
         # A loss over the whole batch depends on the batch's size.
         if not (counted and isinstance(validation_loss(recipe, engine), BatchLoss)):

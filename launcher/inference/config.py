@@ -24,6 +24,7 @@ _EFFECTIVE = (
     *("slots", "device", "recipe", "env_set", "chdir", "amp", "tf32", "shard_model", "seed", "reproducible"),
     *("global_batch_size", "aggregation_frequency", "micro_batch_size", "loader", "validate"),
     *("timeout", "startup_timeout", "simulated_memory_gb", "python_path", "slots_per_gpu", "allow_changed_data"),
+    "allow_lost_state",
 )
 
 

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from launcher.data.seeding import set_state, state_of
 from launcher.model.hashing import bits
+from launcher.model.lost_values import functions_in, has_tensor, is_iterator_of_data, is_large_state
 from launcher.model.places import fingerprint, is_dense
 from launcher.model.python_values import (
     PLAIN,
@@ -29,6 +30,7 @@ from launcher.model.python_values import (
     position_of,
 )
 from launcher.model.value_packing import TOO_LARGE, CannotSave, Packer, name_of_class, unpack
+from launcher.redaction import redact
 from launcher.structure import is_dtensor
 from launcher.torch_private import unsaved_buffer_names, version_of
 
@@ -39,6 +41,7 @@ _MAX_COMPARED_KEYS = 1 << 18
 _MAX_READ_BYTES, _SAMPLED_NUMBERS = 1 << 26, 1 << 12
 # A dict with more changed keys is saved as one value.
 _MAX_SINGLE_KEYS = 64
+_HOOK = "a hook was added or removed"
 _UNKNOWN = object()  # In a copy, it differs from any value.
 
 
@@ -90,6 +93,8 @@ class ChangedValues(_StateWalk):
         self._saved_elsewhere = set(map(id, saved_elsewhere))
         self.generators: dict[str, Any] = {}
         self.new_generators: list[str] = []  # the changes that had one, in the last call of `changes`
+        # The training state that this call could not save: for each, its place and the functions that were there.
+        self.lost: dict[str, list[Any]] = {}
         self._objects: dict[str, Any] = {}
         self._too_long: dict[str, int] = {}  # A cache that was too large is not packed again until it is shorter.
         self._times_named: Counter[str] = Counter()
@@ -147,6 +152,7 @@ class ChangedValues(_StateWalk):
     def changes(self, max_bytes: int) -> tuple[dict[str, list[Any]], dict[str, str]]:
         """The changes by their names, and the reason for each that cannot be saved."""
         packer, changes, unsaved = Packer(self._names, self._classes, max_bytes), {}, {}
+        self.lost = {}
         for label, action, target, key, value in self._differences():
             try:
                 if sampled := next((each for each in self._sampled if label.startswith(f"{each}[")), None):
@@ -158,10 +164,37 @@ class ChangedValues(_StateWalk):
                 changes[f"{label} {action}"] = [action, target, *packer.pack(f"{label} {action}", key, value)]
             except CannotSave as error:
                 unsaved[label] = str(error)
+                if (
+                    not sampled
+                    and redact(label) == label
+                    and (lost := self._as_lost(action, target, key, value, str(error)))
+                ):
+                    self.lost[label] = lost
                 if str(error) == TOO_LARGE and isinstance(value, dict | list) and len(value) > _MAX_ENTERED:
                     self._too_long[label] = len(value)
         self.new_generators = [label.rpartition(" ")[0] for label in packer.with_generators]
         return changes, unsaved
+
+    def _as_lost(self, action: str, target: str, key: Any, value: Any, why: str) -> list[Any] | None:
+        """The entry of `lost` for a change that cannot be saved. None unless it is plainly training state."""
+        if (holder := self._copies.get(target)) is None:
+            is_state = why == TOO_LARGE if action == "numbers" else is_iterator_of_data(self._objects[target])
+            return [target, None, None] if is_state else None
+        if why == _HOOK or (action == "set" and isinstance(key, str | int)):
+            old, new = (functions_in(holder, each, key) for each in (holder.copy, holder.live))
+            if old != new if why == _HOOK else old and new and why != TOO_LARGE:
+                return [target, key, new if old != new else None]
+        if action == "set" and why == TOO_LARGE and holder.owner is not None:
+            return [target, None, None] if is_large_state(value, holder.copy.get(key)) else None
+        return [target, None, None] if is_iterator_of_data(value) else None
+
+    def has_again(self, target: str, key: Any, functions: list[str] | None) -> bool:
+        """For an entry of `lost`: whether the user's code has put those functions back."""
+        holder = self._copies.get(target)
+        return holder is not None and functions is not None and functions_in(holder, holder.live, key) == functions
+
+    def has_place(self, target: str) -> bool:
+        return target in self._copies or target in self._objects
 
     def _differences(self) -> Iterator[tuple[str, str, str, Any, Any]]:
         """For each: its name, what to do, to which holder or object, and a key and a value."""
@@ -182,14 +215,18 @@ class ChangedValues(_StateWalk):
                 else:  # Another object, since this one would be packed as its name.
                     yield name, "numbers", name, None, value.detach() if torch.is_tensor(value) else value.view()
 
-    def apply(self, changes: Mapping[str, list[Any]], device: torch.device) -> list[str]:
-        """Makes the changes, which are then saved again whatever their values. Returns those that do not fit."""
-        objects, failed = dict(self._objects), []
+    def apply(self, changes: Mapping[str, list[Any]], device: torch.device) -> dict[str, bool]:
+        """Makes the changes, which are then saved again whatever their values.
+
+        Returns those that do not fit, and for each whether it is plainly training state.
+        """
+        objects, failed = dict(self._objects), {}
         for label, (action, target, *packed) in changes.items():
             try:
                 self._apply(action, target, *(unpack(each, objects, self._classes, device) for each in packed))
             except (LookupError, RuntimeError, TypeError, ValueError, AttributeError):
-                failed.append(label.removesuffix(f" {action}"))
+                is_state = action in ("numbers", "requires_grad") or label.endswith(".training set")
+                failed[label.removesuffix(f" {action}")] = is_state or (action != "state" and has_tensor(packed))
         return failed
 
     @torch.no_grad()
@@ -247,7 +284,7 @@ def _differences_in(holder: Holder) -> Iterator[tuple[str, str, Any, Any]]:
         return
     keys = [key for key in holder.changed_keys() if _is_state(holder, key)]
     if "_hooks" in name.rpartition("._")[2] and "._" in name:  # A module's. Its keys differ between processes.
-        yield from [(name, "", None, CannotSave("a hook was added or removed"))] * bool(keys)
+        yield from [(name, "", None, CannotSave(_HOOK))] * bool(keys)
         return
     entries = {key: live[key] for key in keys if key in live}
     if len(entries) < len(keys):

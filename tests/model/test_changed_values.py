@@ -46,7 +46,7 @@ def resumed(build, change, max_bytes=MIB):
     tensors, metadata = encode(changes)
     write_tensors(path := Path("state-0.safetensors"), tensors, metadata)
     second = build()
-    assert watch(second).apply(read_state(path), CPU) == []
+    assert watch(second).apply(read_state(path), CPU) == {}
     return second, unsaved
 
 
@@ -145,8 +145,8 @@ def test_what_cannot_be_saved_is_named_and_the_rest_is_saved(monkeypatch):
 
 def test_a_checkpoint_cannot_make_an_object_of_any_class():
     packed = ["object", "subprocess:Popen", ["dict", [], []], ["dict", [], []]]
-    assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", packed]}, CPU) == ["recipe.x"]
-    assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", 1]}, CPU) == []
+    assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", packed]}, CPU) == {"recipe.x": False}
+    assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", 1]}, CPU) == {}
 
 
 def test_preserving_values_undoes_nested_changes():

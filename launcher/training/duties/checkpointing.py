@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from launcher.api.step_result import StepResult
+from launcher.build.kept_values import VALUES, changed_names
 from launcher.checkpoint.manager import Checkpoints, RankState
 from launcher.checkpoint.weights import write_weights
 from launcher.data.step_loader import StepLoader
 from launcher.engine.engine import Engine
 from launcher.engine.saving import checkpoint_state
-from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, write_json, write_text, writing
+from launcher.runs.folder import CONFIG, LOGGED, METRICS, MODEL, MODEL_STEP, read_json, write_json, write_text, writing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
 
@@ -37,6 +38,7 @@ class Checkpointing(Duty):
         self._saved: tuple[object, ...] | None = None  # the `_version` that the latest checkpoint has
         self._checksum: str | None = None
         self._config_is_written = False
+        self._changed: list[str] = []  # `evaluate` needs these names if the checkpoints are removed.
         self.interval = Interval(every)
         self.more_state: list[Callable[[], dict[str, Any]]] = []  # each gives more entries of a checkpoint
         is_large = sum(parameter.nbytes for parameter in engine.model.parameters()) > _RESERVE_ABOVE_BYTES
@@ -120,7 +122,8 @@ class Checkpointing(Duty):
         folder = self.run.run_dir
         with writing(folder / MODEL):
             (folder / _FINAL).replace(folder / MODEL)
-        write_json(folder / MODEL_STEP, {"step": self.run.step})
+        changed = sorted({*self._changed, *read_json(folder / MODEL_STEP).get("changed", ())})
+        write_json(folder / MODEL_STEP, {"step": self.run.step} | ({"changed": changed} if changed else {}))
 
     def _write_config(self) -> None:
         """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
@@ -137,4 +140,5 @@ class Checkpointing(Duty):
         extra = {"loader": self._loader.state_dict(), "loop": loop}
         for entries in self.more_state:
             extra |= entries()
+        self._changed = changed_names(extra.get(VALUES, {}))
         return checkpoint_state(self._engine, extra, self.run.step)

@@ -40,6 +40,7 @@ class UserHooks(Duty):
         self._caller, self._context = HookCaller(recipe, engine), engine.context
         self._timing, self._checkpointing, self._stack = timing, checkpointing, stack
         self._data, self._saved_values = data, saved_values
+        self._allow_lost_state = config.allow_lost_state
         checkpointing.more_state.append(lambda: self._state(recipe, config))
         self._log = LogWriter(self._context.note, stack)
         run = self._caller.run
@@ -55,6 +56,7 @@ class UserHooks(Duty):
     def on_start(self, model: torch.nn.Module) -> None:
         self._kept, self._saved_values = self._caller.start(self._data, self._saved_values), None
         self._stack.callback(self._kept.close)
+        self._kept.require_whole(self._allow_lost_state)
         if self._caller.has("on_start"):
             self._agree_on_stop()
             self.write_logged("start")
@@ -64,6 +66,7 @@ class UserHooks(Duty):
         self._caller.call("before_step")
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
+        self._kept.after_step()
         self._caller.call("after_step", result)
         self.write_logged("step")
         # A call of stop() before this hook has reached all ranks with the step's own all-reduce.

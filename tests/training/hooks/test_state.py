@@ -244,7 +244,7 @@ class Anchored(Toy):
         self.reference = copy.deepcopy(model).requires_grad_(False)
 
     def loss(self, model, batch):
-        self.draws = getattr(self, "draws", None) or random.Random()
+        self.draws = getattr(self, "draws", None) or [random.Random()]
         return model(batch).mean() + (model.w - self.reference.w).square() / 4
 
 
