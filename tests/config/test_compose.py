@@ -54,6 +54,7 @@ def test_o0_ignores_the_other_amp_keys_and_says_so():
     composed = compose(Request(["amp.level=O0", "amp.dtype=bf16", "amp.init_scale=4"]))
     assert not composed.config.amp.enabled and "ignoring amp.dtype, amp.init_scale" in composed.notes[0]
     assert not config("amp=default", "amp.enabled=false").amp.enabled
+    assert not compose(Request(["amp.widen_weights=false", "amp.round_inputs=true"])).notes  # as in an older run
 
 
 @pytest.mark.parametrize(

@@ -101,5 +101,7 @@ def notes_on_ignored_keys(config: Config) -> list[str]:
         derived = flatten(Config(amp=AMPConfig(level="O0", dtype=config.amp.dtype)))
         ignored = [key for key in changed if key.startswith("amp.") and not config.amp.enabled]
         ignored = [key for key in ignored if key == "amp.dtype" or values[key] != derived[key]]
+        if not config.amp.widen_weights:  # That works at O0 too, and a run of an older release has both keys.
+            ignored = [key for key in ignored if key not in ("amp.widen_weights", "amp.round_inputs")]
         reason = "amp.level=O0 is fp32"
     return [f"{reason}; ignoring {', '.join(ignored)}."] if ignored else []
