@@ -1,6 +1,7 @@
 """A summary of some examples of a dataset, by which two processes can tell whether they have the same data."""
 
 import math
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,7 @@ _EXAMPLES, _SECONDS = 64, 0.5
 _MAX_ELEMENTS, _MAX_NUMBERS = 1 << 16, 16  # per array, and per example
 _TOLERANCE = 1e-3  # Different CPUs may round a transform differently.
 _READS_OF_A_SUSPECT = 8
+_ABSOLUTE_PATH = re.compile(r"/\S*[^\s/]")
 
 # A checksum of all that must be equal, and then the numbers that must be close.
 ExampleSummary = list[float]
@@ -155,7 +157,7 @@ def _summarize(example: Any) -> ExampleSummary:
     exact, numbers = 0, []
     for leaf in leaves(example):
         if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
-            exact = zlib.crc32(ascii(leaf if isinstance(leaf, str | bytes) else type(leaf).__name__).encode(), exact)
+            exact = zlib.crc32(ascii(_lasting_part(leaf)).encode(), exact)
             continue
         values, exact = leaf.flat[:: leaf.size // _MAX_ELEMENTS + 1], zlib.crc32(str(leaf.shape).encode(), exact)
         is_small = leaf.size == 1 and abs(leaf.item()) < 0.1 / _TOLERANCE  # So 1 equals 1.0, and still differs from 2.
@@ -167,6 +169,13 @@ def _summarize(example: Any) -> ExampleSummary:
         else:
             exact = zlib.crc32(values.astype(np.int64).tobytes(), exact)
     return [exact, *(sum(numbers[start::_MAX_NUMBERS]) for start in range(min(len(numbers), _MAX_NUMBERS)))]
+
+
+def _lasting_part(leaf: Any) -> str | bytes:
+    """Of an absolute path, only the name counts. Each job or rank may have its copy of the data in another folder."""
+    if isinstance(leaf, str) and _ABSOLUTE_PATH.fullmatch(leaf):
+        return leaf.rpartition("/")[2]
+    return leaf if isinstance(leaf, str | bytes) else type(leaf).__name__
 
 
 def _checksum_of_labels(dataset: Any) -> int | None:

@@ -57,6 +57,15 @@ def test_any_changed_label_of_a_tensor_dataset_is_found():
     assert difference(TensorDataset(labels), TensorDataset(labels.index_fill(0, torch.tensor(7), 1))) == "An example"
 
 
+def test_files_may_be_in_another_folder_but_not_have_other_names(tmp_path):
+    def examples(folder, name):
+        return [{"label": 1, "file": str(tmp_path / folder / name)}]
+
+    first = examples("job1", "cat.png")
+    assert difference(first, examples("job2", "cat.png")) is None
+    assert difference(first, examples("job3", "dog.png")) == difference(["yes/no"], ["maybe/no"]) == "Example 0"
+
+
 class Flipping(list):
     def __getitem__(self, index):
         return super().__getitem__(index) * random.SystemRandom().choice([-1, 1] if index % 2 else [1])
