@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -36,7 +36,7 @@ class CountRule:
     """
 
     path: str
-    ignored: int | None
+    ignored: int | Literal["NaN"] | None
     is_shifted: bool = False  # A causal model has no target for the first position.
     class_weights: tuple[float, ...] | None = None
 
@@ -44,6 +44,8 @@ class CountRule:
         values = tensors[self.path][..., 1:] if self.is_shifted else tensors[self.path]
         if self.ignored is None:
             return whole_if_possible(values.sum(dtype=torch.float64).item())
+        if self.ignored == "NaN":
+            return values.numel() - int(values.isnan().count_nonzero())
         if self.class_weights is None:
             return int(values.ne(self.ignored).count_nonzero())
         return whole_if_possible(self._weights[values[values != self.ignored].long()].sum().item())

@@ -7,6 +7,9 @@ from torch.nn import functional
 
 import launcher
 from launcher import Recipe
+from launcher.checks.cut.count_rule import fitting_rules
+from launcher.checks.cut.means import Mean
+from launcher.engine.item_count import CountRule
 from tests.toys import column, printed, same_weights
 
 long = pytest.mark.long
@@ -117,6 +120,44 @@ def test_a_mean_over_items_gives_the_result_of_one_process(train, function, opti
     weight, validation_loss = plain_loop(Tokens(function))
     torch.testing.assert_close(run.state_dict()["weight"], weight, rtol=1e-5, atol=1e-6)
     assert run.objective == pytest.approx(validation_loss, 1e-5)
+
+
+class Depths(Tokens):
+    """The targets are floats, with `missing` where there is none."""
+
+    def __init__(self, missing):
+        self.missing = missing
+
+    def build_model(self):
+        model = nn.Linear(6, 6, bias=False)
+        model.weight.data = torch.arange(36.0).view(6, 6).sin()
+        return model
+
+    def dataset(self, split):
+        rows = super().dataset(split)
+        return [(row["ids"] / 4 + 0.1, (row["ids"] + 0.5).where(row["mask"] == 1, self.missing)) for row in rows]
+
+    def loss(self, model, batch):
+        is_known = batch[1] > 0
+        return functional.mse_loss(model(batch[0])[is_known], batch[1][is_known])
+
+
+@long
+@pytest.mark.parametrize("missing", [0.0, -1.0, float("nan")])
+def test_a_mean_over_the_known_floats_gives_the_result_of_one_process(train, missing):
+    first = train(Depths(missing), *JOB, "max_length.steps=1", slots=3)
+    run = train(Depths(missing), "max_length.steps=3", resume=first.run_dir, slots=2)
+    weight, validation_loss = plain_loop(Depths(missing))
+    torch.testing.assert_close(run.state_dict()["weight"], weight, rtol=1e-5, atol=1e-6)
+    assert run.objective == pytest.approx(validation_loss, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_rare_value_in_an_image_is_not_taken_for_an_ignored_one(dtype):
+    tensors = {"images": torch.full((4, 32, 32), 9, dtype=dtype)}
+    tensors["images"][0, 0, 0] = 0
+    assert not fitting_rules([Mean(1.0, 4 * 32 * 32, is_counted=False)], tensors, 4)
+    assert CountRule("images", 0) in fitting_rules([Mean(1.0, 4 * 32 * 32 - 1, is_counted=False)], tensors, 4)
 
 
 def test_the_count_holds_in_a_resume_and_in_evaluate(train):

@@ -1,8 +1,8 @@
 """Finding what in a batch its loss divides by, so that micro-batches with unequal items get the right weights."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch.nn import functional
@@ -14,6 +14,7 @@ _IGNORED = -100  # torch's default, and that of Transformers
 _MAX_TENSORS = 64  # More are the examples' own, in a list.
 _MAX_WEIGHTS = 1 << 22  # A larger tensor of floats is an input.
 _TOLERANCE = 1e-3  # A divisor may be a sum in fp16, or have a small number added.
+_MISSING: tuple[int | Literal["NaN"], ...] = (0, -1, _IGNORED, "NaN")  # what stands for a missing target among floats
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ def fitting_rules(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], ex
     """The rules that give the divisor of most of the loss."""
     fits: dict[CountRule, Fit] = {}
     shares: dict[CountRule, float] = {}
+    of_floats = rules_for_missing_floats(tensors)
     for mean in sorted(means, key=lambda each: -each.size):
-        for rule in _candidates(mean, tensors):
+        exact = (rule for rule, count in of_floats.items() if mean.targets is None and abs(count - mean.divisor) < 0.5)
+        for rule in dict.fromkeys([*_candidates(mean, tensors), *exact]):
             if fit := _fit(rule, mean, tensors, examples):
                 fits.setdefault(rule, fit)
                 shares[rule] = shares.get(rule, 0.0) + mean.size
@@ -46,9 +49,21 @@ def best_rule(passes: Sequence[Mapping[CountRule, Fit]]) -> tuple[CountRule | No
     return best, per_example.pop() if len(per_example) == 1 else None
 
 
+def rules_for_missing_floats(tensors: Mapping[str, torch.Tensor]) -> dict[CountRule, float]:
+    """Those that ignore something here, as in a depth map with holes, and their counts."""
+    floats = [path for path, each in tensors.items() if each.is_floating_point() and _can_be_counted(each)]
+    rules = [CountRule(path, value) for path in floats for value in _MISSING if len(tensors) <= _MAX_TENSORS]
+    return {rule: count for rule in rules if (count := rule.count(tensors)) < tensors[rule.path].numel()}
+
+
+def _can_be_counted(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not (tensor.is_complex() or tensor.is_nested)
+    return is_plain and tensor.dim() > 0 and tensor.numel() > 0
+
+
 def _candidates(mean: Mean, tensors: Mapping[str, torch.Tensor]) -> Iterator[CountRule]:
     for path, tensor in tensors.items() if len(tensors) <= _MAX_TENSORS else ():
-        if not tensor.dim() or not tensor.numel() or tensor.is_complex() or tensor.layout is not torch.strided:
+        if not _can_be_counted(tensor):
             continue
         ignored: list[int | None] = [None] if mean.is_counted and mean.targets is None else []
         if not tensor.is_floating_point():
@@ -74,7 +89,9 @@ def _fit(rule: CountRule, mean: Mean, tensors: Mapping[str, torch.Tensor], examp
         count = rule.count(tensors)
     except IndexError:  # These are no classes.
         return None
-    if not count or not math.isclose(count, mean.divisor, rel_tol=_TOLERANCE):
+    # Other divisors are exact. With a tolerance, any rare value in an image would seem to be ignored.
+    is_rounded = mean.is_counted and (mean.targets is None or mean.class_weights)
+    if not count or not abs(count - mean.divisor) <= (_TOLERANCE * count if is_rounded else 0.01):
         return None
     tensor = tensors[rule.path]
     values, is_mask = tensor[..., 1:] if rule.is_shifted else tensor, _is_mask(tensor)
@@ -87,7 +104,7 @@ def _fit(rule: CountRule, mean: Mean, tensors: Mapping[str, torch.Tensor], examp
     elif count == examples and not mean.is_counted:
         return None
     in_place = is_target = False
-    if mean.targets is not None and rule.ignored is not None:
+    if mean.targets is not None and isinstance(rule.ignored, int):
         # Transformers shifts the labels, and pads their end.
         forms = [values, functional.pad(values.long(), (0, 1), value=rule.ignored)] if rule.is_shifted else [values]
         kept = mean.targets != mean.ignored

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules
+from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules, rules_for_missing_floats
 from launcher.checks.cut.halves import MORE_SEEDS, FixedBatchNorm, difference
 from launcher.checks.cut.means import MeanRecorder
 from launcher.checks.cut.trial import trial
@@ -154,6 +154,8 @@ class LossTrials:
 
 
 def _may_have_mask(batch: Any) -> bool:
-    """Inputs and targets that are floats have none."""
-    tensors = tensors_by_path(batch).values()
-    return len(tensors) > 2 or not all(map(torch.is_floating_point, tensors))
+    """Inputs and targets that are floats have none, unless targets are missing."""
+    tensors = tensors_by_path(batch)
+    if len(tensors) > 2 or not all(map(torch.is_floating_point, tensors.values())):
+        return True
+    return len(tensors) == 2 and bool(rules_for_missing_floats(tensors))
