@@ -1,5 +1,6 @@
 """Without `count`, the result still does not depend on how the batch is cut, or the job is refused."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from torch.nn import functional
 
 import launcher
 from launcher import Recipe
+from launcher.checks.cut import first_step
 from launcher.checks.cut.count_rule import fitting_rules
 from launcher.checks.cut.means import Mean
 from launcher.engine.item_count import CountRule
@@ -268,3 +270,26 @@ def test_noise_dropout_batchnorm_and_a_router_loss_raise_no_alarm_and_nothing_is
     checked, given = (train(Pairs("noisy"), *JOB, *more) for more in ((), ("micro_batch_size=4",)))
     assert same_weights(checked, given) and column(checked, "calls") == [1, 2, 3]
     assert checked.state_dict()["1.num_batches_tracked"] == given.state_dict()["1.num_batches_tracked"] <= 6
+
+
+class Counted(Pairs):
+    """Its loss would seem to depend on the cut, if a trial's pass saw what an earlier one had changed."""
+
+    def on_start(self, model):
+        self.array, self.tensor = np.zeros(1), torch.zeros(())
+        self.made, first_step.trial = first_step.trial, self.count_trial
+
+    def count_trial(self, *arguments):
+        print("a new trial")
+        return self.made(*arguments)
+
+    def loss(self, model, batch):
+        self.array += 1
+        self.tensor += 1
+        return super().loss(model, batch)[0] * self.calls * self.array[0] * self.tensor.item()
+
+
+@long
+def test_the_passes_of_a_trial_share_one_copy_of_the_state_and_each_starts_from_it(train):
+    run = train(Counted("noisy"), *JOB, "max_length.steps=1", slots=2)
+    assert 3 <= printed(run).count("a new trial") <= 5

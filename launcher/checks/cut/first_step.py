@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ class LossTrials:
                     size = math.ceil(step.batches[0].examples / step.micro_batches_per_batch)
                     self._require_same_loss_on_halves(examples, max(2, size))
 
-    def _trial(self) -> AbstractContextManager[None]:
+    def _trial(self) -> AbstractContextManager[Callable[[], None]]:
         roots = {"recipe": self._owner, "model": self._engine.model, "losses": self._losses}
         return trial(self._engine.runner, roots)
 
@@ -61,15 +61,23 @@ class LossTrials:
         if not context.sum([has_mask])[0]:
             return True
         own, out_of_memory = [], False
-        for place, micro in enumerate(micro_steps):
-            try:
-                fits = self._fits(micro, step)
-                own += [(place * context.size + context.rank, each) for each in fits]
-            except (RuntimeError, MemoryError) as error:
-                if not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
-                    raise
-                out_of_memory = True
-            engine.wait_for_passes()
+        with ExitStack() as stack:
+            start_again = None
+            for place, micro in enumerate(micro_steps):
+                try:
+                    if micro and start_again:
+                        start_again()
+                    elif micro:
+                        start_again = stack.enter_context(self._trial())
+                    own += [(place * context.size + context.rank, each) for each in self._fits(micro, step)]
+                except (RuntimeError, MemoryError) as error:
+                    if not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
+                        raise
+                    out_of_memory = True
+                if engine.sharded:  # What a rank does for the others while it waits must not be undone.
+                    start_again = None
+                    stack.close()
+                engine.wait_for_passes()
         gathered = context.gather(None if out_of_memory else own)
         if None in gathered:
             raise OutOfMemory
@@ -89,14 +97,13 @@ class LossTrials:
                 loss = call_loss(function, model, batch)[0]
             return recorder.means_in(loss)
 
-        with self._trial() if micro else nullcontext():
-            for name, function in self._losses.items():
-                with engine.strategy.collectives.micro_step(name, step, is_idle=micro is None):
-                    if micro:
-                        means = engine.runner.call(partial(record, function, micro.count), micro)
-                        # A mean over no items shows nothing.
-                        if not any(mean.is_counted and not mean.divisor for mean in means):
-                            fits.append(fitting_rules(means, tensors_by_path(micro.batch), micro.count))
+        for name, function in self._losses.items():
+            with engine.strategy.collectives.micro_step(name, step, is_idle=micro is None):
+                if micro:
+                    means = engine.runner.call(partial(record, function, micro.count), micro)
+                    # A mean over no items shows nothing.
+                    if not any(mean.is_counted and not mean.divisor for mean in means):
+                        fits.append(fitting_rules(means, tensors_by_path(micro.batch), micro.count))
         return fits
 
     def _require_same_loss_on_halves(self, first_examples: Examples, size: int) -> None:
@@ -142,15 +149,19 @@ class LossTrials:
                 seeded = replace(micro, seed=seed)
                 return [engine.runner.forward(each, seeded)[0].item() for each in self._losses.values()]
 
-        def losses(micro: MicroBatch, seed: int) -> list[float]:
-            with self._trial():
+        def compare(seeds: Sequence[int]) -> tuple[int, float, float] | None:
+            def losses(micro: MicroBatch, seed: int) -> list[float]:
+                start_again()
                 return run(micro, seed)
 
+            with self._trial() as start_again:
+                return difference(losses, whole, halves, seeds)
+
         whole, *halves = map(micro_batch, (examples, examples[:middle], examples[middle:]))
-        if not whole.count or not difference(losses, whole, halves):
+        if not whole.count or not compare([0]):
             return None
         run(whole, 0)  # A layer that takes its first values from the data does so now, and not in each pass.
-        return difference(losses, whole, halves, MORE_SEEDS)
+        return compare(MORE_SEEDS)
 
 
 def _may_have_mask(batch: Any) -> bool:

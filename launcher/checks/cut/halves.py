@@ -16,7 +16,7 @@ _MAX_SHARE = 0.05
 # A difference is then measured with these seeds too, and must be so many standard errors from 0.
 MORE_SEEDS, _STANDARD_ERRORS = range(1, 17), 6
 
-# The loss of each phase on a micro-batch, with a seed. It leaves no state changed.
+# The loss of each phase on a micro-batch, with a seed. Each call starts from the same state.
 Losses = Callable[[MicroBatch, int], Sequence[float]]
 
 
@@ -46,7 +46,7 @@ class FixedBatchNorm(TorchFunctionMode):
 
 
 def difference(
-    losses: Losses, whole: MicroBatch, halves: Sequence[MicroBatch], seeds: Sequence[int] = (0,)
+    losses: Losses, whole: MicroBatch, halves: Sequence[MicroBatch], seeds: Sequence[int]
 ) -> tuple[int, float, float] | None:
     """The number of a phase whose loss clearly depends on the cut, with its value on the whole and on the halves."""
     halves = [half for half in halves if half.count]

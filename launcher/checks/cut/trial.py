@@ -1,7 +1,7 @@
 """Running the losses once more, in such a way that the run stays as it was."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,26 +19,40 @@ _MAX_COPIED_BYTES = 1 << 22
 
 
 @contextmanager
-def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[None]:
-    """Passes inside run eagerly. Afterwards all that can be reached from `roots` has its old value."""
+def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[Callable[[], None]]:
+    """Passes inside run eagerly. Afterwards all that can be reached from `roots` has its old value.
+
+    It gives a function that puts those values back between passes, which is much faster than a new trial.
+    """
     values, run = Values(roots), current_run()
     tensors = (each for each in values.tensors if is_dense(each) and 0 not in each.stride() and not each.is_inference())
     copies = [(each.data, copy) for each in tensors if (copy := _copy_of(each)) is not None]
     kept = run.log, run.stop_called, runner.current_micro_batch
     run.log = lambda name, value: None
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(preserving_values(dict(roots)))  # for arrays and the user's own generators
-            stack.enter_context(preserving_generators(runner.context.device))
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
-    finally:
-        run.log, run.stop_called, runner.current_micro_batch = kept
+    others = ExitStack()  # for arrays and the user's own generators
+
+    def restore() -> None:
         values.restore()
         for tensor, copy in copies:
             if not is_unwritten(tensor, tensor):
                 tensor.copy_(copy)
+
+    def start_again() -> None:
+        restore()
+        if values.changed():
+            others.close()
+            others.enter_context(preserving_values(dict(roots)))
+
+    try:
+        with others, ExitStack() as stack:
+            others.enter_context(preserving_values(dict(roots)))
+            stack.enter_context(preserving_generators(runner.context.device))
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield start_again
+    finally:
+        run.log, run.stop_called, runner.current_micro_batch = kept
+        restore()
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor | None:
