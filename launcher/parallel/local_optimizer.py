@@ -171,7 +171,7 @@ class LocalOptimizer:
             tensors = list(compress(group["params"], used))
             # The CPU's kernels pair the elements in memory order, and do not check the strides.
             for tensor in compress(tensors, map(ne, map(stride, tensors), map(stride, compress(gradients, used)))):
-                tensor.grad = torch.empty_like(tensor).copy_(tensor.grad)
+                tensor.grad = _with_strides_of(tensor, tensor.grad)
         self._add_missing_momentum()
 
     def _add_missing_momentum(self) -> None:
@@ -245,6 +245,14 @@ def _slice_state(state: dict[str, Any], weight: torch.Tensor, part: ParameterSli
             like_weight = torch.empty_like(weight, dtype=value.dtype).copy_(value)
             sliced[key] = part.of(like_weight).clone() if part else like_weight
     return sliced
+
+
+def _with_strides_of(weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """A view if only dimensions of size 1 differ, so that a kernel that unscales it changes the gradient itself."""
+    sizes = zip(weight.shape, weight.stride(), gradient.stride(), strict=True)
+    if all(size == 1 or wanted == stride for size, wanted, stride in sizes):
+        return gradient.as_strided(weight.shape, weight.stride())
+    return torch.empty_like(weight).copy_(gradient)
 
 
 def _piece(index: int, part: ParameterSlice | None, state: dict[str, Any]) -> Piece:

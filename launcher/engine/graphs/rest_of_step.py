@@ -70,11 +70,16 @@ class RestOfStep:
         if self._same_updates <= _STEPS_BEFORE_CAPTURE:
             parallel.set_gradients(factor, used)
             return optimizer.update(closure)
-        parallel.scale_gradients(factor, used)
+        scaled = parallel.scale_gradients(factor, used)
+
+        def change_weights() -> None:
+            parallel.give_gradients(scaled, used)  # `.grad` may be a copy, which each replay must make anew.
+            optimizer.change_weights(closure)
+
         graph = self._updates.get(parallel.unscales_in_step)
-        if graph is None and (captured := self._capture(lambda: optimizer.change_weights(closure))):
+        if graph is None and (captured := self._capture(change_weights)):
             graph = self._updates[parallel.unscales_in_step] = captured[0]
-        graph.replay() if graph else optimizer.change_weights(closure)
+        graph.replay() if graph else change_weights()
         optimizer.after_update()
 
     def _capture(self, function: Callable[[], T]) -> tuple[cuda.Graph, T] | None:

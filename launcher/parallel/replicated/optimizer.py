@@ -135,7 +135,11 @@ class ReplicatedOptimizer(ParallelOptimizer):
         return norms_by_parameter(parts, self._context.device)
 
     def set_gradients(self, factor: float, used: Sequence[bool]) -> None:
-        self._local.set_gradients(self.scale_gradients(factor, used), used)
+        self.give_gradients(self.scale_gradients(factor, used), used)
+
+    def give_gradients(self, scaled: Gradients, used: Sequence[bool]) -> None:
+        """Puts them in `.grad`, as copies if the optimizer needs another dtype or layout."""
+        self._local.set_gradients(scaled, used)
 
     def scale_gradients(self, factor: float, used: Sequence[bool]) -> Gradients:
         """Multiplies the reduced gradients by `factor`, or leaves that to `step`."""
