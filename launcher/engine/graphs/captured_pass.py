@@ -9,10 +9,8 @@ import torch
 
 from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
-from launcher.distributed.forward_collectives import ForwardCollectives
 from launcher.engine.graphs import cuda
 from launcher.engine.graphs.inputs import inputs_of
-from launcher.engine.graphs.reasons import COLLECTIVE
 from launcher.engine.loss import LossFunction, call_loss
 from launcher.engine.metrics import MetricSums, NamedValues
 from launcher.engine.runner import Runner
@@ -50,7 +48,8 @@ class CapturedPass:
     ) -> None:
         self._device, self.overwrites = runner.context.device, overwrites
         batch = micro.on(self._device)
-        self._inputs = inputs_of(batch).tensors
+        # The pass may change an input's shape or `requires_grad` in place, and these keep theirs.
+        self._inputs = [tensor.detach() for tensor in inputs_of(batch).tensors]
         self._weight, self._weight_value = torch.ones((), dtype=torch.float64, device=self._device), 1.0
         self.used = [False] * len(parameters)
         self.ready: list[Any] = []  # one event for each of `sent_groups`
@@ -69,7 +68,7 @@ class CapturedPass:
             move_gradients(sent_groups[number])
             self.ready.append(cuda.record_external_event())
 
-        with ForwardCollectives.forbidden(COLLECTIVE), cuda.capturing(self._device, pool) as self._graph:
+        with cuda.capturing(self._device, pool) as self._graph:
             loss, metrics = runner.run(partial(call_loss, loss_function, runner.model, batch))
             self.values = MetricSums.values_of(loss, metrics)
             if if_differentiable(runner, loss) is not None:

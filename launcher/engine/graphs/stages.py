@@ -14,7 +14,7 @@ from launcher.engine.graphs.captured_pass import CapturedPass, run_eagerly
 from launcher.engine.graphs.check import EagerResult, TensorCopies, WrittenWeights
 from launcher.engine.graphs.inputs import Inputs, inputs_of
 from launcher.engine.graphs.job import JobGraphs
-from launcher.engine.graphs.reasons import NO_MEMORY, Reason, Unsuitable, reason_of
+from launcher.engine.graphs.reasons import COLLECTIVE, NO_MEMORY, Reason, Unsuitable, reason_of
 from launcher.engine.graphs.rest_of_step import RestOfStep
 from launcher.engine.graphs.watch import Watch
 from launcher.engine.metrics import MetricSums, NamedValues
@@ -66,7 +66,7 @@ class GraphStages(Stages):
     # The stages
 
     def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
-        job, self._has_replayed = self._job, False
+        job, collectives, self._has_replayed = self._job, runner.strategy.collectives, False
         micro_steps, weights = step.micro_steps, loss_weights(runner.settings, step, scale)
         self._steps_in_turns = self._steps_in_turns + 1 if runner.strategy.state.takes_turns else 0
         if self._steps_in_turns and not job.reason:
@@ -79,7 +79,8 @@ class GraphStages(Stages):
             self._look_for_changes(runner, step)
         for micro, given, weight in zip(micro_steps, inputs, weights, strict=True):
             if micro and given and given.key not in self._graphs and self._may_capture(given.key):
-                with runner.strategy.collectives.as_in_a_pass():
+                # The other ranks do not run these passes, or not now.
+                with collectives.as_in_a_pass(), collectives.forbidden(COLLECTIVE):
                     self._add_graph(runner, phase, micro, given, weight, overwrites)
         if not self._graphs and isinstance(self._own_reducer, LocalReducer):
             self._replayable = None
