@@ -3,20 +3,26 @@
 `Walk` finds them. `Values` watches all that a pass can read, for CUDA graphs. `changed_values.py` saves and restores.
 """
 
+import argparse
+import array
+import ctypes
 import enum
 import io
 import itertools
 import pickle
 import random
 import sys
+import threading
 import types
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress, islice
+from multiprocessing import sharedctypes, synchronize
 from operator import attrgetter, is_not, length_hint, ne
 from pathlib import PurePath
 from typing import Any
@@ -27,7 +33,7 @@ import torch
 from launcher.data.seeding import GENERATORS
 from launcher.model.places import bits, is_dense
 from launcher.runs.sources import is_users_file as _is_outside_libraries
-from launcher.torch_private import address_of, gradient_hooks
+from launcher.torch_private import address_of, gradient_hooks, has_post_accumulate_hooks
 
 PLAIN = (type(None), int, float, complex, str, bytes, range, enum.Enum, PurePath, np.generic, torch.dtype, torch.device)
 
@@ -38,6 +44,9 @@ _MAX_LIBRARY_OBJECTS = 3  # in a row, each an attribute of the one before
 # Objects of these packages change by themselves, and no result depends on them.
 _IGNORED = ("logging", "threading", "queue", "multiprocessing", "concurrent", "tqdm", "rich", "launcher")
 _IGNORED_IN_TORCH = ("torch._dynamo", "torch._inductor", "torch.distributed")
+# These only hold values, as the levels of a config do. They do not count as library objects.
+_CONTAINERS = (Mapping, Sequence, types.SimpleNamespace, argparse.Namespace)
+_C_ARRAYS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _LAYOUT = (address_of, torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, attrgetter("requires_grad"))
 
@@ -254,8 +263,10 @@ class Values(Walk):
         self._readers: dict[str, list[tuple[str, Callable[[], Any], Any]]] = {effort: [] for effort in _ITEMS}
         self._arrays = 0
         self._cells: list[tuple[types.CellType, Any]] = []
+        self._array_undos: list[Callable[[], None]] = []
+        self._modules = sys.modules.copy()
         self._walk(roots)
-        self._walk({name: module for name, module in sys.modules.copy().items() if _is_users_module(module)})
+        self._walk({name: module for name, module in self._modules.items() if _is_users_module(module)})
         self._remember_items()
         self._layouts = self._layouts_now()
 
@@ -275,11 +286,20 @@ class Values(Walk):
 
     def changed(self, effort: str = "thorough") -> list[str]:
         """The names of the values that differ from the remembered ones."""
-        names = self._changed_items()
+        names = self._changed_items() + self._new_modules()
         if (layouts := self._layouts_now()) != self._layouts:
             pairs = (zip(*each, strict=True) for each in (layouts, self._layouts))
             names += compress(self.tensor_names, map(ne, *pairs))
         return names + [name for name, read, old in self._readers[effort] if not _are_equal(old, read())]
+
+    def _new_modules(self) -> list[str]:
+        """The user's modules that have been imported since, and whose globals are therefore not known."""
+        if len(sys.modules) == len(self._modules):
+            return []
+        now = sys.modules.copy()
+        names = [f"the imports, by {name}" for name in now.keys() - self._modules.keys() if _is_users_module(now[name])]
+        self._modules = self._modules if names else now
+        return names
 
     def _changed_items(self) -> list[str]:
         if list(map(len, self._containers)) != self._lengths:
@@ -291,7 +311,7 @@ class Values(Walk):
         return [name for number in holders for name in self._filled[number].changed()]
 
     def restore(self) -> None:
-        """Puts back the items, the attributes and `requires_grad`, as after a pass that was cut off."""
+        """Puts back the items, the attributes, the arrays and `requires_grad`, as after a pass that was cut off."""
         if self.changed():
             for holder in self._holders:
                 if holder.changed():
@@ -299,21 +319,55 @@ class Values(Walk):
             for cell, contents in self._cells:
                 if _cell_contents(cell) is not contents:
                     cell.cell_contents = contents
+            for undo in self._array_undos:
+                undo()
             for tensor, requires_grad in zip(self.tensors, self._layouts[len(_LAYOUT) - 1], strict=True):
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
 
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if kind in (ChainMap, UserDict, UserList):
+            self._add_object(name, value, depth)
+        elif not depth:  # A library's own flags and buffers change by themselves.
+            self._add_hidden_value(name, value)
+        super()._visit(name, value, depth)
+
+    def _add_hidden_value(self, name: str, value: Any) -> None:
+        """For the standard library's objects whose value is not among the attributes that are looked at."""
+        kind = type(value)
+        if issubclass(kind, _C_ARRAYS):
+            self._add_array(name, lambda items: bytes(memoryview(value).cast("B")[: 8 * items]))
+        elif issubclass(kind, sharedctypes.SynchronizedBase):
+            self._pending.append((name, value.get_obj(), 0))
+        elif issubclass(kind, threading.Event | synchronize.Event):
+            self._add_reader(name, value.is_set)
+        elif issubclass(kind, threading.local):
+            self._add_container(Holder(name, vars(value), value), 0)
+        elif kind is ContextVar:
+            self._add_reader(name, read := partial(_context_value, value))
+            self._pending.append((name, read(), 0))
+
+    def _add_object(self, name: str, value: Any, depth: int) -> None:
+        super()._add_object(name, value, depth - issubclass(type(value), _CONTAINERS))
+
     def _add_numbers(self, name: str, value: Any) -> None:
         if isinstance(value, np.ndarray):
-            return self._add_array(name, lambda items: value.flat[:items].tobytes())
+            can_write = value.flags.writeable and not value.dtype.hasobject
+            return self._add_array(
+                name, lambda items: value.flat[:items].tobytes(), (lambda: value) if can_write else None
+            )
         with suppress(RuntimeError):  # A sparse tensor, or one that only wraps others, has no memory of its own.
             for read in _LAYOUT:
                 read(value)
             self.tensors.append(value)
             self.tensor_names.append(name)
         if value.is_cpu and is_dense(value):  # A graph has the values that it took from the host in it.
-            self._add_array(name, lambda items: bits(value).reshape(-1)[:items].clone().numpy().tobytes())
+            self._add_array(name, partial(_first_bytes, value), lambda: bits(value).numpy())
         self._pending.append((f"the hooks of {name}", gradient_hooks(value), 0))
+        self._add_reader(f"the hooks of {name}", partial(has_post_accumulate_hooks, value), "thorough")
+        if not attributes_of(value):  # It may get some.
+            self._add_container(Holder(name, attributes_of(value), value), 0)
 
     def _add_generator(self, name: str, generator: Any) -> None:
         self.generators[name] = partial(generator_state, generator)
@@ -333,11 +387,14 @@ class Values(Walk):
         for effort, most in _ITEMS.items():
             self._add_reader(holder.name, partial(_differs_from, list(islice(items, most)), items), effort)
 
-    def _add_array(self, name: str, read: Callable[[int], bytes]) -> None:
+    def _add_array(self, name: str, read: Callable[[int], bytes], as_array: Callable[[], Any] | None = None) -> None:
+        """`read` gives the bytes of so many first items. Through `as_array`, they can be put back."""
         self._arrays += 1
         for effort, most in _ITEMS.items():
             if effort == "thorough" or self._arrays <= _QUICK_ARRAYS:
                 self._add_reader(name, partial(read, most), effort)
+        if as_array:
+            self._array_undos.append(partial(_put_back, as_array, *self._readers["thorough"][-1][1:]))
 
     def _add_reader(self, name: str, read: Callable[[], Any], *efforts: str) -> None:
         for effort in efforts or _ITEMS:
@@ -390,6 +447,23 @@ def _views_of(holder: Holder) -> list[Collection[Any]]:
 
 def _differs_from(first_items: list[Any], items: Collection[Any]) -> tuple[int, bool]:
     return len(items), any(map(is_not, items, first_items))
+
+
+def _first_bytes(tensor: torch.Tensor, items: int) -> bytes:
+    # Flattening a whole dataset would copy it, unless it is contiguous.
+    rows = tensor.detach()[: items * len(tensor) // tensor.numel() + 1] if tensor.numel() > items else tensor
+    return bits(rows).reshape(-1)[:items].clone().numpy().tobytes()
+
+
+def _put_back(as_array: Callable[[], Any], read: Callable[[], bytes], old: bytes) -> None:
+    if (new := read()) != old and len(new) == len(old):
+        target = as_array()
+        target.flat[: len(old) // target.itemsize] = np.frombuffer(old, target.dtype)
+
+
+def _context_value(variable: ContextVar[Any]) -> Any:
+    with suppress(LookupError):
+        return variable.get()
 
 
 def _cell_contents(cell: types.CellType) -> Any:

@@ -46,9 +46,10 @@ def kernel_choices() -> tuple[Any, ...]:
     """torch's global switches that decide which kernels a pass launches."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    sums = cuda.matmul.allow_fp16_reduced_precision_reduction, cuda.matmul.allow_bf16_reduced_precision_reduction
     tf32 = (each.fp32_precision for each in (cuda.matmul, cudnn.conv, cudnn.rnn))  # type: ignore[attr-defined]
     checks = torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled()
-    return *attention, *tf32, *checks, cudnn.enabled, cudnn.deterministic
+    return *attention, *tf32, *sums, *checks, cudnn.enabled, cudnn.deterministic, torch.get_default_dtype()
 
 
 @cache

@@ -1,5 +1,6 @@
 """Watching a pass for what a replay would leave out, since a replay runs no Python."""
 
+import os
 import pickle
 import random
 import sys
@@ -36,7 +37,8 @@ class Watch:
     """Knows the Python values from which a phase's graphs are captured. `trained` are that phase's parameters."""
 
     def __init__(self, roots: Mapping[str, Any], progress: ProgressUse, trained: list[torch.Tensor]) -> None:
-        self.values = Values({**roots, "a parameter": tuple(trained), "torch's module hooks": global_module_hooks()})
+        of_process = {"torch's module hooks": global_module_hooks(), "os.environ": os.environ}
+        self.values = Values({**roots, "a parameter": tuple(trained), **of_process})
         self._progress, self._trained = progress, set(map(id, trained))
         self._switches = kernel_choices(), compiled_graphs()
         self._generators = _DEFAULT_GENERATORS | self.values.generators
