@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +36,15 @@ _TAKES_TURNS = Reason("its slots take turns, as the forward pass changes the mod
 _MAX_STEPS_IN_TURNS = 4  # in a row; filling a cache takes fewer
 
 
+class _Pass(NamedTuple):
+    """One micro-batch's pass in the running step."""
+
+    micro: MicroBatch
+    inputs: Inputs
+    weight: float  # of its loss
+    overwrites: bool  # whether its gradients take the place of the sums, and are not added to them
+
+
 class GraphStages(Stages):
     """Once `job` has a reason to stay eager, these are the ordinary stages."""
 
@@ -66,29 +75,44 @@ class GraphStages(Stages):
     # The stages
 
     def accumulate(self, runner: Runner, phase: TrainingPhase, step: StepData, scale: float) -> Accumulated:
-        job, collectives, self._has_replayed = self._job, runner.strategy.collectives, False
-        micro_steps, weights = step.micro_steps, loss_weights(runner.settings, step, scale)
+        job, self._has_replayed = self._job, False
         self._steps_in_turns = self._steps_in_turns + 1 if runner.strategy.state.takes_turns else 0
         if self._steps_in_turns and not job.reason:
             job.last_miss = _TAKES_TURNS
             job.stay_eager(_TAKES_TURNS) if self._steps_in_turns == _MAX_STEPS_IN_TURNS else job.drop()
             return super().accumulate(runner, phase, step, scale)
-        overwrites = len(micro_steps) == 1 or bool(self._replayable and self._replayable.sums_each_pass)
-        inputs = [self._inputs_of(micro, overwrites) if micro and not job.reason else None for micro in micro_steps]
+        passes = self._passes_of(step, loss_weights(runner.settings, step, scale))
         if not job.reason:
             self._look_for_changes(runner, step)
-        for micro, given, weight in zip(micro_steps, inputs, weights, strict=True):
-            if micro and given and given.key not in self._graphs and self._may_capture(given.key):
-                # The other ranks do not run these passes, or not now.
-                with collectives.as_in_a_pass(), collectives.forbidden(COLLECTIVE):
-                    self._add_graph(runner, phase, micro, given, weight, overwrites)
+        for each in passes.values():
+            if self._may_capture(each.inputs.key):
+                self._add_graph(runner, phase, each)
         if not self._graphs and isinstance(self._own_reducer, LocalReducer):
             self._replayable = None
-        reducer = self._replayable
-        self._parallel.reducer = reducer or self._own_reducer
+        self._parallel.reducer = self._replayable or self._own_reducer
         if job.reason:
             return super().accumulate(runner, phase, step, scale)
+        return self._run_passes(runner, phase, step, passes)
 
+    def _passes_of(self, step: StepData, weights: list[float]) -> dict[int, _Pass]:
+        """By their place among the micro-steps. There are none if the job stays eager."""
+        overwrites = len(weights) == 1 or bool(self._replayable and self._replayable.sums_each_pass)
+        passes = {}
+        for place, micro in enumerate(() if self._job.reason else step.micro_steps):
+            if micro:
+                try:
+                    inputs = inputs_of(micro.batch)
+                except Unsuitable as error:
+                    self._job.stay_eager(error.reason)
+                    return {}
+                passes[place] = _Pass(micro, inputs._replace(key=(inputs.key, overwrites)), weights[place], overwrites)
+        return passes
+
+    def _run_passes(
+        self, runner: Runner, phase: TrainingPhase, step: StepData, passes: dict[int, _Pass]
+    ) -> Accumulated:
+        """Replays those that have a graph, and watches the others."""
+        reducer, last_place = self._replayable, len(step.micro_steps) - 1
         local, replayed = Accumulated(MetricSums(), out_of_memory=False), None
         reducer.restart() if reducer and self._graphs else self._parallel.reducer.begin()
         # `.grad` still has the gradients of the last update, as long as all passes are replayed.
@@ -102,18 +126,18 @@ class GraphStages(Stages):
 
         def run_pass(place: int, micro: MicroBatch) -> None:
             nonlocal replayed
-            given = inputs[place]
-            if reducer and given and (graph := self._graphs.get(given.key)):
-                if not overwrites:
+            one = passes[place]
+            if reducer and (graph := self._graphs.get(one.inputs.key)):
+                if not one.overwrites:
                     reducer.sums.prepare_for_adding()
-                graph.replay(given.tensors, micro.seed, weights[place])
+                graph.replay(one.inputs.tensors, micro.seed, one.weight)
                 reducer.sums.mark_filled(graph.used)
-                local.sums.add_values(graph.values, micro.count, copy=place < len(micro_steps) - 1)
+                local.sums.add_values(graph.values, micro.count, copy=place < last_place)
                 replayed, self._has_replayed = graph, True
             else:
                 clear_old_gradients()
-                local.sums.add_values(self._eager_pass(runner, phase, micro, given, weights[place]), micro.count)
-            job.count_pass(replayed is not None)
+                local.sums.add_values(self._eager_pass(runner, phase, one), micro.count)
+            self._job.count_pass(replayed is not None)
 
         def after_pass(_: object, last: bool) -> None:
             nonlocal replayed
@@ -151,14 +175,6 @@ class GraphStages(Stages):
 
     # Watching
 
-    def _inputs_of(self, micro: MicroBatch, overwrites: bool) -> Inputs | None:
-        try:
-            given = inputs_of(micro.batch)
-        except Unsuitable as error:
-            self._job.stay_eager(error.reason)
-            return None
-        return Inputs((given.key, overwrites), given.tensors, given.has_full_mask)
-
     def _look_for_changes(self, runner: Runner, step: StepData) -> None:
         is_known = self._is_unchanged and step.was_read_ahead and self._checked_at == runner.python_calls
         self._is_unchanged = False
@@ -178,16 +194,14 @@ class GraphStages(Stages):
         self._watch = self._watch or Watch(self._job.roots, self._job.progress, self._parallel.parameters)
         return self._watch
 
-    def _eager_pass(
-        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs | None, weight: float
-    ) -> NamedValues:
-        job = self._job
-        if job.reason or given is None:
+    def _eager_pass(self, runner: Runner, phase: TrainingPhase, one: _Pass) -> NamedValues:
+        job, micro, weight = self._job, one.micro, one.weight
+        if job.reason:
             return run_eagerly(runner, phase.compiled_loss, micro, weight)
         watch, copies = self._current_watch(), None
         try:
             copies = TensorCopies(watch.values.tensors, self._weights.ids) if job.pool is not None else None
-            return self._watched_pass(runner, phase, micro, given.key, weight)
+            return self._watched_pass(runner, phase, one)
         except (RuntimeError, MemoryError) as error:
             if job.pool is None or not is_out_of_memory(error):
                 raise
@@ -200,9 +214,8 @@ class GraphStages(Stages):
         job.stay_eager(NO_MEMORY)
         return run_eagerly(runner, phase.compiled_loss, micro, weight)
 
-    def _watched_pass(
-        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, key: Hashable, weight: float
-    ) -> NamedValues:
+    def _watched_pass(self, runner: Runner, phase: TrainingPhase, one: _Pass) -> NamedValues:
+        micro, key, weight = one.micro, one.inputs.key, one.weight
         job, watch, earlier = self._job, self._current_watch(), self._findings.get(key, [])
         seed_generators(micro.seed, self._device)
         self._weights.mark(watch.values.tensors)
@@ -230,48 +243,49 @@ class GraphStages(Stages):
     # Capturing. It comes before the step's first pass, when the sums of the gradients are not in use.
 
     def _may_capture(self, key: Hashable) -> bool:
-        return self._has_updated and key in self._watched and key not in self._rejected and self._job.has_room
+        is_new = key not in self._graphs and key not in self._rejected
+        return is_new and self._has_updated and key in self._watched and self._job.has_room
 
-    def _add_graph(
-        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
-    ) -> None:
-        watch, reason = self._current_watch(), None
+    def _add_graph(self, runner: Runner, phase: TrainingPhase, one: _Pass) -> None:
+        watch, collectives, reason = self._current_watch(), runner.strategy.collectives, None
         self._rest.forget_update()
         try:
-            if graph := self._checked_graph(runner, phase, micro, given, weight, overwrites):
+            # The other ranks do not run these passes, or not now.
+            with collectives.as_in_a_pass(), collectives.forbidden(COLLECTIVE):
+                graph = self._checked_graph(runner, phase, one)
+            if graph:
                 # A cache that the watch cannot see may later free a tensor that the graph reads.
                 graph.kept = cuda.live_storages(self._device)
                 self._job.require_room_for_eager_pass()
         except Exception as error:
             reason = reason_of(error)
         if reason:
-            watch.values.restore()
+            with collectives.as_in_a_pass():
+                watch.values.restore()
             clear_gradients(self._parallel.parameters)
             self._job.stay_eager(reason)
         runner.context.heartbeat.beat()
 
-    def _checked_graph(
-        self, runner: Runner, phase: TrainingPhase, micro: MicroBatch, given: Inputs, weight: float, overwrites: bool
-    ) -> CapturedPass | None:
+    def _checked_graph(self, runner: Runner, phase: TrainingPhase, one: _Pass) -> CapturedPass | None:
         watch, parallel = self._current_watch(), self._parallel
         if isinstance(self._own_reducer, LocalReducer):
             self._own_reducer.begin()  # It holds the last step's gradients.
         # The eager pass comes first, and so fills the caches. A capture would put tensors without values there.
         copies = TensorCopies(watch.values.tensors, self._weights.ids)
-        eager = EagerResult(runner, phase.compiled_loss, micro, weight, parallel.parameters, copies)
+        eager = EagerResult(runner, phase.compiled_loss, one.micro, one.weight, parallel.parameters, copies)
         if watch.changed():  # The real pass will make this change, and is watched.
             watch.values.restore()
             return None
         if eager.has_overflowed():  # Any replay would look right.
             return None
-        graph = self._graphs[given.key] = self._capture(runner, phase, micro, overwrites)
+        graph = self._graphs[one.inputs.key] = self._capture(runner, phase, one.micro, one.overwrites)
         graph.written = eager.large_written
         assert self._replayable
         if eager.is_replayed_by(graph, self._replayable.sums):
             return graph
-        if not given.has_full_mask:
+        if not one.inputs.has_full_mask:
             raise Unsuitable(_DIFFERS)
-        self._rejected.add(given.key)
+        self._rejected.add(one.inputs.key)
         self._job.last_miss = _DIFFERS
         self._job.drop()
         return None
