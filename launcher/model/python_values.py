@@ -46,7 +46,7 @@ _IGNORED = ("logging", "threading", "queue", "multiprocessing", "concurrent", "t
 _IGNORED_IN_TORCH = ("torch._dynamo", "torch._inductor", "torch.distributed")
 # These only hold values, as the levels of a config do. They do not count as library objects.
 _CONTAINERS = (Mapping, Sequence, types.SimpleNamespace, argparse.Namespace)
-_C_ARRAYS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+_C_ARRAYS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])  # the last: any single C value
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _LAYOUT = (address_of, torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, attrgetter("requires_grad"))
 

@@ -16,8 +16,7 @@ JOB = ("amp.level=O1", "amp.init_scale=64", "validate.every=5")
         "recipe=gan recipe.width=8",
     ],
 )
-def test_only_the_first_step_is_eager(both_ways, options, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_only_the_first_step_is_eager(both_ways, options):
     run = both_ways(None, *options.split(), *JOB)
     replayed, eager = passes(run)
     assert replayed == 9 * eager, run.summary["cuda_graphs"]
