@@ -303,7 +303,16 @@ def _is_state(holder: Holder, key: Any) -> bool:
         return key in unsaved_buffer_names(owner) or value is None
     if issubclass(type(owner), torch.nn.Module) and torch.is_tensor(value) and not value.is_leaf:
         return False  # an output that was kept, or a weight that each pass computes
+    if _is_mark_of_a_library(holder, key, value):
+        return False
     return owner is None or _is_open(owner) or not str(key).startswith("_")
+
+
+def _is_mark_of_a_library(holder: Holder, key: Any, value: Any) -> bool:
+    """A library marks a module for what it does once, such as adding its hooks. A new process must do that again."""
+    if value is not True or not issubclass(type(holder.owner), torch.nn.Module) or not str(key).startswith("_"):
+        return False
+    return "hook" in key or (key not in holder.copy and not is_users_class(type(holder.owner)))
 
 
 def _digest(value: Any, whole: bool) -> tuple[Any, ...]:

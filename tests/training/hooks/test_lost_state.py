@@ -178,3 +178,20 @@ def test_evaluate_without_the_checkpoint_refuses_only_for_a_changed_value_that_i
     with pytest.raises(launcher.Refusal, match=r"(?s)step 1 is gone.*It has recipe\.scale, which"):
         launcher.evaluate(scaling, recipe=Scaling)
     assert launcher.evaluate(scaling, recipe=Scaling, allow_lost_state=True)["loss"] == -1
+
+
+class AddsHookOnce(torch.nn.Linear):
+    """As the models of Transformers do, to collect their layers' outputs."""
+
+    def forward(self, x):
+        self._hooks_installed = True
+        return super().forward(x)
+
+
+def test_a_mark_that_hooks_were_added_is_not_saved_without_those_hooks():
+    own, of_library = AddsHookOnce(1, 1), torch.nn.ReLU()
+    of_library._is_on = False  # noqa: SLF001
+    values = ChangedValues({"model": [own, of_library]}, (), ())
+    own(torch.ones(1))
+    vars(of_library).update(_is_on=True, _is_set_up=True)
+    assert list(values.changes(1 << 20)[0]) == ["model[1]._is_on set"]
