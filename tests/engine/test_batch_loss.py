@@ -350,7 +350,7 @@ class NotAMean(Mean):
 
 
 class HalfOfIt(Mean):
-    encode = None
+    encode = launcher.Recipe.encode
 
 
 @long

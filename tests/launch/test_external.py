@@ -39,8 +39,11 @@ class BlockedAndKilled(Net):
 
 
 class Gated(Net):
+    def on_start(self, model):
+        self.gate = self.progress.step + 4
+
     def loss(self, model, batch):
-        until(lambda: not os.path.exists("gate") or self.calls < 8, 600)
+        until(lambda: not os.path.exists("gate") or self.progress.step <= self.gate, 600)
         return super().loss(model, batch)
 
 

@@ -54,6 +54,7 @@ def server(monkeypatch):
     server.files.mkdir("bucket")
     yield server
     ended.set()
+    server.files.rm("bucket", recursive=True)  # All of moto's servers in a process share their buckets.
     server.shutdown()
 
 
