@@ -352,3 +352,9 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def keep_fsdp_dtypes(module: Any) -> None:
+    """Each `unshard` would choose the dtypes of the module's gradients again, and a frozen module would get none."""
+    for group in module._get_fsdp_state()._fsdp_param_groups:
+        group._init_mp_dtypes = lambda: None

@@ -20,7 +20,7 @@ from launcher.parallel.fsdp.wrapping import gather_model, shard
 from launcher.parallel.replicas import broadcast_model
 from launcher.precision.levels import Precision
 from launcher.structure import map_tensors
-from launcher.torch_private import forget_fsdp_forwards, in_backward, is_view
+from launcher.torch_private import forget_fsdp_forwards, in_backward, is_view, keep_fsdp_dtypes
 
 T = TypeVar("T")
 
@@ -58,12 +58,14 @@ class ShardedModel:
 
     def start(self, trained: Collection[int]) -> None:
         """Comes after the optimizers are built. `trained` has the `id` of each parameter that they hold."""
-        # FSDP2 chooses a unit's dtypes once, from the parameters that require a gradient then.
+        # FSDP2 chooses a unit's dtypes from the parameters that require a gradient then.
         frozen = [p.requires_grad_(True) for p in self.model.parameters() if id(p) in trained and not p.requires_grad]
         with torch.no_grad():
             self.root(lambda: None)
         for parameter in frozen:
             parameter.requires_grad_(False)
+        for unit in self.units:
+            keep_fsdp_dtypes(unit.module)
         self.end_pass()
         keep, eager = self._hooks.enter_context, torch.compiler.disable
         for index, unit in enumerate(self.units):

@@ -403,3 +403,16 @@ class Unshardable(Language):
 def test_parameters_that_the_launcher_did_not_shard_are_refused(run, fault, fix):
     with pytest.raises(launcher.Refusal, match=fix):
         run(Unshardable(fault), *SGD, shard_model=True)
+
+
+class FrozenForAWhile(Language):
+    def before_step(self, model):
+        model.blocks[0].requires_grad_(self.progress.step != 3)
+
+
+@long
+def test_a_block_that_was_frozen_while_a_slot_was_idle_is_trained_again_at_o2(train):
+    """The third batch has 3 micro-batches, and the fourth slot only joins the others' collectives."""
+    job = (FrozenForAWhile(), *SGD, "amp.level=O2", "amp.dtype=bf16")
+    sharded, whole = train(*job, slots=4, shard_model=True), train(*job, slots=1)
+    assert column(sharded, "loss") == pytest.approx(column(whole, "loss"), rel=0.01)
