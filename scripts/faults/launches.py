@@ -59,11 +59,11 @@ class Launch:
         return path.read_bytes().count(b"\n") if path.exists() else 0
 
     def workers(self) -> list[psutil.Process]:
-        """A DataLoader's process has its worker's name, and that worker as its parent."""
+        """A DataLoader's process has its worker's name, and may outlive it for a moment, but leads no session."""
         found = []
         for process in self._processes():
-            with suppress(psutil.Error):
-                if process.name().startswith("rank-") and not psutil.Process(process.ppid()).name().startswith("rank-"):
+            with suppress(OSError, psutil.Error):
+                if process.name().startswith("rank-") and os.getsid(process.pid) == process.pid:
                     found.append(process)
         return found
 
