@@ -25,6 +25,7 @@ class RecipeData:
     def close(self) -> None:
         """Ends the loader's processes now. If the garbage collector did that, it would wait 5 seconds for each."""
         self._steps = iter(())
+        self.train.stop_reading()
 
     def position(self, exact_epoch: bool) -> Position:
         """The position after the last step. With `exact_epoch`, a stream is read on to see whether its epoch ended."""

@@ -102,7 +102,7 @@ class StepLoader:
             while len(batches) < self._batches_per_step and not self.is_done and (batch := next(upcoming, None)):
                 batches.append(batch)
             if not batches:
-                source.seek(source.position, source.bookmark)  # This ends a stream's loader process.
+                self.stop_reading()
                 return
             source.position = source.position.after_step()
             per_batch = self._batcher.micro_batches_per_batch
@@ -113,6 +113,10 @@ class StepLoader:
     @property
     def position(self) -> Position:
         return self._source.position
+
+    def stop_reading(self) -> None:
+        """Ends a stream's loader process. The position stays."""
+        self._source.seek(self._source.position, self._source.bookmark)
 
     @property
     def counts_examples(self) -> bool:

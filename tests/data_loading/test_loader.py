@@ -193,11 +193,17 @@ def test_out_of_memory_on_one_rank_shrinks_all_and_keeps_the_gradient(train):
     assert (shrunk.run_dir / "logs/rank-0.log").read_text().count("going on with") == 2
 
 
-def test_loader_processes_end_with_the_run_and_not_with_the_garbage(train):
+class Ones(IterableDataset):
+    def __iter__(self):
+        return iter([1.0] * 100)
+
+
+@pytest.mark.parametrize("data", [[1.0] * 100, Ones()], ids=["indexed", "stream"])
+def test_loader_processes_end_with_the_run_and_not_with_the_garbage(train, data):
     class CountsProcesses(Toy):
         def on_start(self, model):
             gc.disable()
             gc.callbacks.append(lambda *_: print("loader processes:", len(multiprocessing.active_children())))
 
-    run = train(CountsProcesses([1.0] * 100), "loader.workers=2", "global_batch_size=2", "max_length.steps=2", slots=1)
+    run = train(CountsProcesses(data), "loader.workers=2", "global_batch_size=2", "max_length.steps=2", slots=1)
     assert printed(run).partition("loader processes: ")[2].startswith("0")
