@@ -37,7 +37,8 @@ STOPPED = 128 + signal.SIGTERM
 
 def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, steps: int, dice: random.Random) -> None:
     if moment == "while starting":
-        launch.wait_until(launch.workers)
+        # With only some of them, the next fault could hit one of the others, which the restart is about to kill.
+        launch.wait_until(lambda: len(launch.workers()) >= launch.slots)
         return
     launch.wait_until(lambda: launch.starts() > earlier_starts)
     # Count steps and not seconds, so that a run gets as far on a busy machine as on an idle one.

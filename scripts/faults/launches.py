@@ -31,6 +31,7 @@ class Launch:
 
     def __init__(self, folder: Path, overrides: list[str], servers: ForkServers | None = None) -> None:
         self.folder, self._home = folder, str(folder.parent.resolve())
+        self.slots = int(dict(word.split("=", 1) for word in overrides)["slots"])
         folder.parent.mkdir(exist_ok=True)
         self._output = output = tempfile.TemporaryFile("w+")  # noqa: SIM115
         words = [*overrides, f"run_dir={folder}", "resume=auto"]
