@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, M
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress, islice
 from multiprocessing import sharedctypes, synchronize
 from operator import attrgetter, is_not, length_hint, ne
@@ -50,12 +50,17 @@ _C_ARRAYS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])  # t
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _LAYOUT = (address_of, torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, attrgetter("requires_grad"))
 
-users_packages = {"launcher.recipes"}  # count as the user's even if they are installed
+_users_folders = ["/launcher/recipes/"]  # They count as the user's even if they are installed.
 
 
+def count_as_users(package: str) -> None:
+    _users_folders.extend([f"/{package}/", f"/{package}.py"])
+    is_users_file.cache_clear()
+
+
+@cache
 def is_users_file(path: str) -> bool:
-    folders = (f"/{name.replace('.', '/')}{end}" for name in users_packages for end in ("/", ".py"))
-    return _is_outside_libraries(path) or any(each in path for each in folders)
+    return _is_outside_libraries(path) or any(map(path.__contains__, _users_folders))
 
 
 def is_users_class(kind: type) -> bool:

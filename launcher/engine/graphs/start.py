@@ -9,14 +9,14 @@ from launcher.engine.graphs.job import JobGraphs
 from launcher.engine.graphs.reasons import Reason
 from launcher.engine.graphs.stages import GraphStages
 from launcher.engine.graphs.watch import ProgressUse
-from launcher.model.python_values import users_packages
+from launcher.model.python_values import count_as_users
 from launcher.parallel.reducers.sparse import SparseReducer
 
 
 def start_graphs(engine: Engine, recipe: Any, progress: ProgressUse, stack: ExitStack) -> JobGraphs:
     """From now on the engine's phases use graphs where they can."""
     if (package := type(recipe).__module__.partition(".")[0]) not in ("launcher", "__main__"):
-        users_packages.add(package)
+        count_as_users(package)
     losses = {f"the loss of {name}": phase.loss for name, phase in engine.phases.items()}
     job = JobGraphs({"recipe": recipe, "model": engine.model, **losses}, progress, engine.context)
     if reason := _unsuitable_setting(engine):
