@@ -189,6 +189,21 @@ def test_a_hand_written_loop_gets_the_same_weights_through_a_resume():
     assert result["loss"] == pytest.approx(validation_loss, 1e-5)
 
 
+class Gathering(Tokens):
+    def loss(self, model, batch):
+        torch.distributed.all_reduce(torch.ones(()))
+        return super().loss(model, batch)
+
+    def dataset(self, split):
+        return super().dataset(split) if split == "train" else None
+
+
+@long
+def test_a_loss_with_a_collective_is_tried_on_all_of_many_slots(train):
+    run = train(Gathering(of_labels), *JOB, "global_batch_size=9", "max_length.steps=1", slots=9)
+    assert column(run, "count") == [33]
+
+
 class Labels(Tokens):
     def __init__(self):
         super().__init__(of_labels)

@@ -53,10 +53,8 @@ class LossTrials:
     def find_count(self, micro_steps: Sequence[MicroBatch | None], step: int) -> bool:
         """Gives the engine's counter its rule. False if these micro-batches show nothing, as they have no items."""
         engine, context = self._engine, self._engine.context
-        micro_steps = [
-            micro if place * context.size + context.rank < _MAX_PASSES or engine.sharded else None
-            for place, micro in enumerate(micro_steps[: math.ceil(_MAX_PASSES / context.size)])
-        ]
+        # All ranks run these, also beyond the limit, since the loss may call a collective.
+        micro_steps = micro_steps[: math.ceil(_MAX_PASSES / context.size)]
         has_mask = any(_may_have_mask(micro.batch) for micro in micro_steps if micro)
         if not context.sum([has_mask])[0]:
             return True
