@@ -254,10 +254,11 @@ class Walk:
 class Values(Walk):
     """Remembers the values that can be reached from `roots`, which has objects by name, and from the user's globals.
 
-    A check runs in every step, so it compares identities, in loops that run in C.
+    A check runs in every step, so it compares identities, in loops that run in C. Without `all_files`, only those
+    globals count that `roots` lead to. That spares a forked worker from touching every module.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], all_files: bool = True) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self.tensor_names: list[str] = []
@@ -269,7 +270,7 @@ class Values(Walk):
         self._arrays = 0
         self._cells: list[tuple[types.CellType, Any]] = []
         self._array_undos: list[Callable[[], None]] = []
-        self._modules = sys.modules.copy()
+        self._modules = sys.modules.copy() if all_files else {}
         self._walk(roots)
         self._walk({name: module for name, module in self._modules.items() if _is_users_module(module)})
         self._remember_items()
@@ -299,7 +300,7 @@ class Values(Walk):
 
     def _new_modules(self) -> list[str]:
         """The user's modules that have been imported since, and whose globals are therefore not known."""
-        if len(sys.modules) == len(self._modules):
+        if len(self._modules) in (0, len(sys.modules)):
             return []
         now = sys.modules.copy()
         names = [f"the imports, by {name}" for name in now.keys() - self._modules.keys() if _is_users_module(now[name])]

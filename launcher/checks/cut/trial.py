@@ -24,7 +24,7 @@ def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[Callable[[], Non
 
     It gives a function that puts those values back between passes, which is much faster than a new trial.
     """
-    values, run = Values(roots), current_run()
+    values, run = Values(roots, all_files=False), current_run()
     tensors = (each for each in values.tensors if is_dense(each) and 0 not in each.stride() and not each.is_inference())
     copies = [(each.data, copy) for each in tensors if (copy := _copy_of(each)) is not None]
     kept = run.log, run.stop_called, runner.current_micro_batch
