@@ -106,6 +106,14 @@ class Child:
         with suppress(OSError):
             self._control.send(bytes([number]))
 
+    def signal_now(self, number: int) -> None:
+        """A child that has started has the signal when this returns. `signal` leaves that to the server."""
+        if (pid := self.pid) is None:
+            self.signal(number)
+        elif self.exit_code is None:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def kill(self) -> None:
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
