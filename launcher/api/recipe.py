@@ -63,6 +63,10 @@ class Recipe(Callback):
         """The indices of an epoch, for all slots together. Without this method, the key `shuffle` decides."""
         raise NotImplementedError
 
+    def lengths(self, dataset: Any) -> Any:
+        """With `micro_batch_tokens`: the length of each example of a dataset, as a list, an array or a tensor."""
+        raise NotImplementedError
+
     def make_batch(self, model: Any, batch: Any) -> Any:
         """What `loss` gets in place of a micro-batch, for data that the model makes. It runs without gradients."""
         return batch

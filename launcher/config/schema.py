@@ -162,6 +162,8 @@ class Validate:
     """When to validate, besides at the end. The units are steps, batches, epochs, s, m and h."""
     batches: int | None = setting(None, COUNT, "reported", example=50)
     """Validates on only the first N batches of each set."""
+    at_start: bool = setting(False, on_resume="free")
+    """Validates before the first step too."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,8 @@ class Config:
     """The batches of a step. Times `global_batch_size`, it is the effective batch."""
     micro_batch_size: int | str | None = setting(None, whole_number(1, 2**26, "auto"), "reported", example=8)
     """The examples of one forward pass; by default a slot's share. `auto` halves it when memory runs out."""
+    micro_batch_tokens: int | None = setting(None, COUNT, "reported", example=4096)
+    """In place of `micro_batch_size`: cuts a batch by `Recipe.lengths`, into passes of this many padded tokens."""
     average_aggregated_gradients: bool = True
     """With false, a step's gradient is the sum of its batches' mean gradients, and not their mean."""
     max_length: Length = field(default_factory=Length)
@@ -223,6 +227,8 @@ class Config:
     """`constant`, `cosine`, `linear`, `step`, `plateau`, or a class or function with `scheduler.*` as arguments."""
     clip_norm: float | None = setting(None, POSITIVE, example=1.0)
     """The maximum gradient norm. Clipping comes after the all-reduce and unscaling."""
+    skip_spikes: bool = setting(False, on_resume="reported")
+    """Skips the update of a loss spike on all ranks, as for an overflow, but leaves the loss scale."""
     amp: AMPConfig = field(default_factory=AMPConfig)
 
     seed: int = setting(0, whole_number(0, 2**64 - 1))
@@ -233,7 +239,7 @@ class Config:
     """Drops an epoch's short last batch."""
     loader: Loading = field(default_factory=Loading)
     reproducible: bool = setting(False, on_resume="reported")
-    """With a fixed `micro_batch_size`, gives the same bits on any number of slots."""
+    """With a fixed `micro_batch_size` or `micro_batch_tokens`, gives the same bits on any number of slots."""
 
     objective: Objective = field(default_factory=Objective)
     early_stop: EarlyStop = field(default_factory=EarlyStop)
