@@ -18,6 +18,7 @@ class MicroBatch:
     count: float  # the items that the loss averages over, or the sum of their weights
     offset: int  # of its first example, within the epoch
     seed: int  # for the forward pass
+    indices: tuple[int, ...] = ()  # of its examples in the dataset. A stream has none.
 
     def pin_memory(self) -> "MicroBatch":
         return replace(self, batch=map_batch(_pin, self.batch))

@@ -77,11 +77,11 @@ class MicroBatcher:
         with self.seeded(self.reading_seed(epoch, offset) + 1):
             return self.make(examples, len(examples), epoch, offset) if examples else None
 
-    def make(self, examples: Any, size: int, epoch: int, offset: int) -> MicroBatch:
+    def make(self, examples: Any, size: int, epoch: int, offset: int, indices: tuple[int, ...] = ()) -> MicroBatch:
         batch = self.collate(examples)
         count = size if self.count is None else as_count(self.count(copy_batch(batch)))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
-        return MicroBatch(batch, count, offset, seed)
+        return MicroBatch(batch, count, offset, seed, indices)
 
     def counts_to_sum(self, local: LocalBatch) -> list[float]:
         """This rank's part of a sum over the ranks, whose result `whole_batch` takes.
@@ -112,9 +112,10 @@ class MicroBatcher:
         own = parts[self.rank :: self.ranks]
         micro_batches: list[MicroBatch | None] = [None] * math.ceil(len(parts) / self.ranks)
         for number, (start, stop) in enumerate(own):
-            offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
+            offset, indices = batch.offset + start, tuple(batch.indices[start:stop].tolist())
             with self.seeded(self.reading_seed(batch.epoch, offset)):
-                micro_batches[number] = self.make(examples_at(dataset, indices), len(indices), batch.epoch, offset)
+                examples = examples_at(dataset, list(indices))
+                micro_batches[number] = self.make(examples, len(indices), batch.epoch, offset, indices)
         return LocalBatch(micro_batches, sum(stop - start for start, stop in own))
 
 

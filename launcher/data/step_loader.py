@@ -1,5 +1,6 @@
 """The loader: it yields each step's batches, split over the ranks without padding, and tracks the position."""
 
+import copy
 import math
 import pickle
 from collections.abc import Callable, Generator, Iterator
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from launcher.config.schema import ENDLESS, Length, Loading
 from launcher.data.batches import Batch, MicroBatch, StepData
-from launcher.data.indexed import IndexedSource
+from launcher.data.indexed import IndexedSource, keeps_state
 from launcher.data.inspection import find_generators
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.own_order import OrderFunction
@@ -190,13 +191,30 @@ class StepLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """With a sharded stream, all ranks must call this and `load_state_dict`."""
+        return self._state_of(self._source)
+
+    def state_after(self, step: int) -> dict[str, Any] | None:
+        """`state_dict` as it was after the last whole step, although the next may be read. No other rank is needed.
+
+        None if other ranks have a part of it, or if the dataset's own state may have changed since.
+        """
+        source = copy.copy(self._source)
+        if self._context.size > 1 and (self._is_sharded or not self.is_shared):
+            return None
+        if self._before_last_step[0].steps == step:
+            if source.examples and keeps_state(self.dataset) and not self._workers:
+                return None
+            source.seek(*self._before_last_step)
+        return self._state_of(source)
+
+    def _state_of(self, source: Source) -> dict[str, Any]:
         return {
-            "position": asdict(self.position),
+            "position": asdict(source.position),
             **dict.fromkeys(("stream_state", "stream_checksum", "dataset_state")),
             "examples": self._source.examples,
             "micro_batch_size": self.micro_batch_size,
             "own_streams": 0 if self.is_shared else self._context.size,
-            **self._source.state_dict(),
+            **source.state_dict(),
             **self.more_state,
         }
 

@@ -187,3 +187,19 @@ def test_a_wrong_order_in_a_later_epoch_fails_the_run_after_a_save(run, indices,
     failed = run(Ordered(indices), "global_batch_size=2", "max_length.epochs=2")
     assert message in failed.error
     assert (failed.run_dir / "checkpoints/step-1").is_dir()
+
+
+def test_a_micro_batch_knows_the_indices_of_its_examples():
+    step = data_of(Ordered(lambda epoch: [7, 2, 5]), global_batch_size=3, micro_batch_size=2).next_step()
+    assert [micro.indices for micro in step.local_micro_batches()] == [(7, 2), (5,)]
+
+
+@pytest.mark.parametrize("make", [lambda: Ordered(lambda epoch: [3, 1, 2, epoch]), lambda: Toy(Stream([3, 1, 2, 0]))])
+def test_the_state_after_the_last_whole_step_can_be_had_while_the_next_one_runs(make):
+    whole, data = rest_of(data_of(make(), epochs=2)), data_of(make(), epochs=2)
+    for done in range(4):
+        running = data.next_step()
+        assert examples(running) == whole[done] and data.train.state_after(done + 1)["position"]["steps"] == done + 1
+        resumed = data_of(make(), epochs=2)
+        resumed.train.load_state_dict(data.train.state_after(done))
+        assert rest_of(resumed) == whole[done:]
