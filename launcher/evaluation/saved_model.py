@@ -31,14 +31,17 @@ class SavedModel:
             checkpoint.shard_like(next(filter(is_dtensor, engine.model.parameters()), None))
         if forward_state := self.state.get("forward_state"):
             engine.strategy.state.load_state_dict(forward_state)
-        source = weights.file or weights.checkpoint
-        assert source is not None
-        engine.load_model_state(self._model_state(engine), source, engine.strategy.state.found_keys)
+        self.load_weights(engine)
         if self.state.get("recipe"):
             recipe.load_state_dict(self.state["recipe"])
         elif checkpoint is None and not is_default(recipe, "state_dict"):
             why = "It has the state that the recipe saves with state_dict, and the result may depend on that."
             raise refusal(f"the checkpoint of step {weights.step} is gone", why, "Restore it from a copy.")
+
+    def load_weights(self, engine: Engine) -> None:
+        source = self._weights.file or self._weights.checkpoint
+        assert source is not None
+        engine.load_model_state(self._model_state(engine), source, engine.strategy.state.found_keys)
 
     def _model_state(self, engine: Engine) -> dict[str, Any]:
         if (file := self._weights.file) is None:

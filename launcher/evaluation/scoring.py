@@ -1,6 +1,7 @@
 """The validation loss: of each micro-batch, or with a `BatchLoss` of as many rows together as a step has."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import TypeVar
@@ -13,23 +14,28 @@ from launcher.engine.batch_loss.accumulate import whole_step_loss
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.batch_loss.rows import Rows, detached, gather_rows
 from launcher.engine.engine import Engine
-from launcher.engine.loss import LossFunction
+from launcher.engine.loss import LossAndMetrics, LossFunction, OnlyMetrics, allowing_none
 from launcher.engine.metrics import MetricSums
 
 T = TypeVar("T")
+ITEMS = "count"  # the entry of the sums that every pass adds to, also one without a loss
 
 
 class Scorer:
     """Sums the loss and the metrics. All ranks go through `groups`, and call `end_group` after each."""
 
     def __init__(self, engine: Engine, loss: LossFunction) -> None:
-        self._engine, self._loss, self.sums = engine, loss, MetricSums()
+        self._engine, self._loss, self.sums = engine, allowing_none(loss), MetricSums()
 
     def groups(self, micro_batches: Iterable[MicroBatch], batch_size: int) -> Iterator[Iterable[MicroBatch]]:
         yield micro_batches
 
     def add(self, micro: MicroBatch) -> None:
-        self.sums.add(*_without_gradients(partial(self._engine.runner.forward, self._loss, micro)), micro.count)
+        self._add(_without_gradients(partial(self._engine.runner.forward, self._loss, micro)), micro.count, "loss()")
+
+    def _add(self, result: LossAndMetrics, count: float, source: str) -> None:
+        loss, *metrics = MetricSums.values_of(*result, source)
+        self.sums.add_values([(ITEMS, 1), *([] if isinstance(result[1], OnlyMetrics) else [loss]), *metrics], count)
 
     def end_group(self) -> None:
         self.sums.fetch()
@@ -38,7 +44,8 @@ class Scorer:
 class _StepScorer(Scorer):
     def __init__(self, engine: Engine, loss: BatchLoss) -> None:
         super().__init__(engine, loss)
-        self._functions, self._own, self._count = loss, dict[int, Rows](), 0.0
+        self._functions = replace(loss, batch_loss=allowing_none(loss.batch_loss))
+        self._own, self._count = dict[int, Rows](), 0.0
 
     def groups(self, micro_batches: Iterable[MicroBatch], batch_size: int) -> Iterator[Iterable[MicroBatch]]:
         """This rank's part of each step, up to a stop signal. The part may be empty."""
@@ -71,7 +78,7 @@ class _StepScorer(Scorer):
             with context.alone():
                 result = _without_gradients(partial(whole_step_loss, engine.runner, self._functions, rows, seed))
             if context.rank == 0:
-                self.sums.add(*result, count, "batch_loss()")
+                self._add(result, count, "batch_loss()")
         super().end_group()
 
 

@@ -3,7 +3,7 @@
 import inspect
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,22 +11,23 @@ from pathlib import Path
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.build.data import make_batch_of
-from launcher.build.engine import build_engine_without_optimizers, loss_trials, validation_loss
+from launcher.build.engine import build_engine_without_optimizers, validation_loss
 from launcher.build.kept_values import VALUES, KeptValues
 from launcher.config.schema import Config
 from launcher.config.targets import OBJECT, arguments_of, split_target
 from launcher.data.batches import MicroBatch
+from launcher.data.seeding import derive_seed, seed_generators
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
 from launcher.engine.make_batch import BatchMaker
 from launcher.errors import refusal
-from launcher.evaluation.missing_state import require_no_changed_values
+from launcher.evaluation.missing_state import needs_on_start, require_no_changed_values
 from launcher.evaluation.predict import predict_set
 from launcher.evaluation.saved_model import SavedModel
 from launcher.evaluation.splits import split_loaders
-from launcher.evaluation.validate import validate_sets
+from launcher.evaluation.validate import find_count, validate_sets
 from launcher.reporting.records import read_records
 from launcher.runs.folder import EVENTS, TIMING, JsonLinesWriter, Record, writing
 from launcher.runs.sources import changed_files, current_sources, read_record
@@ -41,7 +42,7 @@ def evaluate(
     """`is_given` says that the recipe came from Python, and was not built from the config alone."""
     engine, loaders = _prepare(recipe, config, context, weights, split, is_given, counted=True)
     metrics: Record = {}
-    with closing(engine):
+    with closing(engine), _explaining_missing(recipe):
         loss = validation_loss(recipe, engine)
         for name, loader in loaders.items():
             with _recording_progress(loader, split, config, context):
@@ -80,7 +81,7 @@ def predict(
                 lines = lines[file.write(lines) :]
 
     total = 0
-    with closing(engine), ExitStack() as stack:
+    with closing(engine), _explaining_missing(recipe), ExitStack() as stack:
         if context.rank == 0:
             with writing(out):
                 file = stack.enter_context(partial.open("xb", buffering=0))
@@ -107,18 +108,23 @@ def _prepare(
         starts = [event for event in read_records(weights.run / EVENTS) if event.get("kind") == "start"]
         run.total_steps = starts[-1].get("total_steps") if starts else None
         loaders = split_loaders(recipe, config, context, split, counted, saved.state.get("loader"))
-        first_micro_batch = next(iter(loaders.values())).first_micro_batch
-        engine = build_engine_without_optimizers(recipe, config, context, first_micro_batch)
+        first_set = next(iter(loaders.values()))
+        engine = build_engine_without_optimizers(recipe, config, context, first_set.first_micro_batch)
         run.engine = weakref.ref(engine)
         saved.load(engine, recipe)
+        if needs_on_start(recipe, engine.model):
+            _call_on_start(recipe, engine, config)
+            saved.load_weights(engine)  # The hook may have changed them.
         values = saved.state.get(VALUES, {}) if saved.state else None
         kept = KeptValues(recipe, engine, loaders.values(), values)
-        if counted:
-            _count_as_in_training(recipe, engine, saved, first_micro_batch)
+        if counted and saved.state:
+            engine.counter.load_state_dict(saved.state.get("item_count"))
+        elif counted:  # The checkpoint of that step is gone.
+            find_count(recipe, engine, first_set)
         earlier = read_record(weights.run).sources if context.rank == 0 else {}
         if changed := changed_files(earlier, current_sources(earlier, type(recipe).__module__)):
             context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
-        # Neither `on_start` nor `dataset("train")` is called here, so what they make is missing with any code.
+        # What only training makes, as `dataset("train")` or a callback does, is missing here with any code.
         is_other_code = any(context.gather(bool(changed))) and is_default(recipe, "on_start") and not config.callbacks
         kept.require_whole(config.allow_lost_state, trains=False, has_all_places=is_other_code)
         if not (saved.state or config.allow_lost_state):
@@ -135,12 +141,42 @@ def _prepare(
     return engine, loaders
 
 
-def _count_as_in_training(recipe: Recipe, engine: Engine, saved: SavedModel, first: Callable[[], MicroBatch]) -> None:
-    if saved.state:
-        engine.counter.load_state_dict(saved.state.get("item_count"))
-    elif trials := loss_trials(recipe, engine, {"validation": validation_loss(recipe, engine)}):
-        with engine.evaluating():  # The checkpoint of that step is gone.
-            trials.find_count([engine.made(first())], step=0)
+def _call_on_start(recipe: Recipe, engine: Engine, config: Config) -> None:
+    """The trained run's folder is only read, so what the hook writes goes to the job's own."""
+    run = current_run()
+    folder, run.folder = run.folder, str(config.run_dir)
+    # It draws the numbers that it drew before the run's first step.
+    seed_generators(derive_seed(engine.settings.seed, "on_start", "the recipe", 0), engine.context.device)
+    try:
+        with engine.exposing_weights(with_gradients=False):
+            recipe.on_start(engine.model)
+            engine.wait_for_passes()
+    except (LookupError, AttributeError, OSError) as error:
+        _add_note(
+            error,
+            "on_start is called here because it sets something that the loss or the model reads. This job has no "
+            "optimizers and no training data, and progress.run_dir is an empty folder.",
+        )
+        raise
+    run.folder = folder
+
+
+@contextmanager
+def _explaining_missing(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if error.obj is recipe:
+            _add_note(
+                error,
+                f'If dataset("train"), a callback or a hook of a step makes {error.name}, then it is missing because '
+                "nothing is trained here. Assign it in __init__, build_model or on_start.",
+            )
+        raise
+
+
+def _add_note(error: Exception, note: str) -> None:
+    vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11.
 
 
 def _note_missing_arguments(recipe: Recipe, config: Config, context: Context) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from launcher.api.recipe import Recipe, is_default
+from launcher.build.engine import loss_trials, validation_loss
 from launcher.config.arguments import is_built_in
 from launcher.data.batches import MicroBatch
 from launcher.data.inspection import held_objects
@@ -18,13 +19,14 @@ from launcher.data.seeding import derive_seed, seed_generators
 from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
 from launcher.distributed.forward_collectives import ForwardCollectives
+from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.batch_loss.rows import concatenated
 from launcher.engine.engine import Engine
-from launcher.engine.loss import LossFunction
+from launcher.engine.loss import LossFunction, allowing_none
 from launcher.engine.metrics import MetricSums, check_metric
 from launcher.errors import TrainingError
 from launcher.evaluation.rows import check_predictions
-from launcher.evaluation.scoring import scorer_for
+from launcher.evaluation.scoring import ITEMS, scorer_for
 from launcher.structure import map_tensors
 
 # Metrics stay on the device for this many micro-batches. That limits both their memory and the host syncs.
@@ -52,7 +54,10 @@ def validate_sets(
 def validate(
     engine: Engine, loader: StepLoader, loss: LossFunction, recipe: Recipe | None = None
 ) -> dict[str, Any] | None:
-    """Returns `loss`, `count` and the metrics, the same on all ranks. Returns None if a stop signal interrupted it."""
+    """Returns `loss`, `count` and the metrics, the same on all ranks. Returns None if a stop signal interrupted it.
+
+    `loss` is None if the loss function gave none.
+    """
     context, scorer = engine.context, scorer_for(engine, loss)
     summarizes = recipe is not None and not is_default(recipe, "summarize")
     predicts = recipe is not None and _calls_predict(recipe, summarizes)
@@ -103,6 +108,7 @@ def validate(
     totals = of_all_ranks.totals
     if not totals:
         return {"loss": None, "count": 0}
+    count = whole_if_possible(totals.pop(ITEMS)[1])
     means = {name: total / items for name, (total, items) in totals.items()}
     if recipe is not None and summarizes:
         gathered = [each for own in context.gather_on_rank_0(predictions) for each in own] if predicts else []
@@ -110,7 +116,15 @@ def validate(
         with context.heartbeat.long_timeout(), _guarding_metric_objects(recipe, engine):
             summarize = partial(_summarize, recipe, means, gathered, loader.set_name, context)
             means |= context.run_alone("summarize()", summarize)
-    return {"loss": means.pop("loss"), "count": whole_if_possible(totals["loss"][1]), **means}
+    return {"loss": means.pop("loss", None), "count": count, **means}
+
+
+def find_count(recipe: Recipe, engine: Engine, loader: StepLoader) -> None:
+    """Gives the engine's counter the rule of the validation loss, where no training step has given it one."""
+    loss = validation_loss(recipe, engine)
+    if not isinstance(loss, BatchLoss) and (trials := loss_trials(recipe, engine, {"validation": allowing_none(loss)})):
+        with engine.evaluating():
+            trials.find_count([engine.made(loader.first_micro_batch())], step=0)
 
 
 def _calls_predict(recipe: Recipe, summarizes: bool) -> bool:

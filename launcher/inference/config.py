@@ -29,7 +29,7 @@ _EFFECTIVE = (
 
 
 def is_effective(key: str) -> bool:
-    return key.partition(".")[0] in _EFFECTIVE and key != "validate.every"
+    return key.partition(".")[0] in _EFFECTIVE and key not in ("validate.every", "validate.at_start")
 
 
 @refusing_os_errors()

@@ -250,7 +250,7 @@ def test_init_from_takes_weights_only(toy):
     [
         (lambda model, batch: model(batch), "not a scalar"),
         (lambda model, batch: 1.0, "loss() returned float"),
-        (lambda model, batch: None, "loss() returned NoneType"),
+        (lambda model, batch: None, "loss() returned None as the loss"),
         (lambda model, batch: model(batch).mean().detach(), "does not depend on any trained parameter"),
         (lambda model, batch: (model(batch).mean(), {"x": batch}), "The metric 'x'"),
         (lambda model, batch: (model(batch).mean(), {"step": 1}), "Rename it"),

@@ -44,6 +44,9 @@ class EarlyStopping(Duty):
             )
 
     def _take_if_best(self, metrics: dict[str, Any]) -> bool:
+        # If the weights of `validate.at_start` could be the best, that key would change when the run stops.
+        if self.run.step == 0 and not self.run.should_stop:
+            return False
         state, value = self.run.loop, metrics.get(self._objective.name_in(metrics))
         is_best = isinstance(value, int | float) and math.isfinite(value) and self._objective.prefers(value, state.best)
         if is_best:

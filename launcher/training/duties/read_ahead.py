@@ -1,6 +1,7 @@
 """Reading the next step's data while the GPU still works on this step."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ class ReadAhead(Duty):
     def __init__(self, loader: StepLoader, timing: Timing, has_hooks: bool, context: Context, stack: ExitStack) -> None:
         self._loader, self._timing, self._context = loader, timing, context
         self._is_safe = loader.reads_in_processes or not has_hooks
-        self._is_decided = False
+        self._is_decided = self._has_called_model = False
         self._queued = accelerator.record_event(context.device)  # One event serves all steps.
         self._watching = stack.enter_context(ExitStack())
 
@@ -29,15 +30,19 @@ class ReadAhead(Duty):
         modules = set(model.modules())
 
         def on_call(module: torch.nn.Module, _: object) -> None:
-            self._is_safe &= module not in modules
+            self._has_called_model |= module in modules
 
         self._watching.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(on_call))
+
+    def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
+        self._has_called_model = False  # One may come before the first step is read.
 
     def before_step(self, model: torch.nn.Module) -> None:
         if not self._is_decided:
             self._watching.close()
             # An idle rank has read nothing.
-            self._is_safe, self._is_decided = not self._context.sum([not self._is_safe])[0], True
+            is_unsafe = self._context.sum([self._has_called_model or not self._is_safe])[0]
+            self._is_safe, self._is_decided = not is_unsafe, True
 
     def __call__(self) -> None:
         if self._is_safe:

@@ -1,6 +1,8 @@
-"""`validate.every`."""
+"""`validate.every` and `validate.at_start`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,9 +17,9 @@ from launcher.engine.agreement import ControlFlags
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction
 from launcher.errors import TrainingError, nearest
-from launcher.evaluation.validate import validate_sets
+from launcher.evaluation.validate import find_count, validate_sets
 from launcher.reporting.terminal import printable
-from launcher.runs.validation import count_fields
+from launcher.runs.validation import count_fields, items_behind, metrics_of
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
@@ -39,6 +41,8 @@ class Validation(Duty):
     ) -> None:
         self._engine, self._loaders, self._recipe, self._loss = engine, loaders, recipe, loss
         self._objective, self._checkpointing = config.objective, checkpointing
+        self._at_start, self._needs_objective = config.validate.at_start, _needs_objective(config, engine)
+        self._has_named_no_objective = False
         self.interval = Interval(config.validate.every)
         self._started, self._next_line = 0.0, min(_SECONDS_TO_FIRST_LINE, config.timeout)
         self._hint = "" if config.validate.batches else " To shorten it, or if it has no end, set validate.batches."
@@ -50,6 +54,10 @@ class Validation(Duty):
         if (seconds := time.monotonic() - self._started) >= self._next_line:
             self._next_line = 2 * seconds
             print(f"Validating: {micro.offset:,} examples of {name} in {seconds:.0f} s.{self._hint}", flush=True)
+
+    def on_start(self, model: torch.nn.Module) -> None:
+        if self._at_start and self._loaders is not None and self.run.step == 0 and not self.run.is_validated:
+            self.run.loop.validation_owed = True
 
     def after_step(self, model: torch.nn.Module, result: StepResult) -> None:
         run = self.run
@@ -65,11 +73,11 @@ class Validation(Duty):
         # A mistake in the validation's code must not cost the training. The first validation is where one shows.
         if is_last:
             self._checkpointing.save_final()
-        elif run.loop.validation is None:
+        elif run.step and run.loop.validation is None:
             self._checkpointing.save_and_wait()
         if (metrics := self.measure()) is not None:
             run.loop.validation = {"kind": "validation", "step": run.step, **metrics}
-            run.loop.validation_owed, run.validation_is_scheduled = False, scheduled
+            run.loop.validation_owed, run.validation_is_scheduled = False, scheduled and run.step > 0
         return metrics
 
     def measure(self) -> dict[str, Any] | None:
@@ -78,18 +86,53 @@ class Validation(Duty):
         if self._loaders is None:
             return None
         self._started = time.monotonic()
-        metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
+        with self._counting_items(next(iter(self._loaders.values()))):
+            metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
             run.stop_signal = ControlFlags(context.heartbeat.stop_signal).agree(context).stop_signal
             return None
+        self._check_objective(metrics)
+        return metrics
+
+    @contextmanager
+    def _counting_items(self, loader: StepLoader) -> Iterator[None]:
+        """Before the first step has found what the loss is a mean over, a validation finds that for itself alone."""
+        counter = self._engine.counter
+        before = counter.state_dict()
+        if counter.find:
+            find_count(self._recipe, self._engine, loader)
+        yield
+        counter.load_state_dict(before)
+
+    def _check_objective(self, metrics: dict[str, Any]) -> None:
         objective = self._objective.name_in(metrics)
         # A set without items has no metrics.
-        if objective not in metrics and any(metrics[field] for field in count_fields(metrics)):
-            self._checkpointing.save_and_wait()
-            guess = nearest(objective, metrics)
-            raise TrainingError(
-                f"objective.metric={objective}, but validation gives only {printable(', '.join(metrics))}.\n"
-                f"  Step {run.step} is saved. Resume with objective.metric={printable(guess or 'loss')}."
-            )
-        return metrics
+        counts = [items_behind(metrics, objective)] if objective in metrics else map(metrics.get, count_fields(metrics))
+        if metrics.get(objective) is not None or not any(counts):
+            return
+        names = [name for name, value in metrics_of(metrics).items() if value is not None]
+        guess = printable(nearest(objective, names) or next(iter(names), "NAME"))
+        fix = f"objective.metric={guess}" + ("." if names else ", a metric that loss() or summarize() returns.")
+        if self._objective.metric != "loss":
+            given = printable(", ".join(name for name, value in metrics.items() if value is not None))
+            why = f"objective.metric={objective}, but validation gives only {given}."
+        elif self._needs_objective:
+            why = f"{self._needs_objective} needs an objective, but loss() returned None in validation."
+        else:
+            if self.run.rank == 0 and not self._has_named_no_objective:
+                print(f"Validation has no loss, so the run has no objective and no best weights. For them, set {fix}")
+            self._has_named_no_objective = True
+            return
+        self._checkpointing.save_and_wait()
+        raise TrainingError(f"{why}\n  Step {self.run.step} is saved. Resume with {fix}")
+
+
+def _needs_objective(config: Config, engine: Engine) -> str | None:
+    """What would do nothing without one."""
+    users = {
+        "early_stop.patience": config.early_stop.patience,
+        f"prune={config.prune.name}": config.prune.name != "none",
+        "The scheduler": any(schedule.follows_objective for schedule in engine.schedules),
+    }
+    return next((name for name, is_used in users.items() if is_used), None)
