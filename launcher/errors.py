@@ -48,6 +48,12 @@ def refusal(what: str, why: str, fix: str, rule: str = "") -> Refusal:
     return Refusal(Problem(what, why, fix, rule))
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`, which needs Python 3.11. A note that the error has already is not added again."""
+    if note not in (notes := vars(error).setdefault("__notes__", [])):
+        notes.append(note)
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that is closest in spelling to `word`, or None if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
