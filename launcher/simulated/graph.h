@@ -57,6 +57,7 @@ class Graph {
     device_memory().overwrite_later_tensors(*captured_);
     const Unobserved unobserved;
     for (const auto& step : captured_->steps) step();
+    queue().after_launch();
   }
 
   void reset() {

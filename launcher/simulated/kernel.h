@@ -20,6 +20,11 @@ inline const Names kOtherSyncs = {"unique_dim", "unique_consecutive", "unique_di
 // Tensor cores multiply 16-bit inputs and add in fp32. That is also far faster than the 16-bit kernels of most CPUs.
 inline const Names kAddInFp32 = {"mm", "addmm", "bmm",         "baddbmm",             "addbmm",
                                  "mv", "addmv", "convolution", "convolution_backward"};
+// The names of ops whose CUDA kernels check their input's values with an assert begin with one of these.
+inline const Names kAsserts = {"nll_loss",  "binary_cross_entropy", "multi_margin_loss", "multilabel_margin_loss",
+                               "index",     "_index_put_impl_",     "gather",            "scatter",
+                               "take",      "put",                  "embedding",         "_embedding_bag",
+                               "bernoulli", "multinomial",          "_assert_async"};
 
 // CUDA does not survive a fork. `started` is set by torch.cuda's initialization.
 inline std::atomic<bool> started{false}, is_forked_copy{false};
@@ -34,6 +39,7 @@ class Kernel : public c10::OperatorKernel {
     syncs_ = op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape) ||
              kOtherSyncs.count(name_);
     is_pointwise_ = op.hasTag(at::Tag::pointwise);
+    asserts_ = std::ranges::any_of(kAsserts, [&](const auto& start) { return name_.starts_with(start); });
     adds_in_fp32_ = kAddInFp32.count(name_) && !schema.is_mutable();
     for (size_t place = 0; place < schema.arguments().size(); ++place) {
       const auto& argument = schema.arguments()[place];
@@ -65,12 +71,23 @@ class Kernel : public c10::OperatorKernel {
     const auto random = random_state(values, device);
     HostViews views;
     Stack results = to_host(views, values);
-    run_on_host(op, results, random ? random->advance() : Draw());
+    try {
+      run_on_host(op, results, random ? random->advance() : Draw());
+    } catch (const c10::Error& error) {
+      if (!may_be_assert(error)) throw;
+      allocate_results(op, device, values, *stack);  // If other values fail too, the host would have seen the mistake.
+      queue().fail_assert(name_, error.msg());
+      return queue().after_launch();
+    }
     return_to_device(views, results, device, *stack);
   }
 
  private:
   static bool is_written(const c10::Argument& argument) { return argument.alias_info() && argument.alias_info()->isWrite(); }
+
+  bool may_be_assert(const c10::Error& error) const {
+    return asserts_ && !dynamic_cast<const c10::OutOfMemoryError*>(&error);
+  }
 
   static std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
     std::vector<at::Tensor> found;
@@ -132,7 +149,12 @@ class Kernel : public c10::OperatorKernel {
                                                                                  : c10::Storage());
     capture.add(current_stream(device), [this, op, arguments, targets, random, offset] {
       Stack results = arguments;
-      run_on_host(op, results, random ? Draw{random->seed, random->offset_at_replay + offset} : Draw());
+      try {
+        run_on_host(op, results, random ? Draw{random->seed, random->offset_at_replay + offset} : Draw());
+      } catch (const c10::Error& error) {
+        if (!may_be_assert(error)) throw;
+        return queue().fail_assert(name_, error.msg());
+      }
       const auto computed = tensors_in(results);
       for (size_t each = 0; each < targets.size(); ++each) {
         if (!targets[each]) continue;
@@ -265,7 +287,7 @@ class Kernel : public c10::OperatorKernel {
   }
 
   const std::string name_;
-  bool launches_, syncs_, takes_indices_, is_pointwise_, adds_in_fp32_;
+  bool launches_, syncs_, takes_indices_, is_pointwise_, asserts_, adds_in_fp32_;
   std::optional<size_t> generator_place_;
   std::vector<size_t> written_places_;
 };

@@ -80,6 +80,7 @@ TORCH_LIBRARY(simulated, library) {
               [](int64_t index) -> std::optional<at::Generator> { return default_generator(index); });
   library.def("host_view(Tensor tensor) -> Tensor", [](const at::Tensor& tensor) {
     TORCH_CHECK_NOT_IMPLEMENTED(!current_capture(), "A simulated GPU cannot capture collectives.");
+    queue().report_failure();  // A GPU that has failed never joins the other ranks.
     Queue::sleep_until(queue().end(current_stream()).time);  // a collective starts when the work before it is done
     return HostViews().to_host(note_write(tensor));
   });
@@ -113,6 +114,8 @@ static const char* error_of(const std::function<void()>& action) try {
 extern "C" {
 void start() {
   started = true;
+  const char* blocking = getenv("CUDA_LAUNCH_BLOCKING");
+  queue().launches_block = blocking && atoi(blocking);
   at::globalContext().lazyInitDevice(c10::kCUDA);  // Until then, torch takes no memory for pinned.
 }
 int is_in_bad_fork() { return is_forked_copy; }

@@ -1,5 +1,5 @@
 // The device's queues of work. Kernels run at once, so they hold only what the host can notice of real queuing:
-// copies to the host that are not valid yet, time during which a stream is busy, and counts of the calls.
+// copies to the host that are not valid yet, time during which a stream is busy, a failed assert, and counts of calls.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -36,6 +36,30 @@ class Queue {
   std::atomic<int64_t> launches{0}, syncs{0};
   std::atomic<int> sync_debug_mode{kSilent};
   std::atomic<void (*)()> on_sync{nullptr};
+  std::atomic<bool> launches_block{false};  // CUDA_LAUNCH_BLOCKING
+
+  // A kernel's assert has failed. The host learns of it as late as it can: when it next asks about the device.
+  void fail_assert(const std::string& kernel, const std::string& assertion) {
+    if (!has_failed_.exchange(true))
+      fprintf(stderr, "%s: block: [0,0,0], thread: [0,0,0] Assertion `%s` failed.\n", kernel.c_str(), assertion.c_str());
+  }
+
+  // Once this has raised, every later call to the device does.
+  void report_failure() {
+    if (!has_failed_) return;
+    has_reported_ = true;
+    throw c10::AcceleratorError(
+        {__func__, __FILE__, __LINE__}, 710,
+        c10::str("CUDA error: device-side assert triggered",
+                 launches_block ? ""
+                                : "\nCUDA kernel errors might be asynchronously reported at some other API call, so the "
+                                  "stacktrace below might be incorrect.\nFor debugging consider passing "
+                                  "CUDA_LAUNCH_BLOCKING=1"));
+  }
+
+  void after_launch() {
+    if (launches_block) report_failure();
+  }
 
   Mark end(c10::StreamId stream) {
     Locked locked(state_lock());
@@ -80,6 +104,7 @@ class Queue {
 
   bool has_passed(Mark mark) {
     wait_for_driver();
+    report_failure();
     const bool passed = now() >= mark.time;
     if (passed) finish_copies(mark);
     return passed;
@@ -101,7 +126,10 @@ class Queue {
     wait_for(mark);
   }
 
-  void wait_for_driver() const { sleep_until(driver_busy_until_); }
+  void wait_for_driver() {
+    sleep_until(driver_busy_until_);
+    if (has_reported_) report_failure();
+  }
 
   static void sleep_until(double time) {
     while (now() < time) std::this_thread::sleep_for(std::chrono::duration<double>(std::min(time - now(), 1.0)));
@@ -127,6 +155,7 @@ class Queue {
 
   std::map<c10::StreamId, double> busy_until_;
   std::atomic<double> driver_busy_until_{0};
+  std::atomic<bool> has_failed_{false}, has_reported_{false};
   int64_t queued_copies_ = 0;
   std::list<Copy> copies_;
 };
