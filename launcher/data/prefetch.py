@@ -15,8 +15,9 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from launcher.data.forking import CheckedForks
 from launcher.errors import TrainingError
-from launcher.lifetime import die_with_parent, holding_stops
+from launcher.lifetime import holding_stops
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
         pin_memory=pin,
         worker_init_fn=_start_loader_process,
         # The default is the start method of the rank's process, which is slow and cannot pickle a lambda.
-        multiprocessing_context="fork",
+        multiprocessing_context=CheckedForks(),
     )
     # The new processes must not collect this one's garbage. A DataLoader in it would try to end its own processes.
     was_collecting = gc.isenabled()
@@ -143,7 +144,6 @@ def _start_loader_process(_: int) -> None:
 
     gc.freeze()
     gc.enable()
-    die_with_parent()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=exit_on_parents_sigterm, daemon=True).start()
     else:
