@@ -74,6 +74,9 @@ class Loop:
         engine, data, run = self._engine, self._data, self._run
         before_step = [duty.before_step for duty in self._duties if not is_default(duty, "before_step")]
         after_step = [duty.after_step for duty in self._duties if not is_default(duty, "after_step")]
+        after_all_hooks = [
+            duty.after_all_hooks for duty in self._duties if type(duty).after_all_hooks is not Duty.after_all_hooks
+        ]
         exact_epoch = self._validation.interval.counts_epochs or self._checkpointing.interval.counts_epochs
         # After a resume, a stream may need much longer than a step to get back to its position.
         with self._heartbeat.long_timeout() if run.step else nullcontext():
@@ -95,6 +98,8 @@ class Loop:
             for after in after_step:
                 after(engine.model, last_result)
             self._timing.count_as_compute()
+            for hook in after_all_hooks:
+                hook()
             if run.loop.validation_owed and not run.stop_signal:
                 self._validate(scheduled=True)
             if run.should_stop or data.train.is_done:

@@ -9,5 +9,8 @@ class Duty(Callback):
 
     run: RunState  # The loop sets it.
 
+    def after_all_hooks(self) -> None:
+        """The place for a collective after a step. If a rank is lost here, the others can still save the step."""
+
     def after_loop(self) -> None:
         """Called when the run completes or stops, before its last save. It is not called after an error."""
