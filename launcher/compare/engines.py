@@ -17,6 +17,7 @@ from launcher.compare.probe import Orders
 from launcher.compare.snapshot import Snapshot
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
+from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
@@ -61,6 +62,9 @@ def align(configs: dict[str, Config]) -> dict[str, Config]:
     for name, config in configs.items():
         if config.script or config.node_range[1] > 1:
             raise refusal(f"comparing {name}", "Only recipes on one node can be compared.", "Use recipe= and nodes=1.")
+        if config.global_batch_size == OF_THE_LOADER:
+            why = "The engines must cut their batches alike, so their size is needed before they start."
+            raise refusal(f"comparing {name}", why, "Add global_batch_size=N, with the batch size of the loader.")
         if config.effective_batch != baseline.effective_batch:
             why = f"Their effective batches differ: {baseline.effective_batch} and {config.effective_batch}."
             fix = "Make global_batch_size x aggregation_frequency the same for all."

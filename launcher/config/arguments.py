@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from launcher.config.lightning import is_lightning
 from launcher.config.schema import Config, show
 from launcher.config.setting import NOT_NEGATIVE
 from launcher.config.targets import arguments_of, has_target, source_file, split_target
@@ -38,6 +39,11 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 def is_built_in(target: str) -> bool:
     return target.startswith("launcher.recipes.")
+
+
+def path_arguments(target: Any) -> tuple[str, ...]:
+    """The recipe's arguments that name a file or folder."""
+    return BUILT_IN_PATHS if is_built_in(str(target)) and not is_lightning(target) else ()
 
 
 def unquote_numbers(config: Config) -> Config:
@@ -123,7 +129,7 @@ def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
     if problems := _check_name(group, target, "a class", f"Use {group}=FILE.py:CLASS or {group}=MODULE:CLASS."):
         yield from problems
         return
-    for key in BUILT_IN_PATHS if is_built_in(target) else ():
+    for key in path_arguments(target):
         if arguments.get(key) is not None and not os.path.exists(str(arguments[key])):
             yield Problem(f"{group}.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
     name, annotations = split_target(target)[1], _read_constructor(target)

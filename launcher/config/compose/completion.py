@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.config.amp import AMPConfig
-from launcher.config.arguments import BUILT_IN_PATHS, is_built_in
+from launcher.config.arguments import path_arguments
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import PLATEAU, Config, Length, Prune, flatten, show
@@ -27,7 +27,7 @@ def refuse_urls(tree: Tree) -> None:
         if key != "resume":
             require_local(key, tree.get(key))
     recipe = tree.get("recipe", {})
-    for name in BUILT_IN_PATHS if is_built_in(str(recipe.get("_target_"))) else ():
+    for name in path_arguments(recipe.get("_target_")):
         require_local(f"recipe.{name}", recipe.get(name))
 
 
@@ -52,7 +52,7 @@ def complete(config: Config) -> Config:
     if is_module(config.script):
         del paths["script"]
     recipe = dict(config.recipe) if not config.script else {}
-    for key in BUILT_IN_PATHS if is_built_in(recipe.get("_target_", "")) else ():
+    for key in path_arguments(recipe.get("_target_")):
         if recipe.get(key) is not None:
             recipe[key] = absolute(recipe[key])
     unset = config.max_length == Length() and not config.script and config.max_time is None

@@ -51,6 +51,7 @@ from launcher.config.hydra.settings import (
     notes_on_unused_settings,
     with_output_dir,
 )
+from launcher.config.lightning import check_lightning_keys, for_rules
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
@@ -111,13 +112,15 @@ def compose(request: Request, check: bool = True) -> Composed:
     """Precedence: schema, the recipe's YAML, the user's files, the command line. Raises `Refusal`."""
     with hydra_errors():
         notes: list[str] = []
-        tree, own = _resolve(request, notes)
+        tree, own, typed = _resolve(request, notes)
         config, problems = build_config(tree)
     problems += missing_secrets(tree) if check else []
     config, conflicts = adopt_cluster(unquote_numbers(complete(config)), request.cluster)
     if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
         config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
-    problems += conflicts + check_rules(config) + check_arguments(config) if check else []
+    if check:
+        problems += [*conflicts, *check_rules(for_rules(config)), *check_arguments(config)]
+        problems += check_lightning_keys(config, typed)
     if problems:
         raise Refusal(*problems)
     notes += [request.cluster.note] if request.cluster.note else []
@@ -279,8 +282,8 @@ def merge_layers(request: Request, notes: list[str]) -> Merged:
     return Merged(tree, own_keys, stack(from_command), files, overrides, _saved_run_folders(given, plain), search)
 
 
-def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None]:
-    """The config's values, and Hydra's own settings if they were needed."""
+def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | None, Tree]:
+    """The config's values, Hydra's own settings if they were needed, and the values that the command gave."""
     merged = merge_layers(request, notes)
     tree, files, overrides = merged.tree, merged.files, merged.overrides
     own = None
@@ -314,7 +317,7 @@ def _resolve(request: Request, notes: list[str]) -> tuple[Tree, DictConfig | Non
     )
     notes += notes_on_typed_secrets(tree)
     refuse_urls(tree)
-    return tree, own
+    return tree, own, merged.typed
 
 
 def _refuse_search(request: Request, search: DeterminedSearch, overrides: list[Override]) -> None:

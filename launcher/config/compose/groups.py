@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.config.arguments import is_built_in
 from launcher.config.hydra.files import GROUPS, ConfigFiles
+from launcher.config.lightning import is_lightning
 from launcher.config.schema import show
 from launcher.config.targets import absolute_target, has_target, source_file, split_target
 from launcher.config.tree.layers import TARGETED, Layer, Tree, as_built_in_schedule, merge, stack
@@ -158,7 +159,7 @@ def _recipe_yaml(layers: Sequence[Layer]) -> list[Layer]:
 def _class_defaults(files: ConfigFiles, target: str) -> list[Layer]:
     """A built-in recipe's option, or the YAML beside the source of any other."""
     if is_built_in(target):
-        name = split_target(target)[0].rpartition(".")[2]
+        name = "lightning" if is_lightning(target) else split_target(target)[0].rpartition(".")[2]
         return _recipe_yaml(_choose(files, "recipe", name)) if name in files.options("recipe") else []
     source = source_file(target)
     for beside in (source.with_suffix(".yaml"), source.with_suffix(".yml")) if source else ():
