@@ -8,7 +8,7 @@ import torch
 
 from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
-from launcher.build.kept_values import VALUES
+from launcher.build.kept_values import VALUES, KeptValues
 from launcher.config.schema import Config
 from launcher.data.recipe_data import RecipeData
 from launcher.engine.engine import Engine
@@ -53,6 +53,13 @@ class UserHooks(Duty):
     def runs_between_steps(self) -> bool:
         return any(map(self._caller.has, ("before_step", "after_step", "after_validation")))
 
+    @property
+    def kept(self) -> KeptValues:
+        return self._kept
+
+    def has(self, hook: str) -> bool:
+        return self._caller.has(hook)
+
     def on_start(self, model: torch.nn.Module) -> None:
         self._kept, self._saved_values = self._caller.start(self._data, self._saved_values), None
         self._stack.callback(self._kept.close)
@@ -69,6 +76,8 @@ class UserHooks(Duty):
         self._kept.after_step()
         self._caller.call("after_step", result)
         self.write_logged("step")
+
+    def after_all_hooks(self) -> None:
         # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
         if self._caller.has("after_step"):
             self._agree_on_stop()
@@ -107,17 +116,12 @@ class UserHooks(Duty):
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
-        """Adds to a hook's error where it was raised. Nothing is saved then, since the hook has done half its work."""
+        """Adds to a hook's error where it was raised."""
         try:
             yield
         except Exception as error:
             if self._caller.running:
-                step = self._checkpointing.latest_step
-                start = "starts from the first step" if step is None else f"goes on from the checkpoint of step {step}"
-                note = (
-                    f"That happened in {self._caller.running}, at step {self.run.step}. "
-                    f"Correct it and resume the run, which {start}."
-                )
+                note = f"That happened in {self._caller.running}, at step {self.run.step}. Correct it and resume."
                 if isinstance(error, TrainingError):
                     raise TrainingError(f"{error}\n  {note}") from None
                 vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11.
