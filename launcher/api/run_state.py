@@ -52,6 +52,8 @@ class LoopState:
     validations_since_best: int = 0
     # For each objective that the run had before: its `objective`, `best` and `best_step`.
     earlier_bests: list[Record] = field(default_factory=list)
+    spike_windows: dict[str, Record] = field(default_factory=dict)  # by phase, the fields of a `SpikeWindow`
+    steps_before_spikes: list[int] = field(default_factory=list)  # Their checkpoints are kept.
 
 
 @dataclass(eq=False, repr=False)
@@ -75,11 +77,13 @@ class RunState:
     step: int = 0  # the running one, from 1
     epoch: int = 0
     total_steps: int | None = None
+    changes: list[Record] = field(default_factory=list)  # of the settings, since the checkpoint that was loaded
     loop: LoopState = field(default_factory=LoopState)
     # The positions in the data before and after the last step that ended, and what that step gave.
     previous_position: Position = field(init=False)
     position: Position = field(init=False)
     results: dict[str, StepResult] = field(default_factory=dict)
+    spiked: list[str] = field(default_factory=list)  # the phases in which that step is named as a loss spike
     flags: AgreedFlags = field(init=False)
     validation_is_scheduled: bool = False  # false for the extra validation at the end of a run
     save_requested: bool = False

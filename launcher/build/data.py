@@ -15,6 +15,7 @@ from launcher.checks import same_data
 from launcher.checks.same_data import GIVE_A_SEED, DataRecord
 from launcher.config.schema import ENDLESS, Config, Length
 from launcher.config.targets import arguments_of
+from launcher.data.batch_sizes import EARLIER_BATCHES
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.position import OR_ALLOW_CHANGES, ReadingProgress
@@ -49,6 +50,8 @@ def build_data(
         why = 'Patience counts validations, and dataset("validation") returned None.'
         raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
     train = builder.training_loader(train_sets[UNNAMED])
+    if saved and EARLIER_BATCHES in saved:
+        train.set_earlier_batches(saved[EARLIER_BATCHES])
     train.more_state["data"] = builder.record.to_json()
     validation = builder.evaluation_loaders("validation", validation_sets, config.validate.batches)
     return RecipeData(train, validation or None, context)

@@ -16,6 +16,7 @@ from launcher.distributed.context import Context
 from launcher.engine.engine import PhaseSpec
 from launcher.errors import refusal
 from launcher.optim.built_in_schedules import ScheduleLength
+from launcher.optim.new_settings import build_configured
 from launcher.parallel.optimizer_list import join_optimizers, parameters_of
 from launcher.parallel.reducers.sparse import sparse_weights
 
@@ -62,7 +63,7 @@ def _build_optimizer(phase: Phase, config: Config, device: torch.device, sparse:
     if not has_chosen and _is_faster_fused(kind, [p for group in groups for p in group["params"]], device, sparse):
         arguments["fused"] = True
     try:
-        return kind(groups, **arguments)
+        return build_configured(kind, groups, arguments)
     except (ValueError, TypeError) as error:
         fix = "Correct its arguments, or the recipe's parameter groups."
         raise refusal(f"optimizer={config.optimizer['_target_']}", f"{error}.", fix) from None

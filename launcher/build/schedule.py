@@ -26,7 +26,14 @@ def needs_length(config: Config) -> bool:
     """Whether the rates depend on the length of the run."""
     if isinstance(config.scheduler, dict):
         return NamedScheduler(config).needs_length
-    return config.scheduler.name in ("cosine", "linear") or parse_share(config.scheduler.warmup_steps) is not None
+    return decays(config) or parse_share(config.scheduler.warmup_steps) is not None
+
+
+def decays(config: Config) -> bool:
+    """Whether the scheduler stops at the end of the schedule's length."""
+    if isinstance(config.scheduler, dict):
+        return NamedScheduler(config).gets_length
+    return config.scheduler.name in ("cosine", "linear")
 
 
 def build_schedule(

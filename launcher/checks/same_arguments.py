@@ -19,7 +19,7 @@ def check_against_defaults(config: Config, group: str, function: Any) -> None:
     """Refuses a resume that changes an argument of `function` from or to its default. `group` is its config key."""
     if (earlier := earlier_config(config)) is None:
         return
-    before, now, defaults = getattr(earlier, group), getattr(config, group), _defaults_of(function)
+    before, now, defaults = getattr(earlier, group), getattr(config, group), defaults_of(function)
     if OBJECT in before and not arguments_of(before):
         return  # `check_against_object` compares what the arguments give.
     changed = sorted((before.keys() ^ now.keys()) - {OBJECT})
@@ -48,7 +48,7 @@ def check_against_object(config: Config, recipe: Any) -> None:
         raise refusal(f"recipe={config.recipe['_target_']}", why, fix)
 
 
-def _defaults_of(function: Any) -> dict[str, Any]:
+def defaults_of(function: Any) -> dict[str, Any]:
     """The defaults that a config can hold. A class that takes `**kwargs` also has those of its base classes."""
     found: dict[str, Any] = {}
     for each in function.__mro__ if isinstance(function, type) else [function]:

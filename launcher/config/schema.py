@@ -80,7 +80,7 @@ class Scheduler:
     """Update n of the warm-up uses n / `warmup_steps` of the rate. A share such as `10%` is rounded up."""
     min_lr: float = setting(0.0, NOT_NEGATIVE)
     """The rate at which the decay ends."""
-    total_steps: int | None = setting(None, COUNT, example=1000)
+    total_steps: int | None = setting(None, COUNT, "recorded", example=1000)
     """The length of the schedule. By default, the run's length at its first start."""
     step_size: int = setting(1000, COUNT)
     """The schedule `step` multiplies the rate by `gamma` after this many updates."""
@@ -206,9 +206,9 @@ class Config:
     chdir: bool = setting(False, on_resume="reported")
     """Runs the recipe or the script in the run folder. `hydra.job.chdir` is saved here."""
 
-    global_batch_size: int = setting(64, whole_number(1, 2**26))
+    global_batch_size: int = setting(64, whole_number(1, 2**26), "recorded")
     """The examples of a batch, on all slots together."""
-    aggregation_frequency: int = setting(1, whole_number(1, 2**16))
+    aggregation_frequency: int = setting(1, whole_number(1, 2**16), "recorded")
     """The batches of a step. Times `global_batch_size`, it is the effective batch."""
     micro_batch_size: int | str | None = setting(None, whole_number(1, 2**26, "auto"), "reported", example=8)
     """The examples of one forward pass; by default a slot's share. `auto` halves it when memory runs out."""
@@ -221,11 +221,11 @@ class Config:
     """Ends the run as completed after this much time, which adds up over resumes."""
     smoke: bool = False
     """Tries a few steps, a validation, a resume and the export."""
-    optimizer: dict[str, Any] = field(default_factory=dict)
-    """`adamw` (the default), `adam`, `sgd`, `adadelta`, or a class. `optimizer.*` are its arguments."""
+    optimizer: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "recorded"})
+    """`adamw` (default), `adam`, `sgd`, `adadelta`, or a class. A resume may change the numbers in `optimizer.*`."""
     scheduler: Scheduler | dict[str, Any] = field(default_factory=Scheduler)
     """`constant`, `cosine`, `linear`, `step`, `plateau`, or a class or function with `scheduler.*` as arguments."""
-    clip_norm: float | None = setting(None, POSITIVE, example=1.0)
+    clip_norm: float | None = setting(None, POSITIVE, "recorded", example=1.0)
     """The maximum gradient norm. Clipping comes after the all-reduce and unscaling."""
     skip_spikes: bool = setting(False, on_resume="reported")
     """Skips the update of a loss spike on all ranks, as for an overflow, but leaves the loss scale."""
@@ -257,7 +257,7 @@ class Config:
     """The run folder; by default a new one under `outputs/`. One that holds another run is refused."""
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     resume: str | None = setting(None, on_resume="free")
-    """`auto`, or the folder or URL of a run or a checkpoint to continue."""
+    """The folder or URL of a run or a checkpoint to continue, `auto`, or `last` for the newest under `outputs/`."""
     allow_changed_data: bool = setting(False, on_resume="free")
     """Lets a resume or `evaluate` go on although the data differ from those of the run. It holds for one command."""
     allow_lost_state: bool = setting(False, on_resume="free")

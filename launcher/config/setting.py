@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 # free: a resume accepts the change. reported: it goes on, and names the change. refused: it would be another run.
-OnResume = Literal["free", "reported", "refused"]
+# recorded: it takes effect from the checkpoint's step on, which the run records.
+OnResume = Literal["free", "reported", "recorded", "refused"]
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class IndexedSource:
             self._own_order = OwnOrder(order, dataset, batcher, context)
         self._indices_per_epoch = self._own_order.length if self._own_order else self._size
         self._epoch_size = self._examples_per_epoch(batcher.global_batch_size, drop_last)
+        self._drop_last, self.left_over = drop_last, self._indices_per_epoch - self._epoch_size
 
     @property
     def ready(self) -> int:
@@ -106,7 +107,7 @@ class IndexedSource:
                 if not self.position.batches:
                     self._dataset_state()  # If it cannot be saved, that must not wait for the first checkpoint.
                 self.position = self.position.after_batch(batch.examples, batch.examples)
-                if self.position.offset >= self._epoch_size:
+                if self.position.offset >= self._end_of(batcher, self.position.epoch):
                     self.position = self.position.after_epoch()
                 yield batch
                 if self.position.steps != steps:
@@ -115,7 +116,8 @@ class IndexedSource:
     def read_ahead(self, batcher: MicroBatcher, length: Length, batches: int) -> None:
         # Reading may change the dataset's state, which a checkpoint must have from before that.
         if self._upcoming and (upcoming := self._upcoming()) and (self._workers or not self._has_state):
-            in_epoch = math.ceil((self._epoch_size - self.position.offset) / batcher.global_batch_size)
+            end = self._end_of(batcher, self.position.epoch)
+            in_epoch = math.ceil((end - self.position.offset) / batcher.global_batch_size)
             in_length = length.batches - self.position.batches if length.batches else in_epoch
             upcoming.fill(min(batches, in_epoch, in_length))
 
@@ -143,6 +145,12 @@ class IndexedSource:
             if position.offset:  # The state is from after this call, which may reset it.
                 self._set_epoch(batcher, position.epoch)
             self._dataset.load_state_dict(state["dataset_state"])
+        if position.offset >= self._end_of(batcher, position.epoch):  # A larger batch no longer fits into this epoch.
+            self.position = position.after_epoch()
+
+    def _end_of(self, batcher: MicroBatcher, epoch: int) -> int:
+        examples = self._indices_per_epoch
+        return examples - batcher.earlier.dropped(epoch, examples, batcher.global_batch_size) * self._drop_last
 
     def _plan(self, batcher: MicroBatcher, start: Position, length: Length) -> Iterator[PlannedBatch]:
         """The batches that may be read ahead. With a recipe's `order`, which may use its state, that is one epoch."""
@@ -152,7 +160,7 @@ class IndexedSource:
         for epoch in itertools.count(start.epoch):
             if epoch == last or not records:
                 return
-            stop = int(min(self._epoch_size, offset + records))
+            stop = int(min(self._end_of(batcher, epoch), offset + records))
             yield from plan_epoch(self._order(batcher, epoch), epoch, offset, stop, *sizes)
             offset, records = 0, records - (stop - offset)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from launcher.data.batch_sizes import EarlierBatches
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.plan import PlannedBatch
@@ -38,6 +39,7 @@ class MicroBatcher:
     progress: ReadingProgress | None = None
     # Those that the user's code may draw from while it reads. The copies of a batcher share this dict.
     generators: dict[str, Any] = dataclasses.field(default_factory=dict)
+    earlier: EarlierBatches = dataclasses.field(default_factory=EarlierBatches)
 
     @property
     def dataset_name(self) -> str:

@@ -16,6 +16,7 @@ class Source(Protocol):
     bookmark: Bookmark
     is_shared: bool  # false if each rank has a stream of its own
     examples: int | None  # None for a stream
+    left_over: int  # the examples that `drop_last` has taken off `epoch_size`
 
     @property
     def ready(self) -> int:

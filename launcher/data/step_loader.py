@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from launcher.config.schema import ENDLESS, Length, Loading
+from launcher.data.batch_sizes import EARLIER_BATCHES, EarlierBatches
 from launcher.data.batches import Batch, MicroBatch, StepData
 from launcher.data.indexed import IndexedSource, keeps_state
 from launcher.data.inspection import find_generators
@@ -74,8 +75,9 @@ class StepLoader:
         self.micro_batch_size_is_default = micro_batch_size_is_default
         self._batcher, self._context, self._workers = batcher, context, loading.workers
         self._length = length if length != Length() else _ONE_EPOCH
-        self._batches_per_step = aggregation_frequency
+        self._batches_per_step, self._drop_last = aggregation_frequency, drop_last
         self._before_last_step = (Position(), Bookmark())
+        self.start = Position()  # where a resumed run goes on. The batches before it may have had another size.
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         self.more_state: dict[str, Any] = {}  # is saved with the loader's own
         self._source: Source
@@ -137,11 +139,20 @@ class StepLoader:
         length, size = self._length, self._batcher.global_batch_size
         if length.steps:
             return None if length == ENDLESS else length.steps
-        batches = length.batches
+        earlier = self._batcher.earlier
+        batches = length.batches and max(0, length.batches - earlier.end.batches)
         if batches is None and self._epoch_size is not None:
-            epochs, rest = (length.epochs, 0) if length.epochs else divmod(length.records or 0, self._epoch_size)
-            batches = epochs * math.ceil(self._epoch_size / size) + math.ceil(rest / size)
-        return None if batches is None else math.ceil(batches / self._batches_per_step)
+            batches = earlier.batches_after(length, self._epoch_size + self._source.left_over, size, self._drop_last)
+        return None if batches is None else earlier.end.steps + math.ceil(batches / self._batches_per_step)
+
+    def set_earlier_batches(self, state: list[dict[str, Any]]) -> None:
+        """For a run in which a resume has changed the batch size or the aggregation. It goes before the loading."""
+        if state[-1]["size"] != self.batch_size and (self._is_sharded or not self.is_shared):
+            why = "It decides which examples each of the stream's shards or slots gets."
+            fix = f"Use global_batch_size={state[-1]['size']}, and change aggregation_frequency instead."
+            raise refusal(f"resuming with global_batch_size={self.batch_size}", why, fix)
+        self._batcher = replace(self._batcher, earlier=EarlierBatches.from_state(state))
+        self.more_state[EARLIER_BATCHES] = state
 
     @property
     def micro_batch_size(self) -> int:

@@ -16,7 +16,20 @@ NamedValues = list[tuple[str, Any]]  # the loss and the metrics of one pass: num
 
 # The fields of a record, which a metric must not overwrite.
 RESERVED = frozenset(
-    ("kind", "step", "batches", "epoch", "count", "lr", "grad_norm", "loss_scale", "skipped", "overflow", "phases")
+    (
+        "kind",
+        "step",
+        "batches",
+        "epoch",
+        "count",
+        "lr",
+        "grad_norm",
+        "loss_scale",
+        "skipped",
+        "overflow",
+        "phases",
+        "loss_spike",
+    )
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,6 +38,7 @@ class TrainingPhase:
     optimizer: ManagedOptimizer
     other_parameters: list[torch.Tensor]  # those that only other phases train
     stages: Stages
+    is_spike: Callable[[float, float, float], bool] | None = None  # with `skip_spikes`: of the loss, norm and count
 
 
 class Stages:
@@ -122,7 +123,11 @@ def take_step(
         state.restore()
         return StepResult(None, 0, lr, None, loss_scale), agreed.flags
     decision, overflow = decide_on(agreed), None
-    if decision.skip:
+    items = whole_if_possible(agreed.count) if step.count_is_assumed else count
+    if phase.is_spike and phase.is_spike(agreed.loss, decision.norm, items):
+        state.restore()  # Even if the gradient has overflowed, the loss scale is not the cause.
+        decision = replace(decision, skip=True)
+    elif decision.skip:
         state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
         overflow = locate_overflow(context, optimizer, local, agreed)
@@ -136,7 +141,6 @@ def take_step(
         else:
             parallel.set_gradients(decision.factor, agreed.used)
         state.commit()
-    items = whole_if_possible(agreed.count) if step.count_is_assumed else count
     result = StepResult(agreed.loss, items, lr, decision.norm, loss_scale, decision.skip, agreed.metrics, overflow)
     return result, agreed.flags
 

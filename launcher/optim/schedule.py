@@ -89,6 +89,23 @@ class Schedule:
                 if kind == "metric":
                     scheduler.step(value)
 
+    def replay(self, at_start: dict[str, Any]) -> None:
+        """Goes from the state `at_start` to this step again. The groups must have their values of that time."""
+        updates, epoch = self._updates, self._epoch
+        self.load_state_dict(at_start)
+        self.begin_step(epoch)
+        with self._at_full_rates(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that the optimizer does not step.
+            self._updates = updates
+            for count in range(0 if self._by_epoch else updates - self._warmup):
+                self._advance(count + 1)
+
+    def change_full_rate(self, place: int, old: float, new: float) -> None:
+        """Gives the group at `place` the share of `new` that it has had of `old`, but no less than a `min_lr`."""
+        with self._at_full_rates():
+            group, floors = self._optimizer.param_groups[place], getattr(self.schedulers[0], "min_lrs", None)
+            group["lr"] = max(new * (group["lr"] / old) if old else new, min(new, floors[place]) if floors else 0.0)
+
     def _advance(self, count: int) -> None:
         if self._length is not None and count >= self._length:
             return

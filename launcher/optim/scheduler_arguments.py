@@ -63,8 +63,12 @@ class NamedScheduler:
         _check_arguments(self.function, self._given | dict.fromkeys(supplied))
 
     @property
+    def gets_length(self) -> bool:
+        return self._length_name is not None
+
+    @property
     def needs_length(self) -> bool:
-        return self._length_name is not None or _has_share([self._given, self._settings.warmup_steps])
+        return self.gets_length or _has_share([self._given, self._settings.warmup_steps])
 
     def call_for(self, length: ScheduleLength) -> SchedulerCall:
         count = partial(length.epochs if self.by_epoch else length.updates, f"scheduler={self.target}")

@@ -141,9 +141,9 @@ def complete(partial: Path, step: int, files: Record, facts: Record) -> None:
 
 
 def best_steps(manifest: Record) -> list[int]:
-    """The steps whose checkpoints are the best by the objective, or by one that the run had earlier."""
-    earlier = manifest.get("earlier_best_steps")
-    steps = [manifest.get("best_step"), *(earlier if isinstance(earlier, list) else ())]
+    """The steps whose checkpoints are kept: the best by each objective that the run has had, and before spikes."""
+    lists = (manifest.get(key) for key in ("earlier_best_steps", "steps_before_spikes"))
+    steps = [manifest.get("best_step"), *(step for each in lists if isinstance(each, list) for step in each)]
     return [step for step in steps if isinstance(step, int)]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.arguments import BUILT_IN_PATHS
+from launcher.config.last_run import fitted_micro_batch_size
 from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import differs_only_in_secrets, has_references, read_stored_values
 from launcher.config.targets import OBJECT, script_file
@@ -20,6 +21,7 @@ from launcher.object_store import is_url
 from launcher.os_errors import refusing_os_errors
 from launcher.redaction import blank_secrets
 from launcher.runs import checkpoints, folder, own_files, smoke
+from launcher.runs.changes import standing_changes
 from launcher.runs.folder import BEST, CHECKPOINTS, CONFIG, EVENTS, LOCK, LOGS, METRICS, MODEL, OWNER, SUMMARY, TIMING
 from launcher.runs.links import leads_out, remove_links
 from launcher.runs.logged.records import copy_images
@@ -220,7 +222,8 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
 def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> Config:
     """`config` with the values that were chosen at the first start. Refuses changes that make it a different run."""
     if config.micro_batch_size is None:
-        config = replace(config, micro_batch_size=earlier.micro_batch_size)
+        size = fitted_micro_batch_size(vars(earlier), config.global_batch_size)
+        config = replace(config, micro_batch_size=size)
     if config.schedule.total_steps is None:
         config = config.with_schedule_steps(earlier.schedule.total_steps)
     if config.tf32 is None and earlier.tf32 is not True:
@@ -254,6 +257,8 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
             why = "The environment gave it another value when the run began, so this would be a different run."
             fix = "Set the variable as it was. A secret may change, if its key or its variable is named like API_KEY."
             problems.append(Problem(f"resuming with {key}={show(new)}", why, fix))
+        elif is_recorded_change(key, old, new) and not config.script:
+            problems += _unintended_change(config, key, old, new)  # The workers name the others, with their step.
         elif key != "amp.enabled":
             why = f"The run has {key}={show(old)}, and changing it would make this a different run."
             fix = f"Use {key}={show(old)}, or start a new run from its weights with init_from=."
@@ -261,6 +266,33 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     if problems:
         raise Refusal(*problems)
     return config
+
+
+def is_recorded_change(key: str, old: Any, new: Any) -> bool:
+    """Whether a resume may make this change. Of the optimizer's arguments, only numbers may change."""
+
+    def has_other_numbers(old: Any, new: Any) -> bool:
+        if isinstance(old, list) and isinstance(new, list):
+            return len(old) == len(new) and all(a == b or has_other_numbers(a, b) for a, b in zip(old, new))  # noqa: B905
+        return type(old) in (int, float) and type(new) in (int, float)
+
+    return on_resume(key) == "recorded" and (not key.startswith("optimizer.") or has_other_numbers(old, new))
+
+
+def _unintended_change(config: Config, key: str, old: Any, new: Any) -> list[Problem]:
+    """`resume=auto` is in commands that are repeated, so another value there need not be meant for this run."""
+    if config.resume != "auto" or not config.run_dir:
+        return []
+    run = Path(config.run_dir)
+    if any((parent / name).exists() for parent in run.parents for name in (folder.SWEEP, "multirun.yaml")):
+        why = f"The sweep's job has {key}={show(old)}, and changing it would make this a different run."
+        fix = f"Use {key}={show(old)}, or another hydra.sweep.dir."
+    elif any(each.get("key") == key and each.get("old") == new for each in standing_changes(run)):
+        why = f"A resume has changed it to {show(old)}, and this command would undo that."
+        fix = f"Use {key}={show(old)}. To go back, give the run's folder in the place of resume=auto."
+    else:
+        return []
+    return [Problem(f"resuming with {key}={show(new)}", why, fix)]
 
 
 def _scheduler_name(config: Config) -> str:

@@ -27,10 +27,12 @@ from launcher.engine.graphs.start import start_graphs, summary_of
 from launcher.engine.saving import load_checkpoint
 from launcher.optim.built_in_schedules import schedule_length
 from launcher.runs import folder as files
+from launcher.runs.changes import record_changes
 from launcher.runs.folder import Record
 from launcher.runs.logged.records import cut_logged
 from launcher.runs.ownership import FolderToken
 from launcher.runs.resume import saved_form
+from launcher.training.changes import changing, earlier_config_of
 from launcher.training.duties.best_weights import BestWeights
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
@@ -43,6 +45,7 @@ from launcher.training.duties.rung import RungLimit
 from launcher.training.duties.skip_limit import SkipLimit
 from launcher.training.duties.smoke import SmokeLimit, with_short_validation
 from launcher.training.duties.source_recorder import SourceRecorder
+from launcher.training.duties.spikes import Spikes
 from launcher.training.duties.time_limit import TimeLimit
 from launcher.training.duties.timing import Timing
 from launcher.training.duties.user_hooks import UserHooks
@@ -91,6 +94,7 @@ def run_recipe(
         validation = Validation(engine, data.validation, recipe, validation_loss(recipe, engine), config, checkpointing)
         # Timing is first, so that it measures only the step. A step that fails the run is recorded before it does.
         duties: list[Duty] = [timing, MetricsWriter(len(engine.phases) > 1, stack), SkipLimit(engine, recipe)]
+        duties.insert(1, Spikes(engine, checkpointing, config.skip_spikes))
         duties += [sources, Profiler(stack)] if config.profile else [sources]
         duties.append(Plateau(engine))
         duties += [validation, EarlyStopping(config.objective, config.early_stop.patience), best, checkpointing]
@@ -138,6 +142,7 @@ def _build(
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
     if config.smoke:
         config = with_short_validation(config)
+    earlier = earlier_config_of(saved, config, context) if saved else config
     engine, data = build_engine(recipe, config, context, saved.own["loader"] if saved else None, state.schedule_steps)
     stack.callback(engine.close)
     stack.callback(data.close)
@@ -145,9 +150,10 @@ def _build(
     best = BestWeights(engine, token)
     stack.callback(best.let_finish, config.grace_seconds)
     if saved:
-        data.train.load_state_dict(saved.own["loader"])
-        best.restore(checkpoints, state, config.objective)
-        load_checkpoint(engine, saved)
+        with changing(earlier, config, engine, data.train, saved):
+            data.train.load_state_dict(saved.own["loader"])
+            best.restore(checkpoints, state, config.objective)
+            load_checkpoint(engine, saved)
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
         load_hook_state(current_run(), saved.own, config, context.note)
@@ -195,6 +201,7 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, run: RunStat
         exchange=engine.reducer_name,
         logged_bytes=cut_logged(run_dir, run.step, run.is_validated),
     )
+    record_changes(run_dir, run.changes)
 
 
 def _finish(recipe: Recipe, engine: Engine, run: RunState, checkpointing: Checkpointing, best: BestWeights) -> Record:

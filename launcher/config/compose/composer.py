@@ -51,7 +51,11 @@ from launcher.config.hydra.settings import (
     notes_on_unused_settings,
     with_output_dir,
 )
+<<<<<<< Updated upstream
 from launcher.config.lightning import check_lightning_keys, for_rules
+=======
+from launcher.config.last_run import fitted_micro_batch_size, newest_run
+>>>>>>> Stashed changes
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
@@ -261,6 +265,10 @@ def merge_layers(request: Request, notes: list[str]) -> Merged:
     from_command = expand_choices(files, map(Layer, [*choices, typed, *request.layers]))
 
     given = stack([*from_files, *from_command])
+    if given.get("resume") == "last":
+        notes.append(f"resume=last is {(newest := newest_run())}.")
+        from_command = [*from_command, Layer({"resume": escape(str(newest))})]
+        given = given | {"resume": str(newest)}
     require_local("determined", given.get("determined"))
     base = expand_choices(files, _resumed_config(given, request.cluster))
     from_files, from_command = (expand_aliases(layers, given) for layers in (from_files, from_command))
@@ -364,4 +372,5 @@ def _resumed_config(given: Tree, cluster: Cluster) -> list[Layer]:
         return []
     placement = ("nodes", "rendezvous", "init_from", *(["slots"] if cluster.slots else []))
     saved = without_derived_values(upgrade_config(saved))
+    saved["micro_batch_size"] = fitted_micro_batch_size(saved, given.get("global_batch_size"))
     return [Layer({key: value for key, value in saved.items() if key not in placement})]

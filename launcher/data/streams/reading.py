@@ -51,7 +51,8 @@ def read_stream(
     checksum, other_order = (bookmark.checksum or 0) if offset else 0, False
     while records != 0:
         skipping = offset < start.offset
-        size = min(batch_size, start.offset - offset if skipping else records or batch_size)
+        whole = batcher.earlier.size_at(epoch, offset, batch_size) if skipping else batch_size
+        size = min(whole, start.offset - offset if skipping else records or batch_size)
         ranges = batcher.local_ranges(size)
         seed_generators(batcher.reading_seed(epoch, offset + (0 if shared else ranges[0].start)))
         with reading(offset):

@@ -14,7 +14,7 @@ from launcher.data.position import Bookmark, Position, has_state
 from launcher.data.prefetch import iterate_ahead
 from launcher.data.streams import hugging_face
 from launcher.data.streams.base import SEED_THE_STREAM, StreamedSource, stated_length
-from launcher.data.streams.reading import read_stream
+from launcher.data.streams.reading import CHECKED_EXAMPLES, read_stream
 from launcher.data.streams.rewinding import Rewinder
 from launcher.data.streams.sharing import check_stream, is_shared_stream
 from launcher.distributed import accelerator
@@ -48,7 +48,9 @@ class StreamSource(StreamedSource):
         }
 
     def load_state_dict(self, batcher: MicroBatcher, position: Position, state: dict[str, Any]) -> None:
-        self._first_checksum = saved = state.get("first_checksum")
+        # A batch of one example has another checksum than a larger one.
+        sizes = {min(CHECKED_EXAMPLES, size) for _, size in (*batcher.earlier.changes, (position, self._batch_size))}
+        self._first_checksum = saved = state.get("first_checksum") if len(sizes) == 1 else None
         if saved is not None and self._shows_its_start(batcher, position):
             now = self._checksum_of_start(batcher)
             is_changed = now not in (saved, None) and now == self._checksum_of_start(batcher)
@@ -83,7 +85,8 @@ class StreamSource(StreamedSource):
                 f"{self.name} has the length {total} on each slot, which is taken as the examples of all slots "
                 "together. If it counts one slot's examples, set scheduler.total_steps."
             )
-        return (total - total % self._batch_size if self.drop_last else total) or None
+        self.left_over = total % self._batch_size if self.drop_last else 0
+        return total - self.left_over or None
 
     def read_next(self, batcher: MicroBatcher, records: int | None) -> tuple[Batch, Bookmark] | None:
         position = self.position

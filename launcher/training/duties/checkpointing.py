@@ -86,7 +86,11 @@ class Checkpointing(Duty):
         state = self.run.loop
         if self._version() != self._saved:
             earlier = [each["best_step"] for each in state.earlier_bests]
-            best = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
+            best: dict[str, Any] = {
+                "best_step": state.best_step,
+                **({"earlier_best_steps": earlier} if earlier else {}),
+            }
+            best |= {"steps_before_spikes": [*state.steps_before_spikes]} if state.steps_before_spikes else {}
             records = [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
             self._checkpoints.save(self.run.step, self._state, best, self._config_text, records, wait)
             self._saved = self._version()

@@ -28,6 +28,8 @@ class MetricsWriter(Duty):
         record |= next(iter(phases.values()))
         if self._several_phases:
             record |= {"skipped": any(each.skipped for each in run.results.values()), "phases": phases}
+        if run.spiked:
+            record["loss_spike"] = run.spiked
         run.loop.skipped += bool(record["skipped"])
         run.loop.last_step = record
         if self._file:
