@@ -51,11 +51,8 @@ from launcher.config.hydra.settings import (
     notes_on_unused_settings,
     with_output_dir,
 )
-<<<<<<< Updated upstream
-from launcher.config.lightning import check_lightning_keys, for_rules
-=======
 from launcher.config.last_run import fitted_micro_batch_size, newest_run
->>>>>>> Stashed changes
+from launcher.config.lightning import check_lightning_keys, for_rules
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
