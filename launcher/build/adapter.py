@@ -1,5 +1,6 @@
 """A built-in recipe that runs the code of another trainer, which brings its own loaders and its own validation."""
 
+from dataclasses import replace
 from typing import Any
 
 from launcher.api.recipe import Recipe
@@ -10,7 +11,7 @@ from launcher.errors import refusal
 
 
 class Adapter(Recipe):
-    """Its steps end with the epoch, and their gradient is the sum of their batches' gradients."""
+    """Its steps never take batches from two epochs."""
 
     def configure(self, config: Config) -> None:
         """Comes right after the recipe is built, in every process."""
@@ -18,6 +19,10 @@ class Adapter(Recipe):
     def settled(self, config: Config) -> Config:
         """The config for training, with the values that the data decide. It may be called again with its result."""
         return config
+
+    def for_engine(self, config: Config) -> Config:
+        """The settled config as the engine gets it. That one is not saved. The loss weights a step's batches itself."""
+        return replace(config, average_aggregated_gradients=False)
 
     def validate(self, engine: Engine) -> dict[str, Any] | None:
         """In place of the launcher's validation, on the split that `dataset` gave last. None after a stop signal."""

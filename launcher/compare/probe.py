@@ -137,7 +137,7 @@ class Probe:
         self._hooks.call("before_step")
         step, results, _ = engine.train_step(step, self._data.halve_micro_batches, repeat=after_phase)
         self._overflows.check(step, results)
-        self._hooks.run.results = results
+        self._hooks.run.results, self._hooks.run.position = results, self._data.train.position
         self._hooks.call("after_step", next(reversed(results.values())))
         worst = max(results.values(), key=lambda result: result.skipped)
         return tensors, {"skipped": worst.skipped, "loss_scale": worst.loss_scale, "retaken": retaken}

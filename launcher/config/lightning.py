@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from launcher.config.schema import Config, Scheduler, show
+from launcher.config.schema import Config, Scheduler, flatten, show
 from launcher.config.targets import has_target
 from launcher.errors import Problem
 
@@ -37,7 +37,7 @@ def check_lightning_keys(config: Config, typed: dict[str, Any]) -> Iterator[Prob
     if config.micro_batch_tokens:
         why = "A LightningModule does not tell the lengths of its examples."
         yield Problem("micro_batch_tokens with recipe=lightning", why, "Give the loader a batch_sampler.")
-    for key, default in (("shuffle", True), ("drop_last", False)):
-        if typed.get(key) is default:
+    for key, default in (("shuffle", True), ("drop_last", False), ("loader.workers", 0)):
+        if flatten(typed).get(key) == default:
             what = f"{key}={show(default)} with recipe=lightning"
             yield Problem(what, "The training loader decides that.", "Set it in the DataLoader.")

@@ -1,0 +1,139 @@
+"""What a module finds under `self.trainer`: a Trainer on one device. Any other attribute is refused by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from launcher.config.amp import lowest_dtype
+from launcher.errors import refusal
+from launcher.recipes.from_lightning import loaders
+from launcher.recipes.from_lightning.hooks import NOT_SERVED
+
+if TYPE_CHECKING:
+    from launcher.recipes.from_lightning.driver import Driver
+
+_PRECISIONS = {"fp32": "32-true", "fp16": "16-mixed"}
+
+
+class Served:
+    """An object with only these attributes. Each is a function that gives its present value."""
+
+    def __init__(self, name: str, getters: Mapping[str, Callable[[], Any]], fix: str = "") -> None:
+        vars(self).update(_name=name, _getters=getters, _fix=fix or f"It has {', '.join(sorted(getters))}.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._getters[name]() if name in self._getters else self._refuse(f".{name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse(f".{name} = ...")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Served:
+        return self
+
+    def _refuse(self, use: str) -> NoReturn:
+        raise refusal(self._name + use, NOT_SERVED, self._fix)
+
+
+class Missing(Served):
+    """An argument that a hook may take, and must not use."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._getters[key]() if isinstance(key, str) and key in self._getters else self._refuse(f"[{key!r}]")
+
+    def __len__(self) -> int:
+        self._refuse("")
+
+
+class Trainer(Served):
+    def __init__(self, driver: Driver) -> None:
+        super().__init__("self.trainer", _attributes(driver), "Remove it, or use a launcher.Callback for that part.")
+        # What training changes in the data module or a sampler is saved, because the model leads to them.
+        vars(self).update(_driver=driver, datamodule=driver.data)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "should_stop":
+            super().__setattr__(name, value)
+        elif value:
+            self._driver.progress.stop()
+
+
+def _constant(**values: Any) -> dict[str, Callable[[], Any]]:
+    return {name: lambda value=value: value for name, value in values.items()}  # type: ignore[misc]
+
+
+def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
+    def steps() -> int:
+        if (total := driver.progress.total_steps) is None:
+            why = "The number of steps is not known in setup(), nor for epochs of an unknown length."
+            fix = "Read it in configure_optimizers. If it is read there, set max_length.steps."
+            raise refusal("self.trainer.estimated_stepping_batches", why, fix)
+        return total
+
+    def alone(name: str) -> Callable[..., Any]:
+        def collective(value: Any = None, *_: Any, **__: Any) -> Any:
+            if driver.hook == "training_step" and name != "broadcast":
+                why = "training_step gets micro-batches, so that would not give the values of the whole batch."
+                raise refusal(f"{name} in training_step", why, "Write a launcher.Recipe with encode and batch_loss.")
+            return value
+
+        return collective
+
+    def loader(split: str) -> Any:
+        return driver.given_loaders(split)
+
+    def in_stage(stage: str) -> Callable[[], bool]:
+        return lambda: driver.stage == stage
+
+    def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+        driver.progress.log(name, value)
+
+    def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            log(name, value)
+
+    def add_histogram(name: str, values: Any, *_: Any, **__: Any) -> None:
+        log(name, torch.as_tensor(values).flatten())
+
+    folder = dict.fromkeys(("log_dir", "save_dir", "default_root_dir"), lambda: str(driver.progress.run_dir))
+    adders = _constant(add_scalar=log, add_text=log, add_image=log, add_images=log, add_histogram=add_histogram)
+    experiment = Served("self.logger.experiment", adders)
+    logger = Served("self.logger", _constant(experiment=experiment, log_metrics=log_metrics) | folder)
+    collectives = _constant(**{name: alone(name) for name in ("all_gather", "reduce", "broadcast")})
+    strategy = Served(
+        "self.trainer.strategy",
+        collectives
+        | _constant(barrier=lambda name=None: None)
+        | {"root_device": lambda: driver.module.device, "_lightning_optimizers": lambda: driver.optimizers},
+    )
+    return {
+        **_constant(world_size=1, num_devices=1, num_nodes=1, sanity_checking=False, fast_dev_run=False),
+        **_constant(logger=logger, loggers=[logger], strategy=strategy, progress_bar_callback=None),
+        **dict.fromkeys(("model", "lightning_module"), lambda: driver.module),
+        **dict.fromkeys(("global_rank", "local_rank"), lambda: 0 if driver.is_loading else driver.progress.rank),
+        **dict.fromkeys(("callback_metrics", "logged_metrics"), lambda: driver.latest),
+        **folder,
+        "is_global_zero": lambda: driver.progress.rank == 0,
+        "current_epoch": lambda: driver.counters.epoch,
+        "global_step": lambda: driver.counters.steps,
+        "estimated_stepping_batches": steps,
+        "max_epochs": lambda: driver.config.max_length.epochs or -1,
+        "max_steps": lambda: driver.config.max_length.steps or (-1 if driver.config.max_length.epochs else steps()),
+        "num_training_batches": lambda: loaders.batches_per_epoch(loader("train"), driver.config),
+        "accumulate_grad_batches": lambda: driver.config.aggregation_frequency,
+        "gradient_clip_val": lambda: driver.config.clip_norm,
+        "precision": lambda: _PRECISIONS.get(lowest_dtype(driver.config.amp), "bf16-mixed"),
+        "optimizers": lambda: driver.optimizers,
+        "lr_scheduler_configs": lambda: driver.schedulers,
+        "train_dataloader": lambda: loader("train"),
+        "val_dataloaders": lambda: loader("validation"),
+        "test_dataloaders": lambda: loader("test"),
+        "training": in_stage("train"),
+        "validating": in_stage("validation"),
+        "testing": in_stage("test"),
+        "predicting": in_stage("predict"),
+    }

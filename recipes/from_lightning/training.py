@@ -1,0 +1,182 @@
+"""Lightning's training loop, as the parts that go around the launcher's steps."""
+
+import warnings
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from launcher.api.step_result import StepResult
+from launcher.data.batches import MicroBatch, StepData
+from launcher.data.micro_batches import count_examples
+from launcher.distributed.context import Context
+from launcher.errors import refusal
+from launcher.recipes.from_lightning import hooks
+from launcher.recipes.from_lightning.driver import Driver
+from launcher.recipes.from_lightning.evaluation import loss_in
+from launcher.recipes.from_lightning.logged import Entry, Totals, joined, recorded_name
+from launcher.recipes.from_lightning.side_effects import Additions
+from launcher.recipes.from_lightning.trainer import Missing
+from launcher.structure import map_tensors
+
+_ONLY_IN_THE_STEP = "The batch is cut into micro-batches, which only training_step gets. Move that code there."
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What `training_step` has left of one micro-batch."""
+
+    offset: int
+    batch_idx: int
+    items: float
+    examples: int
+    entries: list[Entry]
+    additions: Additions
+
+
+class Training:
+    """All ranks must make the same calls, except those of `run_pass`."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.totals, self.of_hooks = Totals(), Totals()  # of the batches, and of the hooks that begin an epoch
+        self.all_totals = self.totals, self.of_hooks
+        self._step: StepData | None = None
+        self._passes: dict[int, _Pass] = {}  # by their offsets, so that a pass which runs again counts once
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._step is not None
+
+    def hook(self, name: str, *arguments: Any) -> Any:
+        result, entries = self._driver.call_on_all_ranks(name, *arguments)
+        for entry in entries:
+            if name.startswith("on_train_batch"):
+                self._add(entry, self._driver.config.global_batch_size, is_recorded=False)
+            else:
+                self.of_hooks.add(entry, 1)
+        return result
+
+    def begin_epoch(self) -> None:
+        if not self._driver.counters.has_begun_epoch:
+            self._driver.counters.has_begun_epoch = True
+            self.hook("on_train_epoch_start")
+            self._driver.effects.find_metrics()
+
+    def before_step(self, step: StepData) -> None:
+        counters = self._driver.counters
+        if step.epoch > counters.epoch:  # A stream may show its end only now.
+            self._step_schedulers("epoch", on_plateau=False)
+            self.end_epoch()
+        self.begin_epoch()
+        batch = Missing("the batch of on_train_batch_start", {}, _ONLY_IN_THE_STEP)
+        if self.hook("on_train_batch_start", batch, counters.batches) == -1:
+            raise refusal("on_train_batch_start returned -1", hooks.NOT_SERVED, "Shorten the epoch with a sampler.")
+        self._step, self._passes = step, {}
+
+    def run_pass(self, batch: Any, micro: MicroBatch | None, ranks: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The loss, and the metrics for the step's record. `micro` is None for the pass that shapes lazy layers."""
+        driver, counters, examples = self._driver, self._driver.counters, count_examples(batch)
+        index = counters.batches
+        if self._step and micro:
+            ends = list(accumulate(each.examples for each in self._step.batches))
+            index += bisect_right(ends, micro.offset - counters.examples, hi=len(ends) - 1)
+        with driver.effects.taken_out(ranks > 1 and hooks.overrides(driver.module, "on_train_epoch_end")) as additions:
+            outputs, entries = driver.call("training_step", driver.after_transfer(batch), index)
+        if (loss := loss_in(outputs)) is None:
+            what = f"training_step returned {'no scalar loss' if outputs is not None else None}"
+            raise refusal(what, "The launcher needs a loss for every batch.", "Return it, or a dict with a 'loss'.")
+        if micro:
+            self._passes[micro.offset] = _Pass(micro.offset, index, micro.count, examples, entries, additions)
+        if (batches := driver.config.aggregation_frequency) > 1 and driver.config.average_aggregated_gradients:
+            if loss.requires_grad:  # As in Lightning, each batch has the same weight, also in a shorter step.
+                loss = loss.clone()
+                loss.register_hook(lambda gradient: gradient / batches)
+        means = (entry for entry in entries if entry.value is not None and entry.reduction == "mean")
+        return loss, {recorded_name(entry.name, "train"): entry.value for entry in means}
+
+    def after_step(self, step: StepData, result: StepResult, context: Context, ends_epoch: bool) -> None:
+        driver, counters = self._driver, self._driver.counters
+        self._step = None
+        passes = self._of_all_ranks(step, context)
+        for index in sorted({each.batch_idx for each in passes}):
+            of_batch = [each for each in passes if each.batch_idx == index]
+            parts = ((entry, each.items, each.examples) for each in of_batch for entry in each.entries)
+            for entry in joined(parts, driver.config.global_batch_size):
+                self._add(entry, 0, is_recorded=entry.reduction == "mean")
+        for each in passes:
+            driver.effects.add(each.additions)
+        counters.steps, counters.batches = counters.steps + 1, counters.batches + len(step.batches)
+        counters.examples, counters.owes = counters.examples + step.examples, "epoch" if ends_epoch else "step"
+        self._step_schedulers("step", on_plateau=False)
+        if ends_epoch:
+            self._step_schedulers("epoch", on_plateau=False)
+        loss = {"loss": lambda: torch.tensor(result.loss or 0.0)}
+        outputs = Missing("the outputs of on_train_batch_end", loss, "They have only the loss. Log other values.")
+        batch = Missing("the batch of on_train_batch_end", {}, _ONLY_IN_THE_STEP)
+        self.hook("on_train_batch_end", outputs, batch, counters.batches - 1)
+
+    def _of_all_ranks(self, step: StepData, context: Context) -> list[_Pass]:
+        passes = [self._passes[micro.offset] for micro in step.local_micro_batches() if micro.offset in self._passes]
+        self._passes = {}
+        if context.size == 1:
+            return passes
+        # A tensor that was on the CPU must stay there.
+        on_device: list[bool] = []
+        own = map_tensors(lambda tensor: on_device.append(not tensor.is_cpu) or tensor.cpu(), passes)  # type: ignore[func-returns-value]
+        passes = []
+        for each, moves in context.gather((own, on_device)):
+            passes += map_tensors(
+                lambda tensor, it=iter(moves): tensor.to(context.device) if next(it) else tensor, each
+            )  # type: ignore[misc]
+        return sorted(passes, key=lambda each: each.offset)
+
+    def _add(self, entry: Entry, examples: int, is_recorded: bool) -> None:
+        """For an entry of a whole batch. `is_recorded` says that the step's record has its value already."""
+        if entry.on_step and entry.value is not None:
+            self._driver.show({entry.name + suffix: float(entry.value) for suffix in ("", "_step" * entry.on_epoch)})
+            if not is_recorded:
+                self._driver.progress.log(entry.name, entry.value)
+        if entry.on_epoch:
+            self.totals.add(entry, examples)
+
+    def after_validation(self, goes_on: bool) -> None:
+        """What Lightning does after a step and its validation, if it has one."""
+        counters = self._driver.counters
+        owes, counters.owes = counters.owes, None
+        if owes:
+            self._step_schedulers("step", on_plateau=True)
+        if owes == "epoch":
+            self.end_epoch()
+            if goes_on:  # The hook may change the dataset, so it comes before the next batch is read.
+                self.begin_epoch()
+
+    def end_epoch(self, is_whole: bool = True) -> None:
+        driver = self._driver
+        early = driver.show(self.of_hooks.take(driver.effects.metrics))
+
+        def call() -> Any:
+            driver.latest.update({f"{name}_epoch": driver.latest[name] for name in names})
+            return driver.call_on_all_ranks("on_train_epoch_end")
+
+        names = [*self.totals.numbers, *self.totals.objects]
+        results, more = driver.end_epoch(self.totals, call)
+        for name, value in (early | {f"{name}_epoch": value for name, value in results.items()} | more).items():
+            driver.progress.log(name, value)
+        if is_whole:
+            self._step_schedulers("epoch", on_plateau=True)
+        counters = driver.counters
+        counters.epoch, counters.batches, counters.examples, counters.has_begun_epoch = counters.epoch + 1, 0, 0, False
+
+    def _step_schedulers(self, interval: str, on_plateau: bool) -> None:
+        driver = self._driver
+        done = driver.counters.batches if interval == "step" else driver.counters.epoch + 1
+        for each in driver.schedulers:
+            if (each.interval, each.reduce_on_plateau) == (interval, on_plateau) and done % each.frequency == 0:
+                value = each.monitored(driver.latest) if on_plateau else None
+                if value is not None or not on_plateau:
+                    with warnings.catch_warnings():  # After a resume or an overflow, torch has not seen a step.
+                        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                        driver.module.lr_scheduler_step(each.scheduler, value)
