@@ -58,6 +58,9 @@ class Timing(Duty):
         for batch in run.data.batches:
             self._examples += batch.examples
             self._items += batch.count
+
+    def after_all_hooks(self) -> None:
+        run = self.run
         if run.flags.timing_due or run.step in (self._first_step, run.total_steps):
             self.write_record()
 
