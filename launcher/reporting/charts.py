@@ -13,7 +13,7 @@ from launcher.reporting.records import Curve
 
 WIDTH, HEIGHT = 520, 280
 COLORS = ("#2f6fde", "#ee8a1d", "#2a9d62", "#a256d6", "#1ba8b8", "#e0609f", "#8d6748", "#9aa31c", "#34478f", "#c4342d")
-GREY, RED = "#9aa3af", "#e02d2d"
+GREY, RED, PURPLE = "#9aa3af", "#e02d2d", "#7a3ff2"
 PART_COLORS = {"data": COLORS[1], "compute": COLORS[0], "wait": "#c3c9d2"}
 
 # Points for all lines of a chart together. It bounds the file's size, whatever the number of steps and runs.
@@ -39,8 +39,10 @@ def line_chart(
     axis: Literal["auto", "zero", "log2", "log"] = "auto",
     skipped: np.ndarray | None = None,
     restarts: Sequence[float] = (),
+    changes: Sequence[float] = (),
+    spikes: Sequence[float] = (),
 ) -> str:
-    """Curves over steps. Skipped steps are ticks along the top, and restarts dashed lines."""
+    """Curves over steps. Skipped steps are ticks along the top, and the other marks dashed lines."""
     low = max(min(float(trace.curve.values.min()) for trace in traces), -_LARGEST)
     high = min(max(float(trace.curve.values.max()) for trace in traces), _LARGEST)
     last_step = max(last_step, 1, *(float(trace.curve.steps[-1]) for trace in traces))
@@ -71,7 +73,9 @@ def line_chart(
             add(*_means(trace.curve, min(count // 5, buckets // 2)), _Line(trace.color, 1.8))
         elif count == 1 or (trace.style == "points" and count <= 40):
             add(trace.curve.steps, trace.curve.values, _Dots(trace.color, 3.5))
-    for marks, rule in ((np.array(restarts, float), _Rules("restarts", 1)), (skipped, _Rules("skips", 0.07))):
+    dashed = ((restarts, GREY), (changes, PURPLE), (spikes, RED))
+    rules = [(np.array(each, float), _Rules("restarts", 1, color)) for each, color in dashed]
+    for marks, rule in (*rules, (skipped, _Rules("skips", 0.07, RED))):
         if marks is not None and len(marks):
             # One mark per pixel shows as much as all of them.
             _, firsts = np.unique((marks * WIDTH / last_step).astype(int), return_index=True)
@@ -224,15 +228,15 @@ class _Bars(_WithoutLegend, leather.Bars):
 class _Rules(_WithoutLegend, leather.Shape):
     """Vertical lines from the top, over `share` of the height. The style sheet knows them by `name`."""
 
-    def __init__(self, name: str, share: float) -> None:
-        self.name, self.share = name, share
+    def __init__(self, name: str, share: float, color: str) -> None:
+        self.name, self.share, self.color = name, share, color
 
     def validate_series(self, series: Any) -> bool:
         return True
 
     def to_svg(self, width: float, height: float, x_scale: Any, y_scale: Any, series: Any, palette: Any) -> ET.Element:
         strokes = (f"M{x_scale.project(point.x, 0, width)} 0v{height * self.share:.0f}" for point in series.data())
-        return ET.Element("path", {"class": self.name, "d": "".join(strokes)})
+        return ET.Element("path", {"class": self.name, "d": "".join(strokes), "stroke": self.color})
 
 
 def _svg(chart: leather.Chart, layers: list[tuple[leather.Series, leather.Shape]], height: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from launcher.reporting.charts import COLORS, GREY, PART_COLORS, RED, Trace, line_chart, rank_chart
+from launcher.reporting.charts import COLORS, GREY, PART_COLORS, PURPLE, RED, Trace, line_chart, rank_chart
 from launcher.reporting.limits import describe_slow_rank, slowest_rank
 from launcher.reporting.logged import Logged, read_logged
 from launcher.reporting.markup import Html, captioned, legend, tag
@@ -45,7 +45,7 @@ def read_history(folder: Path, label: str = "", color: str = COLORS[0]) -> Histo
     return History(label, color, metrics, timing, read_logged(folder))
 
 
-def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
+def run_figures(history: History, restarts: Sequence[float], changes: Sequence[float] = ()) -> list[Html]:
     metrics = history.metrics
     sources = metrics.phases or {"train": metrics.train}
     # Validation keeps the second colour, however many phases there are.
@@ -60,17 +60,27 @@ def run_figures(history: History, restarts: Sequence[float]) -> list[Html]:
         keys = [(line.color, line.label) for line in lines if len(lines) > 1 or line.label != "train"]
         keys += [(RED, f"skipped steps ({len(metrics.skipped):,})")] if len(marks.get("skipped", ())) else []
         keys += [(GREY, "resumed")] if marks.get("restarts") else []
+        keys += [(PURPLE, "settings changed")] if marks.get("changes") else []
+        keys += [(RED, "loss spike")] if marks.get("spikes") else []
         return [captioned(title, legend(keys), Html(line_chart(lines, metrics.steps, axis=axis, **marks)))]
 
-    figures = []
+    figures, spikes = [], [record["step"] for record in metrics.spikes]
     sets = _validation_sets(metrics)
     set_colors = dict(zip(sets, cycle((COLORS[1], *COLORS[-2:1:-1])), strict=False))
     for field in _metric_names([*sets.values(), *sources.values()]):
         lines = [Trace(name, each[field], set_colors[name], "points") for name, each in sets.items() if field in each]
         lines += traces(field, "noisy")
-        figures += figure("Loss", lines, restarts=restarts) if field == "loss" else figure(field, lines)
+        if field == "loss":
+            figures += figure("Loss", lines, restarts=restarts, changes=changes, spikes=spikes)
+        else:
+            figures += figure(field, lines)
+    marks: dict[str, Any] = {
+        "loss_scale": {"skipped": metrics.skipped},
+        "grad_norm": {"spikes": spikes},
+        "lr": {"changes": changes},
+    }
     for field, (title, style, axis) in _STEP_FIGURES.items():
-        figures += figure(title, traces(field, style), axis, skipped=metrics.skipped if field == "loss_scale" else ())
+        figures += figure(title, traces(field, style), axis, **marks[field])
     if len(history.timing.throughput.steps):
         figures += figure(_THROUGHPUT, [Trace("train", history.timing.throughput, COLORS[0], "noisy")], "zero")
     return figures + rank_figure("Time by rank", history.timing)

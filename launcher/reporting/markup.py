@@ -25,7 +25,7 @@ figure p{font-size:12px;margin:0 0 6px}
 i{display:inline-block;width:10px;height:10px;border-radius:3px;margin-right:6px}
 svg{display:block;width:100%}svg>g>rect{fill:none}svg text{font:13px system-ui,sans-serif;fill:var(--soft)}
 .tick line{stroke:var(--rule)}.lines path{stroke-linejoin:round}.dots circle{stroke:var(--card)}
-.skips{stroke:#e02d2d;stroke-width:2}.restarts{stroke:#9aa3af;stroke-width:1.5;stroke-dasharray:4 4}
+.skips{stroke-width:2}.restarts{stroke-width:1.5;stroke-dasharray:4 4}
 .table{overflow-x:auto;margin-top:12px}table{border-collapse:collapse;width:100%;font-variant-numeric:tabular-nums}
 th,td{padding:6px 14px;text-align:left;vertical-align:top}td{border-top:1px solid var(--rule);white-space:pre-wrap}
 th{font-size:12px;color:var(--soft);font-weight:600}td span{white-space:nowrap}

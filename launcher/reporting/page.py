@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
+from launcher.config.schema import show
 from launcher.errors import refusal
 from launcher.redaction import redact
 from launcher.reporting.charts import COLORS, GREY
@@ -17,6 +18,7 @@ from launcher.reporting.folders import UNFINISHED, Run, mapping, ranked, read_fo
 from launcher.reporting.logged import logged_sections
 from launcher.reporting.markup import Html, badge, duration, legend, page, pairs, section, swatch, table, tag, tiles
 from launcher.reporting.records import Record, is_number, read_records
+from launcher.runs.changes import standing_changes
 from launcher.runs.links import leads_out, links_out_of
 from launcher.runs.settings import differing_keys
 from launcher.runs.validation import metrics_of
@@ -76,8 +78,14 @@ def _run_page(run: Run, folder: Path) -> Iterator[Html]:
     if run.error:
         yield tag("pre", run.error)
     resumed = [start["step"] for start in starts[1:] if is_number(start.get("step"))]
-    if figures := run_figures(history, resumed):
+    changes = standing_changes(folder)
+    if figures := run_figures(history, resumed, [change["step"] for change in changes]):
         yield tag("div", *figures, kind="charts")
+    if changes:
+        rows = ([each["step"], each.get("key"), show(each.get("old")), show(each.get("new"))] for each in changes)
+        yield section("Changed settings", table(["after step", "key", "from", "to"], rows))
+    if history.metrics.spikes:
+        yield _spikes(history.metrics.spikes)
     yield from logged_sections(history.logged, folder, history.metrics.steps)
     if overflow := history.metrics.last_overflow:
         yield section("The last skipped step", pairs({"step": overflow.get("step"), **_listed(overflow["overflow"])}))
@@ -133,6 +141,17 @@ def _metric_names(validations: list[Record]) -> list[str]:
 
 def _listed(record: Record) -> Record:
     return {key: ", ".join(map(str, value)) if isinstance(value, list) else value for key, value in record.items()}
+
+
+def _spikes(records: list[Record]) -> Html:
+    def row(record: Record, phase: object) -> list[object]:
+        fields = mapping(mapping(record.get("phases")).get(str(phase))) or record
+        update = "skipped" if fields.get("skipped") else "applied"
+        return [record["step"], phase, fields.get("loss"), fields.get("grad_norm"), update]
+
+    rows = (row(record, phase) for record in records[:MAX_EVENTS] for phase in record["loss_spike"])
+    note = [tag("p", f"The first {MAX_EVENTS} of {len(records):,}.")] if len(records) > MAX_EVENTS else []
+    return section("Loss spikes", *note, table(["step", "phase", "loss", "gradient norm", "update"], rows))
 
 
 def _events(events: list[Record]) -> Html:

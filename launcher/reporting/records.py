@@ -14,7 +14,7 @@ from launcher.runs.links import leads_out
 from launcher.runs.validation import metrics_of
 
 _CHUNK_BYTES = 1 << 18
-_UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases"}
+_UNPLOTTED = {"kind", "step", "batches", "epoch", "count", "overflow", "phases", "loss_spike"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Metrics:
     skipped: np.ndarray
     last_validation: Record
     last_overflow: Record
+    spikes: list[Record]  # the records of those steps
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ def read_metrics(path: Path) -> Metrics:
     phases: dict[str, _Columns] = {}
     last_validation: Record = {}
     last_overflow: Record = {}
+    spikes: list[Record] = []
     for chunk in read_chunks(path):
         steps = [record for record in chunk if record.get("kind") == "train"]
         fields = train.add(steps)
         if "overflow" in fields:
             last_overflow = next((r for r in reversed(steps) if isinstance(r.get("overflow"), dict)), last_overflow)
+        if "loss_spike" in fields:
+            spikes += [r for r in steps if isinstance(r.get("loss_spike"), list) and is_number(r.get("step"))]
         if "phases" in fields:
             steps = [record for record in steps if isinstance(record.get("phases"), dict)]
             for name in dict.fromkeys(name for record in steps for name in record["phases"]):
@@ -83,6 +87,7 @@ def read_metrics(path: Path) -> Metrics:
         skipped=flags.steps[flags.values != 0],
         last_validation=last_validation,
         last_overflow=last_overflow,
+        spikes=spikes,
     )
 
 
