@@ -79,7 +79,9 @@ def build_model(
         initializer.initialize(model, config.seed, has_weights or bool(init_from), only_unsaved)
     if init_from:
         with frozen.loading_initial_weights(model) if frozen else nullcontext():
-            load_initial_weights(model, Path(init_from), context)
+            new = load_initial_weights(model, Path(init_from), context)
+            if initializer:
+                initializer.fill(model, config.seed, set(new))
     return model, sharded
 
 

@@ -20,7 +20,9 @@ from launcher.structure import is_dtensor
 from launcher.torch_private import own_buffers
 
 _LEFT_OUT = "left_out"
-_HUGGING_FACE_INDEX = f"{MODEL}.index.json"
+_OLD_TORCH_FILE = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)  # how a file from before torch 1.6 begins
+# What Hugging Face's folder has in place of model.safetensors.
+_PUBLISHED = (f"{MODEL}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -130,17 +132,20 @@ def open_weights(path: Path) -> SavedWeights:
     """The unread weights in a run's folder, a checkpoint, Hugging Face's folder, a safetensors file or a torch file."""
     file = path
     try:
-        if (path / _HUGGING_FACE_INDEX).is_file() and not (path / MODEL).exists():
-            file = path / _HUGGING_FACE_INDEX
-            return _open_files(path / name for name in _names_in_index(file))
-        file = checkpoints.newest_weights(path, print) if path.is_dir() else path
+        if path.is_dir():
+            published = [path / name for name in _PUBLISHED if (path / name).is_file() and not (path / MODEL).exists()]
+            file = published[0] if published else checkpoints.newest_weights(path, print)
         if file.is_dir():
             return open_checkpoint_weights(file)
+        if file.name.endswith(".index.json"):
+            parts = [open_weights(file.with_name(name)).state for name in _names_in_index(file)]
+            return SavedWeights({name: value for part in parts for name, value in part.items()})
         with file.open("rb") as opened:
-            if opened.read(4) != b"PK\x03\x04":
-                return _open_files([file])
-        state = torch.load(file, "cpu", weights_only=True, mmap=True)
-    except (OSError, SafetensorError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+            start = opened.read(len(_OLD_TORCH_FILE))
+        if not (is_zip := start.startswith(b"PK\x03\x04")) and start != _OLD_TORCH_FILE:
+            return _open_files([file])
+        state = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
+    except (OSError, SafetensorError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged, or holds more than weights"
         why = f"{getattr(error, 'filename', None) or file}: {reason}."
         fix = "Give a run, a checkpoint, a safetensors file or a saved state_dict."
@@ -156,7 +161,7 @@ def open_checkpoint_weights(checkpoint: Path) -> SavedWeights:
 
 def _names_in_index(index: Path) -> list[str]:
     files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
+    if not isinstance(files, dict) or any(Path(str(n)).name != n or n.endswith(".json") for n in files.values()):
         raise ValueError
     return sorted(set(files.values()))
 

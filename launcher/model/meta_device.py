@@ -5,7 +5,7 @@ The values depend on the seed and on the blocks, and not on the slots or the dev
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import refusal
+from launcher.model.adapters import adapter_initializers
 from launcher.structure import is_dtensor
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -43,6 +44,7 @@ class MetaInitializer:
         self._copy = copy.deepcopy(
             model, {id(tensor): _like(tensor, torch.device("meta")) for tensor in tensors.values()}
         )
+        self._adapters = list(adapter_initializers(self._copy))
         self._blocks = [name for name, module in model.named_modules() if name and module in set(blocks)]
 
     def initialize(self, model: nn.Module, seed: int, is_loaded_later: bool, only_unsaved: bool) -> None:
@@ -50,15 +52,20 @@ class MetaInitializer:
 
         With `only_unsaved`, it leaves out those in the `state_dict`.
         """
+        names = self._needed - self._saved if only_unsaved else self._needed
+        self.fill(model, seed, names, may_be_unset=self._saved if is_loaded_later else ())
+
+    def fill(self, model: nn.Module, seed: int, wanted: Collection[str], may_be_unset: Collection[str] = ()) -> None:
+        """`initialize` for the tensors with these names."""
         targets = _tensors(model)
         by_block: dict[str, list[str]] = {}
         for name in targets:
-            if name in self._needed and not (only_unsaved and name in self._saved):
+            if name in self._needed and name in wanted:
                 block = max((each for each in self._blocks if name.startswith(f"{each}.")), key=len, default="")
                 by_block.setdefault(block, []).append(name)
         for block, names in by_block.items():
             for name, value in self._values(block, names, seed):
-                if not (is_loaded_later and name in self._saved):
+                if name not in may_be_unset:
                     _require_values(name, value, self._copy)
                 _copy_own_part(targets[name], value)
 
@@ -68,7 +75,9 @@ class MetaInitializer:
         for tensor in allocate(self._copy, [before[name] for name in names], torch.device("cpu")):
             tensor.fill_(_unset(tensor))
         owners = {name.rpartition(".")[0] for name in names}
-        for prefix, initialize in _initializers(self._copy, "", None, owners):
+        # The adapters come last, since a Transformers model would fill them as any other layer.
+        adapters = [each for each in self._adapters if any(name.startswith(f"{each[0]}.") for name in names)]
+        for prefix, initialize in [*_initializers(self._copy, "", None, owners), *adapters]:
             seed_generators(derive_seed(seed, "initialize", block, prefix))
             initialize()
         after = _tensors(self._copy)
