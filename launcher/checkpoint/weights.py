@@ -138,13 +138,12 @@ def open_weights(path: Path) -> SavedWeights:
         if file.is_dir():
             return open_checkpoint_weights(file)
         if file.name.endswith(".index.json"):
-            parts = [open_weights(file.with_name(name)).state for name in _names_in_index(file)]
-            return SavedWeights({name: value for part in parts for name, value in part.items()})
-        with file.open("rb") as opened:
-            start = opened.read(len(_OLD_TORCH_FILE))
-        if not (is_zip := start.startswith(b"PK\x03\x04")) and start != _OLD_TORCH_FILE:
+            state: Any = {}
+            for name in _names_in_index(file):
+                file = file.with_name(name)
+                state |= _load_torch_file(file) or _open_files([file]).state
+        elif (state := _load_torch_file(file)) is None:
             return _open_files([file])
-        state = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
     except (OSError, SafetensorError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged, or holds more than weights"
         why = f"{getattr(error, 'filename', None) or file}: {reason}."
@@ -155,13 +154,21 @@ def open_weights(path: Path) -> SavedWeights:
     return SavedWeights(state)
 
 
+def _load_torch_file(file: Path) -> Any:
+    """None if `torch.save` has not written the file."""
+    with file.open("rb") as opened:
+        start = opened.read(len(_OLD_TORCH_FILE))
+    is_zip = start.startswith(b"PK\x03\x04")
+    return torch.load(file, "cpu", weights_only=True, mmap=is_zip) if is_zip or start == _OLD_TORCH_FILE else None
+
+
 def open_checkpoint_weights(checkpoint: Path) -> SavedWeights:
     return _open_files(checkpoints.weight_files(checkpoint))
 
 
 def _names_in_index(index: Path) -> list[str]:
     files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or any(Path(str(n)).name != n or n.endswith(".json") for n in files.values()):
+    if not isinstance(files, dict) or any(Path(str(name)).name != name for name in files.values()):
         raise ValueError
     return sorted(set(files.values()))
 

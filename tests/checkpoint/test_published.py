@@ -1,6 +1,5 @@
 """`init_from` with weights as Transformers publishes them, held against `from_pretrained`."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,12 +102,6 @@ def test_weights_that_do_not_fit_are_refused(changes, drop, add, message):
     save_file({name: value.clone() for name, value in state.items() if name != drop}, "published/model.safetensors")
     with pytest.raises(Refusal, match=message):
         load(build("mixtral", **changes))
-
-
-def test_an_index_names_no_other_index():
-    Path("model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "model.safetensors.index.json"}}))
-    with pytest.raises(Refusal, match="damaged"):
-        load(torch.nn.Linear(1, 1), ".")
 
 
 def test_lora_starts_as_the_model_without_it():
