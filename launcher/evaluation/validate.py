@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from launcher.api.recipe import Recipe, is_default
+from launcher.build.adapter import Adapter
 from launcher.build.engine import loss_trials, validation_loss
 from launcher.config.arguments import is_built_in
 from launcher.data.batches import MicroBatch
@@ -43,6 +44,8 @@ def validate_sets(
     engine: Engine, loaders: Mapping[str, StepLoader], loss: LossFunction, recipe: Recipe | None = None
 ) -> dict[str, Any] | None:
     """`validate` for each set, in one flat dict. The keys of a set with a name are `NAME/loss` and so on."""
+    if isinstance(recipe, Adapter):
+        return recipe.validate(engine)
     metrics: dict[str, Any] = {}
     for name, loader in loaders.items():
         if (of_set := validate(engine, loader, loss, recipe)) is None:
