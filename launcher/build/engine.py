@@ -10,6 +10,7 @@ import torch
 from launcher.api.blocks import blocks_of
 from launcher.api.progress import current_run, start_run
 from launcher.api.recipe import Phase, Recipe, is_default, refuse_clashes
+from launcher.build.adapter import Adapter, refuse_lightning_module
 from launcher.build.callbacks import build_callbacks
 from launcher.build.data import SavedLoader, build_data, count_of, make_batch_of
 from launcher.build.losses import describe_unused_batch_loss, loss_of, phases_of
@@ -47,6 +48,7 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
     given = load_given()
     seed_generators(config.seed)
     found = load_class("recipe", config.recipe["_target_"]) if given.recipe is None else given.recipe
+    refuse_lightning_module(found)
     recipe = found
     if not isinstance(found, Recipe):
         check_call("recipe", found, arguments_of(config.recipe))
@@ -66,6 +68,8 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
         why = f"{name} does not define {' or '.join(missing)}."
         fix = "A recipe needs build_model, dataset and loss. Both encode and batch_loss may take the place of loss."
         raise refusal(f"recipe={config.recipe['_target_']}", why, fix)
+    if isinstance(recipe, Adapter):
+        recipe.configure(config)
     callbacks, run = build_callbacks(config, given.callbacks), start_run()
     run.folder, run.callbacks = config.run_dir or ".", callbacks
     weakref.finalize(recipe, callbacks.clear).atexit = False  # They are freed with it, so that their files are closed.
@@ -80,6 +84,8 @@ def build_engine(
     schedule_steps: int | None = None,
 ) -> tuple[Engine, RecipeData]:
     """The engine, and the data to give it. `schedule_steps` is the schedule's length at the run's first start."""
+    if isinstance(recipe, Adapter):
+        config = recipe.for_engine(recipe.settled(config))
     settings = resolve_settings(config, context)
     _configure_torch(config, context.device)
     require_same_code(recipe, context)

@@ -286,8 +286,11 @@ class Engine:
     # Evaluation
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was."""
+    def evaluating(self, keeps_changes: bool = False) -> Iterator[None]:
+        """Puts the model and the optimizers in eval mode, with the EMA weights if any. Afterwards all is as it was.
+
+        With `keeps_changes`, buffers and attributes stay as the passes leave them. All ranks must run the same passes.
+        """
         self.runner.python_calls += 1
         self.strategy.wait_for_passes()
         with ExitStack() as stack:
@@ -295,7 +298,8 @@ class Engine:
                 stack.enter_context(phase.optimizer.evaluating())
             stack.enter_context(self.strategy.weights.replaced(self._ema_weights()))
             stack.enter_context(eval_mode(self.model))
-            stack.enter_context(self.strategy.state.preserved())
+            if not keeps_changes:
+                stack.enter_context(self.strategy.state.preserved())
             yield
             self.strategy.wait_for_passes()
 

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.api.run_state import LoopState, RunState
+from launcher.build.adapter import settled
 from launcher.build.engine import build_engine, validation_loss
 from launcher.build.kept_values import VALUES
 from launcher.build.schedule import needs_length
@@ -74,6 +75,7 @@ def run_recipe(
             stack.callback(checkpoints.let_finish, config.grace_seconds)
             run = current_run()
             run.folder, run.rank = token, context.rank
+            config = settled(recipe, config)
             with explaining_out_of_memory(recipe, config, context):
                 engine, data, run.loop, best, seconds, values = _build(
                     recipe, config, context, checkpoints, token, stack
