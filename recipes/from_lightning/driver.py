@@ -58,9 +58,6 @@ class Driver:
         self._trainer = Trainer(self)
         self._attach()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Driver":
-        return self  # A copy of the module, such as a teacher, has `log` too.
-
     @property
     def progress(self) -> Progress:
         return current_progress()
@@ -70,9 +67,13 @@ class Driver:
         return [self.module] if self.data is None else [self.data, self.module]
 
     def _attach(self) -> None:
+        def log(*arguments: Any, **options: Any) -> None:
+            """Unlike a method, it leads neither a copy of the module nor the search for its state to the driver."""
+            self._log(*arguments, **options)
+
         for each in self.module.modules():
             if lightning_base(type(each)):
-                vars(each).update(log=self.log, _trainer=self._trainer)
+                vars(each).update(log=log, _trainer=self._trainer)
         if self.data is not None:
             self.data.trainer = self._trainer
         self.effects.find_metrics()
@@ -144,7 +145,7 @@ class Driver:
         with engine.context.alone():
             return self.call(hook, *arguments)
 
-    def log(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
+    def _log(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
         """It takes the place of the module's `log`."""
         if self._entries is None:
             why = "It is called outside the steps and the hooks of an epoch."

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from launcher.data.micro_batches import count_examples
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.engine.engine import Engine
 from launcher.recipes.from_lightning import loaders
 from launcher.recipes.from_lightning.driver import LOADER_HOOKS, Driver
-from launcher.recipes.from_lightning.logged import Entry, Totals, recorded_name
+from launcher.recipes.from_lightning.logged import Entry, Totals, examples_in, recorded_name
 from launcher.structure import copy_batch
 
 _LOSS = re.compile(r"((val|valid|validation|test)[_/])?loss(/dataloader_idx_0)?")
@@ -25,8 +24,8 @@ def loss_in(outputs: Any) -> torch.Tensor | None:
     return loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point() else None
 
 
-def evaluate(driver: Driver, engine: Engine, split: str) -> dict[str, Any] | None:
-    """The validation's record. None after a stop signal, and the module is then as it was before."""
+def evaluate(driver: Driver, engine: Engine, split: str, lasts: bool) -> dict[str, Any] | None:
+    """The validation's record, or None after a stop signal. Only with a record and `lasts` the module stays changed."""
     stage, context = "test" if split == "test" else "validation", engine.context
     undo, latest = driver.effects.undo_from_now(), dict(driver.latest)
     driver.stage = stage
@@ -40,12 +39,11 @@ def evaluate(driver: Driver, engine: Engine, split: str) -> dict[str, Any] | Non
         is_stopped = any(context.gather(context.heartbeat.stop_signal))
         record = None if is_stopped else loop.finish()
     driver.stage = "train"
-    if is_stopped:
-        undo()
-        driver.latest = latest
-        return None
     # A GPU's kernels may round differently on each rank, and a scheduler must get one value.
     record, driver.latest = context.gather((record, driver.latest))[0]
+    if is_stopped or not lasts:
+        undo()
+        driver.latest = latest
     return record
 
 
@@ -68,14 +66,16 @@ class _Loop:
         driver, engine = self._driver, self._engine
         loaders.set_epoch(loader, driver.counters.epoch)
         seed_generators(self._seed("read", number), engine.context.device)
-        with engine.for_validation(enumerate(islice(loader, driver.config.validate.batches))) as batches:  # type: ignore[arg-type]
-            for index, batch in batches:  # type: ignore[misc]
-                self._batch(batch, index, number, has_several)  # type: ignore[has-type]
+        numbered: Any = enumerate(islice(loader, driver.config.validate.batches))
+        batches: Any
+        with engine.for_validation(numbered) as batches:
+            for index, batch in batches:
+                self._batch(batch, index, number, has_several)
                 engine.context.heartbeat.beat()
 
     def _batch(self, batch: Any, index: int, number: int, has_several: bool) -> None:
         driver, stage, place = self._driver, self._stage, (index, number) if has_several else (index,)
-        examples = count_examples(batch)
+        examples = examples_in(batch)
         batch = copy_batch(driver.before_transfer(batch, number), self._engine.context.device)
 
         def run() -> tuple[Any, list[Entry]]:

@@ -62,9 +62,8 @@ def require_served(module: Any, data: Any, aggregation_frequency: int) -> None:
         if not overrides(module, hook):
             problems.append(Problem(f"{name} has no {hook}", "Lightning needs it too.", "Define it."))
     for hook in ("training_step", "validation_step", "test_step"):
-        for parameter in {"dataloader_iter", "optimizer_idx"} & inspect.signature(
-            getattr(module, hook)
-        ).parameters.keys():
+        parameters = inspect.signature(getattr(module, hook)).parameters
+        for parameter in parameters.keys() & {"dataloader_iter", "optimizer_idx"}:
             problems.append(Problem(f"{name}.{hook}({parameter})", NOT_SERVED, "Take the batch and batch_idx."))
     for hook in ("on_train_batch_start", "on_train_batch_end"):
         if aggregation_frequency > 1 and overrides(module, hook):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
+from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.schema import Config
 from launcher.errors import refusal
 
@@ -57,8 +58,8 @@ def batch_size_of(loader: DataLoader, config: Config) -> int:
     if type(loader.batch_sampler) is BatchSampler:
         return given or loader.batch_sampler.batch_size
     # The batches are fixed. Without a batch sampler, each example is a batch.
-    size = getattr(loader.batch_sampler, "batch_size", None) or 1
-    if given not in (0, size) or config.drop_last:
+    size = 1 if loader.batch_sampler is None else getattr(loader.batch_sampler, "batch_size", Config.global_batch_size)
+    if given not in (OF_THE_LOADER, size) or config.drop_last:
         what = "drop_last=true" if config.drop_last else f"global_batch_size={given}"
         raise refusal(what, f"{_WHAT} makes its own batches, so that would have no effect.", "Leave it out.")
     return size

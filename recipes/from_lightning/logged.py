@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from launcher.data.micro_batches import count_examples
 from launcher.engine.metrics import RESERVED
 from launcher.errors import refusal
 from launcher.recipes.from_lightning.side_effects import is_metric
@@ -47,6 +48,14 @@ def entry_of(name: str, value: Any, options: Mapping[str, Any], in_training_batc
     on_epoch = not in_training_batch if on_epoch is None else on_epoch
     size, adds_index = options.get("batch_size"), options.get("add_dataloader_idx", True)
     return Entry(name, value, metric, on_step, on_epoch, reduction, size, adds_index)
+
+
+def examples_in(batch: Any) -> int:
+    """The weight of a batch's values. As in Lightning, it is 1 if the batch does not show its size."""
+    try:
+        return count_examples(batch) or 1
+    except TypeError:
+        return 1
 
 
 def recorded_name(name: str, prefix: str) -> str:

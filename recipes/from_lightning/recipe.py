@@ -78,6 +78,8 @@ class Lightning(Adapter):
 
     def collate(self, examples: Sequence[Any]) -> Any:
         is_batched = self._loader.batch_sampler is not None
+        if not is_batched and len(examples) > 1:
+            raise refusal("a loader with batch_size=None", "Each of its items is a batch.", "Add global_batch_size=1.")
         return self._driver.before_transfer(self._loader.collate_fn(examples if is_batched else examples[0]))
 
     def build_model(self) -> torch.nn.Module:
@@ -98,7 +100,7 @@ class Lightning(Adapter):
             return self._training.run_pass(batch, None, 1)
         if self._training.is_in_step:
             return self._training.run_pass(batch, engine.runner.current_micro_batch, engine.context.size)
-        with self._driver.effects.taken_out(False):  # This is no part of a validation, but a trial or a comparison.
+        with self._driver.effects.taken_out(1):  # This is no part of a validation, but a trial or a comparison.
             step = "test_step" if self._split == "test" else "validation_step"
             return loss_in(self._driver.call(step, self._driver.after_transfer(batch), 0, 0)[0])
 
@@ -107,7 +109,10 @@ class Lightning(Adapter):
         if not hooks.overrides(self.module, step):
             raise refusal(f"{type(self.module).__name__} has no {step}", "So nothing is measured.", "Define it.")
         self._tell_device(engine)
-        record = evaluate(self._driver, engine, self._split)
+        if not self._trains:
+            self._driver.counters.epoch = self.progress.epoch  # The checkpoint is from after that epoch's end.
+        # The extra validation at the end of a run must not count, or a run would differ if it is extended later.
+        record = evaluate(self._driver, engine, self._split, lasts=current_run().loop.validation_owed)
         if not self._trains:
             self._driver.teardown()
         return record

@@ -15,7 +15,10 @@ from typing import Any
 import torch
 
 from launcher.errors import refusal
+from launcher.recipes.from_lightning.hooks import overrides
 from launcher.structure import map_tensors
+
+_OF_ANY_MODULE = set(vars(torch.nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,11 @@ class SideEffects:
             metric.distributed_available_fn = _is_distributed  # Each rank has the whole state.
 
     @contextmanager
-    def taken_out(self, watches_containers: bool) -> Iterator[Additions]:
-        """Goes around a pass. With `watches_containers`, a change to any other container is refused."""
+    def taken_out(self, ranks: int) -> Iterator[Additions]:
+        """Goes around a pass. On several ranks, it refuses other changes to containers that would last."""
         additions, attributes = Additions(), vars(self._module)
         lists = {name: (each, len(each), each[-1:]) for name, each in attributes.items() if type(each) is list}
-        others = _contents(self._module) if watches_containers else {}
+        others = _contents(self._module) if ranks > 1 and overrides(self._module, "on_train_epoch_end") else {}
         before = {name: dict(vars(metric)) for name, metric in self.metrics.items()}
         for state in map(vars, self.metrics.values()):
             state.update({key: [] if isinstance(v, list) else v.clone() for key, v in state["_defaults"].items()})
@@ -64,10 +67,13 @@ class SideEffects:
                     raise refusal(f"self.{name}.compute() in training_step", why, fix)
                 if metric.update_called:
                     additions.states[name] = map_tensors(torch.Tensor.detach, metric.metric_state)
-            for name, (each, length, last) in lists.items():
-                if attributes.get(name) is not each or list(map(id, each[length - 1 : length])) != list(map(id, last)):
-                    _refuse_change(name)
-                if len(each) > length:
+            for name, (each, length, last) in list(lists.items()):
+                now = attributes.get(name)
+                if now is not each or list(map(id, each[length - 1 : length])) != list(map(id, last)):
+                    del lists[name]  # If no old item is left, the list only serves within a pass.
+                    if ranks > 1 and last and isinstance(now, list) and id(last[0]) in map(id, now):
+                        _refuse_change(name)
+                elif len(each) > length:
                     additions.items[name] = map_tensors(torch.Tensor.detach, each[length:])
             for name, now in _contents(self._module).items() if others else ():
                 if now != others.get(name, now):
@@ -123,7 +129,7 @@ def _contents(module: torch.nn.Module) -> dict[str, Any]:
     return {
         name: [(id(item), len(item) if isinstance(item, list) else 0) for item in _items(each)]
         for name, each in vars(module).items()
-        if isinstance(each, dict | set | deque) and not name.startswith("_")
+        if isinstance(each, dict | set | deque) and name not in _OF_ANY_MODULE
     }
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from launcher.api.progress import current_progress, current_run
 from launcher.config.amp import lowest_dtype
 from launcher.errors import refusal
 from launcher.recipes.from_lightning import loaders
@@ -53,13 +54,13 @@ class Trainer(Served):
     def __init__(self, driver: Driver) -> None:
         super().__init__("self.trainer", _attributes(driver), "Remove it, or use a launcher.Callback for that part.")
         # What training changes in the data module or a sampler is saved, because the model leads to them.
-        vars(self).update(_driver=driver, datamodule=driver.data)
+        vars(self).update(datamodule=driver.data)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "should_stop":
             super().__setattr__(name, value)
         elif value:
-            self._driver.progress.stop()
+            current_progress().stop()
 
 
 def _constant(**values: Any) -> dict[str, Callable[[], Any]]:
@@ -112,11 +113,13 @@ def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
     )
     return {
         **_constant(world_size=1, num_devices=1, num_nodes=1, sanity_checking=False, fast_dev_run=False),
+        **_constant(limit_train_batches=1.0),
         **_constant(logger=logger, loggers=[logger], strategy=strategy, progress_bar_callback=None),
         **dict.fromkeys(("model", "lightning_module"), lambda: driver.module),
         **dict.fromkeys(("global_rank", "local_rank"), lambda: 0 if driver.is_loading else driver.progress.rank),
         **dict.fromkeys(("callback_metrics", "logged_metrics"), lambda: driver.latest),
         **folder,
+        "should_stop": lambda: current_run().stop_called,
         "is_global_zero": lambda: driver.progress.rank == 0,
         "current_epoch": lambda: driver.counters.epoch,
         "global_step": lambda: driver.counters.steps,
@@ -124,6 +127,7 @@ def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
         "max_epochs": lambda: driver.config.max_length.epochs or -1,
         "max_steps": lambda: driver.config.max_length.steps or (-1 if driver.config.max_length.epochs else steps()),
         "num_training_batches": lambda: loaders.batches_per_epoch(loader("train"), driver.config),
+        "num_val_batches": lambda: list(map(len, loaders.loaders_in(loader("validation"), "val_dataloader"))),
         "accumulate_grad_batches": lambda: driver.config.aggregation_frequency,
         "gradient_clip_val": lambda: driver.config.clip_norm,
         "precision": lambda: _PRECISIONS.get(lowest_dtype(driver.config.amp), "bf16-mixed"),

@@ -10,13 +10,12 @@ import torch
 
 from launcher.api.step_result import StepResult
 from launcher.data.batches import MicroBatch, StepData
-from launcher.data.micro_batches import count_examples
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.recipes.from_lightning import hooks
 from launcher.recipes.from_lightning.driver import Driver
 from launcher.recipes.from_lightning.evaluation import loss_in
-from launcher.recipes.from_lightning.logged import Entry, Totals, joined, recorded_name
+from launcher.recipes.from_lightning.logged import Entry, Totals, examples_in, joined, recorded_name
 from launcher.recipes.from_lightning.side_effects import Additions
 from launcher.recipes.from_lightning.trainer import Missing
 from launcher.structure import map_tensors
@@ -78,22 +77,22 @@ class Training:
 
     def run_pass(self, batch: Any, micro: MicroBatch | None, ranks: int) -> tuple[torch.Tensor, dict[str, Any]]:
         """The loss, and the metrics for the step's record. `micro` is None for the pass that shapes lazy layers."""
-        driver, counters, examples = self._driver, self._driver.counters, count_examples(batch)
+        driver, counters, examples = self._driver, self._driver.counters, examples_in(batch)
         index = counters.batches
         if self._step and micro:
             ends = list(accumulate(each.examples for each in self._step.batches))
             index += bisect_right(ends, micro.offset - counters.examples, hi=len(ends) - 1)
-        with driver.effects.taken_out(ranks > 1 and hooks.overrides(driver.module, "on_train_epoch_end")) as additions:
+        with driver.effects.taken_out(ranks) as additions:
             outputs, entries = driver.call("training_step", driver.after_transfer(batch), index)
         if (loss := loss_in(outputs)) is None:
             what = f"training_step returned {'no scalar loss' if outputs is not None else None}"
             raise refusal(what, "The launcher needs a loss for every batch.", "Return it, or a dict with a 'loss'.")
         if micro:
             self._passes[micro.offset] = _Pass(micro.offset, index, micro.count, examples, entries, additions)
-        if (batches := driver.config.aggregation_frequency) > 1 and driver.config.average_aggregated_gradients:
-            if loss.requires_grad:  # As in Lightning, each batch has the same weight, also in a shorter step.
-                loss = loss.clone()
-                loss.register_hook(lambda gradient: gradient / batches)
+        batches = driver.config.aggregation_frequency
+        if batches > 1 and driver.config.average_aggregated_gradients and loss.requires_grad:
+            loss = loss.clone()  # As in Lightning, each batch has the same weight, also in a shorter step.
+            loss.register_hook(lambda gradient: gradient / batches)
         means = (entry for entry in entries if entry.value is not None and entry.reduction == "mean")
         return loss, {recorded_name(entry.name, "train"): entry.value for entry in means}
 
@@ -121,16 +120,9 @@ class Training:
     def _of_all_ranks(self, step: StepData, context: Context) -> list[_Pass]:
         passes = [self._passes[micro.offset] for micro in step.local_micro_batches() if micro.offset in self._passes]
         self._passes = {}
-        if context.size == 1:
-            return passes
-        # A tensor that was on the CPU must stay there.
-        on_device: list[bool] = []
-        own = map_tensors(lambda tensor: on_device.append(not tensor.is_cpu) or tensor.cpu(), passes)  # type: ignore[func-returns-value]
-        passes = []
-        for each, moves in context.gather((own, on_device)):
-            passes += map_tensors(
-                lambda tensor, it=iter(moves): tensor.to(context.device) if next(it) else tensor, each
-            )  # type: ignore[misc]
+        if context.size > 1:
+            of_ranks = context.gather(_to_host(passes))
+            passes = [each for sent in of_ranks for each in _from_host(*sent, context.device)]
         return sorted(passes, key=lambda each: each.offset)
 
     def _add(self, entry: Entry, examples: int, is_recorded: bool) -> None:
@@ -180,3 +172,19 @@ class Training:
                     with warnings.catch_warnings():  # After a resume or an overflow, torch has not seen a step.
                         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                         driver.module.lr_scheduler_step(each.scheduler, value)
+
+
+def _to_host(value: Any) -> tuple[Any, list[bool]]:
+    """The value with its tensors on the CPU, and for each whether it was on the device."""
+    moved: list[bool] = []
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        moved.append(not tensor.is_cpu)
+        return tensor.to("cpu", copy=True)  # A view would be sent with all the memory of its base.
+
+    return map_tensors(move, value), moved
+
+
+def _from_host(value: Any, moved: list[bool], device: torch.device) -> Any:
+    flags = iter(moved)
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, value)
