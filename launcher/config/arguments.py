@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -44,6 +45,13 @@ def is_built_in(target: str) -> bool:
 def path_arguments(target: Any) -> tuple[str, ...]:
     """The recipe's arguments that name a file or folder."""
     return BUILT_IN_PATHS if is_built_in(str(target)) and not is_lightning(target) else ()
+
+
+def is_dataset_name(key: str, value: Any) -> bool:
+    """Whether a path argument is OWNER/NAME[:SUBSET] on the Hugging Face Hub. A local folder OWNER comes first."""
+    found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?", str(value))
+    is_file_name = re.search(r"\.(te?xt|md|rst|jsonl?|ndjson|[ct]sv|parquet|arrow|gz)$", str(value), re.IGNORECASE)
+    return bool(key != "data_dir" and found and not is_file_name and not os.path.exists(found[1]))
 
 
 def unquote_numbers(config: Config) -> Config:
@@ -130,7 +138,9 @@ def _check_class(group: str, spec: dict[str, Any]) -> Iterator[Problem]:
         yield from problems
         return
     for key in path_arguments(target):
-        if arguments.get(key) is not None and not os.path.exists(str(arguments[key])):
+        if arguments.get(key) is not None and not (
+            os.path.exists(str(arguments[key])) or is_dataset_name(key, arguments[key])
+        ):
             yield Problem(f"{group}.{key}={arguments[key]}", "There is no such file or folder.", "Check the path.")
     name, annotations = split_target(target)[1], _read_constructor(target)
     if annotations is None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.config.amp import AMPConfig
-from launcher.config.arguments import path_arguments
+from launcher.config.arguments import is_dataset_name, path_arguments
 from launcher.config.compose.loggers import finish_loggers
 from launcher.config.rules import PATHS
 from launcher.config.schema import PLATEAU, Config, Length, Prune, flatten, show
@@ -53,7 +53,7 @@ def complete(config: Config) -> Config:
         del paths["script"]
     recipe = dict(config.recipe) if not config.script else {}
     for key in path_arguments(recipe.get("_target_")):
-        if recipe.get(key) is not None:
+        if recipe.get(key) is not None and not is_dataset_name(key, recipe[key]):
             recipe[key] = absolute(recipe[key])
     unset = config.max_length == Length() and not config.script and config.max_time is None
     return replace(
