@@ -6,6 +6,9 @@ from typing import Any
 
 from launcher.config.schema import Objective
 
+# An event. The records alone do not tell a validation without a loss from one whose loss is NaN.
+NO_OBJECTIVE = "no_objective"
+
 
 def set_names(fields: Collection[str]) -> list[str]:
     """The names of the validation sets. It is empty for a single set, whose own metrics may contain a slash."""

@@ -9,8 +9,10 @@ from omegaconf import DictConfig
 from launcher.config.compose.composer import hydra_errors
 from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Objective
-from launcher.errors import Refusal
+from launcher.errors import Refusal, refusal
+from launcher.reporting.records import read_records
 from launcher.runs import folder as files
+from launcher.runs.validation import NO_OBJECTIVE
 from launcher.sweep.folder import SweepFolder
 from launcher.sweep.pool import RunnableJob
 from launcher.sweep.pruning import Pruner
@@ -61,6 +63,7 @@ class Search:
         self.n_trials = int(min(n_trials, study.size))
         self._jobs: list[tuple[Trial, JobRecord]] = []
         self._latest: RunnableJob | None = None
+        self._lacks_objective = False
 
     def start(self) -> list[RunnableJob]:
         """The unfinished trials of earlier commands, or else the first new trial that can run."""
@@ -89,6 +92,9 @@ class Search:
 
     def finish(self) -> None:
         self._tell_results()
+        if self._lacks_objective:
+            fix = "Set objective.metric to a metric of the validation."
+            raise refusal("a search without an objective", "loss() returned None in a trial's validation.", fix)
         if text := self._study.best_as_yaml():
             files.write_text(self._sweep.folder / "optimization_results.yaml", text)
 
@@ -100,15 +106,22 @@ class Search:
             value = job.objective if job.status == "completed" else None
             if job.status == "pruned":
                 self._study.tell_pruned(trial, _rung_values(job))
+            elif value is None and self._has_no_objective(job):
+                self._study.discard(trial)
+                self._lacks_objective = True
             elif value is None and self._sweep.prunes:
                 # A sampler prefers any completed trial to a pruned one, so the worst is a pruned one without values.
                 self._study.tell_pruned(trial, [])
             else:
                 self._study.tell_completed(trial, value, _rung_values(job))
 
+    def _has_no_objective(self, job: JobRecord) -> bool:
+        events = read_records(self._sweep.folder / str(job.folder) / files.EVENTS)
+        return any(event.get("kind") == NO_OBJECTIVE for event in events)
+
     @property
     def _has_more(self) -> bool:
-        return len(self._jobs) < min(self.n_trials, self._study.size)
+        return not self._lacks_objective and len(self._jobs) < min(self.n_trials, self._study.size)
 
     def _ask(self) -> Trial:
         paused = {trial.number: _rung_values(job) for trial, job in self._jobs if job.status == "paused"}

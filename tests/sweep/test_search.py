@@ -306,3 +306,21 @@ def test_a_determined_search_runs_with_the_users_overrides(run_sweep, name, step
         compose(Request(words))
     ended = jobs()
     assert run_sweep(*shlex.split(refused.value.problems[0].fix)[5:])[0] == 0 and jobs() == ended
+
+
+class NoValidationLoss(Bowl):
+    def loss(self, model, batch):
+        return super().loss(model, batch) if model.training else None
+
+
+@pytest.mark.long
+def test_a_search_without_an_objective_ends_after_its_first_trial(run_sweep):
+    search = (
+        "hydra/sweeper=optuna",
+        "hydra.sweeper.n_trials=5",
+        "hydra.sweeper.n_jobs=1",
+        "optimizer.lr=interval(0,1)",
+    )
+    code, output = run_sweep(*BOWL, f"recipe={__file__}:NoValidationLoss", *search)
+    assert code == 2 and "a search without an objective" in output
+    assert len(jobs()) == 1 and not Path("sweep/optimization_results.yaml").exists()

@@ -19,7 +19,8 @@ from launcher.engine.loss import LossFunction
 from launcher.errors import TrainingError, nearest
 from launcher.evaluation.validate import find_count, validate_sets
 from launcher.reporting.terminal import printable
-from launcher.runs.validation import count_fields, items_behind, metrics_of
+from launcher.runs.folder import add_event
+from launcher.runs.validation import NO_OBJECTIVE, count_fields, items_behind, metrics_of
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.interval import Interval
@@ -122,6 +123,7 @@ class Validation(Duty):
         else:
             if self.run.rank == 0 and not self._has_named_no_objective:
                 print(f"Validation has no loss, so the run has no objective and no best weights. For them, set {fix}")
+                add_event(self.run.run_dir, NO_OBJECTIVE, step=self.run.step)
             self._has_named_no_objective = True
             return
         self._checkpointing.save_and_wait()
