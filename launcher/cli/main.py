@@ -9,7 +9,7 @@ from contextlib import suppress
 from launcher.errors import Refusal, TrainingError, nearest, refusal
 from launcher.standard_streams import SafeStream, open_closed_streams
 
-TOOLS = ("evaluate", "predict", "check", "compare", "ops", "calibrate", "report", "upload", "doctor", "new")
+TOOLS = ("evaluate", "predict", "check", "compare", "ops", "calibrate", "status", "report", "upload", "doctor", "new")
 
 
 def main(arguments: list[str]) -> int:

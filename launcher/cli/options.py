@@ -1,15 +1,19 @@
 """The part of a command line that describes a job: Hydra's flags, the overrides, and what follows `--`."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from launcher.config.cluster import read_cluster
-from launcher.config.compose.composer import Composed, Request, compose
 from launcher.errors import refusal
 from launcher.redaction import remember_secrets_in
+
+if TYPE_CHECKING:  # The composer imports Hydra, which a tool such as `status` should not wait for.
+    from launcher.config.compose.composer import Composed, Request
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +28,8 @@ class Parser(argparse.ArgumentParser):
         raise refusal("the command line", f"{message[0].upper()}{message[1:]}.", fix)
 
     def parse_job(self, arguments: list[str]) -> tuple[argparse.Namespace, Request]:
+        from launcher.config.compose.composer import Request
+
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
         self.add_argument(
             "--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], type=Path, metavar="DIR",
@@ -38,6 +44,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def compose_and_print_notes(request: Request) -> Composed:
+    from launcher.config.compose.composer import compose
+
     composed = compose(request)
     for note in composed.notes if not request.cluster.rank else ():
         print(note, file=sys.stderr)

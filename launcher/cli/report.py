@@ -10,7 +10,9 @@ from launcher.runs.output import check_page
 
 def main(arguments: list[str]) -> int:
     parser = Parser("report", "Writes one HTML page for runs or sweeps, also if they are still running or have failed.")
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="DIR", help="a run, a sweep, or a folder with runs below it"
+    )
     parser.add_argument("--out", "-o", type=Path, help=f"default: {REPORT} in the one folder, or else here")
     flags = parser.parse_intermixed_args(arguments)
     out = flags.out or (flags.folders[0] if len(flags.folders) == 1 else Path()) / REPORT

@@ -29,7 +29,7 @@ python -m launcher recipe=my/net.py:Net recipe.width=64     train your own; also
 python -m launcher script=train.py slots=4 -- --epochs 3    start your own loop, as torchrun would
 python -m launcher -m slots=1,2 amp.level=O0,O1             sweep
 python -m launcher evaluate|predict RUN --split test        run a trained model
-python -m launcher check|compare|ops|calibrate|report|upload|doctor|new   the tools; each has --help
+python -m launcher check|compare|ops|calibrate|status|report|upload|doctor|new   the tools; each has --help
 """
 
 

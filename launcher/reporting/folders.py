@@ -14,6 +14,7 @@ from launcher.errors import refusal
 from launcher.redaction import redact
 from launcher.reporting.ranking import rank_key
 from launcher.reporting.records import is_number
+from launcher.reporting.search import name_below, runs_and_sweeps
 from launcher.runs.folder import CONFIG, EVENTS, METRICS, SUMMARY, Record, read_json
 from launcher.runs.links import leads_out
 from launcher.runs.settings import flat_settings, override_settings
@@ -47,18 +48,24 @@ class Run:
 
 
 def read_folders(folders: Sequence[Path]) -> list[Run]:
-    """One row for each run folder, and one for each job of a sweep folder."""
+    """One row for each run folder, for each job of a sweep folder, and for each run below any other folder."""
     if not folders:
         raise refusal("a report of no folder", "There is nothing to show.", "Give the folder of a run or a sweep.")
     unique = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     runs = []
     for folder, name in zip(unique, _short_names(unique), strict=True):
+        prefix, files = (
+            f"{name}/" if len(unique) > 1 else "",
+            {each for each in _RUN_FILES if (folder / each).is_file()},
+        )
         if (folder / "sweep.json").is_file():
-            runs += _read_sweep(folder, f"{name}/" if len(unique) > 1 else "")
-        elif any((folder / file).is_file() for file in _RUN_FILES):
+            runs += _read_sweep(folder, prefix)
+        elif files <= {CONFIG} and (below := [each for each, is_sweep in runs_and_sweeps(folder) if not is_sweep]):
+            runs += [_read_run(each, prefix + name_below(folder, each)) for each in sorted(below)]
+        elif files:
             runs.append(_read_run(folder, name))
         else:
-            why = f"It holds none of sweep.json, {', '.join(_RUN_FILES)}."
+            why = f"It holds none of sweep.json, {', '.join(_RUN_FILES)}, and there is no run below it."
             raise refusal(
                 f"{folder} is neither a run nor a sweep",
                 why if folder.is_dir() else "There is no such folder.",

@@ -33,6 +33,7 @@ NODE_FOLDERS = "this-node"
 Record = dict[str, Any]
 
 _RUN_FILES = (CONFIG, SUMMARY, MODEL, BEST, METRICS, EVENTS, CHECKPOINTS, SWEEP)
+_LOCK_ATTEMPTS = 30_000
 _KIND_AND_STEP = re.compile(rb'\{"kind": "(\w+)", "step": (\d+)|\{"step": (\d+)')
 
 
@@ -86,7 +87,7 @@ def lock_folder(folder: Path) -> int:
         fix = open_files_advice() if error.errno == errno.EMFILE else "Choose another folder with run_dir=."
         raise refusal(f"{folder} cannot be written", f"{error.strerror}.", fix) from None
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _lock_after_probes(fd)
     except BlockingIOError:
         os.close(fd)
         why = "Another launcher is writing to it, and holds its lock."
@@ -99,10 +100,21 @@ def lock_folder(folder: Path) -> int:
     return fd
 
 
+def _lock_after_probes(fd: int) -> None:
+    """`is_in_use` holds a shared lock for a moment. That is waited for, and only a launcher's lock raises at once."""
+    for _ in range(_LOCK_ATTEMPTS):
+        with suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        time.sleep(0.001)
+    raise BlockingIOError
+
+
 def is_in_use(folder: Path) -> bool:
     """Whether a launcher holds the folder, as far as can be seen without writing to it."""
     try:
-        with (folder / LOCK).open("rb") as file:
+        with open(os.open(folder / LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         # Without locks, only the missing summary shows it.
