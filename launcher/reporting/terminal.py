@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 from launcher.config.amp import dtype_of, uses_fp8
+from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.schema import Config
 from launcher.config.targets import split_target
 from launcher.redaction import redact
@@ -53,6 +54,8 @@ def describe_job(config: Config, world_size: int = 1, hardware: Hardware = _UNKN
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
     size = "auto" if config.micro_batch_size == "auto" else config.fixed_micro_batch_size(world_size)
     batch += f", micro-batch {size}"
+    if config.global_batch_size == OF_THE_LOADER:
+        batch = "with the loader's batch size"
     return f"Training {split_target(config.recipe['_target_'])[1]} on {describe_hardware(config, hardware)}, {batch}."
 
 

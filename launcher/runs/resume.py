@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.config.arguments import BUILT_IN_PATHS
 from launcher.config.last_run import fitted_micro_batch_size
+from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import differs_only_in_secrets, has_references, read_stored_values
 from launcher.config.targets import OBJECT, script_file
@@ -221,6 +222,8 @@ def take_folder(config: Config, warn: Callable[[str], None]) -> LockedFolder:
 
 def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> Config:
     """`config` with the values that were chosen at the first start. Refuses changes that make it a different run."""
+    if config.global_batch_size == OF_THE_LOADER:
+        config = replace(config, global_batch_size=earlier.global_batch_size)
     if config.micro_batch_size is None:
         size = fitted_micro_batch_size(vars(earlier), config.global_batch_size)
         config = replace(config, micro_batch_size=size)
