@@ -1,5 +1,6 @@
 """Calling a phase's schedulers at the right moments, and keeping their state."""
 
+import copy
 import inspect
 import re
 import warnings
@@ -106,9 +107,31 @@ class Schedule:
             group, floors = self._optimizer.param_groups[place], getattr(self.schedulers[0], "min_lrs", None)
             group["lr"] = max(new * (group["lr"] / old) if old else new, min(new, floors[place]) if floors else 0.0)
 
+    def ends_at_zero(self) -> bool:
+        """Whether the schedulers, which stop one step before their `length`, are on the way to a rate of 0."""
+        if self._length is None or self.follows_objective:
+            return False
+        groups = self._optimizer.param_groups
+        state, values = (
+            copy.deepcopy(self.state_dict()),
+            [group | {"lr": copy.deepcopy(group["lr"])} for group in groups],
+        )
+        done = self._epoch if self._by_epoch else max(0, self._updates - self._warmup)
+        with self._at_full_rates(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for count in range(min(done + 1, self._length), self._length + 1):
+                self._step(count)
+            is_zero = all(group["lr"] <= 1e-12 * group.get("initial_lr", 0) for group in groups)
+        self.load_state_dict(state)
+        for group, before in zip(groups, values, strict=True):
+            group.update(before)
+        return is_zero
+
     def _advance(self, count: int) -> None:
-        if self._length is not None and count >= self._length:
-            return
+        if self._length is None or count < self._length:
+            self._step(count)
+
+    def _step(self, count: int) -> None:
         for scheduler, kind in zip(self.schedulers, self._kinds, strict=True):
             if kind == "plain":
                 scheduler.step()

@@ -67,7 +67,7 @@ def changing(
         fix = f"Also raise {limit}, or start a new run in another run_dir."
         raise refusal(f"resuming with another {next(iter(changes))}", why, fix)
     if steps and decays(config):
-        _require_schedule_to_fit(earlier, config, changes, loader, steps)
+        _require_schedule_to_fit(earlier, config, changes, engine, loader, steps)
     if engine.schedules and (key := next((key for key in ("optimizer.lr", _LENGTH) if key in changes), None)):
         notes[key] = f"{notes.get(key, '')} With the schedule, the rate is now {optimizers[0].lr or 0:.4g}."
     for key, (old, new) in changes.items():
@@ -97,8 +97,10 @@ def _reached_limit(config: Config, loader: StepLoader, state: LoopState, seconds
     return "max_time" if config.max_time and seconds >= (parse_duration(config.max_time) or 0) else None
 
 
-def _require_schedule_to_fit(earlier: Config, config: Config, changes: Changes, loader: StepLoader, steps: int) -> None:
-    """Refuses a change that would train past the end of the schedule's `steps`, where the rate is usually 0."""
+def _require_schedule_to_fit(
+    earlier: Config, config: Config, changes: Changes, engine: Engine, loader: StepLoader, steps: int
+) -> None:
+    """Refuses a change that would train past the end of the schedule's `steps`, if the rate is 0 there."""
     total, done, schedule = loader.total_steps, loader.position.steps, config.schedule
     has_new_batch = any(key in changes for key in _BATCH_KEYS)
     is_same_length = (earlier.max_length, earlier.max_time) == (config.max_length, config.max_time)
@@ -108,12 +110,12 @@ def _require_schedule_to_fit(earlier: Config, config: Config, changes: Changes, 
     if has_new_batch and schedule.interval == "epoch" and total != steps:
         why = f"The schedule's epochs had {steps} steps, and with the new batch the run has {total}."
         raise refusal(f"resuming with {_LENGTH}={steps}", why, fix)
-    if (total or done + 1) <= steps:
-        return
-    is_zero = isinstance(config.scheduler, Scheduler) and not schedule.min_lr
-    is_given = schedule.total_steps != earlier.schedule.total_steps
-    if is_zero or not (is_given or done > steps):
-        rate = "a rate of 0" if is_zero else "its last rate"
-        why = f"The schedule ends at step {steps}, so the steps after that would run at {rate}."
-        keep = "" if is_zero else f" If you want the last rate, give {_LENGTH} the step at which it is to begin."
-        raise refusal(f"resuming past {_LENGTH}={steps}", why, fix + keep)
+    if (total or done + 1) > steps and _ends_at_zero(config, engine):
+        why = f"The schedule ends at step {steps}, so the steps after that would run at a rate of 0, or close to it."
+        raise refusal(f"resuming past {_LENGTH}={steps}", why, fix)
+
+
+def _ends_at_zero(config: Config, engine: Engine) -> bool:
+    if isinstance(config.scheduler, Scheduler):
+        return not config.scheduler.min_lr
+    return any(schedule.ends_at_zero() for schedule in engine.schedules)

@@ -247,7 +247,6 @@ def test_changed_settings_are_reported_by_name(toy, capsys):
     with pytest.raises(Refusal) as refused:
         toy(Toy(), "optimizer.lr=2", "seed=1", "max_restarts=3", resume="run")
     assert [problem.what for problem in refused.value.problems] == [
-        "resuming with optimizer.lr=2",
         "resuming with seed=1",
     ]
     toy(Toy(), micro_batch_size=2, resume="run")

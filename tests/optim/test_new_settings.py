@@ -15,6 +15,7 @@ from launcher.optim.schedule import Schedule
 
 SCHEDULERS = {
     "cosine": lambda optimizer, steps: torchs.CosineAnnealingLR(optimizer, steps, eta_min=0.01),
+    "to zero": torchs.CosineAnnealingLR,
     "step": lambda optimizer, steps: torchs.StepLR(optimizer, steps // 5),
     "sequence": lambda optimizer, steps: torchs.SequentialLR(
         optimizer, [torchs.LinearLR(optimizer, total_iters=2), torchs.PolynomialLR(optimizer, steps)], [2]
@@ -71,6 +72,15 @@ def test_the_schedule_goes_on_as_if_it_had_begun_so(name, steps, lr, timing):
     new = resume(old, make(steps, lr=lr, weight_decay=0.5), changes, steps != 10)
     advance(*(unbroken := make(steps, lr=lr, weight_decay=0.5)), range(5))
     assert advance(*new, range(5, 10)) == pytest.approx(advance(*unbroken, range(5, 10)))
+
+
+@pytest.mark.parametrize("done", [1, 5, 10])
+@pytest.mark.parametrize(("name", "expected"), [("to zero", True), ("cosine", False), ("cycle", False)])
+def test_the_end_of_a_schedule_is_found_without_changing_it(name, expected, done):
+    asked, other = (build(name, 8, timing={"length": 8, "warmup": 2}) for _ in range(2))
+    advance(*asked, range(done)), advance(*other, range(done))
+    assert asked[1].ends_at_zero() == expected
+    assert advance(*asked, range(done, 12)) == advance(*other, range(done, 12))
 
 
 def test_a_rate_that_a_hook_has_set_stays_if_another_number_changes():

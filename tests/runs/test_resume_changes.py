@@ -50,7 +50,7 @@ class Scaled(Toy):
 def test_an_arguments_own_default_is_no_change(toy):
     folder = toy(Scaled, "max_length.steps=1", slots=1).run_dir
     config = (folder / "config.yaml").read_text()
-    for override, advice in [("recipe.factor=null", "recipe.factor=2"), ("optimizer.dampening=0.5", "dampening=0")]:
+    for override, advice in [("recipe.factor=null", "recipe.factor=2"), ("optimizer.maximize=true", "maximize=false")]:
         with pytest.raises(Refusal, match=f"Use .*{advice},"):
             toy(Scaled, override, slots=1, resume=folder)
     assert (folder / "config.yaml").read_text() == config
