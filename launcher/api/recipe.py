@@ -60,11 +60,14 @@ class Recipe(Callback):
         raise NotImplementedError
 
     def order(self, dataset: Any, epoch: int) -> Iterable[Any]:
-        """The indices of an epoch, for all slots together. Without this method, the key `shuffle` decides."""
+        """An epoch's indices, or one list of them for each batch, for all slots. By default, `shuffle` decides."""
         raise NotImplementedError
 
     def lengths(self, dataset: Any) -> Any:
-        """With `micro_batch_tokens`: the length of each example of a dataset, as a list, an array or a tensor."""
+        """With `micro_batch_tokens`: the length of each example of a dataset, as a list, an array or a tensor.
+
+        A dataset for which it returns `NotImplemented` is cut as without that key.
+        """
         raise NotImplementedError
 
     def make_batch(self, model: Any, batch: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from launcher.checks.same_data import GIVE_A_SEED, DataRecord
 from launcher.config.schema import ENDLESS, Config, Length
 from launcher.config.targets import arguments_of
 from launcher.data.batch_sizes import EARLIER_BATCHES
+from launcher.data.by_length import ByLength
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.position import OR_ALLOW_CHANGES, ReadingProgress
@@ -42,14 +45,20 @@ def build_data(
     """The loaders of the training data and of the validation sets. It does not load `saved`."""
     # A run from before the record existed has made its validation data with the numbers after the training split's.
     before = _record_in(saved) or DataRecord(validation_draws_on=True if saved else None)
-    builder = _Builder(recipe, config, settings.micro_batch_size, context, before)
+    size, shares = settings.micro_batch_size, None
+    if config.micro_batch_size is None:
+        shares = (saved or {}).get("shares") or config.most_slots(context.size)
+        size = math.ceil(config.global_batch_size / shares)
+    builder = _Builder(recipe, config, size, context, before)
     train_sets, validation_sets = builder.datasets("train", "validation")
     if not train_sets:
         raise refusal('dataset("train") returned None', "There is nothing to train on.", "Return a dataset.")
     if not validation_sets and config.early_stop.patience:
         why = 'Patience counts validations, and dataset("validation") returned None.'
         raise refusal(f"early_stop.patience={config.early_stop.patience}", why, "Return a dataset there.")
-    train = builder.training_loader(train_sets[UNNAMED])
+    train = builder.training_loader(train_sets[UNNAMED], shares)
+    train.find_other_epochs(saved)
+    _say_cut(train, config, context)
     if saved and EARLIER_BATCHES in saved:
         train.set_earlier_batches(saved[EARLIER_BATCHES])
     train.more_state["data"] = builder.record.to_json()
@@ -79,6 +88,15 @@ def build_split(
     builder.counted = counted
     (sets,) = builder.datasets(split)
     return builder.evaluation_loaders(split, sets, batches)
+
+
+def _say_cut(train: StepLoader, config: Config, context: Context) -> None:
+    """Says where the cut is not what the config, and so the banner, would suggest."""
+    if train.own_batches and context.rank == 0:
+        cut = "" if train.size_in_use or train.micro_batch_tokens else " A micro-batch is a slot's share of its batch."
+        print(f"order() gives the batches, {train.own_batches:,} in epoch 0, in place of global_batch_size.{cut}")
+    if config.micro_batch_tokens and not train.micro_batch_tokens and train.size_in_use and context.rank == 0:
+        print(f"The recipe does not cut these data by length, so micro_batch_size is {train.size_in_use}.")
 
 
 def _record_in(saved: SavedLoader) -> DataRecord | None:
@@ -112,6 +130,10 @@ class _Builder:
         self, recipe: Recipe, config: Config, micro_batch_size: int, context: Context, before: DataRecord
     ) -> None:
         self._recipe, self._config, self._micro_batch_size, self._context = recipe, config, micro_batch_size, context
+        if config.micro_batch_tokens and is_default(recipe, "lengths"):
+            why = f"{type(recipe).__name__} does not define lengths, so the tokens of its examples are not known."
+            fix = "Add lengths(self, dataset), which returns one length for each example. Or use micro_batch_size."
+            raise refusal(f"micro_batch_tokens={config.micro_batch_tokens}", why, fix)
         self.record = before  # until `datasets` has made that of today's data
         of_shard = [
             each
@@ -179,11 +201,11 @@ class _Builder:
             return [shards_from_recipe(self._recipe.dataset, self._batcher(split), self._context) for split in splits]
         return self._splits.for_training() if len(splits) == 2 else [self._splits.alone(*splits)]
 
-    def training_loader(self, dataset: Any) -> StepLoader:
+    def training_loader(self, dataset: Any, shares: int | None) -> StepLoader:
         config = self._config
         loader = StepLoader(
             dataset,
-            self._batcher("train"),
+            replace(self._batcher("train"), shares=shares),
             self._context,
             config.loader,
             length=ENDLESS if config.max_time and config.max_length == Length() else config.max_length,
@@ -211,6 +233,10 @@ class _Builder:
         # With `make_batch`, it is the result that is counted.
         count = count_of(recipe) if self.counted and not make_batch_of(recipe) else None
         sizes = config.global_batch_size, self._micro_batch_size
+        tokens, in_rounds = (
+            config.micro_batch_tokens,
+            split == "train" and bool(config.reproducible or config.shard_model),
+        )
         return MicroBatcher(
             *sizes,
             context.rank,
@@ -221,4 +247,5 @@ class _Builder:
             count,
             set_name,
             config.allow_changed_data,
+            by_length=ByLength(tokens, recipe.lengths, in_rounds) if tokens else None,
         )

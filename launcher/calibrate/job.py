@@ -28,7 +28,8 @@ def calibrate_job(config: Config, batches: int, scratch: str, tell: Callable[[st
     device, trials = engine.context.device, Trials(engine, recipe)
     amp = resolve_amp(amp, device)
     precision, size = f"{amp.dtype} at {amp.level}", data.train.micro_batch_size
-    tell(f"Calibrating {type(recipe).__name__} on {config.device}, {precision}, micro-batch {size}.")
+    cut = f"of {data.train.micro_batch_tokens} tokens" if data.train.micro_batch_tokens else size
+    tell(f"Calibrating {type(recipe).__name__} on {config.device}, {precision}, micro-batch {cut}.")
 
     def steps() -> Iterator[Step]:
         found = empty = 0

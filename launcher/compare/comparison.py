@@ -67,7 +67,9 @@ class Comparison:
         self.hardware = {name: plan.hardware for name, plan in plans.items()}
         self.configs = align(saved | placed)
         # Whether `align` chose the size for all jobs.
-        self.chose_micro_batch_size = all(config.micro_batch_size is None for config in (saved | placed).values())
+        self.chose_micro_batch_size = not any(
+            c.micro_batch_size or c.micro_batch_tokens for c in (saved | placed).values()
+        )
         self._plans = {name: replace(plan, config=self.configs[name]) for name, plan in plans.items()}
         self.baseline, *self.variants = self.configs
         self._checks = {
@@ -230,7 +232,8 @@ class Comparison:
         # A saved baseline has no record of its workers.
         workers = {self.hardware[each].workers if each in self.hardware else a.slots for each in (self.baseline, name)}
         has_one_size = isinstance(a.micro_batch_size, int) and a.micro_batch_size == b.micro_batch_size
-        is_cut_alike = len(workers) == 1 and a.global_batch_size == b.global_batch_size
+        has_one_cut = a.micro_batch_tokens == b.micro_batch_tokens and a.global_batch_size == b.global_batch_size
+        is_cut_alike = has_one_cut and (len(workers) == 1 or bool(a.micro_batch_tokens))
         return has_one_size or is_cut_alike or (a.reproducible and b.reproducible)
 
     def _keys(self, name: str, a: Snapshot, b: Snapshot) -> list[str]:

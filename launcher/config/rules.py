@@ -132,6 +132,20 @@ RULES = (
         "Use micro_batch_size={global_batch_size} or less.",
     ),
     Rule(
+        "one-cut",
+        ("micro_batch_size", "micro_batch_tokens"),
+        lambda c: c.micro_batch_size and c.micro_batch_tokens,
+        "A batch is cut either by its number of examples or by their lengths.",
+        "Keep one of these keys.",
+    ),
+    Rule(
+        "tokens-cannot",
+        ("micro_batch_tokens", "script", "sync_batchnorm"),
+        lambda c: c.micro_batch_tokens and (c.script or c.sync_batchnorm),
+        "A script cuts its batches itself, and synchronised BatchNorm needs equally many passes on all slots.",
+        "Use micro_batch_tokens=null.",
+    ),
+    Rule(
         "patience-validation",
         ("early_stop.patience",),
         lambda c: c.early_stop.patience and c.validate.every is None,

@@ -333,10 +333,13 @@ class Config:
             return replace(self, scheduler=replace(self.scheduler, total_steps=steps))
         return self if steps is None else replace(self, scheduler=self.scheduler | {"total_steps": steps})
 
+    def most_slots(self, world_size: int = 1) -> int:
+        """With those of nodes that may join later."""
+        return max(world_size, int(self.slots or 1) * self.node_range[1])
+
     def fixed_micro_batch_size(self, world_size: int = 1) -> int:
-        """`micro_batch_size`, or its default. If nodes may join later, that leaves a micro-batch for each slot."""
-        most_slots = max(world_size, int(self.slots or 1) * self.node_range[1])
-        return int(self.micro_batch_size or -(-self.global_batch_size // most_slots))
+        """`micro_batch_size`, or its default, which leaves a micro-batch for each slot."""
+        return int(self.micro_batch_size or -(-self.global_batch_size // self.most_slots(world_size)))
 
 
 def _entries(section: Any, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:

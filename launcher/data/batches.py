@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from launcher.data.examples import UNKNOWN, Examples
 from launcher.data.position import Bookmark
 from launcher.structure import copy_batch, map_batch
 
@@ -18,7 +19,8 @@ class MicroBatch:
     count: float  # the items that the loss averages over, or the sum of their weights
     offset: int  # of its first example, within the epoch
     seed: int  # for the forward pass
-    indices: tuple[int, ...] = ()  # of its examples in the dataset. A stream has none.
+    examples: Examples = UNKNOWN  # which ones it has, for error messages
+    places: tuple[int, ...] = ()  # If the batch was sorted by length: numbers that sort its examples back.
 
     def pin_memory(self) -> "MicroBatch":
         return replace(self, batch=map_batch(_pin, self.batch))
@@ -57,6 +59,7 @@ class Batch:
     count: float
     examples: int
     epoch: int
+    parts: int = 0  # its micro-batches on all ranks, if full batches differ in that
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +13,8 @@ from torch.utils.data import default_collate
 
 from launcher.data.batch_sizes import EarlierBatches
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
+from launcher.data.by_length import ByLength
+from launcher.data.examples import UNKNOWN, Examples
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.plan import PlannedBatch
 from launcher.data.position import ReadingProgress
@@ -24,7 +25,10 @@ from launcher.structure import copy_batch, map_tensors
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    """Makes this rank's micro-batches. Micro-batch j of a batch belongs to rank j modulo the number of ranks."""
+    """Makes this rank's micro-batches. Micro-batch j of a batch belongs to rank j modulo the number of ranks.
+
+    If they are dealt by their work, a rank may be idle in any micro-step. Their order is still by micro-step and rank.
+    """
 
     global_batch_size: int
     micro_batch_size: int
@@ -37,6 +41,10 @@ class MicroBatcher:
     set_name: str = UNNAMED  # if the split has several datasets
     allow_changed_data: bool = False
     progress: ReadingProgress | None = None
+    # These take the place of `micro_batch_size`. `shares` is the most parts of a batch that the recipe's `order` gives.
+    by_length: ByLength | None = None
+    shares: int | None = None
+    batches_per_step: int = 1
     # Those that the user's code may draw from while it reads. The copies of a batcher share this dict.
     generators: dict[str, Any] = dataclasses.field(default_factory=dict)
     earlier: EarlierBatches = dataclasses.field(default_factory=EarlierBatches)
@@ -75,15 +83,17 @@ class MicroBatcher:
         """Goes around the user's code that reads the run's batch of this number."""
         return self.progress.at(batch, epoch) if self.progress else nullcontext()
 
-    def make_streamed(self, examples: list[Any], epoch: int, offset: int) -> MicroBatch | None:
-        with self.seeded(self.reading_seed(epoch, offset) + 1):
-            return self.make(examples, len(examples), epoch, offset) if examples else None
+    def make_streamed(self, examples: list[Any], epoch: int, offset: int, asked: Examples) -> MicroBatch | None:
+        """`asked` are the examples that the stream would have given, had it not ended."""
+        which = dataclasses.replace(asked, numbers=asked.numbers[: len(examples)])
+        with self.seeded(self.reading_seed(epoch, offset) + 1), which:
+            return self.make(examples, len(examples), epoch, offset, which) if examples else None
 
-    def make(self, examples: Any, size: int, epoch: int, offset: int, indices: tuple[int, ...] = ()) -> MicroBatch:
+    def make(self, examples: Any, size: int, epoch: int, offset: int, which: Examples = UNKNOWN) -> MicroBatch:
         batch = self.collate(examples)
         count = size if self.count is None else as_count(self.count(copy_batch(batch)))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
-        return MicroBatch(batch, count, offset, seed, indices)
+        return MicroBatch(batch, count, offset, seed, which)
 
     def counts_to_sum(self, local: LocalBatch) -> list[float]:
         """This rank's part of a sum over the ranks, whose result `whole_batch` takes.
@@ -93,7 +103,7 @@ class MicroBatcher:
         counts = [micro.count if micro else 0 for micro in local.micro_batches]
         if self.count is None:
             return [sum(counts)]
-        table = [0.0] * (self._micro_steps * self.ranks)
+        table = [0.0] * (max(self._micro_steps, len(counts)) * self.ranks)
         table[self.rank : len(counts) * self.ranks : self.ranks] = counts
         return table
 
@@ -110,20 +120,32 @@ class MicroBatcher:
 
     def read_indexed(self, dataset: Any, batch: PlannedBatch) -> LocalBatch:
         """Reads this rank's micro-batches of `batch` from an indexed dataset."""
-        parts = list(itertools.pairwise(batch.cuts))
-        own = parts[self.rank :: self.ranks]
-        micro_batches: list[MicroBatch | None] = [None] * math.ceil(len(parts) / self.ranks)
-        for number, (start, stop) in enumerate(own):
-            offset, indices = batch.offset + start, tuple(batch.indices[start:stop].tolist())
-            with self.seeded(self.reading_seed(batch.epoch, offset)):
-                examples = examples_at(dataset, list(indices))
-                micro_batches[number] = self.make(examples, len(indices), batch.epoch, offset, indices)
-        return LocalBatch(micro_batches, sum(stop - start for start, stop in own))
+        owners = batch.owners or [number % self.ranks for number in range(len(batch.parts))]
+        micro_batches: list[MicroBatch | None] = []
+        examples, before = 0, self.ranks
+        for owner, (start, stop) in zip(owners, batch.parts, strict=True):
+            if owner <= before:
+                micro_batches.append(None)
+            if (before := owner) == self.rank:
+                micro_batches[-1] = self._read_part(dataset, batch, start, stop)
+                examples += stop - start
+        return LocalBatch(micro_batches, examples)
+
+    def _read_part(self, dataset: Any, batch: PlannedBatch, start: int, stop: int) -> MicroBatch:
+        offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
+        which = Examples(indices, self.dataset_name)
+        with self.seeded(self.reading_seed(batch.epoch, offset)), which:
+            examples = examples_at(dataset, list(indices), which.source)
+            micro = self.make(examples, len(indices), batch.epoch, offset, which)
+        if batch.places is None:
+            return micro
+        first = (batch.epoch << 40) + batch.offset  # A step may have batches of several epochs.
+        return dataclasses.replace(micro, places=tuple((first + batch.places[start:stop]).tolist()))
 
 
-def examples_at(dataset: Any, indices: list[int]) -> Any:
+def examples_at(dataset: Any, indices: list[int], name: str = "the dataset") -> Any:
     get_many = getattr(dataset, "__getitems__", None)
-    return get_many(indices) if get_many else [dataset[index] for index in indices]
+    return get_many(indices) if get_many else Examples(indices, name).take(dataset[index] for index in indices)
 
 
 def whole_if_possible(count: float) -> float:

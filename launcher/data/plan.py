@@ -1,6 +1,8 @@
 """The batches of an indexed dataset, as a function of the seed, the epoch and the sizes. It knows no ranks."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +16,16 @@ _BLOCK = 1 << 14  # how many indices are computed at a time
 
 @dataclass(frozen=True)
 class PlannedBatch:
-    """The indices of one batch, and where in the run it starts. Micro-batch j is `indices[cuts[j] : cuts[j + 1]]`."""
+    """The indices of one batch, and where in the run it starts."""
 
     epoch: int
     offset: int
     indices: np.ndarray
-    cuts: list[int]
+    parts: list[tuple[int, int]]  # each micro-batch's start and stop in `indices`
+    # Only if it is cut by length:
+    places: np.ndarray | None = None  # where each of the sorted indices was in the batch
+    work: Sequence[float] = ()  # of each part
+    owners: Sequence[int] = ()  # the rank of each part, once they are dealt
 
 
 def epoch_order(examples: int, seed: int, epoch: int) -> np.ndarray:
@@ -77,4 +83,19 @@ def plan_epoch(
     for offset in range(start, stop, batch_size):
         end = min(stop, offset + batch_size)
         indices = np.arange(offset, end) if order is None else order[offset:end]
-        yield PlannedBatch(epoch, offset, indices, [*range(0, len(indices), micro_batch_size), len(indices)])
+        yield PlannedBatch(epoch, offset, indices, _parts(len(indices), micro_batch_size))
+
+
+def plan_own_batches(
+    order: np.ndarray, ends: Iterable[int], epoch: int, start: int, stop: int, micro_batch_size: int, shares: int | None
+) -> Iterator[PlannedBatch]:
+    """`plan_epoch` for batches that end at these places. With `shares`, each is cut into that many parts at most."""
+    for end in ends:
+        if start < (end := min(int(end), stop)):
+            size = math.ceil((end - start) / shares) if shares else micro_batch_size
+            yield PlannedBatch(epoch, start, order[start:end], _parts(end - start, size))
+            start = end
+
+
+def _parts(examples: int, size: int) -> list[tuple[int, int]]:
+    return list(itertools.pairwise([*range(0, examples, size), examples]))

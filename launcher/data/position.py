@@ -54,6 +54,7 @@ class Shown(Protocol):
 
     step: int
     epoch: int
+    total_steps: int | None
 
 
 @dataclass

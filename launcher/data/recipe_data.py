@@ -33,9 +33,10 @@ class RecipeData:
             self.train.find_epoch_end()
         return self.train.position
 
-    def set_micro_batch_size(self, size: int) -> None:
+    def set_micro_batch_size(self, size: int | None) -> None:
+        """None, which a run that was cut by length has saved, keeps the size."""
         for loader in (self.train, *(self.validation or {}).values()):
-            loader.set_micro_batch_size(size)
+            loader.set_micro_batch_size(size or loader.micro_batch_size)
         self._steps = iter(self.train)
 
     def halve_micro_batches(self) -> StepData:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from launcher.data.indexed import keeping_state
+from launcher.data.dataset_state import keeping_state
 from launcher.data.inspection import find_generators
 from launcher.data.micro_batches import examples_at
 from launcher.data.prefetch import map_ahead

@@ -1,9 +1,10 @@
 """The loader: it yields each step's batches, split over the ranks without padding, and tracks the position."""
 
 import copy
+import itertools
 import math
 import pickle
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +14,8 @@ from torch.utils.data import DataLoader
 from launcher.config.schema import ENDLESS, Length, Loading
 from launcher.data.batch_sizes import EARLIER_BATCHES, EarlierBatches
 from launcher.data.batches import Batch, MicroBatch, StepData
-from launcher.data.indexed import IndexedSource, keeps_state
+from launcher.data.dataset_state import keeps_state
+from launcher.data.indexed import IndexedSource
 from launcher.data.inspection import find_generators
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.own_order import OrderFunction
@@ -60,7 +62,7 @@ class StepLoader:
         self.name, self.set_name = batcher.dataset_name, batcher.set_name
         if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
             why = "The launcher makes the batches itself, so it would take each of these batches for one example."
-            fix = "Return its dataset. Use global_batch_size, shuffle, loader.workers and collate for its arguments."
+            fix = "Return its dataset. Use global_batch_size, shuffle, loader.workers, order and collate for the rest."
             raise refusal(f"{self.name} is a DataLoader", why, fix)
         self.dataset = dataset
         # A stream's own generators go on as they would in a plain loop.
@@ -70,20 +72,26 @@ class StepLoader:
             "count": batcher.count,
         }
         reading = ReadingProgress(progress, aggregation_frequency) if progress else None
-        batcher = replace(batcher, progress=reading, generators=find_generators(readers | {"order": order}))
+        generators = find_generators(readers | {"order": order})
+        batcher = replace(batcher, progress=reading, generators=generators, batches_per_step=aggregation_frequency)
         # A default size depends on the number of slots, so a resumed run replaces it with the saved size.
         self.micro_batch_size_is_default = micro_batch_size_is_default
         self._batcher, self._context, self._workers = batcher, context, loading.workers
         self._length = length if length != Length() else _ONE_EPOCH
         self._batches_per_step, self._drop_last = aggregation_frequency, drop_last
         self._before_last_step = (Position(), Bookmark())
-        self.start = Position()  # where a resumed run goes on. The batches before it may have had another size.
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         self.more_state: dict[str, Any] = {}  # is saved with the loader's own
         self._source: Source
+        self._indexed: IndexedSource | None = None
         if not is_stream(dataset):
             options = {"shuffle": shuffle, "drop_last": drop_last, "set_epoch": set_epoch}
-            self._source = IndexedSource(dataset, batcher, context, loading.workers, order=order, **options)
+            self._indexed = IndexedSource(dataset, batcher, context, loading.workers, order=order, **options)
+            self._source = self._indexed
+        elif batcher.by_length:
+            why = f"{self.name} is a stream, whose lengths are not known in advance."
+            fix = "Return a dataset with __len__ and __getitem__, or use micro_batch_size."
+            raise refusal(f"micro_batch_tokens={batcher.by_length.tokens} with a stream", why, fix)
         elif order is None:
             self._source = _open_stream(dataset, batcher, context, loading, drop_last)
         else:
@@ -108,7 +116,7 @@ class StepLoader:
                 self.stop_reading()
                 return
             source.position = source.position.after_step()
-            per_batch = self._batcher.micro_batches_per_batch
+            per_batch = max(batch.parts for batch in batches) or self._batcher.micro_batches_per_batch
             default_size = self.micro_batch_size if self.micro_batch_size_is_default else None
             number, epoch = source.position.steps, batches[-1].epoch
             yield StepData(number, epoch, batches, per_batch, default_size, was_read_ahead=ready >= len(batches))
@@ -133,17 +141,39 @@ class StepLoader:
     def is_done(self) -> bool:
         return self.position.has_reached(self._length)
 
+    def find_other_epochs(self, saved: Mapping[str, Any] | None) -> None:
+        """Tells `total_steps` if the epochs differ in length, before `saved` is loaded. All ranks must call it."""
+        if self._indexed and saved:
+            self._indexed.epochs_differ = saved.get("epochs_differ", False)
+        elif self._indexed:
+            self._indexed.find_other_epochs(self._batcher, self._length.epochs or 0)
+
     @property
     def total_steps(self) -> int | None:
-        """The number of steps in the whole length. None if a stream would have to be read to find out."""
-        length, size = self._length, self._batcher.global_batch_size
-        if length.steps:
-            return None if length == ENDLESS else length.steps
-        earlier = self._batcher.earlier
-        batches = length.batches and max(0, length.batches - earlier.end.batches)
-        if batches is None and self._epoch_size is not None:
-            batches = earlier.batches_after(length, self._epoch_size + self._source.left_over, size, self._drop_last)
-        return None if batches is None else earlier.end.steps + math.ceil(batches / self._batches_per_step)
+        """The number of steps in the whole length. None if the data would have to be read to find out."""
+        if self._length.steps:
+            return None if self._length == ENDLESS else self._length.steps
+        left = self._batches_after(start := self._batcher.earlier.end)
+        return None if left is None else start.steps + math.ceil(max(0, left) / self._batches_per_step)
+
+    def _batches_after(self, start: Position) -> int | None:
+        length, indexed = self._length, self._indexed
+        if length.batches:
+            return length.batches - start.batches
+        if self._epoch_size is None or (indexed and indexed.epochs_differ):
+            return None
+        if not indexed or (ends := indexed.own_ends) is None:
+            examples = self._epoch_size + self._source.left_over
+            return self._batcher.earlier.batches_after(length, examples, self.batch_size, self._drop_last)
+        if length.epochs:
+            return length.epochs * len(ends) - start.batches
+        records = length.records or 0
+        return int(ends.searchsorted(records)) + 1 - start.batches if records <= ends[-1] else None
+
+    @property
+    def own_batches(self) -> int:
+        """How many batches the recipe's `order` gives in epoch 0. It is 0 if the launcher makes them."""
+        return 0 if not self._indexed or self._indexed.own_ends is None else len(self._indexed.own_ends)
 
     def set_earlier_batches(self, state: list[dict[str, Any]]) -> None:
         """For a run in which a resume has changed the batch size or the aggregation. It goes before the loading."""
@@ -158,6 +188,16 @@ class StepLoader:
     def micro_batch_size(self) -> int:
         return self._batcher.micro_batch_size
 
+    @property
+    def micro_batch_tokens(self) -> int | None:
+        by_length = self._batcher.by_length
+        return by_length.tokens if by_length and self._indexed and self._indexed.is_cut_by_length else None
+
+    @property
+    def size_in_use(self) -> int | None:
+        """`micro_batch_size`, or None if the lengths or the size of each batch decide the cut."""
+        return None if self.micro_batch_tokens or (self.own_batches and self._batcher.shares) else self.micro_batch_size
+
     def set_micro_batch_size(self, size: int) -> None:
         """Takes effect with the next `iter()`."""
         self._batcher = replace(self._batcher, micro_batch_size=size)
@@ -170,7 +210,7 @@ class StepLoader:
     def keep_all_ranks_busy(self) -> None:
         """For `one_epoch`: makes the batches larger, if that gives all ranks equal work and the same micro-batches."""
         per_batch, rest = divmod(self.batch_size, self.micro_batch_size)
-        if self._source.examples and not rest and self._length == _ONE_EPOCH:
+        if self._source.examples and self.size_in_use and not rest and self._length == _ONE_EPOCH:
             per_batch += -per_batch % self._context.size
             self._batcher = replace(self._batcher, global_batch_size=per_batch * self.micro_batch_size)
 
@@ -223,7 +263,8 @@ class StepLoader:
             "position": asdict(source.position),
             **dict.fromkeys(("stream_state", "stream_checksum", "dataset_state")),
             "examples": self._source.examples,
-            "micro_batch_size": self.micro_batch_size,
+            "micro_batch_size": self.size_in_use,
+            **({"shares": self._batcher.shares} if self.own_batches and self._batcher.shares else {}),
             "own_streams": 0 if self.is_shared else self._context.size,
             **source.state_dict(),
             **self.more_state,
@@ -281,7 +322,10 @@ class StepLoader:
 
     def _first_micro_batch(self) -> MicroBatch:
         with closing(self._unshuffled(replace(self._batcher, rank=0, ranks=1), ahead=False)) as micro_batches:
-            first = next((micro for micro in micro_batches if micro.count), None)
+            with_items = (micro for micro in micro_batches if micro.count)
+            # Of those that are cut by length, one with many rows is the most likely to show the padding.
+            candidates = itertools.islice(with_items, 8 if self.micro_batch_tokens else 1)
+            first = max(candidates, key=lambda micro: len(micro.places), default=None)
         if first is None:
             raise TrainingError(f"{self.name} has no items to train on.")
         return first

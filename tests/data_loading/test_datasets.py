@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from launcher import Refusal, TrainingError
+from launcher import Refusal
 from tests.data_loading.test_loader import Stream, Witness
 
 
@@ -42,13 +42,22 @@ def test_a_loop_with_one_loader_per_epoch_keeps_its_own_set_epoch(loader, read):
     assert read(loader(dataset)) == [5] * 8
 
 
-def test_set_epoch_must_keep_the_length(loader):
-    class Growing(list):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_set_epoch_may_change_the_length(loader, read, workers, capsys):
+    class Changing(list):
         def set_epoch(self, epoch):
-            self.extend([0] * epoch)
+            self[:] = [epoch] * (5, 5, 2, 9)[epoch]
 
-    with pytest.raises(TrainingError, match=r"set_epoch\(1\) changed the length .* from 4 to 5"):
-        list(loader(Growing([0] * 4), epochs=2))
+    def make():
+        return loader(Changing([0] * 5), epochs=4, workers=workers)
+
+    whole = [0] * 5 + [1] * 5 + [2] * 2 + [3] * 9
+    assert read(make()) == whole
+    assert 'Epoch 2 of dataset("train") has 2 examples, and the number of steps' in capsys.readouterr().err
+    first, resumed = make(), make()
+    seen = read(itertools.islice(first, 7))
+    resumed.load_state_dict(first.state_dict())
+    assert seen + read(resumed) == whole and resumed.total_steps is None
 
 
 class Counting(ByEpoch):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
 from launcher import Refusal, TrainingError
 from launcher.build.data import build_data
@@ -124,8 +124,12 @@ def test_a_resumed_epoch_keeps_its_indices(steps):
         ([2**70], "as an index"),
         (torch.tensor([0.5]), "gave 0.5 as an index.*\n.*WeightedRandomSampler"),
         (torch.tensor([True]), "For a mask"),
-        (BatchSampler(range(4), 2, False), r"gave \[0, 1\] as an index"),
-        (torch.zeros(2, 2, dtype=torch.long), "the launcher makes the batches"),
+        ([0, [1, 2]], r"gave \[1, 2\] as an index.*\n.*either one index after another"),
+        ([[1, 2], 0], "gave 0 as a batch"),
+        ([[1], []], "gave no indices for batch 1"),
+        ([[1], [[2]]], r"gave \[2\] as an index"),
+        ([[1], [0.5]], "gave 0.5 as an index"),
+        ([[1], [10]], "gave the index 10"),
         pytest.param(itertools.cycle([0]), "may have no end", marks=pytest.mark.long),
     ],
 )
@@ -191,7 +195,7 @@ def test_a_wrong_order_in_a_later_epoch_fails_the_run_after_a_save(run, indices,
 
 def test_a_micro_batch_knows_the_indices_of_its_examples():
     step = data_of(Ordered(lambda epoch: [7, 2, 5]), global_batch_size=3, micro_batch_size=2).next_step()
-    assert [micro.indices for micro in step.local_micro_batches()] == [(7, 2), (5,)]
+    assert [micro.examples.numbers for micro in step.local_micro_batches()] == [[7, 2], [5]]
 
 
 @pytest.mark.parametrize("make", [lambda: Ordered(lambda epoch: [3, 1, 2, epoch]), lambda: Toy(Stream([3, 1, 2, 0]))])

@@ -23,6 +23,7 @@ class Fit:
 
     score: tuple[float, ...]
     per_example: float | None  # its count for each example, if it has ignored nothing
+    is_weak: bool = False  # The pass has no padding, so it does not show what the loss would ignore.
 
 
 def fitting_rules(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], examples: float) -> dict[CountRule, Fit]:
@@ -36,17 +37,42 @@ def fitting_rules(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], ex
             if fit := _fit(rule, mean, tensors, examples):
                 fits.setdefault(rule, fit)
                 shares[rule] = shares.get(rule, 0.0) + mean.size
-    return {rule: fit for rule, fit in fits.items() if shares[rule] > sum(mean.size for mean in means) / 2}
+    half = sum(mean.size for mean in means) / 2
+    return _weak_fits(means, tensors, half) | {rule: fit for rule, fit in fits.items() if shares[rule] > half}
+
+
+def _weak_fits(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], half: float) -> dict[CountRule, Fit]:
+    fits = {}
+    for path, tensor in tensors.items() if len(tensors) <= _MAX_TENSORS else ():
+        for is_shifted in (False, True) if _can_be_counted(tensor) and tensor.dim() > 1 else ():
+            count = tensor[..., int(is_shifted) :].numel()
+            if count and sum(mean.size for mean in means if abs(mean.divisor - count) < 0.01) > half:
+                fits[CountRule(path, "NaN", is_shifted)] = Fit((), None, is_weak=True)
+    return fits
 
 
 def best_rule(passes: Sequence[Mapping[CountRule, Fit]]) -> tuple[CountRule | None, float | None]:
     """The best of the rules that fit all passes, and its count for each example if that has been the same in all."""
-    rules = [rule for rule in passes[0] if all(rule in each for each in passes)]
-    if not rules:
+    rules = dict.fromkeys(rule for each in passes for rule, fit in each.items() if not fit.is_weak)
+    fits = {
+        rule: [each[rule] for each in passes if rule in each]
+        for rule in rules
+        if all(rule in each or _of_all_elements(rule) in each for each in passes)
+    }
+    if not fits:
         return None, None
-    best = max(rules, key=lambda rule: min(each[rule].score for each in passes))
-    per_example = {each[best].per_example for each in passes}
-    return best, per_example.pop() if len(per_example) == 1 else None
+    best = max(fits, key=lambda rule: (len(fits[rule]), min(fit.score for fit in fits[rule])))
+    per_example = {fit.per_example for fit in fits[best]}
+    return best, per_example.pop() if len(per_example) == 1 and len(fits[best]) == len(passes) else None
+
+
+def weak_rule(passes: Sequence[Mapping[CountRule, Fit]]) -> CountRule | None:
+    """For passes without padding: a rule that counts all elements of a tensor, if that fits them."""
+    return next((rule for rule in passes[0] if all(rule in each and each[rule].is_weak for each in passes)), None)
+
+
+def _of_all_elements(rule: CountRule) -> CountRule:
+    return CountRule(rule.path, "NaN", rule.is_shifted)
 
 
 def rules_for_missing_floats(tensors: Mapping[str, torch.Tensor]) -> dict[CountRule, float]:

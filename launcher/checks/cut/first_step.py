@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules, rules_for_missing_floats
+from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules, rules_for_missing_floats, weak_rule
 from launcher.checks.cut.halves import MORE_SEEDS, FixedBatchNorm, difference
 from launcher.checks.cut.means import MeanRecorder
 from launcher.checks.cut.trial import trial
@@ -23,6 +23,7 @@ from launcher.engine.step import OutOfMemory, is_out_of_memory
 from launcher.errors import refusal
 
 _MAX_PASSES = 8  # of all ranks together
+_MAX_STEPS_WITHOUT_PADDING = 8
 _MAX_EXAMPLES = 8  # A loss that couples the examples shows that most clearly on a few.
 
 # The first examples of the training data, at most so many. All ranks call it.
@@ -51,12 +52,16 @@ class LossTrials:
         return trial(self._engine.runner, roots)
 
     def find_count(self, micro_steps: Sequence[MicroBatch | None], step: int) -> bool:
-        """Gives the engine's counter its rule. False if these micro-batches show nothing, as they have no items."""
+        """Gives the engine's counter its rule. False if these micro-batches lack the items or the padding to tell."""
         engine, context = self._engine, self._engine.context
-        # All ranks run these, also beyond the limit, since the loss may call a collective.
-        micro_steps = micro_steps[: math.ceil(_MAX_PASSES / context.size)]
-        has_mask = any(_may_have_mask(micro.batch) for micro in micro_steps if micro)
-        if not context.sum([has_mask])[0]:
+        # The first ones of the cut, however they are dealt. All ranks run the last round, since the loss may call a
+        # collective.
+        busy = context.gather([place for place, micro in enumerate(micro_steps) if micro])
+        tried = sorted((place, rank) for rank, places in enumerate(busy) for place in places)[:_MAX_PASSES]
+        micro_steps = micro_steps[: tried[-1][0] + 1 if tried else 0]
+        own_mask = any(_may_have_mask(micro.batch) for micro in micro_steps if micro)
+        has_mask, is_sorted = context.sum([own_mask, any(micro and micro.places for micro in micro_steps)])
+        if not has_mask:
             return True
         own, out_of_memory = [], False
         with ExitStack() as stack:
@@ -67,7 +72,7 @@ class LossTrials:
                         start_again()
                     elif micro:
                         start_again = stack.enter_context(self._trial())
-                    own += [(place * context.size + context.rank, each) for each in self._fits(micro, step)]
+                    own += [((place, context.rank), each) for each in self._fits(micro, step)]
                 except (RuntimeError, MemoryError) as error:
                     if not (engine.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                         raise
@@ -79,10 +84,14 @@ class LossTrials:
         gathered = context.gather(None if out_of_memory else own)
         if None in gathered:
             raise OutOfMemory
-        passes = [each for of_rank in gathered for place, each in of_rank if place < _MAX_PASSES]
+        passes = [each for of_rank in gathered for key, each in of_rank if key in tried]
         if passes:
-            engine.counter.rule, engine.counter.per_example = best_rule(passes)
-            if engine.counter.rule and engine.counter.per_example is None and context.rank == 0:
+            engine.counter.rule, per_example = best_rule(passes)
+            engine.counter.per_example = None if is_sorted else per_example
+            if is_sorted and not engine.counter.rule and (rule := weak_rule(passes)):
+                engine.counter.rule = rule
+                return step >= _MAX_STEPS_WITHOUT_PADDING
+            if engine.counter.rule and per_example is None and context.rank == 0:
                 print(f"The loss is a mean over {engine.counter.rule}, so those count as a micro-batch's items.")
         return bool(passes)
 

@@ -59,17 +59,21 @@ def explaining_out_of_memory(
         link, error.__context__, error.__cause__ = error.__traceback__, None, None
         while link:  # The frames hold the activations.
             link.tb_next, link = None, link.tb_next
-        size = data.train.micro_batch_size if data else 1
+        size = (data.train.micro_batch_tokens or data.train.micro_batch_size) if data else 1
         with context.heartbeat.long_timeout():
             advice = f"{place_of(frames)}\n{_Advisor(recipe, config, context, model, engine, size).describe()}"
         if isinstance(error, CannotShrink):
             error = TrainingError(f"{error}\n{advice}")
         elif size == 1 or config.micro_batch_size == "auto":
             # With `auto`, the error gets here only from outside the training passes: an update, or a validation.
-            when = f"at micro_batch_size={size}" if data else "before the first step"
+            when = f"at {_key_of_cut(config)}={size}" if data else "before the first step"
             error = TrainingError(f"Out of memory on rank {context.rank} {when}: {error}\n{advice}")
         vars(error).update(memory_advice=advice, full_traceback=frames)  # for `ExitStatus`, and for the rank's log
         raise error from None
+
+
+def _key_of_cut(config: Config) -> str:
+    return "micro_batch_tokens" if config.micro_batch_tokens else "micro_batch_size"
 
 
 def _limit(config: Config, device: torch.device) -> tuple[float | None, str]:
@@ -92,6 +96,7 @@ class _Advisor:
     ) -> None:
         self._config, self._slots, self._size, self._blocks = config, context.size, size, blocks_of(recipe, model)
         self._shards = engine.sharded.shards if engine and engine.sharded else context.size if config.shard_model else 1
+        self._key = _key_of_cut(config)
         self._level = config.amp.level if engine else "O0"  # that the model's tensors have now
         self._capacity, self._limit = _limit(config, context.device)
         optimizers = [phase.optimizer for phase in engine.phases.values()] if engine else []
@@ -144,7 +149,7 @@ class _Advisor:
         if self._activations:
             kept = self._activations.checkpointed if config.activation_checkpointing else self._activations.plain
             kept *= _SHARE_UNDER_AMP if casts(config.amp) and not casts(self._config.amp) else 1
-            parts["activations"] = kept * change.get("micro_batch_size", self._size) / self._size
+            parts["activations"] = kept * change.get(self._key, self._size) / self._size
         return parts
 
     def describe(self) -> str:
@@ -172,7 +177,7 @@ class _Advisor:
             is_new = self._config.micro_batch_size != "auto"
             can_shrink = is_new and not check_rules(self._changed({"micro_batch_size": "auto"}))
             auto = " micro_batch_size=auto halves it until a step fits." if can_shrink else ""
-            lines.append(f"  A smaller micro_batch_size gives the same gradient.{auto}")
+            lines.append(f"  A smaller {self._key} gives the same gradient.{auto}")
         lines.append("  A smaller model needs less too, as do frozen layers and an optimizer with less state.")
         return "\n".join(lines)
 
@@ -188,7 +193,7 @@ class _Advisor:
         sharding: Change = {} if config.shard_model is True else {"shard_model": True}
         sharding |= {key: value for key, value in _FOR_SHARDING.items() if (getattr(config, key) or value) != value}
         sharding |= {"micro_batch_size": self._size} if config.micro_batch_size == "auto" else {}
-        smaller: list[Change] = [{"micro_batch_size": 1}] if self._size > 1 else []
+        smaller: list[Change] = [{self._key: 1}] if self._size > 1 else []
         smaller += [{"activation_checkpointing": True}] if self._blocks else []
         keeping = smaller + ([{"shard_optimizer": True}] if self._can_slice and self._shards == 1 else [])
         keeping += [sharding] if self._can_shard and self._slots > self._shards else []
@@ -206,8 +211,8 @@ class _Advisor:
     def _allowed(self, changes: Iterable[Change]) -> Iterator[Change]:
         """Those that no rule refuses. One with smaller micro-batches gets the largest that fit, if any do."""
         for change in changes:
-            halves = range(1, self._size.bit_length() if change.get("micro_batch_size") == 1 else 0)
-            best = next(filter(self._fits, (change | {"micro_batch_size": self._size >> k} for k in halves)), change)
+            halves = range(1, self._size.bit_length() if change.get(self._key) == 1 else 0)
+            best = next(filter(self._fits, (change | {self._key: self._size >> k} for k in halves)), change)
             if not check_rules(self._changed(best)):
                 yield best
 

@@ -16,6 +16,7 @@ Tree = dict[str, Any]
 # The groups that name a class in `_target_`.
 TARGETED = ("recipe", "optimizer", "scheduler", "logger")
 _DERIVED_AMP = ("enabled", "init_scale", "dynamic_loss_scaling", "dtype", "level")
+_CUTS = ("micro_batch_size", "micro_batch_tokens")
 # In a section, this key has the `${...}` that the section's other keys are laid over, once it is resolved.
 BASE = "_base_"
 _OUR_KEYS = {"hydra", *(item.name for item in fields(Config))}
@@ -92,7 +93,7 @@ def delete(tree: Tree, key: str) -> None:
 
 
 def stack(layers: Sequence[Layer | Tree]) -> Tree:
-    """Later layers win. If one chooses another class or length unit, the earlier arguments or unit are dropped."""
+    """Later layers win. If one chooses another class, length unit or cut, the earlier arguments or keys are dropped."""
     merged: Tree = {}
     chosen: Tree = dict.fromkeys(TARGETED)
     # Arguments given without a `_target_` are meant for whichever class is chosen in the end.
@@ -113,6 +114,8 @@ def stack(layers: Sequence[Layer | Tree]) -> Tree:
                 merged[group], chosen[group] = {}, choices[group]
         if isinstance(values.get("max_length"), dict) and any(v is not None for v in values["max_length"].values()):
             merged.pop("max_length", None)
+        if any(values.get(key) is not None for key in _CUTS):
+            merged = {key: value for key, value in merged.items() if key not in _CUTS}
         if isinstance(values.get("amp"), dict) and isinstance(merged.get("amp"), dict):
             merged["amp"] = _drop_overridden_switch(merged["amp"], values["amp"])
         _drop_replaced_callbacks(merged.get("callbacks"), values.get("callbacks"))

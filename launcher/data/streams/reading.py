@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from launcher.data.batches import LocalBatch
+from launcher.data.examples import Examples
 from launcher.data.inspection import fingerprint
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.position import Bookmark, Position, has_state
@@ -55,12 +56,13 @@ def read_stream(
         size = min(whole, start.offset - offset if skipping else records or batch_size)
         ranges = batcher.local_ranges(size)
         seed_generators(batcher.reading_seed(epoch, offset + (0 if shared else ranges[0].start)))
+        asked = _examples_in(ranges, batcher, shared, epoch, offset)
         with reading(offset):
             if shared:
-                read = list(itertools.islice(items, size))
+                read = Examples(range(offset, offset + size), batcher.dataset_name, epoch).take(items)
                 local = [read[part.start : part.stop] for part in ranges]
             else:
-                local = [list(itertools.islice(items, len(part))) for part in ranges]
+                local = [each.take(items) for each in asked]
                 read = list(itertools.chain(*local))
         if not read and (shared or any(ranges)):
             break
@@ -69,14 +71,24 @@ def read_stream(
             other_order = bookmark.checksum not in (None, checksum)
         else:
             with reading(offset):
-                parts = zip(local, ranges, strict=True)
-                made = [batcher.make_streamed(examples, epoch, offset + part.start) for examples, part in parts]
+                parts = zip(local, ranges, asked, strict=True)
+                made = [batcher.make_streamed(each, epoch, offset + part.start, which) for each, part, which in parts]
             after = Bookmark(copy.deepcopy(stream.state_dict()) if stateful else None, checksum)
             yield LocalBatch(made, sum(map(len, local)), after, other_order)
             records = records and records - size
         offset += size
     if loads and start.offset:
         hugging_face.forget_loaded_state(stream)
+
+
+def _examples_in(ranges: list[range], batcher: MicroBatcher, shared: bool, epoch: int, offset: int) -> list[Examples]:
+    """The positions of this rank's parts of the batch at `offset`. A rank's own stream has only that rank's parts."""
+    name, starts = batcher.dataset_name, [offset + part.start for part in ranges]
+    if not shared:
+        batch_size, name = batcher.global_batch_size, f"rank {batcher.rank}'s {name}"
+        before = offset // batch_size * sum(map(len, batcher.local_ranges(batch_size)))
+        starts = [before + number * batcher.micro_batch_size for number in range(len(ranges))]
+    return [Examples(range(start, start + len(part)), name, epoch) for start, part in zip(starts, ranges, strict=True)]
 
 
 def _begin_epoch(stream: Any, batcher: MicroBatcher, epoch: int) -> Any:

@@ -14,7 +14,7 @@ from launcher.data.batches import MicroBatch, StepData
 from launcher.data.seeding import derive_seed
 from launcher.engine.agreement import Accumulated
 from launcher.engine.batch_loss.functions import BatchLoss
-from launcher.engine.batch_loss.rows import Rows, StepRows, detached, gather_rows, joined
+from launcher.engine.batch_loss.rows import PLACES, Rows, StepRows, detached, gather_rows, joined, with_places
 from launcher.engine.loss import LossAndMetrics, LossFunction, call_loss
 from launcher.engine.metrics import MetricSums
 from launcher.engine.runner import Runner
@@ -62,7 +62,7 @@ class WholeStepAccumulator(Stages):
 
         def first_pass(place: int, micro: MicroBatch) -> None:
             # Gradients are on, so that torch chooses the kernels of the second pass, which draw the same dropout.
-            rows = runner.call(functions.rows, micro)
+            rows = with_places(runner.call(functions.rows, micro), micro, runner.context)
             own[place] = rows if keeps_graph else detached(rows)
 
         def second_pass(place: int, micro: MicroBatch) -> torch.Tensor | None:
@@ -129,7 +129,9 @@ class WholeStepAccumulator(Stages):
         assert isinstance(functions, BatchLoss)
 
         def loss(model: Any, batch: Any) -> Any:
-            own = functions.rows(model, batch)
+            own = functions.rows(model, batch) | {
+                name: each for name, each in self._rows[own_key].items() if name == PLACES
+            }
             parts = [
                 own if key == own_key else {name: value.detach().to(own[name].dtype) for name, value in rows.items()}
                 for key, rows in self._rows.items()

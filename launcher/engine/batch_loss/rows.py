@@ -6,13 +6,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from launcher.data.batches import MicroBatch
 from launcher.distributed.context import Context
 from launcher.distributed.packing import Layout, packed_size, packed_views
 from launcher.errors import TrainingError
 
 Rows = dict[str, torch.Tensor]
-# The rows of all ranks, by their micro-batch's place in the step and then by rank, which is the order of the data.
+# The rows of all ranks, by their micro-batch's place in the step and then by rank, which is the order of the cut.
 StepRows = dict[tuple[int, int], Rows]
+PLACES = "\0places"  # Under this key, the rows of a micro-batch that was cut by length have its `places`.
 # What a rank must know about another rank's rows in order to receive them: by place and name, the layout and
 # `requires_grad`.
 _Described = dict[int, dict[str, tuple[Layout, bool]]]
@@ -33,6 +35,11 @@ def checked_rows(encoded: Any) -> Rows:
                 "  Return one row per example. batch_loss() gets the model, and can read a temperature from it."
             )
     return dict(encoded)
+
+
+def with_places(rows: Rows, micro: MicroBatch, context: Context) -> Rows:
+    """Lets `joined` undo the sorting by length."""
+    return rows | {PLACES: torch.tensor(micro.places, device=context.device)} if micro.places else rows
 
 
 def detached(rows: Rows) -> Rows:
@@ -80,16 +87,39 @@ def _views(message: torch.Tensor, described: _Described) -> dict[int, Rows]:
 
 
 def joined(parts: Sequence[Rows], context: Context) -> Rows:
-    """Concatenates the micro-batches' rows. Those of different widths are padded with zeros at the end."""
+    """Concatenates the micro-batches' rows in the data's order. Those of different widths are padded with zeros."""
     if other := next((rows for rows in parts if rows.keys() != parts[0].keys()), None):
+        first, second = (sorted(rows.keys() - {PLACES}) for rows in (parts[0], other))
         raise TrainingError(
-            f"encode() returned the keys {sorted(parts[0])} for one micro-batch and {sorted(other)} for another.\n"
+            f"encode() returned the keys {first} for one micro-batch and {second} for another.\n"
             "  Return the same keys for all."
         )
-    return {
+    whole = {
         name: concatenated([rows[name] for rows in parts], name, "encode()", "batch_loss()", context)
         for name in parts[0]
     }
+    if (places := whole.pop(PLACES, None)) is None:
+        return whole
+    if not has_example_rows([(len(rows[PLACES]), rows) for rows in parts], "encode()", "batch_loss()", context):
+        return whole
+    order = places.argsort()
+    return {name: value[order] for name, value in whole.items()}
+
+
+def has_example_rows(
+    parts: Sequence[tuple[int, Mapping[str, Any]]], source: str, receiver: str, context: Context
+) -> bool:
+    """Whether rows that were sorted by length can be sorted back. Each part comes with its number of examples."""
+    names = dict.fromkeys(name for _, rows in parts for name in rows)
+    for examples, rows in parts:
+        for name in names:
+            if len(rows.get(name, ())) != examples:
+                context.note(
+                    f"{source} does not return one row of {name!r} per example. So with micro_batch_tokens, "
+                    f"{receiver} gets all rows in the order of the micro-batches, which is not that of the data."
+                )
+                return False
+    return True
 
 
 def concatenated(parts: list[torch.Tensor], name: str, source: str, receiver: str, context: Context) -> torch.Tensor:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.data.batches import MicroBatch
+from launcher.data.examples import Examples
 from launcher.data.inspection import fingerprint
 from launcher.data.micro_batches import MicroBatcher
 from launcher.data.position import Position, has_state
@@ -91,13 +92,15 @@ class _Reader:
         self._examples = iter(()) if start.has_ended else self._examples_after(start)
 
     def read(self) -> ShardBatch:
-        offset = self._offset(self._place.examples)
-        examples = list(itertools.islice(self._examples, self._size))
+        offset = self._offset(first := self._place.examples)
+        name = f"shard {self._index} of {self._batcher.dataset_name}"
+        asked = Examples(range(first, first + self._size), name, self._epoch)
+        examples = asked.take(self._examples)
         if len(examples) < self._size:
             self._place = replace(self._place, state=None, has_ended=True)
         elif self._part_with_state is not None:
             self._place = replace(self._place, state=copy.deepcopy(self._part_with_state.state_dict()))
-        micro = self._batcher.make_streamed(examples, self._epoch, offset)
+        micro = self._batcher.make_streamed(examples, self._epoch, offset, asked)
         return ShardBatch(self._index, micro, len(examples), self._place, self._other_order)
 
     def _offset(self, examples: int) -> int:
