@@ -40,7 +40,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         if len(runs) == 1 and runs[0].overrides is None and runs[0].folder:
             text = page(runs[0].name, _run_page(runs[0], runs[0].folder))
         else:
-            one_sweep = len(folders) == 1
+            one_sweep = len(folders) == 1 and runs[0].overrides is not None
             title = f"Sweep {Path(os.path.abspath(folders[0])).name}" if one_sweep else f"{len(runs)} runs"
             text = page(title, _comparison_page(title, runs))
     except OSError as error:

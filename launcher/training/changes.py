@@ -70,6 +70,8 @@ def changing(
         _require_schedule_to_fit(earlier, config, changes, engine, loader, steps)
     if engine.schedules and (key := next((key for key in ("optimizer.lr", _LENGTH) if key in changes), None)):
         notes[key] = f"{notes.get(key, '')} With the schedule, the rate is now {optimizers[0].lr or 0:.4g}."
+    if config.validate.batches:
+        notes["global_batch_size"] = " validate.batches counts batches of the new size, and so covers other examples."
     for key, (old, new) in changes.items():
         reason = f"After step {saved.step}, {key} changes from {show(old)} to {show(new)}.{notes.get(key, '')}"
         current_run().changes.append({"step": saved.step, "key": key, "old": old, "new": new, "reason": reason})
