@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from launcher.launch.cores import usable_cores
 from scripts.bench import costs, gpu, host, quality, scaling
 from scripts.bench.gpu_jobs import GPU_JOBS
+from scripts.bench.lengths import lengths
 from scripts.bench.measure import RECIPES, TOOLS
 from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
@@ -26,6 +27,7 @@ PARTS = {
             host.host,
             *scaling.PARTS,
             batch_loss,
+            lengths,
             search,
             sharding,
             quality.accuracy,
