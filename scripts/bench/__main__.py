@@ -15,6 +15,7 @@ from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
 from scripts.bench.search import search
 from scripts.bench.sharding import sharding
+from scripts.bench.status import status
 from scripts.bench.whole_step import batch_loss
 
 PARTS = {
@@ -23,6 +24,7 @@ PARTS = {
         *(peers, costs.start, costs.sweep, costs.growth, costs.checkpoint, costs.lists, costs.reproducible),
         *(
             costs.report,
+            status,
             own_parts,
             host.host,
             *scaling.PARTS,
