@@ -81,6 +81,7 @@ def test_training_needs_a_loss(run):
     [
         [],
         pytest.param(["amp=fp16", "amp.level=O2", "aggregation_frequency=2", "ema.decay=0.9"], marks=pytest.mark.long),
+        pytest.param(["shard_optimizer=true", "reproducible=true", "amp=bf16"], marks=pytest.mark.long),
         pytest.param(["shard_model=true", "ema.decay=0.9"], marks=pytest.mark.long),
         pytest.param(["device=simulated", "cuda_graphs=true"], marks=pytest.mark.long),
     ],
@@ -174,3 +175,25 @@ def test_an_attribute_that_only_training_makes_is_explained(toy):
     run = toy(OnlyForTraining(), slots=1)
     with pytest.raises(TrainingError, match="makes size, then it is missing because nothing is trained here"):
         launcher.predict(run, recipe=OnlyForTraining(), out="out.jsonl")
+
+
+class Centered(torch.nn.Linear):
+    """It takes its bias from the first batch that it sees, as ActNorm does."""
+
+    is_set = False
+
+    def forward(self, x):
+        if not self.is_set:
+            self.bias.data.fill_(-x.mean())
+            self.is_set = True
+        return super().forward(x)
+
+
+class StartsFromData(Net):
+    def build_model(self):
+        return Centered(6, 1)
+
+
+def test_a_layer_takes_no_first_values_from_the_validation_at_the_start(train):
+    keys = ("global_batch_size=8", "max_length.steps=2", "slots=1")
+    assert same_weights(train(StartsFromData(), *keys), train(StartsFromData(), *keys, "validate.at_start=true"))

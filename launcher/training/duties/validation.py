@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from launcher.api.recipe import Recipe
 from launcher.api.step_result import StepResult
+from launcher.checks.cut.trial import trial
 from launcher.config.schema import Config
 from launcher.data.batches import MicroBatch
 from launcher.data.step_loader import StepLoader
@@ -87,7 +88,7 @@ class Validation(Duty):
         if self._loaders is None:
             return None
         self._started = time.monotonic()
-        with self._counting_items(next(iter(self._loaders.values()))):
+        with self._keeping_first_model(), self._counting_items(next(iter(self._loaders.values()))):
             metrics = validate_sets(self._engine, self._loaders, self._loss, self._recipe)
         self.interval.restart()
         if metrics is None:
@@ -95,6 +96,15 @@ class Validation(Duty):
             return None
         self._check_objective(metrics)
         return metrics
+
+    @contextmanager
+    def _keeping_first_model(self) -> Iterator[None]:
+        """Before the first step, it is not known yet what a pass changes. A layer may set itself up from its data."""
+        run, engine, log = self.run, self._engine, self.run.log
+        # A sharded model may not change in a pass, and its gathering must not be undone.
+        with nullcontext() if run.step or engine.sharded else trial(engine.runner, {"model": engine.model}):
+            run.log = log
+            yield
 
     @contextmanager
     def _counting_items(self, loader: StepLoader) -> Iterator[None]:
