@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,12 +60,18 @@ def load_part(part: Any, saved: dict[str, Any], path: Path) -> tuple[list[Any], 
         if torch.is_tensor(tensor := own[plain_name(name)]):
             targets.setdefault(plain_name(earlier), []).append(tensor)
     config, filled, unused = published_config(path), {}, []
+    uses = Counter(id(tensor) for tensors in targets.values() for tensor in tensors)
+    tied: dict[int, tuple[str, Any]] = {}
     needs_conversion = is_of_transformers(part) and (config or saved.keys() - targets.keys())
     for name, value in _converted(part, saved, targets, path) if needs_conversion else saved.items():
         unused += [] if name in targets else [name]
         for target in targets.get(name, ()):
             if (shape := getattr(value, "shape", ())) != target.shape:
                 raise _misfit(path, f"{name} has the shape {tuple(shape)} there, and {tuple(target.shape)} here.")
+            if uses[id(target)] > 1:
+                other, values = tied.setdefault(id(target), (name, value))
+                if other != name and not torch.equal(_whole(values), _whole(value)):
+                    raise _misfit(path, f"{other} and {name} differ there, and are one tied weight here.")
             filled[id(target)] = copy_saved(target, value)
     # The files have a tied weight under only one of its names.
     missing = [name for name, tensors in targets.items() if any(id(each) not in filled for each in tensors)]
@@ -76,6 +83,10 @@ def load_part(part: Any, saved: dict[str, Any], path: Path) -> tuple[list[Any], 
     else:
         _require_fit(path, missing, unused)
     return list(filled.values()), unused
+
+
+def _whole(value: SavedTensor | torch.Tensor) -> torch.Tensor:
+    return value.mapped() if isinstance(value, SavedTensor) else value
 
 
 def _converted(model: Any, saved: dict[str, Any], names: dict[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
@@ -101,8 +112,7 @@ def _converted(model: Any, saved: dict[str, Any], names: dict[str, Any], path: P
             yield name, saved[key]
         else:
             groups[name] = groups.get(name) or copy.deepcopy(by_pattern[pattern])
-            value = saved[key].mapped() if isinstance(saved[key], SavedTensor) else saved[key]
-            groups[name].add_tensor(name, key, pattern, value)
+            groups[name].add_tensor(name, key, pattern, _whole(saved[key]))
     for name, converter in groups.items():
         try:
             made = converter.convert(name, model=model, config=model.config)

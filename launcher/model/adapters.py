@@ -32,7 +32,7 @@ def names_without_adapters(model: nn.Module) -> dict[str, str]:
 
 def adapter_initializers(model: nn.Module) -> Iterator[tuple[str, Callable[[], None]]]:
     """What gives each LoRA layer its first values, with the layer's name. A new adapter changes no output."""
-    configs = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
+    configs: Any = next((each.peft_config for each in model.modules() if hasattr(each, "peft_config")), {})
     for name, layer in _layers(model).items():
         for adapter, config in configs.items():
             if hasattr(layer, "reset_lora_parameters") and config.init_lora_weights in (True, "gaussian"):

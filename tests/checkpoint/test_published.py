@@ -91,6 +91,7 @@ def test_another_head_and_the_parts_around_the_model_stay_new():
         ({"num_hidden_layers": 3}, None, None, "They lack model.layers.2"),
         ({"num_hidden_layers": 1}, None, None, "no place for model.layers.1"),
         ({"num_local_experts": 4}, None, None, r"shape \(11, 16\) there, and \(4, 16\) here"),
+        ({"tie_word_embeddings": True}, None, None, "differ there, and are one tied weight here"),
         ({}, "lm_head.weight", None, "They lack lm_head.weight"),
         ({}, "model.layers.0.block_sparse_moe.experts.3.w1.weight", None, "cannot make model.layers.0.mlp.experts"),
         ({}, None, "lm_head.weight_scale", "no place for lm_head.weight_scale"),
