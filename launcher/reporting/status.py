@@ -109,7 +109,7 @@ def _best_value(folder: Path, end_of_metrics: bytes, goal: Objective) -> float |
     values = [] if (value := objective_in(last, goal)) is None else [value]
     # A script's file has only validations, which are too many to parse.
     key = re.escape(json.dumps(goal.name_in(last)).encode())
-    values += map(float, re.findall(rb'"kind": "validation"[^\n]*? %b: (-?\d+(?:\.\d+)?(?:e[-+]\d+)?)[,}]' % key, text))
+    values += map(float, re.findall(rb'"kind": "validation".* %b: (-?\d+(?:\.\d+)?(?:e[-+]\d+)?)[,}]' % key, text))
     return (max if goal.mode == "max" else min)(values, default=None)
 
 
