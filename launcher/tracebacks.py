@@ -11,6 +11,11 @@ _FRAME = re.compile(
     r'^  File "(?P<file>.*)", line (?P<line>\d+), in .*\n(?:    (?P<code>.*)\n)?(?:(?:    |  \[).*\n)*', re.M
 )
 _TRACEBACK = re.compile(rf"(?P<title>^.*Traceback \(most recent call last\):\n)(?:{_FRAME.pattern})+", re.M)
+# After these errors of a kernel, the process cannot use its GPU again.
+FAILED_KERNEL = re.compile(
+    r"CUDA error: (device-side assert triggered|an illegal (memory access|instruction) was encountered"
+    r"|misaligned address)"
+)
 _OWN, _PYTHON = f"{Path(__file__).parent}/", f"{sysconfig.get_path('stdlib')}/"
 
 

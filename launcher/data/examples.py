@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from launcher.distributed import accelerator
 from launcher.errors import add_note
 
 # A GPU reports these at some later call, which may belong to another micro-batch.
@@ -51,4 +52,5 @@ UNKNOWN = Examples()
 
 
 def _may_be_late(error: Exception) -> bool:
-    return bool(_LATE.search(str(error))) and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+    is_queued = accelerator.is_built() and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+    return is_queued and bool(_LATE.search(str(error)))

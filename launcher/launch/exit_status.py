@@ -5,7 +5,7 @@ import re
 import signal
 import time
 import traceback
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from launcher.errors import Problem, Refusal, TrainingError
@@ -38,6 +38,9 @@ class ExitStatus:
     problems: tuple[Problem, ...] = ()
     time: float = field(default_factory=time.time)
     others_go_on: bool = False  # only this node has stopped
+    # After a failed GPU kernel, its micro-batches can be repeated. Only the failed rank's node has these `Suspects`.
+    can_repeat: bool = False
+    suspects: Any = field(default=None, repr=False)
 
     @classmethod
     def failure(cls, cause: str, error: str) -> "ExitStatus":
@@ -48,8 +51,8 @@ class ExitStatus:
         if isinstance(error, Refusal):
             return cls("refused", error=str(error), problems=error.problems)
         if isinstance(error, TrainingError):
-            return cls.failure("fatal", f"Training failed: {error}")
-        text = f"{who} failed:\n{_describe(error, is_logged=who.startswith('Rank '))}"
+            return cls.failure("fatal", _with_notes(f"Training failed: {error}", error))
+        text = _with_notes(f"{who} failed:\n{_describe(error, is_logged=who.startswith('Rank '))}", error)
         lost_peer = isinstance(error, RuntimeError | ConnectionError) and _LOST_PEER.search(str(error))
         return cls.failure("peer" if lost_peer else "error", text)
 
@@ -70,7 +73,7 @@ class ExitStatus:
         )
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(replace(self, suspects=None)))
 
     @classmethod
     def from_json(cls, text: bytes) -> "ExitStatus":
@@ -80,6 +83,11 @@ class ExitStatus:
 
 def signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def _with_notes(text: str, error: BaseException) -> str:
+    """A message has no notes, and before Python 3.11 neither has a traceback."""
+    return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note not in text)])
 
 
 def _describe(error: BaseException, is_logged: bool) -> str:

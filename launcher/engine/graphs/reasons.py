@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from launcher.engine.step import is_out_of_memory
 from launcher.model.python_values import is_users_file
+from launcher.tracebacks import FAILED_KERNEL
 
 COLLECTIVE = "its pass calls a collective"
 _SYNC_TEXTS = ("synchroniz", "when stream is capturing", "during capture")
@@ -45,7 +46,9 @@ NO_MEMORY = Reason("the GPU has no memory for a graph beside an eager pass", "A 
 
 
 def reason_of(error: Exception) -> Reason:
-    """For an error in a capture, or in the check of a graph."""
+    """For an error in a capture, or in the check of a graph. Raises one that an eager job could not survive either."""
+    if FAILED_KERNEL.search(str(error)):
+        raise error
     if isinstance(error, Unsuitable):
         return error.reason
     if is_out_of_memory(error):
