@@ -51,13 +51,15 @@ def _rounds(loader: StepLoader) -> Generator[tuple[list[MicroBatch], bool], None
 
 
 def _predict_round(engine: Engine, recipe: Recipe, own: list[MicroBatch], set_name: str) -> list[tuple[int, bytes]]:
-    """The lines of each micro-batch, with its offset."""
-    lines = []
+    """The lines of each micro-batch with its offset, or if it was sorted by length, each line with its place."""
+    lines: list[tuple[int, bytes]] = []
     with engine.for_validation(own) as micro_batches:
         for micro in micro_batches:
             seed_generators(micro.seed, engine.context.device)
             values = engine.runner.predict(recipe.predict, engine.made(micro))
-            # `make_batch` may give any number of rows for the examples that it gets.
-            lines.append((micro.offset, json_lines(values, None if engine.batch_maker else int(micro.count), set_name)))
+            # `make_batch` may give any number of rows for the examples that it gets, unless they must be sorted back.
+            is_free = engine.batch_maker and not micro.places
+            text = json_lines(values, None if is_free else int(micro.count), set_name)
+            lines += zip(micro.places, text.splitlines(True), strict=True) if micro.places else [(micro.offset, text)]
             engine.context.heartbeat.beat()
     return lines

@@ -12,7 +12,7 @@ from launcher.data.batches import MicroBatch
 from launcher.data.seeding import derive_seed
 from launcher.engine.batch_loss.accumulate import whole_step_loss
 from launcher.engine.batch_loss.functions import BatchLoss
-from launcher.engine.batch_loss.rows import Rows, detached, gather_rows
+from launcher.engine.batch_loss.rows import Rows, detached, gather_rows, with_places
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossAndMetrics, LossFunction, OnlyMetrics, allowing_none
 from launcher.engine.metrics import MetricSums
@@ -63,9 +63,8 @@ class _StepScorer(Scorer):
                 yield ()
 
     def add(self, micro: MicroBatch) -> None:
-        self._own[micro.offset] = detached(
-            _without_gradients(partial(self._engine.runner.call, self._functions.rows, micro))
-        )
+        rows = detached(_without_gradients(partial(self._engine.runner.call, self._functions.rows, micro)))
+        self._own[micro.offset] = with_places(rows, micro, self._engine.context)
         self._count += micro.count
 
     def end_group(self) -> None:

@@ -100,7 +100,7 @@ def _prepare(
         saved = SavedModel(weights, context)
         if config.micro_batch_size == "auto":
             # The size at which the run had arrived. Unlike the one that it starts with, it is the same on any slots.
-            size = saved.state.get("loader", {}).get("micro_batch_size", config.global_batch_size)
+            size = saved.state.get("loader", {}).get("micro_batch_size") or config.global_batch_size
             config = replace(config, micro_batch_size=min(size, config.global_batch_size))
         run = current_run()
         run.folder, run.step = str(weights.run), weights.step or 0
@@ -133,7 +133,7 @@ def _prepare(
         # A loss over the whole batch depends on the batch's size.
         if not (counted and isinstance(validation_loss(recipe, engine), BatchLoss)):
             loader.keep_all_ranks_busy()
-        if (busy := -(-loader.batch_size // loader.micro_batch_size)) < context.size:
+        if loader.size_in_use and (busy := -(-loader.batch_size // loader.micro_batch_size)) < context.size:
             context.note(
                 f"Only {busy} of the {context.size} slots have work, since each takes a whole micro-batch of a batch. "
                 f"To use all, add global_batch_size={loader.micro_batch_size * context.size}."

@@ -21,7 +21,7 @@ from launcher.data.step_loader import StepLoader
 from launcher.distributed.context import Context
 from launcher.distributed.forward_collectives import ForwardCollectives
 from launcher.engine.batch_loss.functions import BatchLoss
-from launcher.engine.batch_loss.rows import concatenated
+from launcher.engine.batch_loss.rows import concatenated, has_example_rows
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction, allowing_none
 from launcher.engine.metrics import MetricSums, check_metric
@@ -37,7 +37,7 @@ _COLLECTIVE_WITHOUT_ITEMS = (
     "  Call it only if model.training, or leave such examples out of the validation set."
 )
 
-Predictions = list[tuple[int, dict[str, Any]]]  # each with the offset of its micro-batch
+Predictions = list[tuple[int, tuple[int, ...], dict[str, Any]]]  # each after its micro-batch's offset and places
 
 
 def validate_sets(
@@ -71,7 +71,7 @@ def validate(
         if recipe is not None and predicts:
             values = _predict(engine, recipe, micro)
             if summarizes:
-                predictions.append((micro.offset, values))
+                predictions.append((micro.offset, micro.places, values))
 
     def with_items(micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """The loss of a micro-batch without items is undefined, but it still has examples to predict."""
@@ -190,10 +190,17 @@ def _summarize(
     recipe: Recipe, means: dict[str, float], predictions: Predictions, set_name: str, context: Context
 ) -> dict[str, float]:
     parts: dict[str, list[Any]] = {}
-    for _, values in sorted(predictions, key=lambda each: each[0]):
+    predictions = sorted(predictions, key=lambda each: each[0])
+    for *_, values in predictions:
         for name, tensor in values.items():
             parts.setdefault(name, []).append(tensor)
     joined = {name: _join(name, each, context) for name, each in parts.items()}
+    places = [place for _, of_micro, _ in predictions for place in of_micro]
+    sizes = [(len(of_micro), values) for _, of_micro, values in predictions]
+    if places and has_example_rows(sizes, "predict()", "summarize()", context):
+        order = torch.tensor(places).argsort().tolist()
+        for name, rows in joined.items():
+            joined[name] = [rows[row] for row in order] if isinstance(rows, list) else rows[order]
     wants_name = set_name and "name" in inspect.signature(recipe.summarize).parameters
     metrics = recipe.summarize(dict(means), joined, **({"name": set_name} if wants_name else {}))
     if not isinstance(metrics, Mapping):

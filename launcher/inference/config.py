@@ -22,7 +22,7 @@ from launcher.runs.resume import read_config
 # The keys that can change what a trained model computes, or where. All others are for training only.
 _EFFECTIVE = (
     *("slots", "device", "recipe", "env_set", "chdir", "amp", "tf32", "shard_model", "seed", "reproducible"),
-    *("global_batch_size", "aggregation_frequency", "micro_batch_size", "loader", "validate"),
+    *("global_batch_size", "aggregation_frequency", "micro_batch_size", "micro_batch_tokens", "loader", "validate"),
     *("timeout", "startup_timeout", "simulated_memory_gb", "python_path", "slots_per_gpu", "allow_changed_data"),
     "allow_lost_state",
 )
