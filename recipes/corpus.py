@@ -4,36 +4,40 @@ import hashlib
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from launcher import refusal
-from launcher.recipes.texts import documents, find_files, manual
+from launcher.recipes.sources import Source, Sources
+from launcher.recipes.texts import PIECE, manual
 
 # The target that cross_entropy ignores.
 PADDING = -100
 # Raise it when the same files would give other tokens, so that old caches are not used.
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 
 Tokens = np.ndarray | list[int]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """How text becomes tokens below `size`. `name` keys the cache; the token `end` follows each document."""
+    """How texts become tokens below `size`. `name` keys the cache. Each document gets `start` before it, and `end`."""
 
     name: str
     size: int
-    encode: Callable[[str], Tokens]
+    encode: Callable[[list[str]], Sequence[Tokens]]
     end: int | None
+    start: tuple[int, ...] = ()
 
 
-BYTES = Encoding("utf-8", 256, lambda text: np.frombuffer(text.encode(), np.uint8), end=ord("\n"))
+BYTES = Encoding("utf-8", 256, lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts], end=ord("\n"))
 
 
 class Windows(Dataset):
@@ -75,44 +79,64 @@ def perplexity(loss: float) -> float:
         return math.inf
 
 
-def describe(data: str | None, tokens: np.ndarray) -> str:
-    if data is None:
+def text_dataset(
+    sources: Sources, split: str, tokens_of: Callable[[Source | None], np.ndarray], context: int
+) -> Windows | None:
+    if split != "train" and (source := sources.find(split)):
+        return Windows(tokens_of(source), context)
+    return windows(tokens_of(sources.find("train")), split, context, sources.held_out_tokens())
+
+
+def describe(source: Source | None, tokens: np.ndarray) -> str:
+    if source is None:
         return f"Using Python's own manual, {len(tokens):,} tokens. Set recipe.data for your text."
-    return f"Using {data}, {len(tokens):,} tokens."
+    return source.describe(f"{len(tokens):,} tokens")
 
 
-def load_tokens(data: str | None, text_field: str, encoding: Encoding, key: str = "data") -> np.ndarray:
-    """The tokens of a file or folder, or of Python's manual, memory-mapped. The first call converts the text.
-
-    `recipe.KEY` has named the data.
-    """
-    source: Iterable[Iterable[str]]
-    if data is None:
-        source = [list(document) for document in manual()]
-        identity: object = source
+def load_tokens(source: Source | None, text_field: str, encoding: Encoding) -> np.ndarray:
+    """The tokens of the source, or of Python's manual, memory-mapped. The first call converts the text."""
+    documents: Iterable[Iterable[str]]
+    if source is None:
+        documents = [list(document) for document in manual()]
+        identity: object = documents
     else:
-        files = find_files(data, key)
-        source, identity = documents(files, text_field), identity_of(files)
+        documents, identity = source.documents(text_field), source.identity()
     dtype = np.min_scalar_type(encoding.size - 1)
-    path = cached_file((identity, text_field, encoding.name, encoding.end), dtype, _encoded(source, encoding))
-    if path.stat().st_size < 2 * dtype.itemsize:
-        raise refusal(f"recipe.{key}={data}", "It holds no text to learn from.", "Give a file with text in it.")
+    key = (identity, text_field, encoding.name, encoding.start, encoding.end)
+    path = cached_file(key, dtype, _encoded(documents, encoding))
+    if source and path.stat().st_size < 2 * dtype.itemsize:
+        raise refusal(source.setting, "It holds no text to learn from.", "Give a file with text in it.")
     return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
-def _encoded(source: Iterable[Iterable[str]], encoding: Encoding) -> Iterator[Tokens]:
-    for document in source:
-        length = 0
-        for tokens in map(encoding.encode, document):
-            length += len(tokens)
+def _encoded(documents: Iterable[Iterable[str]], encoding: Encoding) -> Iterator[Tokens]:
+    numbered = ((number, piece) for number, document in enumerate(documents) for piece in document)
+    end, current = [] if encoding.end is None else [encoding.end], None
+    for batch in in_batches(numbered, lambda each: len(each[1])):
+        for (number, _), tokens in zip(batch, encoding.encode([piece for _, piece in batch]), strict=True):
+            if len(tokens) and number != current:
+                yield ([] if current is None else end) + missing_start(tokens, encoding.start)
+                current = number
             yield tokens
-        if length and encoding.end is not None:
-            yield [encoding.end]
+    if current is not None:
+        yield end
 
 
-def identity_of(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Changes when one of the files does."""
-    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+def missing_start(tokens: Tokens, start: Sequence[int]) -> list[int]:
+    """A text that comes from a chat template has its start token already."""
+    return [] if list(tokens[: len(start)]) == list(start) else list(start)
+
+
+def in_batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+    """A tokenizer shares a list of texts among all cores."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + characters(item) + 1) >= 4 * PIECE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def cached_file(identity: tuple[object, ...], dtype: np.dtype, parts: Iterable[Tokens]) -> Path:

@@ -1,33 +1,35 @@
-"""Fine-tuning a Hugging Face language model, causal or sequence-to-sequence, on text or on pairs of texts."""
+"""Fine-tuning a Hugging Face language model, causal or sequence-to-sequence, on text, pairs of texts or chats."""
 
-import importlib.util
-import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch.nn import functional
 
 from launcher import Recipe, refusal
-from launcher.recipes import corpus
-from launcher.recipes.arguments import at_least, fraction
-from launcher.recipes.lora import Lora
-from launcher.recipes.pairs import PairEncoder, Pairs, collate_pairs, load_pairs
+from launcher.recipes import chats, corpus, lora, pretrained, token_loss
+from launcher.recipes.arguments import at_least, fraction, one_of, require_package
+from launcher.recipes.pairs import Pairs, collate_pairs, encode_pairs, load_pairs, plain_tokens
+from launcher.recipes.sources import Source, Sources
+
+_CONTEXT, _CHAT_CONTEXT, _CHAT_NEW_TOKENS = 128, 2048, 256
 
 
 class Finetune(Recipe):
-    """Fine-tunes a language model from the Hugging Face Hub or a folder, whole or with LoRA."""
+    """Fine-tunes a language model from the Hugging Face Hub or a folder, whole or with LoRA.
+
+    `version=1` keeps the tokens and the loss of a run that an earlier release began.
+    """
 
     def __init__(
         self,
         model: str = "distilbert/distilgpt2",
         data: str | None = None,
         text_field: str = "text",
-        context: int = 128,
+        context: int | None = None,
         validation_tokens: int = 4096,
         validation_data: str | None = None,
         test_data: str | None = None,
@@ -39,126 +41,139 @@ class Finetune(Recipe):
         lora_dropout: float = 0.0,
         lora_modules: str | Sequence[str] = "all-linear",
         export_weights: str = "best",
+        export_dtype: str | None = None,
+        version: int = 2,
     ) -> None:
-        at_least(1, context=context)
+        at_least(1, context=1 if context is None else context)
         at_least(0, validation_tokens=validation_tokens, new_tokens=new_tokens or 0)
         at_least(0, lora_rank=lora_rank, lora_alpha=lora_alpha or 0)
         fraction(lora_dropout=lora_dropout)
-        if export_weights not in ("best", "last"):
-            raise refusal(f"recipe.export_weights={export_weights}", "It must be best or last.", "Use one of those.")
+        one_of(("best", "last"), export_weights=export_weights)
+        one_of((None, *pretrained.DTYPES), export_dtype=export_dtype)
         if not lora_rank and (lora_alpha, lora_dropout, lora_modules) != (None, 0, "all-linear"):
             why = "That turns LoRA off, but other LoRA arguments are set."
             raise refusal("recipe.lora_rank=0", why, "Add a rank, such as recipe.lora_rank=8.")
-        _require_package("transformers", "recipe=finetune")
+        require_package("transformers", "recipe=finetune")
         if lora_rank:
-            _require_package("peft", f"recipe.lora_rank={lora_rank}")
-        self.model, self.context, self._export_weights = model, context, export_weights
+            require_package("peft", f"recipe.lora_rank={lora_rank}")
+        self.model, self._context, self._given_new_tokens, self._version = model, context, new_tokens, version
+        self._export_weights, self._export_dtype = export_weights, export_dtype
         self.data, self.text_field, self.validation_tokens = data, text_field, validation_tokens
-        self._other_data = {"validation": validation_data, "test": test_data}
+        self._sources = Sources(data, validation_tokens, version, validation_data=validation_data, test_data=test_data)
+        self._only_tests = data is None and test_data is not None  # Scoring other data needs no training data.
         self._names_pairs = input_field is not None or target_field is not None
         self._pair_fields = (input_field or "input", target_field or "target")
-        self._new_tokens = context if new_tokens is None else new_tokens
         alpha = 2 * lora_rank if lora_alpha is None else lora_alpha
-        self._lora = Lora(lora_rank, alpha, lora_dropout, lora_modules) if lora_rank else None
+        self._lora = lora.Lora(lora_rank, alpha, lora_dropout, lora_modules) if lora_rank else None
+        self._loss, self._source_dtype = token_loss.TokenLoss(), torch.float32  # `build_model` finds these.
 
     def prepare(self) -> None:
-        # Scoring other data needs no training data.
-        if self.data is not None or not self._other_data["test"]:
-            self._describe("data", self.data)
-        for split, data in self._other_data.items():
-            if data is not None:
-                self._describe(f"{split}_data", data)
-        # Loading the weights here downloads them once per node, and not once per slot.
-        self._check_lengths(getattr(self.build_model().config, "max_position_embeddings", None))
+        self._check_lengths()
+        main = [] if self._only_tests else [self._source("train")]
+        for source in main + self._sources.others(self._has_targets):
+            if self._has_targets:
+                print(self._pairs(source).describe(source, self.context, bool(self._chat_column)))
+            else:
+                print(corpus.describe(source, self._text_tokens(source)))
+        self.build_model()  # That downloads the weights once per node, and not once per slot.
 
-    def _describe(self, key: str, data: str | None) -> None:
-        if self._has_pairs:
-            print(self._pairs(key, data).describe(str(data), self.context))
-        else:
-            print(corpus.describe(data, self.tokens if key == "data" else self._text_tokens(key, data)))
-
-    def _check_lengths(self, limit: int | None) -> None:
-        if not limit or limit < 0:
+    def _check_lengths(self) -> None:
+        if not (limit := self._positions):
             return
         why = f"{self.model} reads {limit} tokens at most."
-        texts = 2 if self._has_pairs and not self._is_seq2seq else 1
+        texts = self._widest // self.context
         if texts == 2:
             why += " That must hold an input and its target."
-        if texts * self.context > limit:
+        if self._widest > limit:
             raise refusal(f"recipe.context={self.context}", why, f"Use recipe.context={limit // texts} or less.")
         if self._has_pairs and self._new_tokens > (room := limit - (texts - 1) * self.context):
             raise refusal(f"recipe.new_tokens={self._new_tokens}", why, f"Use recipe.new_tokens={room} or less.")
 
     def dataset(self, split: str) -> corpus.Windows | Pairs | None:
-        if (data := self._other_data.get(split)) is not None:
-            key = f"{split}_data"
-            if self._has_pairs:
-                return self._pairs(key, data)
-            return corpus.Windows(self._text_tokens(key, data), self.context)
-        if split == "test":
-            raise refusal(
-                "recipe=finetune has no test split", "recipe.test_data is not set.", "Add recipe.test_data=FILE."
-            )
-        held_out = 0 if self._other_data["validation"] else self.validation_tokens
-        if self._has_pairs and split in ("train", "validation"):
-            return self._pairs("data", self.data).part(split, held_out)
-        return None if self._has_pairs else corpus.windows(self.tokens, split, self.context, held_out)
+        source = self._source(split)
+        if split == "test" and source is None:
+            why = "recipe.test_data is not set, and recipe.data has no such split."
+            raise refusal("recipe=finetune has no test split", why, "Add recipe.test_data=FILE.")
+        if not self._has_targets:
+            return corpus.text_dataset(self._sources, split, self._text_tokens, self.context)
+        if source and split != "train":
+            return self._pairs(source)
+        if split not in ("train", "validation"):
+            return None
+        return self._pairs(self._source("train")).part(split, self._sources.held_out_tokens(only_tables=True))
+
+    def lengths(self, dataset: corpus.Windows | Pairs) -> Any:
+        # Windows of text are equally long, so each slot takes its share of them.
+        return dataset.widths(self._is_seq2seq, self._widest) if isinstance(dataset, Pairs) else NotImplemented
 
     def collate(self, examples: Sequence[Any]) -> Any:
-        if not self._has_pairs:
+        if not self._has_targets:
             return super().collate(examples)
-        return collate_pairs(examples, self._padding, self._is_seq2seq, self.context)
+        return collate_pairs(examples, self._padding, self._is_seq2seq, self._widest)
 
     def build_model(self) -> Any:
         # Many models are published in bf16; the launcher sets the precision of training.
-        model = self.pretrained("AutoModelForSeq2SeqLM" if self._is_seq2seq else "AutoModelForCausalLM").float()
-        _skip_masks_without_padding()
-        return (self._lora.add_to(model, self._is_seq2seq) if self._lora else model).train()
+        auto_class = "AutoModelForSeq2SeqLM" if self._is_seq2seq else "AutoModelForCausalLM"
+        model = pretrained.load(
+            auto_class, self.model, **({"dtype": torch.float32} if self._version > 1 else {})
+        ).float()
+        self._source_dtype = pretrained.source_dtype(model, self._config)
+        token_loss.skip_masks_without_padding()
+        if self._version > 1:
+            self._loss = token_loss.examine(model, self._is_seq2seq)
+            if self._loss.sees_ahead:
+                why = (
+                    "It is not a causal model: each token sees those after it, as in BERT, so it would only copy them."
+                )
+                raise refusal(f"recipe.model={self.model}", why, pretrained.MODEL_FIX)
+            if self._has_targets:
+                pretrained.drop_task_settings(model)
+        if self._end is not None:
+            pretrained.stop_at(model, self._end)
+        if self._lora:
+            model = self._lora.add_to(model, self._is_seq2seq)
+            if self._version > 1 and self._is_seq2seq and lora.tied_layers(model):
+                why = "One of those layers shares its weight with the embeddings, so the adapter could not be merged."
+                raise refusal(f"recipe.lora_modules={self._lora.modules}", why, "Leave out lm_head and the embeddings.")
+        return model.train()
 
     def count(self, batch: list[torch.Tensor]) -> int:
         return corpus.count_targets(batch[1])
 
-    def loss(self, model: Any, batch: list[torch.Tensor]) -> torch.Tensor:
-        inputs, targets = batch[:2]
-        if self._is_seq2seq:
-            # Each model makes its decoder's inputs from the labels in its own way.
-            logits = model(input_ids=inputs, attention_mask=batch[3], labels=targets, use_cache=False).logits
-        else:
-            # Padding comes last, where causal attention hides it from every real token.
-            logits = model(input_ids=inputs, attention_mask=_no_padding(model, inputs), use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+    def loss(self, model: Any, batch: list[torch.Tensor]) -> Any:
+        return self._loss(model, batch, self._is_seq2seq)
 
     def predict(self, model: Any, batch: list[torch.Tensor]) -> dict[str, Any]:
-        if not (self._has_pairs and self._new_tokens):
+        if not (self._has_targets and self._new_tokens):
             return {}
         _, targets, prompts, mask = batch
         used = mask.any(0)  # Columns that are all padding would count towards the model's limit of positions.
         prompts, mask = prompts[:, used], mask[:, used]
-        # A causal model has learnt to end a target with the tokenizer's end token, which its own config may not name.
-        end = {} if self._is_seq2seq else {"eos_token_id": self.tokenizer.eos_token_id}
+        room = self._positions - prompts.shape[1] if self._positions and self._chat_column else self._new_tokens
         output = model.generate(
             input_ids=prompts,
             attention_mask=mask,
-            max_new_tokens=self._new_tokens,
+            max_new_tokens=max(1, min(self._new_tokens, room)),
             do_sample=False,
             pad_token_id=self._padding,
             synced_gpus=False,  # The launcher lets each rank run its own number of passes.
-            **end,
         )
-        wanted = [[token for token in row if token != corpus.PADDING] for row in targets.tolist()]
+        # A chat's earlier answers are targets too, but belong to the prompt.
+        starts = [0] * len(mask) if self._is_seq2seq else (mask.sum(1) - 1).tolist()
+        rows = zip(targets.tolist(), starts, strict=True)
+        wanted = [[token for token in row[start:] if token != corpus.PADDING] for row, start in rows]
+        inputs = [row[own.bool()] for row, own in zip(prompts.cpu(), mask.cpu(), strict=True)]
         return {
-            "input": [
-                self._decode(row[own.bool()].tolist()) for row, own in zip(prompts.cpu(), mask.cpu(), strict=True)
-            ],
-            "prediction": list(map(self._decode, output[:, 0 if self._is_seq2seq else prompts.shape[1] :].tolist())),
-            "target": [self._decode(row) if row else None for row in wanted],
+            "input": self.tokenizer.batch_decode(inputs, skip_special_tokens=True),
+            "prediction": list(map(self._answer, output[:, 0 if self._is_seq2seq else prompts.shape[1] :].tolist())),
+            "target": [self._answer(row) if row else None for row in wanted],
         }
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+    def _answer(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens[: [*tokens, self._end].index(self._end)], skip_special_tokens=True)
 
     def summarize(self, means: dict[str, float], predictions: dict[str, Any]) -> dict[str, float]:
-        metrics = {"perplexity": corpus.perplexity(means["loss"])}
+        metrics = {"perplexity": corpus.perplexity(means.get("cross_entropy", means["loss"]))}
         pairs = zip(predictions.get("prediction", ()), predictions.get("target", ()), strict=False)
         if matches := [got.strip() == wanted.strip() for got, wanted in pairs if wanted is not None]:
             metrics["exact_match"] = sum(matches) / len(matches)
@@ -169,101 +184,113 @@ class Finetune(Recipe):
             model.load_state_dict(load_file(folder / "best.safetensors"))
         if self._lora:
             model.save_pretrained(folder / "adapter")
-            model = model.merge_and_unload()
-        model.save_pretrained(folder / "pretrained")
-        self.tokenizer.save_pretrained(folder / "pretrained")
+            model = lora.merged(model)
+        dtype = pretrained.DTYPES[self._export_dtype] if self._export_dtype else self._source_dtype
+        pretrained.save(model, self.tokenizer, folder / "pretrained", dtype, self._end)
+
+    @cached_property
+    def _config(self) -> Any:
+        return pretrained.load("AutoConfig", self.model)
+
+    @cached_property
+    def _positions(self) -> int:
+        """The most tokens that the model reads, or 0 if it has no limit."""
+        return max(0, getattr(self._config.get_text_config(), "max_position_embeddings", None) or 0)
 
     @cached_property
     def _is_seq2seq(self) -> bool:
-        config = self.pretrained("AutoConfig")
+        is_encoder_decoder = getattr(self._config, "is_encoder_decoder", False)
         import transformers
 
         # The decoder of BART and of some others is a causal model too, which can learn plain text.
-        can_be_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return getattr(config, "is_encoder_decoder", False) and (self._names_pairs or not can_be_causal)
+        can_be_causal = type(self._config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return is_encoder_decoder and (self._names_pairs or not can_be_causal)
 
     @property
     def _has_pairs(self) -> bool:
         return self._names_pairs or self._is_seq2seq
 
     @cached_property
+    def _chat_column(self) -> str | None:
+        """`text_field` if that holds chats, or `messages` in a table without `text`."""
+        source = None if self._has_pairs else self._sources.find("test" if self._only_tests else "train")
+        if self._version == 1 or not (source and (row := source.first_row(self.text_field, "messages"))):
+            return None
+        if self.text_field == "text" and row.column("text") is None:
+            return row.column("messages")
+        is_named = self.text_field.lower() == "messages" or isinstance(row.get(self.text_field), list)
+        return self.text_field if is_named else None
+
+    @property
+    def _has_targets(self) -> bool:
+        return self._has_pairs or self._chat_column is not None
+
+    @cached_property
+    def context(self) -> int:
+        return self._context or (
+            min(self._positions or _CHAT_CONTEXT, _CHAT_CONTEXT) if self._chat_column else _CONTEXT
+        )
+
+    @property
+    def _widest(self) -> int:
+        """A causal model reads an input and its target in one row."""
+        return self.context * (2 if self._has_pairs and not self._is_seq2seq else 1)
+
+    @property
+    def _new_tokens(self) -> int:
+        if self._given_new_tokens is not None:
+            return self._given_new_tokens
+        return min(self.context, _CHAT_NEW_TOKENS) if self._chat_column else self.context
+
+    @cached_property
     def tokenizer(self) -> Any:
-        return self.pretrained("AutoTokenizer")
+        return pretrained.load("AutoTokenizer", self.model)
+
+    @cached_property
+    def _template(self) -> chats.Template:
+        return chats.Template(self.tokenizer, self.model)
+
+    @property
+    def _end(self) -> int | None:
+        """The token that a causal model learns to end with, which its own config may not name."""
+        return None if self._is_seq2seq else self._template.end if self._chat_column else self.tokenizer.eos_token_id
 
     @cached_property
     def _padding(self) -> int:
         return next(each for each in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0) if each is not None)
 
     @cached_property
-    def _vocabulary(self) -> str:
-        """Stands for the tokenizer in the cache of tokens."""
-        return f"{self.model} {sorted(self.tokenizer.get_vocab().items())}"
-
-    @cached_property
-    def tokens(self) -> np.ndarray:
-        return self._text_tokens("data", self.data)
-
-    def _text_tokens(self, key: str, data: str | None) -> np.ndarray:
-        tokenizer = self.tokenizer
-        encoding = corpus.Encoding(
-            name=self._vocabulary,
-            size=max(tokenizer.get_vocab().values()) + 1,
-            encode=lambda text: tokenizer.encode(text, add_special_tokens=False, verbose=False),
+    def _encoding(self) -> corpus.Encoding:
+        tokenizer, vocabulary = self.tokenizer, self.tokenizer.get_vocab()
+        return corpus.Encoding(
+            name=f"{self.model} {sorted(vocabulary.items())}",
+            size=max(vocabulary.values()) + 1,
+            encode=partial(plain_tokens, tokenizer),
             end=tokenizer.eos_token_id,
+            start=pretrained.start_tokens(tokenizer) if self._version > 1 else (),
         )
-        return corpus.load_tokens(data, self.text_field, encoding, key)
 
-    def _pairs(self, key: str, data: str | None) -> Pairs:
-        if data is None:
-            why = f"{self.model} is to learn from pairs of texts, and none are built in."
-            fields = " and ".join(map(repr, self._pair_fields))
-            raise refusal("recipe.data is not set", why, f"Give a JSON Lines file whose objects have {fields}.")
-        encoder = PairEncoder(self.tokenizer, self.context, self._is_seq2seq)
-        return load_pairs(key, data, self._pair_fields, encoder, self._vocabulary)
+    def _source(self, split: str) -> Any:
+        source = self._sources.find(split, self._has_targets)
+        if source is None and split == "train" and self._has_targets:
+            why = f"{self.model} is to learn from pairs of texts or from chats, and none are built in."
+            columns = repr(self._chat_column) if self._chat_column else " and ".join(map(repr, self._pair_fields))
+            raise refusal("recipe.data is not set", why, f"Give a table, such as JSON Lines, with {columns}.")
+        return source
 
-    def pretrained(self, auto_class: str) -> Any:
-        # On a GPU, Transformers would download compiled kernels at the first validation, and fail there when offline.
-        os.environ.setdefault("USE_HUB_KERNELS", "0")
-        import transformers
+    @property
+    def tokens(self) -> np.ndarray:
+        return self._text_tokens(self._source("train"))
 
-        try:
-            return getattr(transformers, auto_class).from_pretrained(
-                os.path.expanduser(self.model), trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            fix = "Give a causal or sequence-to-sequence language model: its name on the Hugging Face Hub, or a folder."
-            raise refusal(f"recipe.model={self.model} cannot be loaded", reason, fix) from None
+    def _text_tokens(self, source: Source | None) -> np.ndarray:
+        return corpus.load_tokens(source, self.text_field, self._encoding)
 
-
-def _no_padding(model: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """A mask of ones. Without any mask, Transformers would look for several texts in a row, and warn about padding."""
-    if getattr(model.config, "_attn_implementation", None) != "sdpa":
-        return torch.ones_like(inputs)
-    return inputs.new_ones((), dtype=torch.bool).expand_as(inputs)
-
-
-def _skip_masks_without_padding() -> None:
-    """Lets Transformers see from the strides of `_no_padding` that attention needs no mask.
-
-    By itself it reads the mask's values, which makes the host wait. In a CUDA graph or under torch.compile it cannot,
-    and builds a dense mask, which rules out the flash kernel.
-    """
-    if importlib.util.find_spec("transformers.masking_utils") is None:  # Before 4.53, each model makes its own mask.
-        return
-    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-
-    def mask(*args: Any, **options: Any) -> torch.Tensor | None:
-        padding, length, window = options.get("attention_mask"), options.get("kv_length"), options.get("local_size")
-        if padding is None or padding.stride(-1) or options.get("q_length", length) != length:
-            return sdpa_mask(*args, **options)
-        is_only_causal = options.get("allow_is_causal_skip") and (window is None or length < window)
-        options["allow_is_causal_skip"] = False
-        return None if is_only_causal else sdpa_mask(*args, **options)
-
-    AttentionMaskInterface.register("sdpa", mask)
-
-
-def _require_package(name: str, what: str) -> None:
-    if importlib.util.find_spec(name) is None:
-        raise refusal(what, f"It needs the {name} package, which is not installed.", f"Run: pip install {name}")
+    def _pairs(self, source: Source) -> Pairs:
+        tokenizer, encoding = self.tokenizer, self._encoding
+        settings = (encoding.name, encoding.start, encoding.end, self.context, self._version)
+        if column := self._chat_column:
+            pairs = chats.encode_chats(source, column, tokenizer, self._template, self.context)
+            return load_pairs(source, (*settings, column, tokenizer.chat_template), pairs)
+        start = None if self._is_seq2seq or self._version == 1 else encoding.start
+        pairs = encode_pairs(source, self._pair_fields, tokenizer, self.context, self._is_seq2seq, start)
+        return load_pairs(source, (*settings, self._pair_fields, self._is_seq2seq), pairs)

@@ -1,5 +1,6 @@
 """A small transformer language model over the bytes of a text."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -7,6 +8,7 @@ from torch.nn import functional
 from launcher import Recipe, refusal
 from launcher.recipes import corpus
 from launcher.recipes.arguments import at_least, fraction
+from launcher.recipes.sources import Source, Sources
 
 
 class Block(nn.Module):
@@ -57,6 +59,7 @@ class Gpt(Recipe):
         context: int = 64,
         dropout: float = 0.0,
         validation_tokens: int = 32768,
+        version: int = 2,
     ) -> None:
         at_least(1, layers=layers, width=width, heads=heads, context=context)
         at_least(0, validation_tokens=validation_tokens)
@@ -69,13 +72,17 @@ class Gpt(Recipe):
             )
         self.data, self.text_field, self.validation_tokens = data, text_field, validation_tokens
         self.layers, self.width, self.heads, self.context, self.dropout = layers, width, heads, context, dropout
+        self._sources = Sources(data, validation_tokens, version)
 
     def prepare(self) -> None:
-        print(corpus.describe(self.data, corpus.load_tokens(self.data, self.text_field, corpus.BYTES)))
+        for source in [self._sources.find("train"), *self._sources.others()]:
+            print(corpus.describe(source, self._tokens(source)))
 
     def dataset(self, split: str) -> corpus.Windows | None:
-        tokens = corpus.load_tokens(self.data, self.text_field, corpus.BYTES)
-        return corpus.windows(tokens, split, self.context, self.validation_tokens)
+        return corpus.text_dataset(self._sources, split, self._tokens, self.context)
+
+    def _tokens(self, source: Source | None) -> np.ndarray:
+        return corpus.load_tokens(source, self.text_field, corpus.BYTES)
 
     def build_model(self) -> nn.Module:
         return Transformer(self.layers, self.width, self.heads, self.context, self.dropout)

@@ -4,7 +4,7 @@ recipe:
   model: distilbert/distilgpt2
   data: null
   text_field: text
-  context: 128
+  context: null
   validation_tokens: 4096
   validation_data: null
   test_data: null
@@ -16,6 +16,8 @@ recipe:
   lora_dropout: 0.0
   lora_modules: all-linear
   export_weights: best
+  export_dtype: null
+  version: 2
 optimizer:
   _target_: torch.optim.AdamW
   lr: 0.00005

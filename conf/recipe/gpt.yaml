@@ -9,6 +9,7 @@ recipe:
   context: 64
   dropout: 0.0
   validation_tokens: 32768
+  version: 2
 optimizer:
   _target_: torch.optim.AdamW
   lr: 0.005

@@ -8,6 +8,11 @@ _MOVED_MODULES = {
     "launcher.runs.logger_mlflow": "launcher.runs.loggers.mlflow",
     "launcher.runs.logger_tensorboard": "launcher.runs.loggers.tensorboard",
 }
+# The arguments with which a built-in recipe reads, trains and exports as it did before it had a `version`.
+_FIRST_VERSION: dict[tuple[str, str], dict[str, Any]] = {
+    ("launcher.recipes.finetune", "Finetune"): {"version": 1, "export_dtype": "fp32"},
+    ("launcher.recipes.gpt", "Gpt"): {"version": 1},
+}
 
 
 def upgrade_config(saved: dict[str, Any]) -> dict[str, Any]:
@@ -21,9 +26,23 @@ def upgrade_config(saved: dict[str, Any]) -> dict[str, Any]:
             config["amp"] = {"widen_weights": False, "round_inputs": True} | config["amp"]
     if "slots_per_gpu" not in saved and saved.get("tf32") is None:  # Releases without that key turned TF32 off.
         config["tf32"] = "recipe"
+    if "micro_batch_tokens" not in saved and isinstance(recipe := saved.get("recipe"), dict):
+        config["recipe"] = _first_version(recipe) | recipe
     if "logger" in saved:
         config["logger"] = _with_moved_modules(saved["logger"])
     return config
+
+
+def recipe_as_begun(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's section when the command that began a run is repeated. Today's YAML has other defaults."""
+    if earlier.get("version") != 1 or not _first_version(now):
+        return now
+    unset = [name for name in ("context", "export_dtype") if name in earlier and now.get(name) is None]
+    return now | {name: earlier[name] for name in ("version", *unset)}
+
+
+def _first_version(recipe: dict[str, Any]) -> dict[str, Any]:
+    return _FIRST_VERSION.get(split_target(str(recipe.get("_target_"))), {})
 
 
 def _with_moved_modules(section: Any) -> Any:

@@ -8,6 +8,7 @@ import pytest
 
 from launcher import Refusal
 from launcher.recipes import corpus, texts
+from launcher.recipes.sources import Sources
 
 TEXT = "Grüße, 世界\n  indented\nlast 🙂\n"
 JSON_LINES = '{"text": "Grüße\\n\\n世界"}\n{"id": 2, "text": "last 🙂"}\n'
@@ -27,8 +28,12 @@ SAVED_AS = {
 }
 
 
+def load(path, text_field="text", encoding=corpus.BYTES):
+    return corpus.load_tokens(Sources(str(path), 0).find("train"), text_field, encoding)
+
+
 def read(path, text_field="text"):
-    return corpus.load_tokens(str(path), text_field, corpus.BYTES).tobytes().decode()
+    return load(path, text_field).tobytes().decode()
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -54,7 +59,7 @@ def test_a_folder_is_read_by_name_without_hidden_or_other_files(tmp_path):
         (b"[", "\n.*one JSON array"),
         (b'{"text": "a\0"}', "a NUL character"),
         (b'["text"]', "not a JSON object"),
-        (b'{"body": "x"}', "no field 'text'; its fields are .'body'."),
+        (b'{"body": "x"}', "no column 'text'; its fields are .'body'."),
         (b'{"text": 5}', "not a string"),
         (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "not text in UTF-8"),
@@ -101,11 +106,11 @@ def test_a_cache_that_cannot_be_written_is_refused(token_cache):
 
 def test_text_is_converted_once_and_again_when_it_changes(tmp_path):
     seen = []
-    encoding = corpus.Encoding("lengths", 70_001, lambda text: seen.append(text) or [len(text)], end=70_000)
+    encoding = corpus.Encoding("lengths", 70_001, lambda texts: seen.extend(texts) or [[len(texts[0])]], end=70_000)
     for text in ("one\n", "three\n"):
         (tmp_path / "a.txt").write_text(text)
         for _ in range(2):
-            assert corpus.load_tokens(str(tmp_path / "a.txt"), "text", encoding).tolist() == [len(text), 70_000]
+            assert load(tmp_path / "a.txt", "text", encoding).tolist() == [len(text), 70_000]
     assert seen == ["one\n", "three\n"]
 
 
@@ -119,7 +124,7 @@ def test_jobs_may_convert_the_same_text_at_once(tmp_path, token_cache):
 def test_a_large_text_is_never_held_in_memory(tmp_path):
     (tmp_path / "a.txt").write_text(("x" * 999 + "\n") * 20_000)
     tracemalloc.start()
-    tokens = corpus.load_tokens(str(tmp_path / "a.txt"), "text", corpus.BYTES)
+    tokens = load(tmp_path / "a.txt")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(tokens) == 20_000_001 and peak < 2_000_000

@@ -1,8 +1,6 @@
 """`finetune` on pairs and with LoRA. The models are tiny ones from Transformers, whose tokens are whole words."""
 
-import json
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,51 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import launcher
 from launcher import Refusal
+from launcher.recipes import token_loss
 from launcher.recipes.finetune import Finetune
 from launcher.recipes.pairs import collate_pairs
-from tests.families import BOTH_SIDES, DECODER, T5, TOKENS
+from tests.recipes.tiny_models import WORDS, load, overrides, tiny, write
 from tests.toys import column, distance, records, same_weights
 
 transformers = pytest.importorskip("transformers")
 
-WORDS = ["<pad>", "<s>", "</s>", "<unk>", *"abcdefgh"]
-GPT2 = TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
-MODELS = {
-    "t5": ("AutoModelForSeq2SeqLM", T5),
-    "bart": ("AutoModelForSeq2SeqLM", TOKENS | BOTH_SIDES),
-    "gpt2": ("AutoModelForCausalLM", GPT2),
-    "llama": ("AutoModelForCausalLM", DECODER),
-    "mistral": ("AutoModelForCausalLM", DECODER | {"sliding_window": 3}),
-}
 LIGHT = ("checkpoint.frozen=false", "activation_checkpointing=true")
 PAIRS = [{"input": " ".join("abcdefgh"[n % 5 :][: 1 + n % 4]), "target": "abcdefgh"[n % 5]} for n in range(40)]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """Gives the folder of a model with random weights."""
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors
-
-    @cache
-    def tiny(name):
-        folder, (auto_class, config) = tmp_path_factory.mktemp(name), MODELS[name]
-        words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        template = "$A </s>" if "Seq2Seq" in auto_class else "<s> $A"
-        words.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
-        special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(name, **config | {"vocab_size": len(WORDS)})
-        getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
-        return str(folder)
-
-    return tiny
-
-
-def write(name, lines):
-    Path(name).write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return name
 
 
 def on_pairs(model, pairs=PAIRS, **arguments):
@@ -82,14 +45,10 @@ def own_loss(model, pairs):
     return total / count
 
 
-def load(name, folder):
-    return getattr(transformers, MODELS[name][0]).from_pretrained(folder)
-
-
 @pytest.mark.parametrize(
     "name", ["t5", "gpt2", "mistral", *(pytest.param(n, marks=pytest.mark.long) for n in ("bart", "llama"))]
 )
-def test_a_padded_batch_gives_the_loss_and_the_texts_of_single_pairs(tiny, name):
+def test_a_padded_batch_gives_the_loss_and_the_texts_of_single_pairs(name):
     pairs = [{"input": "a b c d", "target": "e"}, {"input": "f", "target": "g h a"}, {"input": "b b", "target": ""}]
     recipe = Finetune(**on_pairs(tiny(name), pairs, new_tokens=3))
     model, examples = recipe.build_model().eval(), list(recipe.dataset("train"))
@@ -111,16 +70,17 @@ class Calls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def model_and_batch(tiny, name, **arguments):
+def model_and_batch(name, **arguments):
     recipe = Finetune(**on_pairs(tiny(name), **arguments))
     return recipe, recipe.build_model().eval(), recipe.collate(list(recipe.dataset("train"))[:4])
 
 
 @pytest.mark.parametrize(("name", "rank"), [("gpt2", 0), ("llama", 0), ("mistral", 0), ("llama", 2)])
-def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(tiny, monkeypatch, name, rank):
+def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(monkeypatch, name, rank):
     if rank:
         pytest.importorskip("peft")
-    recipe, model, batch = model_and_batch(tiny, name, lora_rank=rank)
+    recipe, model, batch = model_and_batch(name, lora_rank=rank)
+    monkeypatch.setattr(token_loss, "_may_read_values", lambda targets: False)  # as on a GPU
     with Calls() as eager:
         recipe.loss(model, batch)
     monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
@@ -132,8 +92,8 @@ def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(tiny, 
 @pytest.mark.long
 @pytest.mark.gpus(1)
 @pytest.mark.parametrize("name", ["llama", "t5"])
-def test_a_replay_of_the_loss_on_other_pairs_gives_their_loss(tiny, name):
-    recipe, model, first = model_and_batch(tiny, name)
+def test_a_replay_of_the_loss_on_other_pairs_gives_their_loss(name):
+    recipe, model, first = model_and_batch(name)
     model, static = model.cuda(), [part.cuda() for part in first]
     other = [part.cuda() for part in recipe.collate([recipe.dataset("train")[index] for index in (4, 5, 8, 9)])]
     expected, graph = recipe.loss(model, other).item(), torch.cuda.CUDAGraph()
@@ -147,22 +107,23 @@ def test_a_replay_of_the_loss_on_other_pairs_gives_their_loss(tiny, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_compiled_attention_gets_no_dense_mask(tiny, name):
-    recipe, model, batch = model_and_batch(tiny, name)
+def test_compiled_attention_gets_no_dense_mask(name):
+    recipe, model, batch = model_and_batch(name)
     attentions = []
 
     def backend(graph, inputs):
         attentions.extend(node.kwargs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
         return graph
 
-    assert torch.compile(recipe.loss, backend=backend, fullgraph=True)(model, batch) == recipe.loss(model, batch)
+    compiled = torch.compile(recipe.loss, backend=backend, fullgraph=True)
+    torch.testing.assert_close(compiled(model, batch), recipe.loss(model, batch))
     assert [(each["attn_mask"], each["is_causal"]) for each in attentions] == [(None, True)] * 2
 
 
 def test_pairs_are_padded_to_few_widths():
     def widths(source, target, is_seq2seq):
         pair = torch.ones(source, dtype=torch.long), torch.ones(target, dtype=torch.long)
-        return tuple(part.shape[1] for part in collate_pairs([pair], 0, is_seq2seq, 150))
+        return tuple(part.shape[1] for part in collate_pairs([pair], 0, is_seq2seq, 150 if is_seq2seq else 300))
 
     causal = {widths(n // 2, n - n // 2, False) for n in range(2, 301)}
     assert causal == {(width,) * 4 for width in (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 300)}
@@ -172,13 +133,13 @@ def test_pairs_are_padded_to_few_widths():
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["t5", "llama"])
-def test_a_model_learns_to_write_the_targets(plain_loop, tiny, name):
+def test_a_model_learns_to_write_the_targets(plain_loop, name):
     loop = plain_loop("finetune", **on_pairs(tiny(name))).start()
     assert loop.validate()["exact_match"] == 0
     assert loop.train(150, lr=0.01).validate()["exact_match"] == 1
 
 
-def test_a_long_text_is_cut_and_a_causal_models_input_keeps_its_end(tiny, capsys):
+def test_a_long_text_is_cut_and_a_causal_models_input_keeps_its_end(capsys):
     pairs = [{"input": "a b c d", "target": "e f g h"}, {"input": "", "target": "a"}]
     seq2seq, causal = (Finetune(**on_pairs(tiny(name), pairs, context=3)) for name in ("t5", "gpt2"))
     assert tokens(seq2seq.dataset("train")) == [("a b </s>", "e f </s>"), ("</s>", "a </s>")]
@@ -187,7 +148,7 @@ def test_a_long_text_is_cut_and_a_causal_models_input_keeps_its_end(tiny, capsys
     assert "2 pairs. In 1 of them a text reaches recipe.context=3" in capsys.readouterr().out
 
 
-def test_the_splits(tiny):
+def test_the_splits():
     def sizes(**arguments):
         recipe = Finetune(**on_pairs(tiny("t5"), [PAIRS[0]] * 40, **arguments))
         return [len(recipe.dataset(split) or ()) for split in ("train", "validation")]
@@ -204,10 +165,10 @@ def test_the_splits(tiny):
     recipe = Finetune(
         tiny("gpt2"), text, context=4, validation_data=write("v.jsonl", [{"text": "d e"}]), test_data=text
     )
-    assert [len(recipe.dataset(split).tokens) for split in ("train", "validation", "test")] == [40, 3, 40]
+    assert [len(recipe.dataset(split).tokens) for split in ("train", "validation", "test")] == [50, 4, 50]
 
 
-def test_a_folder_of_pairs_may_have_a_readme(tiny):
+def test_a_folder_of_pairs_may_have_a_readme():
     Path("data").mkdir()
     Path("data/README.md").write_text("Three pairs.")
     write("data/a.jsonl", PAIRS[:3])
@@ -215,7 +176,7 @@ def test_a_folder_of_pairs_may_have_a_readme(tiny):
 
 
 @pytest.mark.long
-def test_the_decoder_of_bart_still_learns_plain_text(tiny):
+def test_the_decoder_of_bart_still_learns_plain_text():
     recipe = Finetune(tiny("bart"), write("text.jsonl", [{"text": "a b c"}]))
     assert type(recipe.build_model()).__name__ == "BartForCausalLM" and list(recipe.tokens) == [4, 5, 6, 2]
 
@@ -225,9 +186,9 @@ def test_the_decoder_of_bart_still_learns_plain_text(tiny):
     [
         ("t5", {"data": None}, "recipe.data is not set"),
         ("t5", {"pairs": []}, "It holds no pairs"),
-        ("t5", {"pairs": [PAIRS[0], {"input": "a"}]}, r"(?s)line 2.*no field 'target'.*recipe.target_field"),
+        ("t5", {"pairs": [PAIRS[0], {"input": "a"}]}, r"(?s)line 2.*no column 'target'.*recipe.target_field"),
         ("t5", {"pairs": [{"input": "a", "target": 1}]}, "'target' is not a string"),
-        ("t5", {"pairs": [["a", "b"]]}, r'such as \{"input": "...", "target": "..."\}'),
+        ("t5", {"pairs": [PAIRS[0], ["a", "b"]]}, r'such as \{"input": "...", "target": "..."\}'),
         ("t5", {"test_data": "nowhere"}, "recipe.test_data=nowhere"),
         ("t5", {}, "Add recipe.test_data"),
         ("gpt2", {"input_field": None}, "For pairs, recipe=finetune takes recipe.input_field"),
@@ -237,7 +198,7 @@ def test_the_decoder_of_bart_still_learns_plain_text(tiny):
         ("gpt2", {"lora_rank": 2, "lora_modules": ["c_attn", "q"]}, r"(?s)no layer named q .*c_attn, c_proj, c_fc"),
     ],
 )
-def test_refusals(tiny, name, arguments, words):
+def test_refusals(name, arguments, words):
     with pytest.raises(Refusal, match=words):
         recipe = Finetune(**on_pairs(tiny(name), **arguments))
         recipe.prepare()
@@ -251,7 +212,7 @@ def test_lora_names_the_missing_package(monkeypatch):
 
 
 @pytest.mark.parametrize("weights", ["best", "last"])
-def test_the_export_has_the_chosen_weights(tiny, tmp_path, weights):
+def test_the_export_has_the_chosen_weights(tmp_path, weights):
     recipe = Finetune(tiny("gpt2"), export_weights=weights)
     model = recipe.build_model()
     last = {name: value.clone() for name, value in model.state_dict().items()}
@@ -263,18 +224,14 @@ def test_the_export_has_the_chosen_weights(tiny, tmp_path, weights):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "modules", "count"), [("gpt2", "c_attn", 2 * 2 * (16 + 48)), ("t5", ["q", "v"], 768)])
-def test_lora_trains_only_the_adapter(plain_loop, tiny, name, modules, count):
+def test_lora_trains_only_the_adapter(plain_loop, name, modules, count):
     loop = plain_loop("finetune", **on_pairs(tiny(name), lora_rank=2, lora_modules=modules)).start()
     assert sum(parameter.numel() for parameter in loop.model.parameters() if parameter.requires_grad) == count
     assert loop.validate()["loss"] > loop.train(10, lr=0.01).validate()["loss"]
 
 
-def overrides(arguments):
-    return ["recipe=finetune", *(f"recipe.{key}={value}" for key, value in arguments.items())]
-
-
 @pytest.mark.long
-def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train, tiny):
+def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train):
     peft = pytest.importorskip("peft")
     recipe = overrides(on_pairs(tiny("t5"), lora_rank=2, lora_dropout=0.1, test_data=write("t.jsonl", PAIRS[:5])))
     # The objective is the highest loss, so that the best step is not the last.
@@ -311,7 +268,7 @@ def test_a_lora_run_leaves_its_best_model_and_resumes_on_other_slots(train, tiny
         ),
     ],
 )
-def test_a_sharded_run_leaves_its_best_model(train, tiny, name, device, switches):
+def test_a_sharded_run_leaves_its_best_model(train, name, device, switches):
     job = ("max_length.steps=4", "validate.every=2", "objective.mode=max", "optimizer.lr=0.02", "micro_batch_size=3")
     run = train(*overrides(on_pairs(tiny(name))), *job, "shard_model=true", *LIGHT, *switches, device=device)
     best, last = column(run, "loss", "validation")

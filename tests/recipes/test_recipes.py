@@ -36,6 +36,8 @@ def test_the_yaml_lists_every_argument_with_its_default(plain_loop, name):
         ("finetune", "lora_rank", -1),
         ("finetune", "lora_dropout", 1),
         ("finetune", "export_weights", "first"),
+        ("finetune", "export_dtype", "int8"),
+        ("gpt", "version", 3),
     ],
 )
 def test_a_value_out_of_range_is_refused(plain_loop, name, key, value):
