@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.amp import LEVELS, MODES, uses_fp8
+from launcher.config.lightning import for_rules
 from launcher.config.op_lists import check_moves, moved
 from launcher.config.schema import ENTRIES, Config, flatten, show
 from launcher.config.stores import check_url
@@ -279,6 +280,7 @@ RULES = (
 
 def check_rules(config: Config) -> list[Problem]:
     """Every value that is not allowed, and every broken rule."""
+    config = for_rules(config)
     values = flatten(replace(config, scheduler=config.schedule))
     invalid = check_values(values)
     problems = list(invalid.values())

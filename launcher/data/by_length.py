@@ -17,8 +17,8 @@ from launcher.errors import refusal
 
 # A pass costs as much as this share of `micro_batch_tokens` in padding. Without that, each example would go alone.
 _COST_OF_A_PASS = 1 / 8
-# A micro-batch has one of these numbers of rows, or as many as fit. Each shape needs its own kernels and CUDA graph.
-_ROWS = np.unique([base << power for base in (1, 3) for power in range(40)])
+# Most micro-batches have 1, 2, 4, 8, ... rows, or as many as fit. Each shape needs its own kernels and CUDA graph.
+_ROWS = 1 << np.arange(40)
 # So many batches are cut together, which NumPy does much faster than one by one.
 _MAX_BATCHES, _MAX_EXAMPLES = 256, 1 << 20
 

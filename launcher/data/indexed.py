@@ -105,6 +105,12 @@ class IndexedSource:
             if local.changed_state:
                 why = f"Reading {self._name} changes its state_dict(), and a loader worker's copy cannot be saved."
                 raise refusal(f"loader.workers={self._workers}", why, "Use loader.workers=0, or remove that state.")
+            passes = len(batch.parts) * batcher.batches_per_step
+            if batch.work and passes < batcher.ranks and not (batch.epoch or batch.offset):
+                self._context.note(
+                    f"A step has work for only about {passes} of the {batcher.ranks} slots. "
+                    "To use all, lower micro_batch_tokens or raise global_batch_size."
+                )
             size = len(batch.indices)
             counts = [size] if batcher.count is None else self._context.sum(batcher.counts_to_sum(local))
             whole = batcher.whole_batch(local, counts, size, batch.epoch, pad=False)
