@@ -62,8 +62,9 @@ def read_optimizers(given: Any) -> tuple[Any, list[SchedulerConfig]]:
 def _scheduler_config(given: Any, monitor: str | None) -> SchedulerConfig:
     keys = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     _require_keys(keys, [field.name for field in fields(SchedulerConfig)])
-    defaults = {"monitor": monitor, "reduce_on_plateau": isinstance(keys["scheduler"], ReduceLROnPlateau)}
-    config = SchedulerConfig(**defaults | keys)
+    keys.setdefault("monitor", monitor)
+    keys.setdefault("reduce_on_plateau", isinstance(keys["scheduler"], ReduceLROnPlateau))
+    config = SchedulerConfig(**keys)
     if config.interval not in ("step", "epoch"):
         raise refusal(f"{_WHAT} gave the interval {config.interval!r}", "There is none such.", 'Use "step" or "epoch".')
     if config.reduce_on_plateau and config.monitor is None:

@@ -55,7 +55,7 @@ class SideEffects:
         lists = {name: (each, len(each), each[-1:]) for name, each in attributes.items() if type(each) is list}
         others = _contents(self._module) if ranks > 1 and overrides(self._module, "on_train_epoch_end") else {}
         before = {name: dict(vars(metric)) for name, metric in self.metrics.items()}
-        for state in map(vars, self.metrics.values()):
+        for state in (metric.__dict__ for metric in self.metrics.values()):
             state.update({key: [] if isinstance(v, list) else v.clone() for key, v in state["_defaults"].items()})
             state.update(_update_count=0, _computed=None, _forward_cache=None)
         try:
@@ -95,7 +95,7 @@ class SideEffects:
 
     def undo_from_now(self) -> Callable[[], None]:
         """A function that puts back the present attributes of the LightningModule and its metrics."""
-        holders = [vars(each) for each in (self._module, *self.metrics.values())]
+        holders: list[Any] = [vars(each) for each in (self._module, *self.metrics.values())]
         holders += [each for held in holders for each in held.values() if isinstance(each, list | dict)]
         values = (each for held in holders if isinstance(held, dict) for each in held.values())
         tensors = [(each, each.clone()) for each in values if type(each) is torch.Tensor and not each.requires_grad]
@@ -105,8 +105,8 @@ class SideEffects:
             for holder, old in copies:
                 holder.clear()
                 holder.extend(old) if isinstance(holder, list) else holder.update(old)
-            for tensor, old in tensors:
-                tensor.copy_(old)
+            for tensor, numbers in tensors:
+                tensor.copy_(numbers)
 
         return undo
 

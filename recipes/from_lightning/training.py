@@ -122,7 +122,7 @@ class Training:
         self._passes = {}
         if context.size > 1:
             of_ranks = context.gather(_to_host(passes))
-            passes = [each for sent in of_ranks for each in _from_host(*sent, context.device)]
+            passes = [each for sent, moved in of_ranks for each in _from_host(sent, moved, context.device)]
         return sorted(passes, key=lambda each: each.offset)
 
     def _add(self, entry: Entry, examples: int, is_recorded: bool) -> None:
