@@ -217,18 +217,17 @@ def save_files_of(name):
 
 
 @pytest.mark.long
-def test_moving_from_lightning_keeps_the_weights(cli):
-    pytest.importorskip("lightning")
+def test_the_lightning_example_ends_with_lightnings_weights(cli):
+    lightning = pytest.importorskip("lightning")
     save_files_of("lightning")
-    before, after, others = blocks("lightning", "sh")
-    status, output = cli(*shlex.split(before)[1:], module=None)
+    status, output = cli(*arguments(blocks("lightning", "sh")[0]), "device=cpu")
     assert status == 0, output
-    status, output = cli(*arguments(after))
-    assert status == 0 and blocks("lightning", "text")[0] in output, output
-    torch.testing.assert_close(load_file("runs/first/model.safetensors"), dict(torch.load("net.pt")))
-    for command in others.splitlines():
-        status, output = cli(*arguments(command))
-        assert status == 0, output
+    classes = runpy.run_path("lit.py")
+    torch.manual_seed(0)
+    module = classes["Regressor"](lr=0.1)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=5, accelerator="cpu", **quiet).fit(module, classes["Points"]())
+    torch.testing.assert_close(load_file("runs/first/model.safetensors"), dict(module.state_dict()))
 
 
 @pytest.mark.long
