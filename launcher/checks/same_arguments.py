@@ -22,7 +22,8 @@ def check_against_defaults(config: Config, group: str, function: Any) -> None:
     before, now, defaults = getattr(earlier, group), getattr(config, group), defaults_of(function)
     if OBJECT in before and not arguments_of(before):
         return  # `check_against_object` compares what the arguments give.
-    changed = sorted((before.keys() ^ now.keys()) - {OBJECT})
+    not_arguments = {OBJECT, "total_steps"} if group == "scheduler" else {OBJECT}
+    changed = sorted((before.keys() ^ now.keys()) - not_arguments)
     if unknown := [name for name in changed if name not in defaults and name not in before]:
         why = "The run was started without it, and it may make this a different run."
         fix = "Leave it out, or start a new run from its weights with init_from=."

@@ -15,7 +15,7 @@ from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import differs_only_in_secrets, has_references, read_stored_values
 from launcher.config.targets import OBJECT, script_file
 from launcher.config.typed import build_config
-from launcher.config.upgrade import upgrade_config
+from launcher.config.upgrade import recipe_as_begun, upgrade_config
 from launcher.config.yaml_file import read_hashes, read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.object_store import is_url
@@ -126,7 +126,10 @@ def check_folder(config: Config, warn: Callable[[str], None]) -> Config:
 
 def check_changes(source: Path, config: Config, warn: Callable[[str], None]) -> Config:
     """`carry_over` from the config that is saved in `source`."""
-    return carry_over(_with_arguments_of(config, read_config(source)), config, warn)
+    earlier = read_config(source)
+    if config.resume == "auto":
+        config = replace(config, recipe=recipe_as_begun(earlier.recipe, config.recipe))
+    return carry_over(_with_arguments_of(config, earlier), config, warn)
 
 
 def continued_folder(config: Config) -> Path | None:

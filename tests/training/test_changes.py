@@ -44,6 +44,23 @@ def test_a_finished_schedule_goes_on_only_with_a_new_length(toy, train):
     assert "settings changed" in page and "<td>2</td><td>optimizer.lr</td><td>1</td><td>3</td>" in page
 
 
+@long
+def test_the_same_holds_for_a_scheduler_of_torch(toy, train):
+    folder = toy(Toy, "scheduler=torch.optim.lr_scheduler.PolynomialLR", "max_length.steps=2", slots=1).run_dir
+    with pytest.raises(Refusal, match=r"Add scheduler\.total_steps=4,"):
+        train(None, "max_length.steps=4", resume=folder, slots=1)
+    run = train(None, "max_length.steps=4", "scheduler.total_steps=4", "optimizer.lr=3", resume=folder, slots=1)
+    assert column(run, "lr") == pytest.approx([1, 0.5, 1.5, 0.75])
+
+
+@long
+def test_a_plateau_keeps_its_reductions(toy, train):
+    keys = ("scheduler=plateau", "scheduler.patience=0", "scheduler.factor=0.5", "validate.every=1")
+    folder = toy(Toy, "recipe.validation=[-1]", *keys, "max_length.steps=3", slots=1).run_dir
+    run = train(None, "max_length.steps=5", "optimizer.lr=3", resume=folder, slots=1)
+    assert column(run, "lr") == [1, 1, 0.5, 0.75, 0.375]
+
+
 class Groups(Net):
     """Two phases. The last bias has a rate of its own."""
 

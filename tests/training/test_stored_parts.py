@@ -30,3 +30,13 @@ def test_a_stored_run_of_a_stream_resumes(train):
     shutil.copytree(STORED / "run-v2-stream", "old")
     run = train(None, "python_path=[old]", "max_length.epochs=2", resume="old", slots=1)
     assert column(run, "loss") == [0, -5.25, -7.5, -22.75] and run.state_dict()["weight"].item() == -10
+
+
+@pytest.mark.long
+def test_a_stored_run_keeps_its_new_batch_size_and_its_window_for_spikes(train):
+    """It took 2 steps of 1 example, and 6 of 2. Its step 7 was a spike, and so is step 9."""
+    shutil.copytree(STORED / "run-v2-changes", "old")
+    run = train(None, "python_path=[old]", "max_length.epochs=1", resume="old", slots=1)
+    assert column(run, "count") == [1] * 2 + [2] * 8 and column(run, "skipped")[6:] == [True, False, True, False]
+    assert run.state_dict()["weight"].item() == -8
+    assert sorted(path.name for path in Path("old/checkpoints").iterdir()) == ["step-10", "step-2", "step-8"]
