@@ -1,7 +1,7 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from operator import attrgetter
@@ -98,6 +98,10 @@ def buffer_slots(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 def version_of(tensor: torch.Tensor) -> int:
     """A number that rises when the tensor is changed in place."""
     return tensor._version
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(attrgetter("_version"), tensors))
 
 
 def watch_for_writes(tensor: torch.Tensor) -> bool:

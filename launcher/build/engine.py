@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -87,6 +88,7 @@ def build_engine(
     if isinstance(recipe, Adapter):
         config = recipe.for_engine(recipe.settled(config))
     settings = resolve_settings(config, context)
+    settings = replace(settings, parallel=replace(settings.parallel, restarts=config.max_restarts > 0))
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
     data = build_data(recipe, config, settings, context, saved_loader)

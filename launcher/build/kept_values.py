@@ -45,13 +45,8 @@ class KeptValues:
         of_streams = find_generators({str(place): each for place, each in enumerate(datasets) if is_stream(each)})
         # A dataset that is a list or a tensor has only examples.
         data = [each for each in datasets if is_stream(each) or not hasattr(each, "__dict__") or torch.is_tensor(each)]
-        skipped = [
-            *own_state.values(),
-            *data,
-            *of_streams.values(),
-            *engine.optimizers.values(),
-            torch.default_generator,
-        ]
+        self.data = [*data, *of_streams.values(), torch.default_generator]  # what is no state of its owner
+        skipped = [*own_state.values(), *self.data, *engine.optimizers.values()]
         trained = [p for each in engine.optimizers.values() for group in each.param_groups for p in group["params"]]
         roots = {"model": model} | {name: each for name, each in owners.items() if name not in own_state}
         # These add the generators in global variables, and those beside an own `state_dict`.
@@ -145,6 +140,15 @@ class KeptValues:
     def _seed(self) -> None:
         self._own_states = {name: state_of(each) for name, each in self._generators.items()}
         own_generators.update(self._generators)
+
+    @property
+    def generator_states(self) -> dict[str, Any]:
+        """Where the generators' own sequences stand. Setting it takes them back to an earlier value."""
+        return self._own_states
+
+    @generator_states.setter
+    def generator_states(self, states: dict[str, Any]) -> None:
+        self._own_states, self._generators = states, {name: self._generators[name] for name in states}
 
     def close(self) -> None:
         """The generators are no longer seeded, and go on with their own sequences."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from launcher.background import in_background
@@ -210,6 +211,27 @@ class Checkpoints:
         if wait:
             self.wait()
 
+    def save_alone(self, step: int, state: RankState, best: Record, config: str, records: Sequence[str]) -> None:
+        """Writes a checkpoint of one rank at once. It waits neither for other ranks, nor for other streams of a GPU."""
+        partial = checkpoints.partial_name(step)
+        self._begin(step, partial)
+        folder, beat = self._folder / partial, self._context.heartbeat.beat
+        try:
+            with writing(self._folder / f"step-{step}"):
+                for name, (tensors, metadata) in (files := self._files(state)).items():
+                    # A plain copy needs no kernel. To load one, the driver would wait for the GPU to be idle.
+                    def fetch(key: str, tensors: Tensors = tensors) -> torch.Tensor:
+                        beat()
+                        return tensors[key].cpu()
+
+                    write_tensors(folder / name, tensors, metadata, name.startswith("model"), fetch)
+                described = self._synced(partial, list(files), config, records)
+                checkpoints.complete(folder, step, described, {"world_size": 1, **best})
+                checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(best))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.latest_step = step
+
     def raise_if_failed(self) -> None:
         """Raises the error of a write that has failed on this rank."""
         if self._error is not None:
@@ -283,19 +305,22 @@ class Checkpoints:
         for name, (tensors, metadata) in files.items():
             write_tensors(self._folder / save.partial / name, tensors, metadata, in_fp32=name.startswith("model"))
 
+    def _synced(self, partial: str, names: list[str], config: str | None, records: Sequence[str]) -> Record:
+        """Puts this rank's files on disk, and describes them. Rank 0 adds the config, and syncs the records."""
+        folder, is_first = self._folder / partial, self._context.rank == 0
+        if config is not None and is_first:
+            (folder / CONFIG).write_text(config, encoding="utf-8")
+            names = [CONFIG, *names]
+        for path in (*(folder / name for name in names), *(self._folder.parent / name for name in records if is_first)):
+            sync(path)
+        return {name: checkpoints.describe_file(folder / name) for name in names}
+
     def _finish(self, save: _Save, unwritten: Files, names: list[str]) -> None:
         """The part of a save that runs in the background. `names` are all the files of this rank."""
 
         def write() -> Record:
             self._write(save, unwritten)
-            partial, own = self._folder / save.partial, names
-            if save.config is not None and self._context.rank == 0:
-                (partial / CONFIG).write_text(save.config, encoding="utf-8")
-                own = [CONFIG, *names]
-            records = [self._folder.parent / name for name in save.records if self._context.rank == 0]
-            for path in (*(partial / name for name in own), *records):
-                sync(path)
-            return {name: checkpoints.describe_file(partial / name) for name in own}
+            return self._synced(save.partial, names, save.config, save.records)
 
         def transfer(action: Callable[[FileTransfer], None]) -> None:
             """Unlike `_attempt`, it also runs after an error, since other ranks wait for this one."""

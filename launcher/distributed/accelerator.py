@@ -5,7 +5,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -174,6 +174,11 @@ def record_event(device: torch.device) -> torch.Event:
     event = torch.Event(device, enable_timing=True)
     event.record()
     return event
+
+
+def on_new_stream(device: torch.device) -> AbstractContextManager[object]:
+    """Inside, this thread's work does not wait for what is queued on the GPU, such as a collective that cannot end."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if is_gpu(device) else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:

@@ -153,6 +153,15 @@ class Context:
         finally:
             dist.group.WORLD = world
 
+    @contextmanager
+    def as_only_rank(self) -> Iterator[None]:
+        """After a fault, when the others may be gone. Inside, the launcher's code takes this for a job of one rank."""
+        before, (self.rank, self.size) = (self.rank, self.size), (0, 1)
+        try:
+            yield
+        finally:
+            self.rank, self.size = before
+
     def _make_own_group(self) -> None:
         if self._own_group is None:
             # Every rank makes a group of itself, so that later groups get the same names on all ranks.

@@ -1,6 +1,7 @@
 """What a rank is doing, kept in memory that its launcher can read."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,12 @@ from typing import Any, ClassVar
 
 # The value of `waiting_on_device` while the driver has not answered the question.
 NO_ANSWER = -1
+# The values of `last_save`, which is the save after a fault.
+BEGUN, ENDED = 1, 2
+
+
+def not_saved(why: str) -> str:
+    return f"The last whole step is not saved, because {why}. The run goes back to its last checkpoint."
 
 
 class RankStatus(ctypes.Structure):
@@ -22,10 +29,17 @@ class RankStatus(ctypes.Structure):
     stepped: int  # this process has finished a step with a full batch, or two steps
     debugging: int  # above 0 while the rank is at a breakpoint
     has_joined: int  # a script has joined a process group with other ranks
+    last_save: int
+    saved_step: int  # its result, if there was a step to save
+    why_not_saved: bytes
     stop_signal: int
     stop_sent: int  # the agent has sent that signal to a script
 
-    _fields_: ClassVar[Any] = [(name, ctypes.c_int64) for name in __annotations__ if name != "_fields_"]
+    _fields_: ClassVar[Any] = [
+        (name, ctypes.c_int64 if kind is int else ctypes.c_char * 512)
+        for name, kind in __annotations__.items()
+        if name != "_fields_"
+    ]
 
     @property
     def is_waiting(self) -> bool:
@@ -40,6 +54,13 @@ class RankStatus(ctypes.Structure):
     @property
     def has_long_timeout(self) -> bool:
         return bool(self.long_timeout or self.compiling)
+
+    @property
+    def last_save_note(self) -> str:
+        """For the user. It is empty if the last checkpoint has the last whole step."""
+        if self.saved_step:
+            return f"Step {self.saved_step} is saved."
+        return not_saved(self.why_not_saved.decode(errors="replace")) if self.why_not_saved else ""
 
     def request_stop(self, number: int) -> None:
         """Asks the rank to save and stop. The first signal is the one that counts."""
@@ -70,6 +91,16 @@ class Heartbeat:
     def __init__(self, status: RankStatus | None = None) -> None:
         self.status = RankStatus() if status is None else status
         self.waiting = HostWait(self.status)
+        self._last_save = threading.Lock()
+
+    def begin_last_save(self) -> bool:
+        """True for the first thread that calls it."""
+        if is_first := self._last_save.acquire(blocking=False):
+            self.status.last_save = BEGUN
+        return is_first
+
+    def end_last_save(self) -> None:
+        self.status.last_save = ENDED
 
     def beat(self) -> None:
         self.status.beats += 1

@@ -28,10 +28,12 @@ class ControlFlags:
     checkpoint_due: bool = False
     stop_requested: bool = False  # by `progress.stop()`
     out_of_time: bool = False  # `max_time`
+    signature: float = 0  # of this rank's changes to Python state. Once agreed, it is the sum of all ranks'.
 
     def to_numbers(self) -> list[float]:
         signals = [self.stop_signal == number for number in STOP_SIGNALS]
         return [
+            self.signature,
             self.timing_due,
             self.validation_due,
             self.checkpoint_due,
@@ -42,9 +44,11 @@ class ControlFlags:
 
     @staticmethod
     def from_sums(sums: Sequence[float]) -> "ControlFlags":
-        switches, signals = sums[: -len(STOP_SIGNALS)], sums[-len(STOP_SIGNALS) :]
+        switches, signals = sums[1 : -len(STOP_SIGNALS)], sums[-len(STOP_SIGNALS) :]
         received = [int(number) for number, ranks in zip(STOP_SIGNALS, signals, strict=True) if ranks]
-        return ControlFlags(received[0] if received else 0, *(ranks > 0 for ranks in switches))
+        flags = ControlFlags(received[0] if received else 0, *(ranks > 0 for ranks in switches))
+        flags.signature = sums[0]
+        return flags
 
     def agree(self, context: Context) -> "ControlFlags":
         """An all-reduce of the flags alone, for when there is no step to carry them."""

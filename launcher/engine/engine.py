@@ -1,7 +1,7 @@
 """The engine, which the loop, `Trainer`, validation and the comparer all use to run a model."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, repeat
@@ -26,7 +26,7 @@ from launcher.engine.loss import LossFunction
 from launcher.engine.make_batch import BatchMaker
 from launcher.engine.runner import Runner
 from launcher.engine.settings import Settings
-from launcher.engine.step import OutOfMemory, Stages, TrainingPhase, take_step
+from launcher.engine.step import OutOfMemory, Stages, StepWatch, TrainingPhase, take_step
 from launcher.errors import TrainingError
 from launcher.memory import return_freed_memory, reuse_freed_memory
 from launcher.model.activation_checkpointing import stop_checkpointing
@@ -34,6 +34,7 @@ from launcher.model.modes import describe_eval_modules, eval_mode
 from launcher.optim.managed import ManagedOptimizer
 from launcher.optim.schedule import Schedule, require_lr_scale_applied
 from launcher.parallel.hook_view import HookView
+from launcher.parallel.optimizer_list import needs_closure
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
 from launcher.parallel.strategy import Strategy
 from launcher.precision.levels import Precision
@@ -105,6 +106,8 @@ class Engine:
         self.left_out: FrozenParameters | None = None  # of checkpoints
         self.batch_maker: BatchMaker | None = None  # if the recipe has `make_batch`
         self.counter = ItemCounter()
+        self.watch = StepWatch()
+        self._paused: list[torch.Tensor] = []  # the parameters that are frozen while another phase runs
 
     def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
         parallel = self.strategy.distribute(spec.optimizer)
@@ -119,6 +122,7 @@ class Engine:
             optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings.ema_decay),
             other_parameters=_without(trained, parallel.parameters),
             stages=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else Stages(),
+            has_closure=needs_closure(spec.optimizer),
         )
 
     def _compile(self, overlaps: bool, function: LossFunction) -> LossFunction:
@@ -206,6 +210,7 @@ class Engine:
             phase.optimizer.parallel.forget_gradients()
         step = self._made_step(step, shrink)
         due = [phase for phase in self.phases.values() if step.number % phase.every == 0]
+        self.watch.before_phases(len(due))
         for phase in due:
             name, done = phase.name, False
             while not done:
@@ -260,12 +265,12 @@ class Engine:
             each.optimizer.train()
         if step.number == 1:  # By now, a hook may have set the rates.
             require_lr_scale_applied(phase.optimizer.members, phase.optimizer.scheduler)
-        paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
-        _set_requires_grad(paused, False)
+        self._paused = list(filter(attrgetter("requires_grad"), phase.other_parameters))
+        _set_requires_grad(self._paused, False)
         try:
-            outcome = take_step(self.runner, phase, step, flags, meanwhile)
+            outcome = take_step(self.runner, phase, step, flags, meanwhile, self.watch)
         finally:
-            _set_requires_grad(paused, True)
+            self.end_pause()
         self.passes += sum(map(bool, step.micro_steps))
         self.runner.python_calls += outcome[0].skipped or self.strategy.state.may_have_replaced
         for name in compress(self._frozen, map(is_not, map(attrgetter("grad"), self._frozen.values()), repeat(None))):
@@ -282,6 +287,10 @@ class Engine:
                 print(self.precision.note)
         self._has_stepped = True
         return outcome
+
+    def end_pause(self) -> None:
+        _set_requires_grad(self._paused, True)
+        self._paused = []
 
     # Evaluation
 
@@ -315,13 +324,15 @@ class Engine:
 
     # State
 
-    def exposing_weights(self, with_gradients: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def exposing_weights(self, with_gradients: bool) -> Iterator[None]:
         """For the user's code between steps. The model has its weights in full precision, and changes to them last.
 
         `.grad` has the gradients of the last step's updates, or without `with_gradients` is None.
         """
         self.runner.python_calls += 1
-        return self._hook_view.opened(with_gradients)
+        with self._hook_view.opened(with_gradients), self.watch.around_hooks():
+            yield
 
     def _new_hook_view(self) -> HookView:
         optimizers = [phase.optimizer.parallel for phase in self.phases.values()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,7 +39,25 @@ class TrainingPhase:
     optimizer: ManagedOptimizer
     other_parameters: list[torch.Tensor]  # those that only other phases train
     stages: Stages
+    has_closure: bool  # The optimizer runs more passes during its update.
     is_spike: Callable[[float, float, float], bool] | None = None  # with `skip_spikes`: of the loss, norm and count
+
+
+class StepWatch:
+    """Is told how far a step has come, so that it knows whether the step before can still be saved."""
+
+    def around_hooks(self) -> AbstractContextManager[object]:
+        """Goes right around the user's code between steps."""
+        return nullcontext()
+
+    def before_phases(self, count: int) -> None:
+        """Comes before the first of so many phases."""
+
+    def before_passes(self) -> None:
+        """From here on, `ForwardState` can undo all that the phase changes."""
+
+    def before_update(self) -> None:
+        """From here on, it cannot."""
 
 
 class Stages:
@@ -91,7 +110,12 @@ class OutOfMemory(Exception):
 
 
 def take_step(
-    runner: Runner, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None
+    runner: Runner,
+    phase: TrainingPhase,
+    step: StepData,
+    flags: FlagSource,
+    meanwhile: Callable[[], None] | None,
+    watch: StepWatch,
 ) -> tuple[StepResult, ControlFlags]:
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
     settings, context, state = runner.settings, runner.context, runner.strategy.state
@@ -118,6 +142,7 @@ def take_step(
         return agreed.loss
 
     state.begin(phase.name)
+    watch.before_passes()
     local, agreed = _sum_gradients(runner, phase, step, scale, flags, meanwhile)
     if not agreed.count:
         state.restore()
@@ -128,10 +153,15 @@ def take_step(
         state.restore()  # Even if the gradient has overflowed, the loss scale is not the cause.
         decision = replace(decision, skip=True)
     elif decision.skip:
+        overflow = locate_overflow(context, optimizer, local, agreed)
+        watch.before_update()
         state.restore()
         phase.scale = phase.scale.update(overflowed=True, loss_is_finite=math.isfinite(agreed.loss))
-        overflow = locate_overflow(context, optimizer, local, agreed)
     else:
+        # With the collectives before the update, a rank that begins the update can finish it without the others.
+        if not phase.has_closure:
+            state.share()
+        watch.before_update()
         state.merge_weights()
         if any(agreed.used):
             # An optimizer that draws random numbers must draw the same ones on all ranks.
@@ -140,6 +170,8 @@ def take_step(
             phase.scale = phase.scale.update(overflowed=False)
         else:
             parallel.set_gradients(decision.factor, agreed.used)
+        if phase.has_closure:
+            state.share()
         state.commit()
     result = StepResult(agreed.loss, items, lr, decision.norm, loss_scale, decision.skip, agreed.metrics, overflow)
     return result, agreed.flags

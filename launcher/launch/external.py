@@ -93,6 +93,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
                 exit_status = exit_status_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
             exit_status = ExitStatus.of(error, f"Rank {context.rank}")
+            exit_status = replace(exit_status, error=f"{exit_status.error}\n{heartbeat.status.last_save_note}".rstrip())
             log_failure(exit_status)
         if exit_status.status in ("failed", "refused"):
             exit_status = _first_fault(exit_status, store, monitor)

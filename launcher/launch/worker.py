@@ -36,6 +36,7 @@ from launcher.errors import Refusal, refusal
 from launcher.launch.cores import usable_cores
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.server import launcher_stderr
+from launcher.launch.last_save import serve_last_save
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
 from launcher.launch.script_reports import Reporter
@@ -117,6 +118,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
     plan.enter_working_folder()
     send_pdb_to(launcher_stderr(), heartbeat.status, config.run_dir)
     watch_compiler(heartbeat)
+    serve_last_save(channel, heartbeat)
     try:
         # The agent detects hangs, so the process group's own timeout must be longer.
         timeout = max(config.timeout, config.startup_timeout) * 2 + 60

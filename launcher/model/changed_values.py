@@ -45,7 +45,7 @@ _HOOK = "a hook was added or removed"
 _UNKNOWN = object()  # In a copy, it differs from any value.
 
 
-class _StateWalk(Walk):
+class StateWalk(Walk):
     """Leaves out code, data, and the insides of libraries' objects. The objects in `skipped` are not looked into."""
 
     def __init__(self, skipped: Iterable[Any]) -> None:
@@ -81,7 +81,7 @@ class _StateWalk(Walk):
         return fits
 
 
-class ChangedValues(_StateWalk):
+class ChangedValues(StateWalk):
     """Remembers what `roots` hold now. The numbers in the tensors `saved_elsewhere` are not its job.
 
     A change is a list: what to do, the name of something that is there now, and a packed key and value. That form is
@@ -124,7 +124,7 @@ class ChangedValues(_StateWalk):
             self._states[name] = object, None
         elif is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject):
             is_on_gpu = isinstance(value, torch.Tensor) and not value.is_cpu
-            self._watch(name, partial(_digest, value, is_on_gpu or self._may_read(value.nbytes)))
+            self._watch(name, partial(digest, value, is_on_gpu or self._may_read(value.nbytes)))
         elif isinstance(value, torch.Tensor):
             self._watch(name, partial(version_of, value))
 
@@ -199,7 +199,7 @@ class ChangedValues(_StateWalk):
     def _differences(self) -> Iterator[tuple[str, str, str, Any, Any]]:
         """For each: its name, what to do, to which holder or object, and a key and a value."""
         for target, holder in self._copies.items():
-            if holder.part != "_parameters" and not _is_same(holder):
+            if holder.part != "_parameters" and not is_same(holder):
                 for label, action, key, value in _differences_in(holder):
                     yield label, action, target, key, value
         for name, old in self._requires_grad.items():
@@ -267,7 +267,7 @@ def _are_plain(items: Iterable[Any]) -> bool:
     return all(issubclass(kind, PLAIN) for kind in set(map(type, items)))
 
 
-def _is_same(holder: Holder) -> bool:
+def is_same(holder: Holder) -> bool:
     live, copy = holder.live, holder.copy
     if len(live) != len(copy) or not all(map(is_, live, copy)):
         return False
@@ -315,14 +315,14 @@ def _is_mark_of_a_library(holder: Holder, key: Any, value: Any) -> bool:
     return "hook" in key or (key not in holder.copy and not is_users_class(type(holder.owner)))
 
 
-def _digest(value: Any, whole: bool) -> tuple[Any, ...]:
+def digest(value: Any, whole: bool) -> tuple[Any, ...]:
     if isinstance(value, np.ndarray):
         numbers = value if whole else value.flat[:: value.size // _SAMPLED_NUMBERS + 1]
         return value.shape, zlib.crc32(np.ascontiguousarray(numbers).reshape(-1).view(np.uint8).data)
     if not value.is_cpu:
         return value.shape, fingerprint(value).item()
     version = None if whole or value.is_inference() else version_of(value)
-    return *_digest(bits(value).numpy(), whole), version
+    return *digest(bits(value).numpy(), whole), version
 
 
 def _overwrite(target: Any, value: Any) -> None:
@@ -338,7 +338,7 @@ def _overwrite(target: Any, value: Any) -> None:
         target.data = value.to(target.device)
 
 
-class _Copies(_StateWalk):
+class _Copies(StateWalk):
     def __init__(self, root: Any) -> None:
         super().__init__(())
         self.undo: list[Callable[[], None]] = []
@@ -349,7 +349,7 @@ class _Copies(_StateWalk):
         is_array = isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject
         if (is_array or (is_dense(value) and not value.requires_grad)) and self._may_read(value.nbytes):
             old = value.copy() if is_array else value.clone()
-            self.undo.append(lambda: _overwrite(value, old) if _digest(value, True) != _digest(old, True) else None)
+            self.undo.append(lambda: _overwrite(value, old) if digest(value, True) != digest(old, True) else None)
 
     def _add_generator(self, name: str, generator: Any) -> None:
         self.undo.append(partial(set_state, generator, state_of(generator)))
@@ -365,5 +365,5 @@ def preserving_values(root: Any) -> Iterator[None]:
         for undo in copies.undo:
             undo()
         for holder in copies.holders:
-            if not _is_same(holder):
+            if not is_same(holder):
                 holder.fill(holder.copy)

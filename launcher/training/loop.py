@@ -16,6 +16,7 @@ from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.timing import Timing
 from launcher.training.duties.validation import Validation
+from launcher.training.last_step import LastStep
 
 
 class Loop:
@@ -34,6 +35,7 @@ class Loop:
     A duty only asks for a validation or a save. The loop does them after all hooks, so that the order of the
     duties cannot lose state. The run's first and last validation also have a save before them.
     `validation`, `checkpointing` and `timing` are also among the `duties`. The last one calls the user's hooks.
+    `last_step` is told when the state is whole, so that it can save it after a fault.
     """
 
     def __init__(
@@ -45,13 +47,14 @@ class Loop:
         validation: Validation,
         checkpointing: Checkpointing,
         timing: Timing,
+        last_step: LastStep,
         read_ahead: Callable[[], None] | None = None,
     ) -> None:
         self._engine, self._data, self._run, self._duties = engine, data, run, duties
         for duty in duties:
             duty.run = run
         self._validation, self._checkpointing, self._timing = validation, checkpointing, timing
-        self._heartbeat, self._read_ahead = engine.context.heartbeat, read_ahead
+        self._heartbeat, self._last_step, self._read_ahead = engine.context.heartbeat, last_step, read_ahead
 
     def run(self) -> None:
         """Trains to the end, or until `run.stop_signal` is set. The caller makes the last save."""
@@ -60,18 +63,19 @@ class Loop:
             for duty in self._duties:
                 duty.on_start(model)
         self._heartbeat.status.training = 1
-        if run.loop.validation_owed:
-            self._validate(scheduled=True)
-        if not run.should_stop:
-            self._train()
-        self._timing.write_record()
-        if not run.is_interrupted and not run.is_validated:
-            self._validate(scheduled=False)
+        with self._last_step.watching():
+            if run.loop.validation_owed:
+                self._validate(scheduled=True)
+            if not run.should_stop:
+                self._train()
+            self._timing.write_record()
+            if not run.is_interrupted and not run.is_validated:
+                self._validate(scheduled=False)
         for duty in self._duties:
             duty.after_loop()
 
     def _train(self) -> None:
-        engine, data, run = self._engine, self._data, self._run
+        engine, data, run, last_step = self._engine, self._data, self._run, self._last_step
         before_step = [duty.before_step for duty in self._duties if not is_default(duty, "before_step")]
         after_step = [duty.after_step for duty in self._duties if not is_default(duty, "after_step")]
         after_all_hooks = [
@@ -85,11 +89,14 @@ class Loop:
         first = run.step + 1
         while step is not None:
             run.begin_step(step)
+            last_step.before_hooks()
             for hook in before_step:
                 hook(engine.model)
+            last_step.after_hooks()
             step, results, flags = engine.train_step(
                 step, data.halve_micro_batches, self._local_flags, meanwhile=self._read_ahead
             )
+            last_step.changing()
             # A short batch may leave a node idle, and then does not show whether that node works.
             if step.number > first or any(batch.examples >= data.train.batch_size for batch in step.batches):
                 self._heartbeat.status.stepped = 1
@@ -97,6 +104,7 @@ class Loop:
             last_result = next(reversed(results.values()))
             for after in after_step:
                 after(engine.model, last_result)
+            last_step.end_step(flags.signature)
             self._timing.count_as_compute()
             for hook in after_all_hooks:
                 hook()
@@ -105,7 +113,8 @@ class Loop:
             if run.should_stop or data.train.is_done:
                 return
             if run.save_requested:
-                self._checkpointing.save()
+                with last_step.saving():
+                    self._checkpointing.save()
                 self._timing.restart()
             step = self._next_step()
 
@@ -113,19 +122,23 @@ class Loop:
         try:
             return self._data.next_step()
         except OrderError as error:
+            self._last_step.changing()
             self._data.train.rewind_step()
             self._checkpointing.save_and_wait()
             raise TrainingError(f"{error}\n  Step {self._run.step} is saved.") from None
 
     def _validate(self, scheduled: bool) -> None:
-        metrics = self._validation.validate(scheduled, is_last=not scheduled or self._data.train.is_done)
+        with self._last_step.validating():
+            metrics = self._validation.validate(scheduled, is_last=not scheduled or self._data.train.is_done)
         if metrics is not None:
             for duty in self._duties:
                 duty.after_validation(self._engine.model, metrics)
+            self._last_step.end_validation()
 
     def _local_flags(self) -> ControlFlags:
         run = self._run
         flags = ControlFlags(self._heartbeat.stop_signal, stop_requested=run.stop_called)
+        flags.signature = self._last_step.signature()
         if run.rank == 0:  # Only its clock counts.
             flags.timing_due = self._timing.is_due()
             flags.validation_due = self._validation.interval.time_is_up()

@@ -1,7 +1,7 @@
 """A recipe's run on one rank: resume, build the loop, train, and write the results."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -52,6 +52,7 @@ from launcher.training.duties.timing import Timing
 from launcher.training.duties.user_hooks import UserHooks
 from launcher.training.duties.validation import Validation
 from launcher.training.hooks.saved_state import load_hook_state
+from launcher.training.last_step import LastStep
 from launcher.training.loop import Loop
 
 FIRST_PART_DONE: Record = {"smoke": "first part"}
@@ -115,7 +116,8 @@ def run_recipe(
 
             duties.insert(1, counter := DeviceCallCounter(context, stack))
         graphs = start_graphs(engine, recipe, run, stack) if engine.settings.cuda_graphs else None
-        Loop(engine, data, run, duties, validation, checkpointing, timing, read_ahead).run()
+        last_step = LastStep(recipe, engine, data.train, run, checkpointing, user_hooks)
+        Loop(engine, data, run, duties, validation, checkpointing, timing, last_step, read_ahead).run()
         passes = {"cuda_graphs": summary_of(graphs, engine.passes)}
         if graphs:
             graphs.drop()  # `on_end` and `export` may need the memory.
@@ -182,7 +184,12 @@ def with_asked_device(config: Config) -> Config:
 
 def _record_start(config: Config, engine: Engine, data: RecipeData, run: RunState, gpus: int) -> None:
     run_dir = run.run_dir
-    if (last := files.cut_records(run_dir, run.step, run.is_validated)) < run.step:
+    last = files.cut_records(run_dir, run.step, run.is_validated)
+    if last == run.step - 1 and run.loop.last_step:  # Rank 0 was lost before it wrote that, and another rank saved.
+        with closing(files.JsonLinesWriter(run_dir / files.METRICS)) as metrics:
+            for record in (run.loop.last_step, *([run.loop.validation or {}] if run.is_validated else [])):
+                metrics.add(record)
+    elif last < run.step:
         print(
             f"{files.METRICS} has no records of steps {last + 1} to {run.step}, which the checkpoint has trained. "
             "The training is not affected, but the records and the report have a gap."

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import ExitStack
+from unittest.mock import MagicMock
 from types import SimpleNamespace
 
 import pytest
@@ -66,7 +67,7 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
         saving.more_state.append(recipe.state_dict)
         validation = Validation(engine, data.validation, recipe, recipe.loss, config, saving)
         built_in = (validation, saving, Timing(context, stack))
-        Loop(engine, data, new_run(tmp_path), [*built_in, Recorder()], *built_in).run()
+        Loop(engine, data, new_run(tmp_path), [*built_in, Recorder()], *built_in, MagicMock(signature=int)).run()
     assert calls == [
         *("start", "before 1", "after 1: w=-1"),
         *("before 2", "after 2: w=-2", "save", "validated: -20", "save"),

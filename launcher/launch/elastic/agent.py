@@ -216,7 +216,8 @@ class Agent(SimpleElasticAgent):
             self._script_digest = digest
         self._launcher.has_workers = True
         interface = network.interface_of(self._handler.address)
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        # NCCL would end a worker that has lost a peer. A recipe's worker still has a step to save, and is watched.
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1" if self._config.script else "0"}
         if interface:
             # By default gloo looks up the machine's name, which may give a public address or one that no node reaches.
             defaults |= {"GLOO_SOCKET_IFNAME": interface}
@@ -262,9 +263,10 @@ class Agent(SimpleElasticAgent):
         exit_status = supervisor.poll()
         if exit_status is None:
             return RunResult(WorkerState.HEALTHY)
-        if supervisor.stack:
+        saved = supervisor.save_last_step(exit_status)
+        if stack := supervisor.stack():
             exit_status = replace(
-                exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{supervisor.stack}"
+                exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{stack}"
             )
         if exit_status.cause == "joiner" and self._handler.is_joiner:
             return self._end(_turned_away(exit_status), group)
@@ -281,7 +283,9 @@ class Agent(SimpleElasticAgent):
                 cause = " ".join(exit_status.error.split()) if exit_status.problems else reason
                 reason = f"The joining node {', '.join(self._handler.joiners)} is turned away. {cause}"
             self._handler.restarts += not regroups
-            self._launcher.send(Restarting(reason, self._handler.restarts, is_counted=not regroups))
+            self._launcher.send(
+                Restarting(f"{reason}\n{saved}".rstrip(), self._handler.restarts, is_counted=not regroups)
+            )
             if self._is_host:
                 add_event(self._token.locate(), "restart", reason=reason)
             self._handler.wants_new_round = regroups
@@ -289,7 +293,7 @@ class Agent(SimpleElasticAgent):
         if exit_status.status == "refused" and self._handler.rounds > 1:
             # The job has started before, so this is no mistake in its command.
             exit_status = ExitStatus.failure("fatal", f"The workers cannot restart.\n{exit_status.error}")
-        return self._end(exit_status, group)
+        return self._end(replace(exit_status, error=f"{exit_status.error}\n{saved}") if saved else exit_status, group)
 
     def _end(self, exit_status: ExitStatus, group: WorkerGroup) -> RunResult:
         self._exit_status, self._remaining_restarts = exit_status, 0

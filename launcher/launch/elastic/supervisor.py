@@ -14,6 +14,7 @@ _LISTEN_SECONDS = 0.2
 # After a lost connection or a hang, wait this long for a worker or another node to report the cause.
 _CAUSE_SECONDS = 2.0
 _PING_CHECK_SECONDS = 1.0
+_MIN_SAVE_SECONDS = 60.0  # A sync of a large file shows no progress.
 
 
 class Supervisor:
@@ -23,7 +24,7 @@ class Supervisor:
         self._workers, self._rendezvous, self._config = workers, rendezvous, config
         self._stopping: tuple[int, float] | None = None
         self._done = False
-        self.stack = ""  # of the rank that hung, if it is this node's
+        self._hung: int | None = None  # the rank, if it is this node's
         self._progress: tuple[int, int] = (0, 0)
         self._own_busy_count = 0
         self._seconds_without_progress, self._last_poll = 0.0, time.monotonic()
@@ -59,6 +60,26 @@ class Supervisor:
         exit_status = self._stopped() or self._fault() or self._finished() or self._silent_node(elapsed)
         exit_status = exit_status or self._hang(elapsed)
         return exit_status and rendezvous.report(exit_status)
+
+    def save_last_step(self, exit_status: ExitStatus) -> str:
+        """After a fault, on all nodes: lets a worker that has the last whole step save it. Returns a note on that."""
+        rendezvous = self._rendezvous
+        if self._config.script or exit_status.cause not in ("error", "hang", "node"):
+            return ""
+        timeout = max(self._config.timeout, _MIN_SAVE_SECONDS)
+        step, note = self._workers.save_last_step(exit_status.cause == "hang", timeout)
+        if step and rendezvous.count("nodes that saved", 1) == 1:
+            rendezvous.count("saved step", step)
+        rendezvous.count("tried to save", 1)
+        # The next round would take the run folder from a worker of another node that still writes.
+        while not rendezvous.count("saved step") and (tried := rendezvous.count("tried to save")) < rendezvous.size:
+            if tried + len(rendezvous.silent_nodes()) >= rendezvous.size:
+                break
+        return f"Step {step} is saved." if (step := rendezvous.count("saved step")) else note
+
+    def stack(self) -> str:
+        """That of the rank that hung, if it is this node's. This kills the other workers."""
+        return "" if self._hung is None else self._workers.stack(self._hung)
 
     def _stopped(self) -> ExitStatus | None:
         if self._stopping is None:
@@ -135,10 +156,9 @@ class Supervisor:
             error = f"Rank {behind[0]}{others} {state}: no progress for {limit}."
         else:
             error = f"No progress for {limit}, with every rank waiting for another. The network may be at fault."
-        # Report first: reading the stack kills the other workers, and other nodes would report that as the cause.
         exit_status = ExitStatus.failure("hang", error)
         if (reported := self._rendezvous.report(exit_status)).time == exit_status.time:
-            self.stack = workers.stack(behind[0] if behind else min(workers.children))
+            self._hung = behind[0] if behind else min(workers.children)
         return reported
 
     def _find_cause(self) -> ExitStatus | None:

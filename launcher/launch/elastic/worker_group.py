@@ -11,10 +11,11 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from launcher.distributed.heartbeat import RankStatus
+from launcher.distributed.heartbeat import BEGUN, ENDED, RankStatus, not_saved
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
+from launcher.launch.last_save import SECONDS_IN_UPDATE
 from launcher.launch.plan import Plan
 from launcher.launch.worker import STACK_SIGNAL
 from launcher.lifetime import signal_main_thread
@@ -130,6 +131,31 @@ class NodeWorkers:
         running = {rank: self._status[rank] for rank in self._running()}
         busy = [rank for rank, status in running.items() if not status.is_waiting]
         return self.frozen() or busy or [rank for rank, status in running.items() if status.may_be_behind]
+
+    def save_last_step(self, is_hang: bool, timeout: float) -> tuple[int, str]:
+        """After a fault: the step that a worker has saved, or 0, and a note for the user.
+
+        It gives up on a save that makes no progress for `timeout` seconds. A rank that hangs is asked last.
+        """
+        alive = [rank for rank in self._running() if rank not in self.frozen()]
+        asked = [rank for rank in alive if not (is_hang and rank in self.behind())] or alive
+        for rank in asked:
+            self.children[rank].send(is_hang)
+        beats, since = self.beats, time.monotonic()
+        while not any(status.saved_step for status in self._status.values()):
+            stages = {self._status[rank].last_save for rank in asked if rank not in self._exits} - {ENDED}
+            limit = timeout if BEGUN in stages else 2 + SECONDS_IN_UPDATE * (not is_hang)
+            if not stages:
+                break
+            if time.monotonic() > since + limit:
+                return 0, not_saved("no rank that has it could finish the save")
+            self.listen(0.002)
+            if self.beats != beats and BEGUN in stages:
+                beats, since = self.beats, time.monotonic()
+        best = max(self._status.values(), key=lambda status: (status.saved_step, bool(status.why_not_saved)))
+        if not any(status.last_save for status in self._status.values()) and self.has_stepped:
+            return 0, not_saved("no rank is left that has it")
+        return best.saved_step, best.last_save_note
 
     def stack(self, rank: int) -> str:
         """The Python stack of the rank's main thread. This wakes a frozen rank, so the others are killed first."""

@@ -97,9 +97,13 @@ class BufferCopies:
         """Whether a small buffer other than `changing` has new values. The host does not wait for the answer."""
         if not self._places or not self._to_compare or not self._small_are_in_place():
             return None
+        (now := self._second_block()).pack()
+        return now.differs_from(self._blocks[0])
+
+    def _second_block(self) -> Packed:
+        """Like the first, whose copies a failed step still needs."""
         self._second_copy = self._second_copy or Packed(self._to_compare, self._context.device)
-        self._second_copy.pack()
-        return self._second_copy.differs_from(self._blocks[0])
+        return self._second_copy
 
     def restore(self) -> set[str]:
         """Restores the buffers for which that is quick. Returns their keys, and those of the unchanged ones."""
@@ -113,7 +117,7 @@ class BufferCopies:
     def broadcast(self, changing: Collection[str]) -> None:
         """Gives all ranks the values of rank 0, except for `changing`. `written` must be the same on all ranks."""
         self._pack_small_buffers(changing)
-        self._blocks[0].broadcast(0, self._context)
+        self._second_block().broadcast(0, self._context)
         keys = [*self._unpacked, *(key for key in self._large if key in self.written)]
         values = (self._places[key].get() for key in keys if key not in changing)
         broadcast_in_place([*filter(_can_be_written, values)], 0, self._context)

@@ -1,6 +1,7 @@
 """Keeping what a forward pass changes equal on all ranks, unchanged by a skipped step, and in the checkpoint."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -72,6 +73,7 @@ class ForwardState:
         self.may_have_replaced = False  # whether the last `commit` may have put other tensors into the model
         self._moved: set[str] | None = None  # what this step's micro-batches have changed, once that is known
         self._is_rewound = False
+        self._findings_at_start: _Findings | None = None  # once this step has had news
 
     def _first_findings(self) -> _Findings:
         return _Findings(
@@ -137,10 +139,11 @@ class ForwardState:
         """The buffers that become equal on all ranks in other ways than by the broadcast of all the others."""
         return [*self._findings.changing, *self._rebuilt]
 
-    # One step: begin, the micro-steps, has_news, and then either restore, or merge_weights and commit.
+    # One step: begin, the micro-steps, has_news, and then either restore, or share, merge_weights and commit.
 
     def begin(self, phase: str) -> None:
         findings, self._phase, self._found = self._findings, phase, set()
+        self._findings_at_start = None
         self._start = self._copies.save(self._handled)
         self._start |= {key: self._place(key).copy() for key in findings.changing if key not in self._start}
         number = findings.updates.get(phase, 0) + 1
@@ -241,6 +244,7 @@ class ForwardState:
 
     def share_news(self) -> bool:
         """Returns whether the step must be restored and run again, with the ranks taking turns."""
+        self._findings_at_start = self._findings_at_start or copy.deepcopy(self._findings)
         findings, took_turns, moved = self._findings, self.takes_turns, bool(self._moved)
         if self._turns_on_demand and not self._search:
             late = self._different(self._copies.perhaps_changed(values=True), values=True)
@@ -286,13 +290,9 @@ class ForwardState:
                 weight.copy_(torch.where(sums[1] == 0, exact, exact + sums[0] / sums[1]))
             self._weights.follow_change(place.get())
 
-    def commit(self) -> None:
-        """Ends a step that was applied."""
+    def share(self) -> None:
+        """Gives all ranks the buffers and attributes that the step's passes have led to."""
         findings, context = self._findings, self._context
-        self.may_have_replaced = bool(findings.changing)
-        findings.updates[self._phase] = findings.updates.get(self._phase, 0) + 1
-        if self._collectives.seen:
-            findings.can_take_turns.clear()
         for key in self._found:
             findings.times_found[key] = findings.times_found.get(key, 0) + 1
         if self.takes_turns and not self._has_printed_note and (keys := self._lasting(findings.changing)):
@@ -307,6 +307,14 @@ class ForwardState:
             self._copies.broadcast(self._handled)
         if context.size > 1 and findings.changing and not self.takes_turns:
             broadcast([*self._changing(parameters=False).values()], 0, context)
+
+    def commit(self) -> None:
+        """Ends a step that was applied."""
+        findings = self._findings
+        self.may_have_replaced = bool(findings.changing)
+        findings.updates[self._phase] = findings.updates.get(self._phase, 0) + 1
+        if self._collectives.seen:
+            findings.can_take_turns.clear()
         if self._has_searched:
             # What changed only once, such as a cache that was filled, needs no work in later steps.
             for key, phase in list(findings.changing.items()):
@@ -327,6 +335,28 @@ class ForwardState:
         ranks = self._context.gather([repr(fingerprint(v).item() if is_dense(v) else v) for v in values])
         if keys := [key for key, *each in zip(keys, *ranks, strict=True) if len(set(each)) > 1]:
             raise TrainingError(_DIFFERS.format(_listed(keys)))
+
+    # After a fault
+
+    def copied_values(self) -> list[Any]:
+        """The values that the model now has in the places that `abandon_step` restores."""
+        return [self._place(key).get() for key in self._start]
+
+    def abandon_step(self, earlier: Collection[int]) -> None:
+        """`restore` at any point before the update. `earlier` has the `id` of each tensor that the model had."""
+        for key, value in self._start.items():
+            if id(now := self._place(key).get()) in earlier and layout_of(now) == layout_of(value):
+                if 0 not in now.stride():
+                    now.data.copy_(value)
+            else:
+                self._place(key).put(value)
+        if self._findings_at_start:
+            vars(self._findings).update(vars(self._findings_at_start))
+
+    @property
+    def findings(self) -> dict[str, Any]:
+        """Not a copy."""
+        return vars(self._findings)
 
     # Outside a step
 

@@ -111,7 +111,7 @@ class ReplicatedOptimizer(ParallelOptimizer):
                 raise refusal("shard_optimizer=true", why, "Use shard_optimizer=false.")
             return self._context.size > 1
         large = sum(weight.numel() for weight in self.weights) >= _MIN_ELEMENTS_TO_SHARD
-        return settings.shard_optimizer is None and in_shared_memory and possible and large
+        return settings.shard_optimizer is None and not settings.restarts and in_shared_memory and possible and large
 
     @property
     def overlaps(self) -> bool:

@@ -83,18 +83,23 @@ class Checkpointing(Duty):
 
     def save(self, wait: bool = False) -> None:
         """Starts a save, which goes on in the background unless it is to `wait`. A state is not saved twice."""
-        state = self.run.loop
         if self._version() != self._saved:
-            earlier = [each["best_step"] for each in state.earlier_bests]
-            best: dict[str, Any] = {
-                "best_step": state.best_step,
-                **({"earlier_best_steps": earlier} if earlier else {}),
-            }
-            best |= {"steps_before_spikes": [*state.steps_before_spikes]} if state.steps_before_spikes else {}
-            records = [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
-            self._checkpoints.save(self.run.step, self._state, best, self._config_text, records, wait)
+            self._checkpoints.save(self.run.step, self._state, *self._beside_state(), wait)
             self._saved = self._version()
         self.interval.restart()
+
+    def save_alone(self, loader: dict[str, Any]) -> None:
+        """After a fault, inside `Context.as_only_rank`. `loader` is that one's state."""
+        extra = {"loader": loader, "loop": asdict(self.run.loop), **self.entries()}
+        self._checkpoints.save_alone(self.run.step, checkpoint_state(self._engine, extra), *self._beside_state())
+
+    def _beside_state(self) -> tuple[dict[str, Any], str, list[str]]:
+        """The manifest's fields, the config, and the records that must be on disk."""
+        state = self.run.loop
+        earlier = [each["best_step"] for each in state.earlier_bests]
+        best: dict[str, Any] = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
+        best |= {"steps_before_spikes": [*state.steps_before_spikes]} if state.steps_before_spikes else {}
+        return best, self._config_text, [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
 
     def save_and_wait(self) -> None:
         self.save(wait=True)
@@ -139,10 +144,11 @@ class Checkpointing(Duty):
         """What can differ between two saves. A step is saved again after its validation."""
         return self.run.step, self.run.is_validated, self.run.stop_requested
 
+    def entries(self) -> dict[str, Any]:
+        """Those of `more_state`."""
+        return {key: value for entries in self.more_state for key, value in entries().items()}
+
     def _state(self) -> RankState:
-        loop = asdict(self.run.loop)
-        extra = {"loader": self._loader.state_dict(), "loop": loop}
-        for entries in self.more_state:
-            extra |= entries()
+        extra = {"loader": self._loader.state_dict(), "loop": asdict(self.run.loop), **self.entries()}
         self._changed = changed_names(extra.get(VALUES, {}))
         return checkpoint_state(self._engine, extra, self.run.step)

@@ -1,0 +1,54 @@
+"""Saving the last whole step from a second thread, when the agent asks for it.
+
+After the loss of a rank, NCCL leaves the main thread stuck. So does a rank that hangs, and a node that is lost.
+"""
+
+import _thread
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from launcher.distributed.heartbeat import Heartbeat
+from launcher.training.last_step import LastStep, Whole
+
+_HOLD_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)
+# The main thread may go on this long, since it may be about to finish a step. In an update it has longer.
+_SECONDS, SECONDS_IN_UPDATE = 1.0, 10.0
+_POLL_SECONDS = 0.002
+
+
+def serve_last_save(channel: Connection, heartbeat: Heartbeat) -> None:
+    """Call it on the main thread. The request on `channel` says whether the job has stood still for long."""
+    signal.signal(_HOLD_SIGNAL, _hold)
+
+    def serve() -> None:
+        with suppress(EOFError, OSError):
+            _save(heartbeat, has_stood_still=channel.recv())
+
+    threading.Thread(target=serve, name="last save", daemon=True).start()
+
+
+def _hold(*_: object) -> None:
+    while True:
+        signal.pause()
+
+
+def _save(heartbeat: Heartbeat, has_stood_still: bool) -> None:
+    status, started, stuck_at = heartbeat.status, time.monotonic(), None
+    while (last := LastStep.current) and not status.last_save and not has_stood_still:
+        beats = status.beats if status.waiting_on_host or status.waiting_on_device == 1 else None
+        seconds = _SECONDS if last.whole is Whole.ALWAYS else SECONDS_IN_UPDATE
+        if (beats is not None and beats == stuck_at) or time.monotonic() > started + seconds:
+            break
+        stuck_at = beats
+        time.sleep(5 * _POLL_SECONDS)
+    if not heartbeat.begin_last_save():
+        return
+    if last is None:
+        return heartbeat.end_last_save()
+    # Python runs the handler before the main thread's next line, and it never returns. So `whole` stays as it is.
+    _thread.interrupt_main(_HOLD_SIGNAL)
+    time.sleep(_POLL_SECONDS)
+    last.save(last.whole is Whole.ALWAYS or (last.whole is Whole.WHILE_WAITING and bool(status.waiting_on_host)))

@@ -1,0 +1,231 @@
+"""Following the Python values of some objects from step to step, so that a failed step's changes can be undone."""
+
+import zlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, compress, islice
+from operator import is_, ne
+from typing import Any
+
+import numpy as np
+import torch
+
+from launcher.data.seeding import own_generators
+from launcher.model.changed_values import StateWalk, digest, is_same
+from launcher.model.hashing import bits
+from launcher.model.places import is_dense
+from launcher.model.python_values import PLAIN, Holder, copy_of, generator_state, position_of
+from launcher.model.undo import CannotUndo
+from launcher.torch_private import versions_of
+
+# Of a longer container, a step looks only at the length. Of larger numbers, it keeps no copy.
+_MAX_ITEMS, _MAX_BYTES = 1024, 1 << 14
+_UPDATES_TO_SECOND_WALK = 64
+
+
+class Found(StateWalk):
+    """What `roots` hold now, apart from the objects in `seen`, which are given by their `id`."""
+
+    def __init__(self, roots: Mapping[str, Any], seen: Mapping[int, Any]) -> None:
+        super().__init__(())
+        self.seen = self._seen = ChainMap({}, seen)  # type: ignore[assignment, arg-type]
+        self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.others: list[tuple[str, Any, Callable[[], Any]]] = []  # each with the function that reads its state
+        self._walk(roots)
+        self.holders = self._holders
+
+    def _add_numbers(self, name: str, value: Any) -> None:
+        if is_dense(value) and value.is_leaf and not value.is_inference():
+            self.tensors.append((name, value))
+        elif isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+            self.others.append((name, value, value.tobytes))
+
+    def _add_generator(self, name: str, generator: Any) -> None:
+        if all(generator is not each for each in own_generators.values()):
+            self.others.append((name, generator, partial(generator_state, generator)))
+
+    def _add_iterator(self, name: str, iterator: Any) -> None:
+        if read := position_of(iterator):
+            self.others.append((name, iterator, read))
+
+
+@dataclass
+class _Numbers:
+    """A tensor, an array, a generator or an iterator. `state` is its copy, or a sample's digest if it `is_large`."""
+
+    name: str
+    value: Any
+    read: Callable[[], Any]
+    state: Any
+    is_large: bool
+
+    def is_unchanged(self) -> bool:
+        if isinstance(self.state, torch.Tensor):
+            return torch.equal(bits(self.state.cpu()), bits(self.value.cpu()))
+        return self.state is None or self.state == self.read()
+
+    def put_back(self) -> None:
+        if isinstance(self.state, torch.Tensor):
+            self.value.data = self.state
+        elif isinstance(self.value, np.ndarray) and not self.is_large:
+            self.value[...] = np.frombuffer(self.state, self.value.dtype).reshape(self.value.shape)
+        else:
+            raise CannotUndo(f"the next step has changed {self.name}")
+
+
+class Snapshot:
+    """`update` notices changes, and `restore` undoes those since `mark`. Without `copies_tensors`, those are left out.
+
+    Most containers never change, and loops that run in C compare them all. The few others are compared one by one.
+    `signature` is a checksum of the changes. It is equal on ranks that have made the same ones.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any], copies_tensors: bool) -> None:
+        self._roots, self._skipped, self._copies_tensors = roots, {id(each): each for each in skipped}, copies_tensors
+        self.signature = 0
+        self._long: dict[int, Holder] = {}
+        self._numbers: dict[int, _Numbers] = {}
+        self._updates, self._next_walk = 0, _UPDATES_TO_SECOND_WALK
+        self._walk_all()
+        self.mark()
+
+    def _walk_all(self) -> None:
+        self._first, self._new = Found(self._roots, self._skipped), Found({}, {})
+        self._steady = self._with_copies(self._first.holders)
+        self._changing: list[Holder] = []
+        self._new_holders: list[Holder] = []
+        self._has_new = False
+        self._long = {key: each for key, each in self._long.items() if key in self._first.seen}
+        self._list_steady()
+        self._list_numbers(is_first=True)
+
+    def _with_copies(self, holders: Iterable[Holder]) -> list[Holder]:
+        """Those that are short. The others go into `_long`."""
+        short = []
+        for each in holders:
+            if len(each.live) <= _MAX_ITEMS:
+                short.append(replace(each, copy=copy_of(each.live)))
+            elif id(each.live) not in self._long:
+                self._long[id(each.live)] = replace(each, copy=copy_of(each.live))
+        return short
+
+    def _list_steady(self) -> None:
+        self._containers = [each.live for each in self._steady]
+        self._lengths = list(map(len, self._containers))
+        self._views = [_values(each) for each in compress(self._containers, self._lengths)]
+        self._items = list(chain.from_iterable(self._views))
+
+    def _list_numbers(self, is_first: bool = False) -> None:
+        named = self._first.tensors + self._new.tensors
+        self.tensors, self.tensor_names = [each for _, each in named], [name for name, _ in named]
+        found = self._first.others + self._new.others
+        found += [(name, each, each.detach().clone) for name, each in named if self._copies_tensors]
+        known = self._numbers
+        self._numbers = {id(each[1]): known.get(id(each[1])) or self._read(*each, is_first) for each in found}
+        self._versioned = self.tensors if self._copies_tensors else []
+        self._versions = versions_of(self._versioned)
+        self._polled = [e for e in self._numbers.values() if not (e.is_large or isinstance(e.value, torch.Tensor))]
+
+    def _read(self, name: str, value: Any, read: Callable[[], Any], is_first: bool = False) -> _Numbers:
+        if getattr(value, "nbytes", 0) > _MAX_BYTES:  # Reading it makes the host wait, so a steady step does not.
+            read = partial(digest, value, whole=False)
+            return _Numbers(name, value, read, read() if is_first else None, is_large=True)
+        state = read()
+        if not is_first:
+            is_tensor = isinstance(state, torch.Tensor)
+            self.sign((bits(state).numpy().tobytes() if state.is_cpu else None) if is_tensor else state)
+        return _Numbers(name, value, read, state, is_large=False)
+
+    def sign(self, change: Any) -> None:
+        self.signature = zlib.crc32(change if isinstance(change, bytes) else repr(change).encode(), self.signature)
+
+    def mark(self) -> None:
+        """Comes after `update`."""
+        self._old_holders: dict[int, Holder] = {}
+        self._old_numbers: dict[int, _Numbers] = {}
+        if self._has_new and self._updates >= self._next_walk:  # This frees the objects that have been replaced.
+            self._next_walk = 2 * self._updates
+            self._walk_all()
+        self._long_lengths = {key: len(each.live) for key, each in self._long.items()} if self._long else {}
+
+    def update(self) -> bool:
+        """Returns whether anything has changed since the last call."""
+        before, self._updates = self.signature, self._updates + 1
+        if self._versioned and (versions := versions_of(self._versioned)) != self._versions:
+            for tensor in compress(self._versioned, map(ne, versions, self._versions)):
+                self._read_again(self._numbers[id(tensor)])
+            self._versions = versions
+        for each in self._polled:
+            if not (each := self._numbers[id(each.value)]).is_unchanged():
+                self._read_again(each)
+        if list(map(len, self._containers)) != self._lengths or not all(
+            map(is_, chain.from_iterable(self._views), self._items)
+        ):
+            self._changing += [each for each in self._steady if not is_same(each)]
+            self._steady = list(filter(is_same, self._steady))
+            self._list_steady()
+        if self._changing and (self._update_holders(self._changing) | self._update_holders(self._new_holders)):
+            self._walk_new()
+        for key, length in self._long_lengths.items():
+            if len(self._long[key].live) != length:
+                self.sign(len(self._long[key].live))
+        return self.signature != before
+
+    def _read_again(self, old: _Numbers) -> None:
+        self._old_numbers.setdefault(id(old.value), old)
+        self.sign(old.name)
+        read = old.value.detach().clone if isinstance(old.value, torch.Tensor) else old.read
+        self._numbers[id(old.value)] = self._read(old.name, old.value, read)
+
+    def _update_holders(self, holders: list[Holder]) -> bool:
+        """Returns whether any has got or lost an object that may hold others."""
+        has_objects = False
+        for place, old in reversed(list(enumerate(holders))):
+            if is_same(old):
+                continue
+            self._old_holders.setdefault(id(old.live), old)
+            holders[place : place + 1] = self._with_copies([old])
+            was, now = set(map(id, _values(old.copy))), list(_values(old.live))
+            added = [each for each in now if id(each) not in was]
+            self.sign([len(now), *(each for each in (now if len(now) < 64 else added) if isinstance(each, PLAIN))])
+            has_objects |= len(now) < len(old.copy) or not all(isinstance(each, PLAIN) for each in added)
+        return has_objects
+
+    def _walk_new(self) -> None:
+        """Finds the objects that the first walk did not know."""
+        seen = self._first.seen
+        roots = {
+            f"{each.label(key)}{'' if isinstance(each.live, Mapping | list) else [key]}": value
+            for each in self._changing
+            for key, value in (each.live.items() if isinstance(each.live, Mapping) else enumerate(each.live))
+            if not isinstance(value, PLAIN) and id(value) not in seen
+        }
+        known, self._new, self._has_new = self._new.seen, Found(roots, seen), True
+        self._new_holders = self._with_copies(self._new.holders)
+        for each in self._new_holders:
+            if id(each.live) not in known:
+                self.sign([value for value in _values(each.copy) if isinstance(value, PLAIN)])
+        self._list_numbers()
+
+    def restore(self) -> None:
+        """Goes back to the mark, or raises `CannotUndo`. Afterwards this object is of no use."""
+        self.update()
+        for key, each in self._numbers.items():
+            if key not in self._old_numbers and not each.is_unchanged():  # through `.data`, at an unknown time
+                raise CannotUndo(f"{each.name} has changed")
+        for key, length in self._long_lengths.items():
+            live, copy = self._long[key].live, self._long[key].copy
+            if isinstance(live, list):
+                del live[length:]
+            if len(live) != length or not all(map(is_, islice(_values(live), len(copy)), _values(copy))):
+                raise CannotUndo(f"{self._long[key].name} has changed, and is too long to copy in each step")
+        for each in self._old_numbers.values():
+            each.put_back()
+        for holder in self._old_holders.values():
+            holder.fill(holder.copy)
+
+
+def _values(container: Any) -> Any:
+    return container.values() if isinstance(container, Mapping) else container
