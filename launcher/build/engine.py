@@ -110,7 +110,7 @@ def build_engine(
     engine = _with_batch_maker(recipe, Engine(model, specs, settings, context, sharded))
     run.engine = weakref.ref(engine)
     if trials := loss_trials(recipe, engine, {phase.name: phase.loss for phase in phases}):
-        slots_decide_cut = context.slots > 1 and config.micro_batch_size is None
+        slots_decide_cut = context.slots > 1 and config.micro_batch_size is None and not data.train.micro_batch_tokens
         engine.counter.find = partial(trials.in_first_step, data.train.first_examples if slots_decide_cut else None)
     if frozen:
         leave_out(engine, frozen)

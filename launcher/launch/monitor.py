@@ -111,7 +111,7 @@ class RunMonitor:
         """Prints the banner. `config` has the device and the slots that were chosen on this machine."""
         self.config, self._hardware = config, hardware
         self._display.line(describe_job(config, world_size, hardware))
-        if config.reproducible and config.micro_batch_size is None and not config.script:
+        if config.reproducible and not (config.micro_batch_size or config.micro_batch_tokens or config.script):
             self._display.warn(describe_missing_size(config.fixed_micro_batch_size(world_size)))
 
     def watch(self, ranks: list[int], world_size: int) -> None:

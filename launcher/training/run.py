@@ -172,8 +172,9 @@ def _config_to_save(config: Config, engine: Engine, data: RecipeData, state: Loo
     settings = engine.settings
     if state.schedule_steps != data.train.total_steps and needs_length(config):
         config = config.with_schedule_steps(state.schedule_steps)
-    micro_batch_size = "auto" if settings.shrink_on_out_of_memory else settings.micro_batch_size
-    return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size)
+    micro_batch_size = "auto" if settings.shrink_on_out_of_memory else data.train.size_in_use
+    tokens = data.train.micro_batch_tokens
+    return replace(config, amp=settings.amp, micro_batch_size=micro_batch_size, micro_batch_tokens=tokens)
 
 
 def with_asked_device(config: Config) -> Config:
@@ -205,7 +206,7 @@ def _record_start(config: Config, engine: Engine, data: RecipeData, run: RunStat
         gpus=gpus,
         tf32=accelerator.ops_in_tf32(engine.context.device),
         effective_batch=config.effective_batch,
-        micro_batch_size=data.train.micro_batch_size,
+        micro_batch_size=data.train.size_in_use,
         total_steps=run.total_steps,
         exchange=engine.reducer_name,
         logged_bytes=cut_logged(run_dir, run.step, run.is_validated),
