@@ -1,11 +1,12 @@
 """Following the Python values of some objects from step to step, so that a failed step's changes can be undone."""
 
+import os
 import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress, islice
+from itertools import chain, compress
 from operator import is_, ne
 from typing import Any
 
@@ -20,9 +21,12 @@ from launcher.model.python_values import PLAIN, Holder, copy_of, generator_state
 from launcher.model.undo import CannotUndo
 from launcher.torch_private import versions_of
 
-# Of a longer container, a step looks only at the length. Of larger numbers, it keeps no copy.
-_MAX_ITEMS, _MAX_BYTES = 1024, 1 << 14
-_UPDATES_TO_SECOND_WALK = 64
+# These keep a step fast. Of a longer container, or a list that grows, it looks only at the length and the last items.
+_MAX_ITEMS, _MAX_GROWING_ITEMS, _LAST_ITEMS = 1024, 16, 2
+# Of a larger tensor or array it keeps no copy, but a digest. Beyond the second size, that is of a sample.
+_MAX_BYTES, _MAX_READ_BYTES = 1 << 14, 1 << 23
+_MAX_NEW_OBJECTS = 64
+_UPDATES_TO_SECOND_WALK = 16
 
 
 class Found(StateWalk):
@@ -30,7 +34,8 @@ class Found(StateWalk):
 
     def __init__(self, roots: Mapping[str, Any], seen: Mapping[int, Any]) -> None:
         super().__init__(())
-        self.seen = self._seen = ChainMap({}, seen)  # type: ignore[assignment, arg-type]
+        self.seen: Any = ChainMap({}, seen)  # type: ignore[arg-type]
+        self._seen = self.seen
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.others: list[tuple[str, Any, Callable[[], Any]]] = []  # each with the function that reads its state
         self._walk(roots)
@@ -53,7 +58,7 @@ class Found(StateWalk):
 
 @dataclass
 class _Numbers:
-    """A tensor, an array, a generator or an iterator. `state` is its copy, or a sample's digest if it `is_large`."""
+    """A tensor, an array, a generator or an iterator. `state` is its copy, or its digest if it `is_large`."""
 
     name: str
     value: Any
@@ -86,6 +91,7 @@ class Snapshot:
         self._roots, self._skipped, self._copies_tensors = roots, {id(each): each for each in skipped}, copies_tensors
         self.signature = 0
         self._long: dict[int, Holder] = {}
+        self._long_lengths: dict[int, int] = {}
         self._numbers: dict[int, _Numbers] = {}
         self._updates, self._next_walk = 0, _UPDATES_TO_SECOND_WALK
         self._walk_all()
@@ -96,19 +102,23 @@ class Snapshot:
         self._steady = self._with_copies(self._first.holders)
         self._changing: list[Holder] = []
         self._new_holders: list[Holder] = []
-        self._has_new = False
-        self._long = {key: each for key, each in self._long.items() if key in self._first.seen}
+        self._has_new = self._is_overloaded = False
+        self._forget_unreachable()
         self._list_steady()
         self._list_numbers(is_first=True)
 
-    def _with_copies(self, holders: Iterable[Holder]) -> list[Holder]:
+    def _forget_unreachable(self) -> None:
+        self._long = {key: each for key, each in self._long.items() if key in self._first.seen or key in self._new.seen}
+
+    def _with_copies(self, holders: Iterable[Holder], limit: int = _MAX_ITEMS) -> list[Holder]:
         """Those that are short. The others go into `_long`."""
         short = []
         for each in holders:
-            if len(each.live) <= _MAX_ITEMS:
+            if len(each.live) <= limit and id(each.live) not in self._long:
                 short.append(replace(each, copy=copy_of(each.live)))
             elif id(each.live) not in self._long:
                 self._long[id(each.live)] = replace(each, copy=copy_of(each.live))
+                self._long_lengths[id(each.live)] = len(each.live)
         return short
 
     def _list_steady(self) -> None:
@@ -130,7 +140,7 @@ class Snapshot:
 
     def _read(self, name: str, value: Any, read: Callable[[], Any], is_first: bool = False) -> _Numbers:
         if getattr(value, "nbytes", 0) > _MAX_BYTES:  # Reading it makes the host wait, so a steady step does not.
-            read = partial(digest, value, whole=False)
+            read = partial(digest, value, whole=value.nbytes <= _MAX_READ_BYTES)
             return _Numbers(name, value, read, read() if is_first else None, is_large=True)
         state = read()
         if not is_first:
@@ -147,12 +157,17 @@ class Snapshot:
         self._old_numbers: dict[int, _Numbers] = {}
         if self._has_new and self._updates >= self._next_walk:  # This frees the objects that have been replaced.
             self._next_walk = 2 * self._updates
+            if self._is_overloaded:
+                self._long, self._numbers = {}, {}
             self._walk_all()
-        self._long_lengths = {key: len(each.live) for key, each in self._long.items()} if self._long else {}
+        self._long_at_mark = [(each, len(each.live)) for each in self._long.values()] if self._long else []
 
     def update(self) -> bool:
         """Returns whether anything has changed since the last call."""
         before, self._updates = self.signature, self._updates + 1
+        if self._is_overloaded:
+            self.sign(os.urandom(4))  # Nothing is known, until the next walk.
+            return True
         if self._versioned and (versions := versions_of(self._versioned)) != self._versions:
             for tensor in compress(self._versioned, map(ne, versions, self._versions)):
                 self._read_again(self._numbers[id(tensor)])
@@ -166,11 +181,10 @@ class Snapshot:
             self._changing += [each for each in self._steady if not is_same(each)]
             self._steady = list(filter(is_same, self._steady))
             self._list_steady()
-        if self._changing and (self._update_holders(self._changing) | self._update_holders(self._new_holders)):
+        has_objects = bool(self._changing) and self._update_holders(self._changing)
+        has_objects |= bool(self._new_holders) and self._update_holders(self._new_holders)
+        if (bool(self._long) and self._update_long()) or has_objects:
             self._walk_new()
-        for key, length in self._long_lengths.items():
-            if len(self._long[key].live) != length:
-                self.sign(len(self._long[key].live))
         return self.signature != before
 
     def _read_again(self, old: _Numbers) -> None:
@@ -186,45 +200,78 @@ class Snapshot:
             if is_same(old):
                 continue
             self._old_holders.setdefault(id(old.live), old)
-            holders[place : place + 1] = self._with_copies([old])
+            grows = isinstance(old.live, list) and 0 < len(old.copy) < len(old.live)
+            holders[place : place + 1] = short = self._with_copies([old], _MAX_GROWING_ITEMS if grows else _MAX_ITEMS)
             was, now = set(map(id, _values(old.copy))), list(_values(old.live))
             added = [each for each in now if id(each) not in was]
             self.sign([len(now), *(each for each in (now if len(now) < 64 else added) if isinstance(each, PLAIN))])
-            has_objects |= len(now) < len(old.copy) or not all(isinstance(each, PLAIN) for each in added)
+            has_objects |= not short or len(now) < len(old.copy) or not all(map(_is_a_result, added))
+        return has_objects
+
+    def _update_long(self) -> bool:
+        has_objects = False
+        for key, each in self._long.items():
+            if (length := self._long_lengths[key]) != len(each.live):
+                added = each.live[length:] if isinstance(each.live, list) else []
+                self._long_lengths[key] = len(each.live)
+                self.sign([len(each.live), *(value for value in added if isinstance(value, PLAIN))])
+                has_objects |= any(map(_may_hold_values, added))
         return has_objects
 
     def _walk_new(self) -> None:
         """Finds the objects that the first walk did not know."""
         seen = self._first.seen
-        roots = {
-            f"{each.label(key)}{'' if isinstance(each.live, Mapping | list) else [key]}": value
-            for each in self._changing
-            for key, value in (each.live.items() if isinstance(each.live, Mapping) else enumerate(each.live))
-            if not isinstance(value, PLAIN) and id(value) not in seen
-        }
+        items = [(each.name, value) for each in self._changing for value in _values(each.live)]
+        for each in self._long.values():
+            last = each.live[-_LAST_ITEMS:] if isinstance(each.live, list) else ()
+            items += [(each.name, value) for value in last if _may_hold_values(value)]
+        new = [(name, value) for name, value in items if not _is_a_result(value) and id(value) not in seen]
+        roots = {f"a new value ({number}) in {name}": value for number, (name, value) in enumerate(new, 1)}
         known, self._new, self._has_new = self._new.seen, Found(roots, seen), True
         self._new_holders = self._with_copies(self._new.holders)
         for each in self._new_holders:
             if id(each.live) not in known:
                 self.sign([value for value in _values(each.copy) if isinstance(value, PLAIN)])
+        self._forget_unreachable()
         self._list_numbers()
+        self._is_overloaded = len(self._new.seen.maps[0]) > _MAX_NEW_OBJECTS
 
-    def restore(self) -> None:
-        """Goes back to the mark, or raises `CannotUndo`. Afterwards this object is of no use."""
+    def restore(self, after_hook: bool) -> None:
+        """Goes back to the mark, or raises `CannotUndo`. Afterwards this object is of no use.
+
+        `after_hook` says that any item of a long container may have been changed, and not only the last ones.
+        """
+        if self._is_overloaded:
+            raise CannotUndo(f"the steps add too many objects to the {' or '.join(self._roots)} to follow them")
         self.update()
         for key, each in self._numbers.items():
             if key not in self._old_numbers and not each.is_unchanged():  # through `.data`, at an unknown time
                 raise CannotUndo(f"{each.name} has changed")
-        for key, length in self._long_lengths.items():
-            live, copy = self._long[key].live, self._long[key].copy
+        for holder, length in self._long_at_mark:
+            live, copy = holder.live, holder.copy
             if isinstance(live, list):
                 del live[length:]
-            if len(live) != length or not all(map(is_, islice(_values(live), len(copy)), _values(copy))):
-                raise CannotUndo(f"{self._long[key].name} has changed, and is too long to copy in each step")
+            has_changed = len(live) != length or not all(map(is_, _values(live), _values(copy)))
+            if has_changed or (after_hook and any(map(self._is_unknown, _values(live)))):
+                raise CannotUndo(f"{holder.name} may have changed, and is too long to copy in each step")
         for each in self._old_numbers.values():
             each.put_back()
         for holder in self._old_holders.values():
             holder.fill(holder.copy)
+
+    def _is_unknown(self, value: Any) -> bool:
+        return _may_hold_values(value) and id(value) not in self._first.seen and id(value) not in self._new.seen
+
+
+def _is_a_result(value: Any) -> bool:
+    """A plain value, or a tensor that a pass has computed. Those are replaced, and not changed."""
+    return isinstance(value, PLAIN) or (isinstance(value, torch.Tensor) and not value.is_leaf)
+
+
+def _may_hold_values(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_may_hold_values, value))
+    return not isinstance(value, (*PLAIN, torch.Tensor))
 
 
 def _values(container: Any) -> Any:

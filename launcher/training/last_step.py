@@ -136,7 +136,7 @@ class LastStep(StepWatch):
         """A checksum of this step's changes so far, for the step's all-reduce."""
         if self._rollback:
             self._note_changes_of_this_rank()
-            if self._follows_model and not self._has_after_step:
+            if self._follows_model and not self._has_after_step and self._context.size > 1:
                 self._rollback.model.update()
             self._sent = self._own.signature ^ self._rollback.model.signature
         return self._sent
@@ -281,9 +281,9 @@ class LastStep(StepWatch):
         self._wait_for_gpu()
         with accelerator.on_new_stream(context.device), context.as_only_rank():
             self._rollback.restore(self._in_before_step)
-            self._own.restore()
+            self._own.restore(self._has_before_step)
             if self._restores_model:
-                self._rollback.model.restore()
+                self._rollback.model.restore(self._has_before_step)
             self._hooks.kept.generator_states = self._generators
             run.step, run.epoch, stopped = self._step, self._epoch, run.stop_requested
             if not self._follows_model and self._digest_now() != self._digest:

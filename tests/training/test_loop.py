@@ -2,8 +2,8 @@
 
 import signal
 from contextlib import ExitStack
-from unittest.mock import MagicMock
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -96,6 +96,7 @@ def test_a_gpus_wait_in_collectives_is_not_counted_as_compute(tmp_path, monkeypa
         context.collective.seconds += device_wait
         monkeypatch.setattr(fetch, "seconds_waited", fetch.seconds_waited + 8)
         timing.after_step(None, None)
+        timing.after_all_hooks()
     (record,) = records(tmp_path, "timing.jsonl")
     assert (record["data"], record["compute"], record["wait"], record["seconds"]) == ([1], [compute], [wait], 11)
     assert (record["device"], record["examples"], record["items"]) == (pytest.approx([max(0, 8 - wait)]), 4, 9)
@@ -115,5 +116,6 @@ def test_a_sum_on_the_host_is_no_wait_while_the_gpu_is_busy(tmp_path, monkeypatc
         timing.count_as_device()
         context.heartbeat.waiting.seconds += 1
         timing.after_step(None, None)
+        timing.after_all_hooks()
     (record,) = records(tmp_path, "timing.jsonl")
     assert (record["compute"], record["device"], record["wait"]) == ([9], [4], [1])
