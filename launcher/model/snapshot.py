@@ -25,7 +25,7 @@ from launcher.torch_private import versions_of
 _MAX_ITEMS, _MAX_GROWING_ITEMS, _LAST_ITEMS = 1024, 16, 2
 # Of a larger tensor or array it keeps no copy, but a digest. Beyond the second size, that is of a sample.
 _MAX_BYTES, _MAX_READ_BYTES = 1 << 14, 1 << 23
-_MAX_NEW_OBJECTS = 64
+_MAX_NEW_OBJECTS, _MAX_COPIED_TENSORS = 64, 8  # in one step
 _UPDATES_TO_SECOND_WALK = 16
 
 
@@ -169,8 +169,9 @@ class Snapshot:
             self.sign(os.urandom(4))  # Nothing is known, until the next walk.
             return True
         if self._versioned and (versions := versions_of(self._versioned)) != self._versions:
-            for tensor in compress(self._versioned, map(ne, versions, self._versions)):
-                self._read_again(self._numbers[id(tensor)])
+            changed = list(compress(self._versioned, map(ne, versions, self._versions)))
+            for tensor in changed:
+                self._read_again(self._numbers[id(tensor)], copies=len(changed) <= _MAX_COPIED_TENSORS)
             self._versions = versions
         for each in self._polled:
             if not (each := self._numbers[id(each.value)]).is_unchanged():
@@ -187,9 +188,12 @@ class Snapshot:
             self._walk_new()
         return self.signature != before
 
-    def _read_again(self, old: _Numbers) -> None:
+    def _read_again(self, old: _Numbers, copies: bool = True) -> None:
         self._old_numbers.setdefault(id(old.value), old)
         self.sign(old.name)
+        if not copies:
+            self._numbers[id(old.value)] = _Numbers(old.name, old.value, old.read, None, old.is_large)
+            return
         read = old.value.detach().clone if isinstance(old.value, torch.Tensor) else old.read
         self._numbers[id(old.value)] = self._read(old.name, old.value, read)
 

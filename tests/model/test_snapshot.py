@@ -10,10 +10,10 @@ from launcher.model.snapshot import Snapshot
 from launcher.model.undo import CannotUndo, WriteLog
 
 
-def after_steps(step, count, **values):
+def after_steps(step, steps, **values):
     state = SimpleNamespace(**values)
     snapshot = Snapshot({"recipe": state}, (), copies_tensors=True)
-    for number in range(count):
+    for number in range(steps):
         step(state, number)
         snapshot.update()
         snapshot.mark()
