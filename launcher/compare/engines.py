@@ -74,9 +74,10 @@ def align(configs: dict[str, Config]) -> dict[str, Config]:
     size = min(given or [math.ceil(c.global_batch_size / int(c.slots or 1)) for c in configs.values()])
     while not given and len(batches) > 1 and math.gcd(*batches) % size:
         size -= 1
-    return {
-        name: replace(config, micro_batch_size=config.micro_batch_size or min(size, config.global_batch_size))
+    return configs | {
+        name: replace(config, micro_batch_size=min(size, config.global_batch_size))
         for name, config in configs.items()
+        if not (config.micro_batch_size or config.micro_batch_tokens)
     }
 
 
