@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
+from launcher.build.adapter import Adapter
 from launcher.build.splits import Sets, Splits
 from launcher.checks import same_data
 from launcher.checks.same_data import GIVE_A_SEED, DataRecord
@@ -214,6 +215,7 @@ class _Builder:
             order=None if is_default(self._recipe, "order") else self._recipe.order,
             drop_last=config.drop_last,
             progress=current_run(),
+            ends_step_with_epoch=isinstance(self._recipe, Adapter),
         )
         same_data.require_same_stream_length(dataset, loader.is_shared, self._context)
         if config.reproducible and not loader.is_shared:

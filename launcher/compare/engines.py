@@ -17,7 +17,7 @@ from launcher.compare.probe import Orders
 from launcher.compare.snapshot import Snapshot
 from launcher.config.cluster import Cluster
 from launcher.config.compose.composer import compose
-from launcher.config.lightning import OF_THE_LOADER, for_rules
+from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.errors import Refusal, TrainingError, refusal
@@ -40,7 +40,7 @@ def plan_of(engine: Any) -> Plan:
     job = engine.job if isinstance(engine, Evaluator) else engine
     if isinstance(job, Plan | Config):
         plan = job if isinstance(job, Plan) else Plan(job)
-        if problems := check_rules(for_rules(plan.config)):
+        if problems := check_rules(plan.config):
             raise Refusal(*problems)
         return plan
     if not isinstance(job, Mapping | Sequence):

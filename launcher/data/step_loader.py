@@ -58,6 +58,7 @@ class StepLoader:
         micro_batch_size_is_default: bool = False,
         set_epoch: bool = True,
         progress: Shown | None = None,
+        ends_step_with_epoch: bool = False,
     ) -> None:
         self.name, self.set_name = batcher.dataset_name, batcher.set_name
         if isinstance(dataset, DataLoader) and dataset.batch_sampler is not None:
@@ -79,6 +80,7 @@ class StepLoader:
         self._batcher, self._context, self._workers = batcher, context, loading.workers
         self._length = length if length != Length() else _ONE_EPOCH
         self._batches_per_step, self._drop_last = aggregation_frequency, drop_last
+        self._ends_step_with_epoch = ends_step_with_epoch
         self._before_last_step = (Position(), Bookmark())
         self.on_micro_batch: Callable[[MicroBatch], None] = lambda micro: None  # is told what `one_epoch` yields
         self.more_state: dict[str, Any] = {}  # is saved with the loader's own
@@ -112,6 +114,8 @@ class StepLoader:
             ready = source.ready
             while len(batches) < self._batches_per_step and not self.is_done and (batch := next(upcoming, None)):
                 batches.append(batch)
+                if self._ends_step_with_epoch and source.position.epoch > batch.epoch:
+                    break
             if not batches:
                 self.stop_reading()
                 return
@@ -153,11 +157,20 @@ class StepLoader:
         """The number of steps in the whole length. None if the data would have to be read to find out."""
         if self._length.steps:
             return None if self._length == ENDLESS else self._length.steps
-        left = self._batches_after(start := self._batcher.earlier.end)
-        return None if left is None else start.steps + math.ceil(max(0, left) / self._batches_per_step)
+        start, per_step = self._batcher.earlier.end, self._batches_per_step
+        if (left := self._batches_after(start, self._length)) is None:
+            return None
+        if not self._ends_step_with_epoch or per_step == 1:
+            return start.steps + math.ceil(max(0, left) / per_step)
+        first, two = (self._batches_after(start, Length(epochs=start.epoch + number)) for number in (1, 2))
+        if first is None or two is None:
+            return None
+        epochs, rest = divmod(max(0, left - first), two - first)
+        steps = [math.ceil(batches / per_step) for batches in (max(0, min(left, first)), two - first, rest)]
+        return start.steps + steps[0] + epochs * steps[1] + steps[2]
 
-    def _batches_after(self, start: Position) -> int | None:
-        length, indexed = self._length, self._indexed
+    def _batches_after(self, start: Position, length: Length) -> int | None:
+        indexed = self._indexed
         if length.batches:
             return length.batches - start.batches
         if self._epoch_size is None or (indexed and indexed.epochs_differ):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.config.lightning import for_rules
 from launcher.config.rules import check_rules
 from launcher.config.schema import Config
 from launcher.config.targets import Given
@@ -26,7 +25,7 @@ def run_basic_test(config: Config, run_dir: str | os.PathLike[str] | None = None
     The job runs in `run_dir`, or else in the config's `run_dir`, or else in a new temporary folder, which is kept.
     `recipe` is a `Recipe` or its class, and replaces the config's recipe. A config that cannot run raises `Refusal`.
     """
-    if problems := check_rules(for_rules(config)):
+    if problems := check_rules(config):
         raise Refusal(*problems)
     folder = os.path.abspath(run_dir or config.run_dir or tempfile.mkdtemp(prefix="amp-launcher-test-"))
     packed = None if recipe is None else pack(Given(recipe), recipe if isinstance(recipe, type) else type(recipe))

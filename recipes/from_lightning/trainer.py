@@ -75,6 +75,12 @@ def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
             raise refusal("self.trainer.estimated_stepping_batches", why, fix)
         return total
 
+    def optimizers() -> list[Any]:
+        if not driver.optimizers:
+            why = "There is none in setup(), in the pass that gives lazy layers their shapes, and in evaluate."
+            raise refusal("the module asks for its optimizer", why, "Give lazy layers their sizes, or ask later.")
+        return driver.optimizers
+
     def alone(name: str) -> Callable[..., Any]:
         def collective(value: Any = None, *_: Any, **__: Any) -> Any:
             if driver.hook == "training_step" and name != "broadcast":
@@ -109,7 +115,7 @@ def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
         "self.trainer.strategy",
         collectives
         | _constant(barrier=lambda name=None: None)
-        | {"root_device": lambda: driver.module.device, "_lightning_optimizers": lambda: driver.optimizers},
+        | {"root_device": lambda: driver.module.device, "_lightning_optimizers": optimizers},
     )
     return {
         **_constant(world_size=1, num_devices=1, num_nodes=1, sanity_checking=False, fast_dev_run=False),
@@ -131,7 +137,7 @@ def _attributes(driver: Driver) -> dict[str, Callable[[], Any]]:
         "accumulate_grad_batches": lambda: driver.config.aggregation_frequency,
         "gradient_clip_val": lambda: driver.config.clip_norm,
         "precision": lambda: _PRECISIONS.get(lowest_dtype(driver.config.amp), "bf16-mixed"),
-        "optimizers": lambda: driver.optimizers,
+        "optimizers": optimizers,
         "lr_scheduler_configs": lambda: driver.schedulers,
         "train_dataloader": lambda: loader("train"),
         "val_dataloaders": lambda: loader("validation"),

@@ -52,7 +52,7 @@ from launcher.config.hydra.settings import (
     with_output_dir,
 )
 from launcher.config.last_run import fitted_micro_batch_size, newest_run
-from launcher.config.lightning import check_lightning_keys, for_rules
+from launcher.config.lightning import check_lightning_keys
 from launcher.config.rules import PATHS, check_rules
 from launcher.config.schema import Config, flatten, show
 from launcher.config.secrets import escape, mark_secrets, missing_secrets, notes_on_typed_secrets, restore_typed_secrets
@@ -120,7 +120,7 @@ def compose(request: Request, check: bool = True) -> Composed:
     if config.resume == "auto" and config.run_dir is None and request.cluster.job_id:
         config = replace(config, run_dir=os.path.abspath(f"outputs/slurm-{request.cluster.job_id}"))
     if check:
-        problems += [*conflicts, *check_rules(for_rules(config)), *check_arguments(config)]
+        problems += [*conflicts, *check_rules(config), *check_arguments(config)]
         problems += check_lightning_keys(config, typed)
     if problems:
         raise Refusal(*problems)
