@@ -116,7 +116,7 @@ def _best_value(folder: Path, end_of_metrics: bytes, goal: Objective) -> float |
 def _recent_speed(folder: Path, start: Record, step: float | None) -> tuple[float | None, float | None, str]:
     """The steps per second, and the speed to show with its unit. A start's first step counts only if it is alone."""
     first, keys = (_number(start, "step") or 0) + 1, ("step", "steps", "examples", "seconds")
-    lines = []
+    lines: list[Record] = []
     for record, _ in zip(_records(_end_of(folder / TIMING), b'"seconds"'), range(_RECENT_TIMINGS), strict=False):
         if all(_number(record, key) for key in keys) and record["step"] >= first + bool(lines):
             lines.append(record)
