@@ -34,7 +34,7 @@ class Runner:
     current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
     python_calls: int = 0  # rises whenever code may have changed the Python values of the model or the recipe
     # Micro-batches besides the running step's, for which the GPU may still report an error.
-    unconfirmed: deque[MicroBatch] = field(default_factory=deque)
+    unconfirmed: deque[object] = field(default_factory=deque)
 
     def forward(self, loss: LossFunction, micro: MicroBatch) -> LossAndMetrics:
         self.current_micro_batch = micro
@@ -53,7 +53,7 @@ class Runner:
         with micro.examples:
             return self.run(partial(function, self.model, micro.on(self.context.device)))
 
-    def confirming(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
+    def confirming(self, micro_batches: Iterable[T]) -> Iterator[T]:
         """Yields them, and keeps each one in `unconfirmed` until the GPU has done its work. The host does not wait."""
         device, events = self.context.device, deque[torch.Event]()
         if not accelerator.is_gpu(device):

@@ -16,10 +16,12 @@ import torch.distributed as dist
 from launcher.api.progress import current_run
 from launcher.api.recipe import Recipe, is_default
 from launcher.api.run_state import LoopState
+from launcher.build.adapter import Adapter
 from launcher.build.engine import build_engine, build_recipe, validation_loss
 from launcher.build.kept_values import VALUES
 from launcher.checkpoint.loaded import LoadedCheckpoint
 from launcher.data.batches import MicroBatch, StepData
+from launcher.data.position import Position
 from launcher.distributed import accelerator
 from launcher.distributed.context import open_context
 from launcher.engine.engine import Engine
@@ -104,7 +106,8 @@ def _build(plan: Plan, suspects: Suspects, scratch: str) -> tuple[Recipe, Engine
         if saved.own["recipe"]:
             recipe.load_state_dict(saved.own["recipe"])
         load_hook_state(run, saved.own, config, print)
-        run.step, run.loop = saved.step, LoopState(**saved.own["loop"])
+        run.loop = LoopState(**saved.own["loop"])
+    run.start_at(Position(**saved.own["loader"]["position"]) if saved else Position())
     engine.counter.find = None  # The trials of the loss are of no use here.
     hooks = HookCaller(recipe, engine)
     hooks.start(data, saved.own.get(VALUES, {}) if saved else None)
@@ -115,14 +118,19 @@ def _train(engine: Engine, hooks: HookCaller, step: StepData) -> None:
     def shrink() -> StepData:
         raise MemoryError
 
+    hooks.run.begin_step(step)
     hooks.call("before_step")
     # A backward pass has no lines of its own. In this mode, torch's warning has those of the forward pass.
     with torch.autograd.set_detect_anomaly(True, check_nan=False):
-        _, hooks.run.results, _ = engine.train_step(step, shrink)
-    hooks.call("after_step", next(reversed(hooks.run.results.values())))
+        step, results, flags = engine.train_step(step, shrink)
+    hooks.run.end_step(step, hooks.run.position.after_step(), results, flags)
+    hooks.call("after_step", next(reversed(results.values())))
 
 
 def _evaluate(recipe: Recipe, engine: Engine, micro_batches: list[MicroBatch]) -> None:
+    if isinstance(recipe, Adapter):
+        recipe.validate(engine)
+        return
     scorer = scorer_for(engine, validation_loss(recipe, engine))
     with engine.evaluating():
         for micro in map(engine.made, micro_batches):

@@ -24,7 +24,7 @@ from launcher.launch.repeat.suspects import ADVICE, Suspects
 STARTING = "A GPU kernel has failed. Its micro-batches are repeated to find the line. Ctrl-C skips that."
 _KEY = "repeated"
 _ASSERTION = re.compile(r"Assertion `.*` failed")
-_LISTED = re.compile(r"^  A GPU reports.*|^  - .*", re.M)
+_LISTED = re.compile(r"^  A GPU reports.*:$|^  - .*", re.M)
 _POLL_SECONDS = 0.1
 
 
@@ -62,7 +62,7 @@ def _repeat(fault: ExitStatus, requests: socket.socket, plan: Plan, gives_up: Ca
             outcome = replace(outcome, text="\n".join([outcome.text, *_LISTED.findall(fault.error)]))
         late = f"The GPU reported it late, so this is a repeat {how}."
         return f"{outcome.text}\n  That was in {fault.suspects.where}. {late}"
-    return fault.error.replace(ADVICE, f"  A repeat of them {how}{',' if ready else ''} {outcome.text}.\n{ADVICE}")
+    return fault.error.replace(ADVICE, f"  A repeat {how}{',' if ready else ''} {outcome.text}.\n{ADVICE}")
 
 
 def _run(

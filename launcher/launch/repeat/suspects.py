@@ -59,13 +59,16 @@ def with_suspects(exit_status: ExitStatus, error: BaseException) -> ExitStatus:
     _kept.append(error)
     gc.disable()
     step = run.data if hasattr(run, "data") and run.data.number > run.position.steps else None
-    others = list(engine.runner.unconfirmed) if engine else []
-    if not engine or not (micro_batches := [*others, *(step.local_micro_batches() if step else ())]):
+    if not (engine and (step or engine.runner.unconfirmed)):
         return replace(exit_status, error=f"{exit_status.error}\n  A GPU reports such an error late.\n{ADVICE}")
+    # An adapter's validation has batches of its own kind, and is repeated as a whole.
+    micro_batches = [each for each in engine.runner.unconfirmed if isinstance(each, MicroBatch)]
+    micro_batches += step.local_micro_batches() if step else ()
     number, epoch = (step.number, step.epoch) if step else (run.step, run.epoch)
     where = f"step {number}" if step else f"the {'validation' if engine.phases else 'evaluation'} of step {number}"
     lines = [f"Rank {run.rank} failed:", f"{type(error).__name__}: {message}"]
-    lines.append(f"  A GPU reports such an error late. It did so in {where}, which had these micro-batches:")
+    ending = ", which had these micro-batches:" if micro_batches else "."
+    lines.append(f"  A GPU reports such an error late. It did so in {where}{ending}")
     lines += [f"  - {micro.examples}" for micro in micro_batches]
     if any(isinstance(phase.loss, BatchLoss) for phase in engine.phases.values()) and engine.context.size > 1:
         lines.append("  - the rows that batch_loss() gets from the other ranks, which cannot be repeated")
