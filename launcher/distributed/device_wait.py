@@ -7,7 +7,7 @@ collective show which part of that time the GPU spent waiting.
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -95,5 +95,6 @@ class DeviceWait:
         while not self._closed.wait(_WATCH_SECONDS):
             # While the main thread waits in a copy such as `.item()`, the driver does not answer other threads.
             self._status.waiting_on_device = NO_ANSWER
-            current = next((each for each in self._queued.copy() if not each.is_over), None)
-            self._status.waiting_on_device = current is not None and current.reached.query()
+            with suppress(RuntimeError):  # A kernel has failed, which the main thread reports.
+                current = next((each for each in self._queued.copy() if not each.is_over), None)
+                self._status.waiting_on_device = current is not None and current.reached.query()

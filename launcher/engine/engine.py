@@ -311,10 +311,11 @@ class Engine:
                 stack.enter_context(self.strategy.state.preserved())
             yield
             self.strategy.wait_for_passes()
+            self.runner.unconfirmed.clear()
 
     def for_validation(self, micro_batches: Iterable[MicroBatch]) -> closing[Generator[MicroBatch, None, None]]:
         """The micro-batches up to a stop signal. A collective that an idle rank would miss raises an error."""
-        return closing(self.strategy.collectives.for_validation(micro_batches))
+        return closing(self.strategy.collectives.for_validation(self.runner.confirming(micro_batches)))
 
     def _ema_weights(self) -> dict[int, torch.Tensor]:
         return {key: ema for phase in self.phases.values() for key, ema in phase.optimizer.ema_weights().items()}

@@ -11,6 +11,7 @@ import torch
 
 from launcher.api.step_result import StepResult
 from launcher.data.batches import MicroBatch, StepData
+from launcher.data.examples import UNKNOWN
 from launcher.data.micro_batches import whole_if_possible
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed import accelerator
@@ -244,17 +245,18 @@ def run_micro_steps(
         return None if micro is None or local.out_of_memory else forward(place, micro)
 
     for place, micro in enumerate(micro_steps):
-        last = place == len(micro_steps) - 1
+        last, examples = place == len(micro_steps) - 1, micro.examples if micro else UNKNOWN
         try:
             if state.takes_turns:
-                with state.turn():
+                with state.turn(), examples:
                     if (loss := loss_of(place, micro)) is not None:
                         loss.backward()
                 loss = None
             else:
                 with collectives.micro_step(phase.name, step.number, is_idle=micro is None):
                     loss = loss_of(place, micro)
-            backward(loss, last)
+            with examples:
+                backward(loss, last)
         except (RuntimeError, MemoryError) as error:
             if collectives.seen or not (runner.settings.shrink_on_out_of_memory and is_out_of_memory(error)):
                 raise

@@ -32,6 +32,7 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.placement import hardware_of, place
 from launcher.launch.plan import Plan
+from launcher.launch.repeat.suspects import with_suspects
 from launcher.launch.shared_folder import remove_marker, sees_run_folder, take_node_folder, write_marker
 from launcher.launch.watchdog import announce_end, stopping_in_time, watching
 from launcher.launch.worker import check_recipe, exit_status_of, log_failure, resume_smoke_run, watch_compiler
@@ -92,7 +93,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
             with watching(monitor, heartbeat.status, context.rank, store, err):
                 exit_status = exit_status_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
-            exit_status = ExitStatus.of(error, f"Rank {context.rank}")
+            exit_status = with_suspects(ExitStatus.of(error, f"Rank {context.rank}"), error)
             exit_status = replace(exit_status, error=f"{exit_status.error}\n{heartbeat.status.last_save_note}".rstrip())
             log_failure(exit_status)
         if exit_status.status in ("failed", "refused"):

@@ -39,6 +39,7 @@ from launcher.launch.forkserver.server import launcher_stderr
 from launcher.launch.last_save import serve_last_save
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan
+from launcher.launch.repeat.suspects import with_suspects
 from launcher.launch.script_reports import Reporter
 from launcher.lifetime import STOP_SIGNALS, active_stop_signals
 from launcher.precision.levels import resolve_amp
@@ -135,7 +136,7 @@ def work(channel: Connection, fds: Sequence[int], plan: Plan, threads: int) -> N
             _run_exit_handlers()
         exit_status = exit_status_of(fields)
     except BaseException as error:
-        exit_status = ExitStatus.of(error, f"Rank {rank}")
+        exit_status = with_suspects(ExitStatus.of(error, f"Rank {rank}"), error)
         log_failure(exit_status)
     channel.send(exit_status)
     # Wait to be killed by the agent. An exit would close connections, and other ranks' errors would hide the cause.

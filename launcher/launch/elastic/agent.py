@@ -36,6 +36,7 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
 from launcher.launch.placement import count_workers, hardware_of, place
 from launcher.launch.plan import Plan
+from launcher.launch.repeat.search import STARTING, with_cause
 from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import OWNER, add_event, write_text
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
@@ -178,6 +179,7 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
+        self._own_fault: ExitStatus | None = None
         self._script = script_file(plan.config.script, plan.config.python_path)
         self._script_digest = digest_of(self._script)
         spec = WorkerSpec(
@@ -193,8 +195,15 @@ class Agent(SimpleElasticAgent):
 
     def run_to_end(self) -> ExitStatus:
         self.run()
+        if self._exit_status.can_repeat and (store := self.get_worker_group().store):
+            self._launcher.note(STARTING)
+            arguments = self._own_fault, store, self._requests, self._plan
+            self._exit_status = with_cause(self._exit_status, *arguments, self._gives_up_repeat)
         self._handler.leave()
         return self._exit_status
+
+    def _gives_up_repeat(self) -> bool:
+        return bool(self._launcher.signal or self._handler.silent_nodes())
 
     def _renew_folder_token(self, store: dist.Store) -> str:
         """The token of this round's workers. From here on, workers of earlier rounds cannot write to the run folder."""
@@ -218,6 +227,8 @@ class Agent(SimpleElasticAgent):
         interface = network.interface_of(self._handler.address)
         # NCCL would end a worker that has lost a peer. A recipe's worker still has a step to save, and is watched.
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1" if self._config.script else "0"}
+        if not self._config.script:  # After a failed kernel, NCCL's watchdog would abort the rank before it can report.
+            defaults |= {"TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
         if interface:
             # By default gloo looks up the machine's name, which may give a public address or one that no node reaches.
             defaults |= {"GLOO_SOCKET_IFNAME": interface}
@@ -297,6 +308,7 @@ class Agent(SimpleElasticAgent):
 
     def _end(self, exit_status: ExitStatus, group: WorkerGroup) -> RunResult:
         self._exit_status, self._remaining_restarts = exit_status, 0
+        self._own_fault = self._workers.fault() if self._workers else None
         if exit_status.status != "completed":
             return RunResult(WorkerState.FAILED)
         if self._config.script and group.workers[0].world_size > 1 and self._workers and not self._workers.has_joined:
