@@ -26,7 +26,8 @@ def newest_run() -> Path:
 
 def fitted_micro_batch_size(saved: dict[str, Any], batch: Any) -> Any:
     """The saved size, unless it does not fit a smaller `batch`. A slot's share of the batch stays a slot's share."""
-    size, before, slots = (saved.get(key) for key in ("micro_batch_size", "global_batch_size", "slots"))
+    values: list[Any] = [saved.get(key) for key in ("micro_batch_size", "global_batch_size", "slots")]
+    size, before, slots = values
     if not all(type(each) is int and each > 0 for each in (size, before, batch)) or batch >= before:
         return size
     is_share = type(slots) is int and slots > 0 and size == -(-before // slots) and not saved.get("reproducible")
