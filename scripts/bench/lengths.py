@@ -21,7 +21,7 @@ from launcher.launch.cores import threads_per_slot
 from scripts.bench.clock import after_launcher_steps
 from scripts.bench.measure import LIMIT_SECONDS, on_device, print_table, running, spread
 
-_BATCH, _TIMED_BATCHES, _CONTEXT, _MICRO_BATCH_TOKENS = 64, 6, 512, 1024
+_BATCH, _TIMED_BATCHES, _CONTEXT, _MICRO_BATCH_TOKENS = 64, 4, 512, 1024
 _TRAINER_MICRO_BATCH = 8  # its default
 _SAMPLERS = ("sequential", "group_by_length", "batch_rebalance")
 _MODEL = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -44,7 +44,7 @@ def lengths(flags: argparse.Namespace) -> None:
             *("-m", "launcher", "recipe=finetune", "recipe.model=model", "recipe.data=pairs.jsonl", "report=false"),
             *("recipe.input_field=input", "recipe.validation_tokens=0", f"recipe.context={_CONTEXT}", "shuffle=false"),
             *(f"global_batch_size={_BATCH}", f"micro_batch_tokens={_MICRO_BATCH_TOKENS}", "slots=1", "amp=none"),
-            *(f"device={flags.device}", f"callbacks.clock._target_={__name__}:Clock"),
+            *(f"device={flags.device}", f"+callbacks.clock._target_={__name__}:Clock"),
         ]
         commands = {f"finetune, micro_batch_tokens={_MICRO_BATCH_TOKENS}": ours}
         for option in options:
