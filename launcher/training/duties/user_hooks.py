@@ -77,11 +77,6 @@ class UserHooks(Duty):
         self._caller.call("after_step", result)
         self.write_logged("step")
 
-    def after_all_hooks(self) -> None:
-        # A call of stop() before this hook has reached all ranks with the step's own all-reduce.
-        if self._caller.has("after_step"):
-            self._agree_on_stop()
-
     def after_validation(self, model: torch.nn.Module, metrics: dict[str, Any]) -> None:
         with self._context.heartbeat.long_timeout():
             self._caller.call("after_validation", dict(metrics))
