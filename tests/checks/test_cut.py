@@ -9,7 +9,7 @@ from torch.nn import functional
 import launcher
 from launcher import Recipe
 from launcher.checks.cut import first_step
-from launcher.checks.cut.count_rule import fitting_rules
+from launcher.checks.cut.count_rule import best_rule, fitting_rules, weak_fits
 from launcher.checks.cut.means import Mean
 from launcher.engine.item_count import CountRule
 from tests.toys import column, printed, same_weights
@@ -308,3 +308,13 @@ class Counted(Pairs):
 def test_the_passes_of_a_trial_share_one_copy_of_the_state_and_each_starts_from_it(train):
     run = train(Counted("noisy"), *JOB, "max_length.steps=1", slots=2)
     assert 3 <= printed(run).count("a new trial") <= 5
+
+
+def test_a_pass_without_padding_does_not_hide_what_the_others_ignore():
+    def fits(tokens):
+        seen = [Mean(1.0, int(tokens.count_nonzero()), is_counted=False)], {"tokens": tokens}, len(tokens)
+        return weak_fits(*seen) | fitting_rules(*seen)
+
+    padded, whole = fits(torch.tensor([[5, 6, 7], [8, 0, 0]])), fits(torch.tensor([[5, 6, 7, 8, 9]]))
+    assert best_rule([whole, padded]) == (CountRule("tokens", 0), None)
+    assert best_rule([whole]) == (None, None)

@@ -124,6 +124,8 @@ BREAKS = {
     "scale-bounds": "amp.level=O1 amp.init_scale=4 amp.min_scale=8",
     "one-length": "max_length.steps=1 max_length.epochs=1",
     "micro-batch-size": "micro_batch_size=65",
+    "one-cut": "micro_batch_size=2 micro_batch_tokens=64",
+    "tokens-cannot": "micro_batch_tokens=64 sync_batchnorm=true drop_last=true",
     "patience-validation": "early_stop.patience=2",
     "prune-length": "prune=asha max_time=1h max_length.batches=null",
     "sync-batchnorm-cpu": "sync_batchnorm=true device=cpu drop_last=true",

@@ -37,17 +37,17 @@ def fitting_rules(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], ex
             if fit := _fit(rule, mean, tensors, examples):
                 fits.setdefault(rule, fit)
                 shares[rule] = shares.get(rule, 0.0) + mean.size
-    half = sum(mean.size for mean in means) / 2
-    return _weak_fits(means, tensors, half) | {rule: fit for rule, fit in fits.items() if shares[rule] > half}
+    return {rule: fit for rule, fit in fits.items() if shares[rule] > sum(mean.size for mean in means) / 2}
 
 
-def _weak_fits(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], half: float) -> dict[CountRule, Fit]:
-    fits = {}
+def weak_fits(means: Sequence[Mean], tensors: Mapping[str, torch.Tensor], examples: float) -> dict[CountRule, Fit]:
+    """The rules that count all elements of a tensor, where most of the loss is divided by that number."""
+    fits, half = {}, sum(mean.size for mean in means) / 2
     for path, tensor in tensors.items() if len(tensors) <= _MAX_TENSORS else ():
         for is_shifted in (False, True) if _can_be_counted(tensor) and tensor.dim() > 1 else ():
             count = tensor[..., int(is_shifted) :].numel()
             if count and sum(mean.size for mean in means if abs(mean.divisor - count) < 0.01) > half:
-                fits[CountRule(path, "NaN", is_shifted)] = Fit((), None, is_weak=True)
+                fits[CountRule(path, "NaN", is_shifted)] = Fit((), count / examples, is_weak=True)
     return fits
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules, rules_for_missing_floats, weak_rule
+from launcher.checks.cut.count_rule import Fit, best_rule, fitting_rules, rules_for_missing_floats, weak_fits, weak_rule
 from launcher.checks.cut.halves import MORE_SEEDS, FixedBatchNorm, difference
 from launcher.checks.cut.means import MeanRecorder
 from launcher.checks.cut.trial import trial
@@ -86,13 +86,14 @@ class LossTrials:
             raise OutOfMemory
         passes = [each for of_rank in gathered for key, each in of_rank if key in tried]
         if passes:
-            engine.counter.rule, per_example = best_rule(passes)
-            engine.counter.per_example = None if is_sorted else per_example
-            if is_sorted and not engine.counter.rule and (rule := weak_rule(passes)):
-                engine.counter.rule = rule
+            rule, per_example = best_rule(passes)
+            if is_sorted and not rule and (weak := weak_rule(passes)):
+                if len({each[weak].per_example for each in passes}) > 1:
+                    engine.counter.rule = weak
                 return step >= _MAX_STEPS_WITHOUT_PADDING
-            if engine.counter.rule and per_example is None and context.rank == 0:
-                print(f"The loss is a mean over {engine.counter.rule}, so those count as a micro-batch's items.")
+            engine.counter.rule, engine.counter.per_example = rule, None if is_sorted else per_example
+            if rule and per_example is None and context.rank == 0:
+                print(f"The loss is a mean over {rule}, so those count as a micro-batch's items.")
         return bool(passes)
 
     def _fits(self, micro: MicroBatch | None, step: int) -> list[dict[CountRule, Fit]]:
@@ -110,7 +111,8 @@ class LossTrials:
                     means = engine.runner.call(partial(record, function, micro.count), micro)
                     # A mean over no items shows nothing.
                     if not any(mean.is_counted and not mean.divisor for mean in means):
-                        fits.append(fitting_rules(means, tensors_by_path(micro.batch), micro.count))
+                        seen = means, tensors_by_path(micro.batch), micro.count
+                        fits.append(weak_fits(*seen) | fitting_rules(*seen))
         return fits
 
     def _require_same_loss_on_halves(self, first_examples: Examples, size: int) -> None:
