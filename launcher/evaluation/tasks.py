@@ -22,7 +22,7 @@ from launcher.distributed.context import Context
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
 from launcher.engine.make_batch import BatchMaker
-from launcher.errors import refusal
+from launcher.errors import add_note, refusal
 from launcher.evaluation.missing_state import needs_on_start, require_no_changed_values
 from launcher.evaluation.predict import predict_set
 from launcher.evaluation.saved_model import SavedModel
@@ -152,7 +152,7 @@ def _call_on_start(recipe: Recipe, engine: Engine, config: Config) -> None:
             recipe.on_start(engine.model)
             engine.wait_for_passes()
     except (LookupError, AttributeError, OSError) as error:
-        _add_note(
+        add_note(
             error,
             "on_start is called here because it sets something that the loss or the model reads. This job has no "
             "optimizers and no training data, and progress.run_dir is an empty folder.",
@@ -167,16 +167,12 @@ def _explaining_missing(recipe: Recipe) -> Iterator[None]:
         yield
     except AttributeError as error:
         if error.obj is recipe:
-            _add_note(
+            add_note(
                 error,
                 f'If dataset("train"), a callback or a hook of a step makes {error.name}, then it is missing because '
                 "nothing is trained here. Assign it in __init__, build_model or on_start.",
             )
         raise
-
-
-def _add_note(error: Exception, note: str) -> None:
-    vars(error).setdefault("__notes__", []).append(note)  # `add_note` needs Python 3.11.
 
 
 def _note_missing_arguments(recipe: Recipe, config: Config, context: Context) -> None:
