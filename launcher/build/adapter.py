@@ -1,11 +1,12 @@
 """A built-in recipe that runs the code of another trainer, which brings its own loaders and its own validation."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.api.recipe import Recipe
 from launcher.config.lightning import COMMAND
 from launcher.config.schema import Config
+from launcher.data.batches import StepData
 from launcher.engine.engine import Engine
 from launcher.errors import refusal
 
@@ -27,6 +28,14 @@ class Adapter(Recipe):
     def validate(self, engine: Engine) -> dict[str, Any] | None:
         """In place of the launcher's validation, on the split that `dataset` gave last. None after a stop signal."""
         raise NotImplementedError
+
+
+@dataclass
+class RunningStep:
+    """What an adapter keeps only within a step. No search for a recipe's state looks into the launcher's classes."""
+
+    data: StepData | None = None
+    passes: dict[int, Any] = field(default_factory=dict)  # by their offsets, so that one which runs again counts once
 
 
 def settled(recipe: Recipe, config: Config) -> Config:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -28,22 +27,23 @@ def evaluate(driver: Driver, engine: Engine, split: str, lasts: bool) -> dict[st
     """The validation's record, or None after a stop signal. Only with a record and `lasts` the module stays changed."""
     stage, context = "test" if split == "test" else "validation", engine.context
     undo, latest = driver.effects.undo_from_now(), dict(driver.latest)
-    driver.stage = stage
-    with engine.evaluating(keeps_changes=True), torch.no_grad():
-        loop = _Loop(driver, engine, stage)
-        loop.hook("start")
-        loop.hook("epoch_start")
-        sets = loaders.loaders_in(driver.given_loaders(split), LOADER_HOOKS[split])
-        for number, loader in enumerate(sets):
-            loop.read(loader, number, len(sets) > 1)
-        is_stopped = any(context.gather(context.heartbeat.stop_signal))
-        record = None if is_stopped else loop.finish()
-    driver.stage = "train"
-    # A GPU's kernels may round differently on each rank, and a scheduler must get one value.
-    record, driver.latest = context.gather((record, driver.latest))[0]
-    if is_stopped or not lasts:
-        undo()
-        driver.latest = latest
+    record, driver.stage = None, stage
+    try:
+        with engine.evaluating(keeps_changes=True), torch.no_grad():
+            loop = _Loop(driver, engine, stage)
+            loop.hook("start")
+            loop.hook("epoch_start")
+            sets = loaders.loaders_in(driver.given_loaders(split), LOADER_HOOKS[split])
+            for number, loader in enumerate(sets):
+                loop.read(loader, number, len(sets) > 1)
+            own = None if any(context.gather(context.heartbeat.stop_signal)) else loop.finish()
+        # A GPU's kernels may round differently on each rank, and a scheduler must get one value.
+        record, driver.latest = context.gather((own, driver.latest))[0]
+    finally:
+        driver.stage = "train"
+        if record is None or not lasts:
+            undo()
+            driver.latest = latest
     return record
 
 
@@ -66,7 +66,7 @@ class _Loop:
         driver, engine = self._driver, self._engine
         loaders.set_epoch(loader, driver.counters.epoch)
         seed_generators(self._seed("read", number), engine.context.device)
-        numbered: Any = enumerate(islice(loader, driver.config.validate.batches))
+        numbered: Any = enumerate(loaders.batches_of(loader, driver.config, partial(self._seed, "read", number)))
         batches: Any
         with engine.for_validation(numbered) as batches:
             for index, batch in batches:

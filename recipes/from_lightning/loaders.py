@@ -1,6 +1,7 @@
 """What the launcher takes from Lightning's loaders."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.schema import Config
+from launcher.data.micro_batches import examples_at
+from launcher.data.prefetch import map_ahead
+from launcher.data.seeding import seed_generators
 from launcher.errors import refusal
 
 _WHAT = "train_dataloader()"
@@ -29,7 +33,27 @@ def single_loader(given: Any, hook: str) -> DataLoader:
     if not isinstance(given, DataLoader):
         why = "recipe=lightning takes one torch DataLoader there."
         raise refusal(f"{hook}() gave a {type(given).__name__}", why, "Join the datasets, and return one DataLoader.")
+    if _has_own_loop(given):
+        why = "The launcher makes the batches from its dataset, and would not call that."
+        raise refusal(f"{type(given).__name__}.__iter__ in {hook}()", why, "Return a plain DataLoader.")
     return given
+
+
+def batches_of(loader: DataLoader, config: Config, seed: Callable[[int], int]) -> Iterator[Any]:
+    """The batches of a validation. `seed` gives each its seed, so that they do not depend on the workers."""
+    if is_stream(loader) or loader.batch_sampler is None or loader.worker_init_fn or _has_own_loop(loader):
+        return islice(loader, config.validate.batches)
+
+    def read(task: tuple[int, Any]) -> Any:
+        seed_generators(seed(task[0]))
+        return loader.collate_fn(examples_at(loader.dataset, list(task[1])))
+
+    tasks = list(islice(enumerate(loader.batch_sampler), config.validate.batches))
+    return map_ahead(read, tasks, config.loader.workers or loader.num_workers, pin=False)
+
+
+def _has_own_loop(loader: DataLoader) -> bool:
+    return type(loader).__iter__ is not DataLoader.__iter__
 
 
 def is_stream(loader: DataLoader) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from launcher.api.progress import current_run
 from launcher.api.step_result import StepResult
+from launcher.build.adapter import RunningStep
 from launcher.data.batches import MicroBatch, StepData
 from launcher.distributed.context import Context
 from launcher.errors import refusal
@@ -42,12 +44,11 @@ class Training:
         self._driver = driver
         self.totals, self.of_hooks = Totals(), Totals()  # of the batches, and of the hooks that begin an epoch
         self.all_totals = self.totals, self.of_hooks
-        self._step: StepData | None = None
-        self._passes: dict[int, _Pass] = {}  # by their offsets, so that a pass which runs again counts once
+        self._step = RunningStep()
 
     @property
     def is_in_step(self) -> bool:
-        return self._step is not None
+        return self._step.data is not None
 
     def hook(self, name: str, *arguments: Any) -> Any:
         result, entries = self._driver.call_on_all_ranks(name, *arguments)
@@ -73,14 +74,15 @@ class Training:
         batch = Missing("the batch of on_train_batch_start", {}, _ONLY_IN_THE_STEP)
         if self.hook("on_train_batch_start", batch, counters.batches) == -1:
             raise refusal("on_train_batch_start returned -1", hooks.NOT_SERVED, "Shorten the epoch with a sampler.")
-        self._step, self._passes = step, {}
+        self._step.data, self._step.passes = step, {}
 
     def run_pass(self, batch: Any, micro: MicroBatch | None, ranks: int) -> tuple[torch.Tensor, dict[str, Any]]:
         """The loss, and the metrics for the step's record. `micro` is None for the pass that shapes lazy layers."""
         driver, counters, examples = self._driver, self._driver.counters, examples_in(batch)
+        current_run().was_used = True  # A CUDA graph could not replay what follows.
         index = counters.batches
-        if self._step and micro:
-            ends = list(accumulate(each.examples for each in self._step.batches))
+        if self._step.data and micro:
+            ends = list(accumulate(each.examples for each in self._step.data.batches))
             index += bisect_right(ends, micro.offset - counters.examples, hi=len(ends) - 1)
         with driver.effects.taken_out(ranks) as additions:
             outputs, entries = driver.call("training_step", driver.after_transfer(batch), index)
@@ -88,7 +90,7 @@ class Training:
             what = f"training_step returned {'no scalar loss' if outputs is not None else None}"
             raise refusal(what, "The launcher needs a loss for every batch.", "Return it, or a dict with a 'loss'.")
         if micro:
-            self._passes[micro.offset] = _Pass(micro.offset, index, micro.count, examples, entries, additions)
+            self._step.passes[micro.offset] = _Pass(micro.offset, index, micro.count, examples, entries, additions)
         batches = driver.config.aggregation_frequency
         if batches > 1 and driver.config.average_aggregated_gradients and loss.requires_grad:
             loss = loss.clone()  # As in Lightning, each batch has the same weight, also in a shorter step.
@@ -98,7 +100,6 @@ class Training:
 
     def after_step(self, step: StepData, result: StepResult, context: Context, ends_epoch: bool) -> None:
         driver, counters = self._driver, self._driver.counters
-        self._step = None
         passes = self._of_all_ranks(step, context)
         for index in sorted({each.batch_idx for each in passes}):
             of_batch = [each for each in passes if each.batch_idx == index]
@@ -118,8 +119,8 @@ class Training:
         self.hook("on_train_batch_end", outputs, batch, counters.batches - 1)
 
     def _of_all_ranks(self, step: StepData, context: Context) -> list[_Pass]:
-        passes = [self._passes[micro.offset] for micro in step.local_micro_batches() if micro.offset in self._passes]
-        self._passes = {}
+        own, self._step.data, self._step.passes = self._step.passes, None, {}
+        passes = [own[micro.offset] for micro in step.local_micro_batches() if micro.offset in own]
         if context.size > 1:
             of_ranks = context.gather(_to_host(passes))
             passes = [each for sent, moved in of_ranks for each in _from_host(sent, moved, context.device)]
