@@ -1,6 +1,8 @@
 """A recipe's `order` that gives lists of indices, as a batch sampler does."""
 
 import itertools
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,3 +110,13 @@ def test_a_schedule_needs_its_length_and_the_bits_are_the_same_on_any_slots(trai
         train(Ragged(), *settings, slots=1)
     one, two = (train(Ragged(dropout=0.5), *settings, "scheduler.total_steps=5", slots=slots) for slots in (1, 2))
     assert same_weights(one, two)
+
+
+@pytest.mark.long
+def test_a_stored_run_keeps_the_batches_of_its_epoch_and_their_cut(train, monkeypatch):
+    """Its two slots took [7, 1], and then [0, 2] of an epoch that goes on with [1, 3, 5, 7] and [4, 6]."""
+    shutil.copytree(Path(__file__).parents[1] / "data/run-v2-batches", "old")
+    monkeypatch.setenv("STORED_LATER", "1")  # `order` now gives [7, 1] for that epoch too.
+    run = train(None, "python_path=[old]", "max_length.epochs=3", resume="old", slots=1)
+    assert (column(run, "count"), column(run, "rows")) == ([2, 2, 4, 2, 2], [1, 1, 2, 1, 1])
+    assert run.state_dict()["weight"].item() == -(4 + 1 + 4 + 5 + 4)
