@@ -26,7 +26,7 @@ class Rollback:
         self._engine = engine
         self._changes_early = has_before_step or len(engine.phases) > 1
         self._optimizers = [each for phase in engine.phases.values() for each in phase.optimizer.members]
-        self.model = Snapshot({"model": engine.model}, [*skipped, *self._optimizers], copies_tensors=False)
+        self.model = Snapshot({"model": engine.model}, [*skipped, *self._optimizers], is_model=True)
         self.writes = WriteLog()
         self._sizes: list[int] = []
         self._containers: list[Any] = []

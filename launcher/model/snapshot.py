@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from operator import is_, ne
 from typing import Any
 
@@ -26,6 +26,8 @@ _MAX_ITEMS, _MAX_GROWING_ITEMS, _LAST_ITEMS = 1024, 16, 2
 # Of a larger tensor or array it keeps no copy, but a digest. Beyond the second size, that is of a sample.
 _MAX_BYTES, _MAX_READ_BYTES = 1 << 14, 1 << 23
 _MAX_NEW_OBJECTS, _MAX_COPIED_TENSORS = 64, 8  # in one step
+# A step compares so many items, tensors and arrays, the nearest first. The others are compared only after a fault.
+_MAX_COMPARED_ITEMS, _MAX_COMPARED_TENSORS, _MAX_COMPARED_ARRAYS = 1024, 512, 8
 _UPDATES_TO_SECOND_WALK = 16
 
 
@@ -81,15 +83,16 @@ class _Numbers:
 
 
 class Snapshot:
-    """`update` notices changes, and `restore` undoes those since `mark`. Without `copies_tensors`, those are left out.
+    """`update` notices changes, and `restore` undoes those since `mark`. Of a model, it leaves out the tensors.
 
     Most containers never change, and loops that run in C compare them all. The few others are compared one by one.
     `signature` is a checksum of the changes. It is equal on ranks that have made the same ones.
     """
 
-    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any], copies_tensors: bool) -> None:
-        self._roots, self._skipped, self._copies_tensors = roots, {id(each): each for each in skipped}, copies_tensors
+    def __init__(self, roots: Mapping[str, Any], skipped: Iterable[Any], is_model: bool = False) -> None:
+        self._roots, self._skipped, self._is_model = roots, {id(each): each for each in skipped}, is_model
         self.signature = 0
+        self._far: list[Holder] = []
         self._long: dict[int, Holder] = {}
         self._long_lengths: dict[int, int] = {}
         self._numbers: dict[int, _Numbers] = {}
@@ -98,8 +101,16 @@ class Snapshot:
         self.mark()
 
     def _walk_all(self) -> None:
+        has_changed = {id(each.live): each for each in filterfalse(is_same, self._far)}
         self._first, self._new = Found(self._roots, self._skipped), Found({}, {})
-        self._steady = self._with_copies(self._first.holders)
+        self._steady: list[Holder] = []
+        self._far = []
+        room = _MAX_COMPARED_ITEMS
+        for each in self._with_copies(self._first.holders):
+            is_free = self._is_model and (isinstance(each.owner, torch.nn.Module) or not each.copy)
+            size = 0 if is_free else 1 + len(each.copy)
+            (self._steady if size <= room else self._far).append(has_changed.get(id(each.live), each))
+            room -= size * (size <= room)
         self._changing: list[Holder] = []
         self._new_holders: list[Holder] = []
         self._has_new = self._is_overloaded = False
@@ -128,15 +139,16 @@ class Snapshot:
         self._items = list(chain.from_iterable(self._views))
 
     def _list_numbers(self, is_first: bool = False) -> None:
-        named = self._first.tensors + self._new.tensors
+        named = self._new.tensors + self._first.tensors
         self.tensors, self.tensor_names = [each for _, each in named], [name for name, _ in named]
-        found = self._first.others + self._new.others
-        found += [(name, each, each.detach().clone) for name, each in named if self._copies_tensors]
+        found = self._new.others + self._first.others
+        found += [(name, each, each.detach().clone) for name, each in named if not self._is_model]
         known = self._numbers
         self._numbers = {id(each[1]): known.get(id(each[1])) or self._read(*each, is_first) for each in found}
-        self._versioned = self.tensors if self._copies_tensors else []
+        self._versioned = [] if self._is_model else self.tensors[:_MAX_COMPARED_TENSORS]
         self._versions = versions_of(self._versioned)
         self._polled = [e for e in self._numbers.values() if not (e.is_large or isinstance(e.value, torch.Tensor))]
+        del self._polled[_MAX_COMPARED_ARRAYS:]
 
     def _read(self, name: str, value: Any, read: Callable[[], Any], is_first: bool = False) -> _Numbers:
         if getattr(value, "nbytes", 0) > _MAX_BYTES:  # Reading it makes the host wait, so a steady step does not.
@@ -248,6 +260,8 @@ class Snapshot:
         if self._is_overloaded:
             raise CannotUndo(f"the steps add too many objects to the {' or '.join(self._roots)} to follow them")
         self.update()
+        for holder in filterfalse(is_same, self._far):
+            raise CannotUndo(f"{holder.name} has changed")
         for key, each in self._numbers.items():
             if key not in self._old_numbers and not each.is_unchanged():  # through `.data`, at an unknown time
                 raise CannotUndo(f"{each.name} has changed")

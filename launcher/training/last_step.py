@@ -30,6 +30,8 @@ from launcher.runs.weights import step_of_best
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.user_hooks import UserHooks
 
+SAVED_STEP = "LAUNCHER_SAVED_STEP"  # After a restart, this variable has the step that was saved after the fault.
+
 _GPU_SECONDS = 10.0  # for the work that was queued before the fault
 _UPDATING = "an update or the hooks after it were cut off"
 
@@ -150,8 +152,8 @@ class LastStep(StepWatch):
         """Comes after the step's hooks. `signatures` is the sum that the step has agreed on. All ranks must call it."""
         run, context = self._run, self._context
         self._may_differ |= signatures != context.size * self._sent
-        signature = self._mark()
         self._records_are_written = run.rank == 0
+        signature = self._mark()
         if self._has_after_step:
             stops, signatures = context.sum([run.stop_called, signature])
             run.stop_requested |= stops > 0
@@ -220,7 +222,7 @@ class LastStep(StepWatch):
         schedulers = [each for schedule in engine.schedules for each in schedule.schedulers]
         self._rollback = Rollback(engine, [*data, *schedulers, *owners.values()], self._has_before_step)
         of_model = [*engine.model.modules(), *engine.model.parameters(), *engine.model.buffers()]
-        self._own = Snapshot(owners, [*data, *schedulers, *self._optimizers, *of_model], copies_tensors=True)
+        self._own = Snapshot(owners, [*data, *schedulers, *self._optimizers, *of_model])
         return self._rollback
 
     def _compare(self) -> None:

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ from launcher.training.duties.timing import Timing
 from launcher.training.duties.user_hooks import UserHooks
 from launcher.training.duties.validation import Validation
 from launcher.training.hooks.saved_state import load_hook_state
-from launcher.training.last_step import LastStep
+from launcher.training.last_step import SAVED_STEP, LastStep
 from launcher.training.loop import Loop
 
 FIRST_PART_DONE: Record = {"smoke": "first part"}
@@ -84,7 +85,7 @@ def run_recipe(
             run.start_at(data.train.position)
             rung = RungLimit(pause_at, run.total_steps) if pause_at else None
             config = _config_to_save(config, engine, data, run.loop)
-            config_text = saved_form(with_asked_device(config)) if context.rank == 0 else ""
+            config_text = cache(partial(saved_form, with_asked_device(config)))
             # A barrier: nothing in the folder changes until every rank has come this far without a refusal.
             run.stop_requested = context.sum([run.stop_called])[0] > 0
             gpus = _count_gpus(context)
@@ -146,7 +147,9 @@ def _build(
         config = replace(config, micro_batch_size=saved.own["loader"]["micro_batch_size"])
     if config.smoke:
         config = with_short_validation(config)
-    earlier = earlier_config_of(saved, config, context) if saved else config
+    # Reading a config would be a large part of a restart, and one that this job has just saved is known.
+    is_own = saved and context.run_on_rank_0(lambda: os.environ.get(SAVED_STEP)) == str(saved.step)
+    earlier = earlier_config_of(saved, config, context) if saved and not is_own else config
     engine, data = build_engine(recipe, config, context, saved.own["loader"] if saved else None, state.schedule_steps)
     stack.callback(engine.close)
     stack.callback(data.close)

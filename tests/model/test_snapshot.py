@@ -12,7 +12,7 @@ from launcher.model.undo import CannotUndo, WriteLog
 
 def after_steps(step, steps, **values):
     state = SimpleNamespace(**values)
-    snapshot = Snapshot({"recipe": state}, (), copies_tensors=True)
+    snapshot = Snapshot({"recipe": state}, ())
     for number in range(steps):
         step(state, number)
         snapshot.update()
@@ -50,6 +50,7 @@ def test_the_values_go_back_to_the_last_mark(steps):
         (lambda: torch.zeros(10_000), lambda value: value[1].add_(1)),
         (lambda: np.zeros(10_000), lambda value: value.put(1, 1)),
         (lambda: [0] * 2000, lambda value: value.__setitem__(7, 1)),
+        (lambda: [[0] * 100 for _ in range(100)], lambda value: value[-1].pop()),
         (lambda: iter([1, 2]), next),
         (np.random.default_rng, lambda value: value.random()),
     ],

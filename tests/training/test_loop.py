@@ -63,7 +63,7 @@ def test_the_hooks_run_in_the_documented_order_and_the_save_comes_after_them(tmp
     engine, data = build_engine(recipe, config, context)
     (tmp_path / "metrics.jsonl").touch()
     with ExitStack() as stack:
-        saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, 2, "")
+        saving = Checkpointing(Checkpoints(tmp_path / "checkpoints", context, 1), engine, data.train, 2, str)
         saving.more_state.append(recipe.state_dict)
         validation = Validation(engine, data.validation, recipe, recipe.loss, config, saving)
         built_in = (validation, saving, Timing(context, stack))

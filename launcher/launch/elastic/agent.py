@@ -41,6 +41,7 @@ from launcher.launch.shared_folder import remove_marker
 from launcher.runs.folder import OWNER, add_event, write_text
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.runs.sources import digest_of
+from launcher.training.last_step import SAVED_STEP
 
 _NEVER_MET = (
     "The script's {} ranks did not train together: they never joined one process group, so each ran on its own. "
@@ -179,6 +180,7 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
+        self._saved_step = 0  # after the last fault
         self._own_fault: ExitStatus | None = None
         self._script = script_file(plan.config.script, plan.config.python_path)
         self._script_digest = digest_of(self._script)
@@ -255,6 +257,7 @@ class Agent(SimpleElasticAgent):
                 "TORCHELASTIC_ERROR_FILE": Path(str(self._config.run_dir), "logs", f"error-{worker.global_rank}.json"),
                 "LAUNCHER_RUN_DIR": self._config.run_dir,
                 ALL_SLOTS: slots,
+                SAVED_STEP: self._saved_step or "",
                 TOKEN_VARIABLE: token,
             }
             if self._config.device != "cpu":
@@ -274,7 +277,7 @@ class Agent(SimpleElasticAgent):
         exit_status = supervisor.poll()
         if exit_status is None:
             return RunResult(WorkerState.HEALTHY)
-        saved = supervisor.save_last_step(exit_status)
+        self._saved_step, saved = supervisor.save_last_step(exit_status)
         if stack := supervisor.stack():
             exit_status = replace(
                 exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{stack}"

@@ -61,11 +61,11 @@ class Supervisor:
         exit_status = exit_status or self._hang(elapsed)
         return exit_status and rendezvous.report(exit_status)
 
-    def save_last_step(self, exit_status: ExitStatus) -> str:
-        """After a fault, on all nodes: lets a worker that has the last whole step save it. Returns a note on that."""
+    def save_last_step(self, exit_status: ExitStatus) -> tuple[int, str]:
+        """After a fault, on all nodes: lets a worker save the last whole step. Returns that step or 0, and a note."""
         rendezvous = self._rendezvous
         if self._config.script or exit_status.cause not in ("error", "hang", "node"):
-            return ""
+            return 0, ""
         timeout = max(self._config.timeout, _MIN_SAVE_SECONDS)
         step, note = self._workers.save_last_step(exit_status.cause == "hang", timeout)
         if step and rendezvous.count("nodes that saved", 1) == 1:
@@ -75,7 +75,8 @@ class Supervisor:
         while not rendezvous.count("saved step") and (tried := rendezvous.count("tried to save")) < rendezvous.size:
             if tried + len(rendezvous.silent_nodes()) >= rendezvous.size:
                 break
-        return f"Step {step} is saved." if (step := rendezvous.count("saved step")) else note
+        step = rendezvous.count("saved step")
+        return step, f"Step {step} is saved." if step else note
 
     def stack(self) -> str:
         """That of the rank that hung, if it is this node's. This kills the other workers."""

@@ -31,7 +31,7 @@ class Checkpointing(Duty):
         engine: Engine,
         loader: StepLoader,
         every: int | str | None,
-        config_text: str,
+        config_text: Callable[[], str],
     ) -> None:
         self._checkpoints, self._engine, self._loader = checkpoints, engine, loader
         self._config_text = config_text
@@ -99,7 +99,8 @@ class Checkpointing(Duty):
         earlier = [each["best_step"] for each in state.earlier_bests]
         best: dict[str, Any] = {"best_step": state.best_step, **({"earlier_best_steps": earlier} if earlier else {})}
         best |= {"steps_before_spikes": [*state.steps_before_spikes]} if state.steps_before_spikes else {}
-        return best, self._config_text, [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
+        config = self._config_text() if self._engine.context.rank == 0 else ""
+        return best, config, [METRICS, *([LOGGED] if (self.run.run_dir / LOGGED).exists() else [])]
 
     def save_and_wait(self) -> None:
         self.save(wait=True)
@@ -137,7 +138,7 @@ class Checkpointing(Duty):
     def _write_config(self) -> None:
         """A resume replaces config.yaml only once it has taken a step or ended well, so its settings do work."""
         if self.run.rank == 0:
-            write_text(self.run.run_dir / CONFIG, self._config_text)
+            write_text(self.run.run_dir / CONFIG, self._config_text())
         self._config_is_written = True
 
     def _version(self) -> tuple[object, ...]:
