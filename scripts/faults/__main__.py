@@ -1,16 +1,19 @@
-"""Hits runs with faults at random moments, and checks that each ends with the bits of an uninterrupted run."""
+"""Hits runs with faults at random moments, and checks that each ends with the bits of an uninterrupted run.
+
+It also counts the steps that each fault has cost.
+"""
 
 import argparse
 import compileall
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +24,7 @@ from launcher.launch.cores import usable_cores
 from launcher.launch.forkserver.client import ForkServers
 from launcher.reporting.records import read_records
 from launcher.simulated.build import unsuitable_torch
+from scripts.faults.costs import Hit, report, step_reached
 from scripts.faults.launches import BrokenPromise, Launch
 from scripts.faults.options import Options, draw_options
 
@@ -28,6 +32,7 @@ FAULTS = {
     "kill a worker": signal.SIGKILL,
     "SIGTERM to a worker": signal.SIGTERM,
     "freeze a worker": signal.SIGSTOP,
+    "raise in a worker": 0,
     "kill the launcher": signal.SIGKILL,
     "SIGTERM to the launcher": signal.SIGTERM,
 }
@@ -40,7 +45,8 @@ def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, steps: int
         # With only some of them, the next fault could hit one of the others, which the restart is about to kill.
         launch.wait_until(lambda: len(launch.workers()) >= launch.slots)
         return
-    launch.wait_until(lambda: launch.starts() > earlier_starts)
+    launch.wait_until(lambda: len(launch.starts()) > earlier_starts)
+    launch.wait_until((launch.folder / "metrics.jsonl").exists)
     # Count steps and not seconds, so that a run gets as far on a busy machine as on an idle one.
     records = launch.records() + steps
     launch.wait_until(lambda: launch.records() >= records)
@@ -49,42 +55,63 @@ def wait_for_moment(launch: Launch, moment: str, earlier_starts: int, steps: int
         launch.wait_until(lambda: any(launch.folder.glob("checkpoints/.partial-*")), pause=0.001)
 
 
+def inject(launch: Launch, fault: str, options: Options, dice: random.Random) -> list[psutil.Process] | None:
+    """Returns the workers that it ends. None if the short timeout has just restarted them, as on a busy machine."""
+    workers = launch.workers()
+    try:
+        if FAULTS[fault]:
+            (dice.choice(workers) if "worker" in fault else launch).send_signal(FAULTS[fault])
+        else:
+            launch.folder.with_name(f"raise-{dice.choice(workers).pid}-{options.place_to_raise(dice)}").touch()
+    except (IndexError, psutil.NoSuchProcess):
+        return None
+    return workers
+
+
 def hit_repeatedly(
     options: Options, faults: int, folder: Path, dice: random.Random, servers: ForkServers | None
-) -> Counter[str]:
-    """Leaves a stopped run in `folder`. Returns how often each fault hit it at each moment."""
+) -> list[Hit]:
+    """Leaves a stopped run in `folder`."""
 
     def start(slots: int) -> Launch:
         return Launch(folder, options.overrides(slots, 100_000_000), servers)
 
-    launch, done, earlier_starts = start(options.first_slots), Counter[str](), 0
+    launch, done, earlier_starts = start(options.first_slots), list[tuple[Hit, int]](), 0
     try:
-        while done.total() < faults:
+        while len(done) < faults:
             (fault, number), moment = dice.choice(list(FAULTS.items())), dice.choice(MOMENTS)
+            moment = moment if number else "in a step"
             wait_for_moment(launch, moment, earlier_starts, options.steps_to_a_fault(dice), dice)
-            workers = launch.workers()
-            try:
-                (dice.choice(workers) if "worker" in fault else launch).send_signal(number)
-            except (IndexError, psutil.NoSuchProcess):
-                continue  # On a busy machine, the short timeout may have restarted the workers just now.
-            done[f"{fault} {moment}"] += 1
-            if "launcher" in fault or number == signal.SIGTERM:
-                launch.finish(-signal.SIGKILL if number == signal.SIGKILL else STOPPED)
-                launch = start(options.slots_to_resume_on(dice))
-            elif psutil.wait_procs(workers, 60)[1]:
-                raise launch.failure(f"did not replace its workers after this fault: {fault} {moment}")
-            earlier_starts = launch.starts()
+            is_training, printed = moment != "while starting", len(launch.output())
+            # Each start replaces the file, so this one keeps all that the workers have done.
+            with (folder / "metrics.jsonl" if is_training else Path(os.devnull)).open("rb") as metrics:
+                starts = len(launch.starts())
+                if (workers := inject(launch, fault, options, dice)) is None:
+                    continue
+                if "launcher" in fault or number == signal.SIGTERM:
+                    launch.finish(-signal.SIGKILL if number == signal.SIGKILL else STOPPED)
+                    earlier_starts, why = len(launch.starts()), None
+                    launch = start(options.slots_to_resume_on(dice))
+                elif psutil.wait_procs(workers, 60)[1]:
+                    raise launch.failure(f"did not replace its workers after this fault: {fault} {moment}")
+                else:
+                    earlier_starts = starts if is_training else len(launch.starts())
+                    why = re.search(r"is not saved, because (.*?)\. The run", launch.output()[printed:])
+                reached = step_reached(metrics) + (number != signal.SIGTERM) if is_training else None
+            counts = is_training and "worker" in fault and number != signal.SIGTERM and not options.is_sharded
+            done.append((Hit(fault, moment, reached, counts, why[1] if why else ""), earlier_starts))
         wait_for_moment(launch, "in a step", earlier_starts, options.steps_to_a_fault(dice), dice)
         launch.send_signal(signal.SIGTERM)
         launch.finish(STOPPED)
     finally:
         launch.kill()
-    return done
+    resumed_from = launch.starts()
+    return [hit.after_resume(resumed_from[start]) for hit, start in done]
 
 
 def check_run(
     options: Options, faults: int, folder: Path, dice: random.Random, servers: ForkServers | None
-) -> Counter[str]:
+) -> list[Hit]:
     """The uninterrupted run always comes from a new interpreter, so that forking can hide no difference."""
     hit, uninterrupted = folder / "hit", folder / "uninterrupted"
     done = hit_repeatedly(options, faults, hit, dice, servers)
@@ -131,7 +158,7 @@ def main() -> int:
     runs = draw_options(len(counts), dice, not unsuitable)
     clean = draw_options(flags.launches, dice, not unsuitable)
 
-    def with_faults(number: int) -> Counter[str] | None:
+    def with_faults(number: int) -> list[Hit] | None:
         folder, own_dice = scratch / str(number), random.Random(f"{flags.seed}/{number}")
         try:
             return check_run(runs[number], counts[number], folder, own_dice, None if flags.cold else servers)
@@ -145,15 +172,12 @@ def main() -> int:
     with servers, ThreadPoolExecutor(flags.jobs) as pool:
         results = list(pool.map(with_faults, range(len(runs))))
         list(pool.map(without_faults, range(len(clean))))
-    done = sum(filter(None, results), Counter[str]())
-    for what, times in sorted(done.items()):
-        print(f"{times:4} x {what}")
-    print(
-        f"{done.total()} of {flags.faults} faults left the same bits. {len(clean)} launches without a fault exited 0."
-    )
+    done = [hit for hits in results for hit in hits or ()]
+    are_cheap = report(done)
+    print(f"{len(done)} of {flags.faults} faults left the same bits. {len(clean)} launches without a fault exited 0.")
     if left := set(os.listdir("/dev/shm")) - shared_memory:
         print(f"Shared memory was left: {sorted(left)}")
-    if left or None in results:
+    if left or None in results or not are_cheap:
         return 1
     shutil.rmtree(scratch)
     print("No process or shared memory was left.")

@@ -50,9 +50,12 @@ class Launch:
             )
             self.status, self.send_signal = process.poll, process.send_signal
 
-    def starts(self) -> int:
-        """How often the workers of this run have started to train."""
-        return sum(event["kind"] == "start" for event in read_records(self.folder / "events.jsonl"))
+    def starts(self) -> list[int]:
+        """The step from which the workers of this run have started to train, each time."""
+        return [event["step"] for event in read_records(self.folder / "events.jsonl") if event["kind"] == "start"]
+
+    def output(self) -> str:
+        return os.pread(self._output.fileno(), 1 << 26, 0).decode(errors="replace")
 
     def records(self) -> int:
         """How many steps and validations the run has recorded."""
@@ -92,10 +95,7 @@ class Launch:
     def failure(self, what: str) -> BrokenPromise:
         status = self.status()
         self.kill()
-        self._output.seek(0)
-        return BrokenPromise(
-            f"The launcher {what}. Its status is {status}, and it printed:\n{self._output.read()[-3000:]}"
-        )
+        return BrokenPromise(f"The launcher {what}. Its status is {status}, and it printed:\n{self.output()[-3000:]}")
 
     def kill(self) -> None:
         for process in self._processes():

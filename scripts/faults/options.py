@@ -35,7 +35,7 @@ _CHOICES = (
     ),
     ("aggregation_frequency=1", "aggregation_frequency=2"),
     ("exchange=auto", "exchange=ddp", "exchange=buffers"),
-    ("shard_optimizer=false", "shard_optimizer=true"),
+    ("shard_optimizer=null", "shard_optimizer=false", "shard_optimizer=true"),
     ("ema.decay=null", "ema.decay=0.9"),
     ("+recipe.data=indexed", "+recipe.data=stream", "+recipe.data=stateful_stream"),
     ("+recipe.optimizers=1", "+recipe.optimizers=2"),
@@ -59,6 +59,14 @@ class Options:
     def changes_slots(self) -> bool:
         """Only a reproducible run promises the same bits on another slot count."""
         return "reproducible=true" in self.drawn
+
+    @property
+    def is_sharded(self) -> bool:
+        return "shard_model=true" in self.drawn or "shard_optimizer=true" in self.drawn
+
+    def place_to_raise(self, dice: random.Random) -> str:
+        """A replay of a CUDA graph does not call the loss."""
+        return dice.choice(["dataset", "before_step", *["loss"] * 2 * ("cuda_graphs=true" not in self.drawn)])
 
     def overrides(self, slots: int, steps: int) -> list[str]:
         return [*_ALWAYS, *self.drawn, f"slots={slots}", f"max_length.steps={steps}"]

@@ -1,5 +1,6 @@
 """A small recipe with every kind of state that a resume must restore. Only a stream has a `state_dict`."""
 
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,12 @@ from launcher import Callback, Phase, Recipe
 Example = tuple[torch.Tensor, torch.Tensor]
 
 
+def raise_if_asked(place: str) -> None:
+    """The script asks with a file in the working folder. A loader process is in its worker's session."""
+    if os.path.exists(f"raise-{os.getsid(0)}-{place}"):
+        raise RuntimeError(f"The fault script has asked for an error in {place}.")
+
+
 class Points(Dataset):
     """Random augmentation makes each read depend on the generators."""
 
@@ -24,6 +31,7 @@ class Points(Dataset):
         return len(self._inputs)
 
     def __getitem__(self, index: int) -> Example:
+        raise_if_asked("dataset")
         return self._inputs[index] + 0.1 * torch.randn(12), self._inputs[index, :3].argmax()
 
 
@@ -87,7 +95,9 @@ class Classifier(Recipe):
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         weight = self.weights["loss"][0] + (torch.rand((), generator=self._noise).item() / 100 if self._noise else 0)
-        return weight * nn.functional.cross_entropy(model(batch[0]), batch[1], label_smoothing=self.smoothing)
+        logits = model(batch[0])
+        raise_if_asked("loss")
+        return weight * nn.functional.cross_entropy(logits, batch[1], label_smoothing=self.smoothing)
 
     def phases(self, model: Any) -> list[Phase]:
         if self._optimizers == 1:
@@ -98,6 +108,7 @@ class Classifier(Recipe):
         if self._changes and is_time_to_change(self.progress.step):
             self.smoothing += (0.2 - self.smoothing) / 10
             self.weights["loss"][0] *= 0.99
+        raise_if_asked("before_step")
 
 
 class Changes(Callback):
