@@ -14,6 +14,8 @@ from launcher.checks.cut.halves import MORE_SEEDS, FixedBatchNorm, difference
 from launcher.checks.cut.means import MeanRecorder
 from launcher.checks.cut.trial import trial
 from launcher.data.batches import MicroBatch, StepData
+from launcher.data.examples import Examples as Which
+from launcher.data.named_sets import dataset_name
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed.forward_collectives import ForwardCollectives
 from launcher.engine.engine import Engine
@@ -126,6 +128,7 @@ class LossTrials:
                     forbidden = ForwardCollectives.forbidden("The loss calls a collective.")
                     with self._trial(), forbidden, engine.strategy.collectives.as_in_a_pass():
                         found = self._difference(examples)
+                    engine.runner.unconfirmed.clear()
                 except Exception:  # It runs on no other size than its own. The real pass shows any other error.
                     has_failed = True
             engine.wait_for_passes()
@@ -150,7 +153,12 @@ class LossTrials:
 
         def micro_batch(part: Sequence[Any]) -> MicroBatch:
             seed_generators(seed := derive_seed(engine.settings.seed, "cut"))
-            return engine.made(MicroBatch(self._collate(list(part)), len(part), 0, seed))
+            micro = MicroBatch(self._collate(list(part)), len(part), 0, seed)
+            if part is examples:  # A bad one would end all use of the GPU, although it is in no step yet.
+                engine.runner.unconfirmed.append(
+                    replace(micro, examples=Which(range(len(part)), dataset_name("train")))
+                )
+            return engine.made(micro)
 
         def run(micro: MicroBatch, seed: int) -> list[float]:
             norm.restart()
