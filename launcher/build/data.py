@@ -235,10 +235,8 @@ class _Builder:
         # With `make_batch`, it is the result that is counted.
         count = count_of(recipe) if self.counted and not make_batch_of(recipe) else None
         sizes = config.global_batch_size, self._micro_batch_size
-        tokens, in_rounds = (
-            config.micro_batch_tokens,
-            split == "train" and bool(config.reproducible or config.shard_model),
-        )
+        tokens = config.micro_batch_tokens
+        in_rounds = split == "train" and bool(config.reproducible or config.shard_model)
         return MicroBatcher(
             *sizes,
             context.rank,

@@ -106,7 +106,7 @@ class IndexedSource:
                 why = f"Reading {self._name} changes its state_dict(), and a loader worker's copy cannot be saved."
                 raise refusal(f"loader.workers={self._workers}", why, "Use loader.workers=0, or remove that state.")
             passes = len(batch.parts) * batcher.batches_per_step
-            if batch.work and passes < batcher.ranks and not (batch.epoch or batch.offset):
+            if batch.work and passes < batcher.ranks and self.position.batches == first:
                 self._context.note(
                     f"A step has work for only about {passes} of the {batcher.ranks} slots. "
                     "To use all, lower micro_batch_tokens or raise global_batch_size."
