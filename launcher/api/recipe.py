@@ -146,7 +146,9 @@ def refuse_clashes(callback: Callback) -> None:
     """Checks all names that the launcher uses on a recipe or a callback."""
     declared = Recipe if isinstance(callback, Recipe) else Callback
     for name, _ in inspect.getmembers(declared, inspect.isfunction):
-        if not name.startswith("_") and name not in _PAIR:
+        # Without `micro_batch_tokens`, a recipe's own `lengths` may be anything.
+        is_free = name in _PAIR or (name == "lengths" and inspect.getattr_static(callback, name) is not Recipe.lengths)
+        if not name.startswith("_") and not is_free:
             is_default(callback, name)
     if inspect.getattr_static(type(callback), "progress") is not vars(Callback)["progress"]:
         why = "That is the launcher's attribute, which tells where the run stands."
