@@ -18,6 +18,7 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe|connectFullMesh|gloo/transport"
     r"|ncclRemoteError|NCCL communicator was aborted|remote process exited"
 )
+_EXAMPLES = re.compile(r"^  ((?:The micro-batch has|That was in reading) the .*)\n", re.M)  # the notes of `Examples`
 _OUT_OF_MEMORY = "A smaller micro_batch_size, or micro_batch_size=auto, gives the same gradient in less memory."
 
 
@@ -87,17 +88,19 @@ def signal_name(number: int) -> str:
 
 def _with_notes(text: str, error: BaseException) -> str:
     """A message has no notes, and before Python 3.11 neither has a traceback."""
-    return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note not in text)])
+    return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note.strip() not in text)])
 
 
 def _describe(error: BaseException, is_logged: bool) -> str:
     """The traceback from the user's code on. Where that would not help, the error and its place come first."""
     whole = "".join(traceback.format_exception(error))
+    # A long list of examples would push the error itself off the screen, or come between it and its place.
+    examples, whole = "".join(f"{each} " for each in dict.fromkeys(_EXAMPLES.findall(whole))), _EXAMPLES.sub("", whole)
     advice = vars(error).get("memory_advice")
     if not advice and "OutOfMemory" in type(error).__name__:
         advice = f"{place_of(whole)}\n  {_OUT_OF_MEMORY}"
     if not advice and (has_users_code(whole) or isinstance(error, SyntaxError) or not place_of(whole)):
-        return from_users_code(whole).rstrip()
-    cause = "".join(traceback.format_exception_only(error)) if advice else from_users_code(whole)
-    rest = "  The whole traceback is in the rank's log." if is_logged else whole.rstrip()
+        return (f"  {examples.rstrip()}\n" if examples else "") + from_users_code(whole).rstrip()
+    cause = _EXAMPLES.sub("", "".join(traceback.format_exception_only(error))) if advice else from_users_code(whole)
+    rest = f"  {examples}The whole traceback is in the rank's log." if is_logged else whole.rstrip()
     return f"{cause}{advice or place_of(whole)}\n{rest}"
