@@ -95,7 +95,7 @@ def test_a_real_run_while_it_trains_and_after_its_end(toy, status):
 
 def test_stored_runs_of_all_formats(status):
     runs = status(str(STORED))
-    assert set(runs) == {path.name for path in STORED.glob("run-*")}
+    assert set(runs) == {str(path.parent.relative_to(STORED)) for path in STORED.rglob("metrics.jsonl")}
     first = runs["run-v1"]
     assert (first["status"], first["step"], first["metric"]) == ("completed", 3, "distance")
     assert (first["objective"], first["speed"]) == pytest.approx((37.07437, 128 / 0.020626))
