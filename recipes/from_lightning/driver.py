@@ -55,6 +55,9 @@ class Driver:
         self._set_up: str | None = None
         # `setup` goes on with the random numbers after those of the constructors, as in a Lightning script.
         self._random = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        self._compiled: dict[str, Any] = {}
+        if config.compile:  # Inductor's own random numbers would depend on how the graph is split.
+            self._compiled["training_step"] = torch.compile(module.training_step, options={"fallback_random": True})
         self._trainer = Trainer(self)
         self._attach()
 
@@ -73,7 +76,9 @@ class Driver:
 
         for each in self.module.modules():
             if lightning_base(type(each)):
-                vars(each).update(log=log, _trainer=self._trainer)
+                vars(each).update(
+                    log=torch.compiler.disable(log) if self.config.compile else log, _trainer=self._trainer
+                )
         if self.data is not None:
             self.data.trainer = self._trainer
         self.effects.find_metrics()
@@ -119,21 +124,21 @@ class Driver:
 
     def before_transfer(self, batch: Any, loader: int = 0) -> Any:
         owner = self.owner_of("on_before_batch_transfer")
-        return batch if owner is None else hooks.call(owner, "on_before_batch_transfer", batch, loader)
+        return batch if owner is None else hooks.call(owner.on_before_batch_transfer, batch, loader)
 
     def after_transfer(self, batch: Any, loader: int = 0) -> Any:
         """The launcher has moved the tensors that it could find."""
         if (owner := self.owner_of("transfer_batch_to_device")) is not None:
-            batch = hooks.call(owner, "transfer_batch_to_device", batch, self.module.device, loader)
+            batch = hooks.call(owner.transfer_batch_to_device, batch, self.module.device, loader)
         owner = self.owner_of("on_after_batch_transfer")
-        return batch if owner is None else hooks.call(owner, "on_after_batch_transfer", batch, loader)
+        return batch if owner is None else hooks.call(owner.on_after_batch_transfer, batch, loader)
 
     def call(self, hook: str, *arguments: Any) -> tuple[Any, list[Entry]]:
         """The result of the module's hook, and what it has logged."""
         entries: list[Entry] = []
         self.hook, self._entries = hook, entries
         try:
-            return hooks.call(self.module, hook, *arguments), entries
+            return hooks.call(self._compiled.get(hook) or getattr(self.module, hook), *arguments), entries
         finally:
             self.hook, self._entries = "", None
 

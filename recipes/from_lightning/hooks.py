@@ -29,9 +29,8 @@ def overrides(owner: Any, hook: str) -> bool:
     return inspect.getattr_static(owner, hook, None) is not inspect.getattr_static(base, hook, None)
 
 
-def call(owner: Any, hook: str, *arguments: Any) -> Any:
+def call(method: Any, *arguments: Any) -> Any:
     """As in Lightning, a step need not take `batch_idx`, nor a hook `dataloader_idx`."""
-    method = getattr(owner, hook)
     parameters = inspect.signature(method).parameters.values()
     takes_all = any(each.kind is each.VAR_POSITIONAL for each in parameters)
     positional = sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)

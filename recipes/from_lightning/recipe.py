@@ -42,7 +42,8 @@ class Lightning(Adapter):
 
     def settled(self, config: Config) -> Config:
         if self._trains:
-            return replace(config, global_batch_size=self._driver.config.global_batch_size)
+            self._driver.config = replace(config, global_batch_size=self._driver.config.global_batch_size)
+            return self._driver.config
         if config.optimizer != OF_THE_MODULE:
             why = "A LightningModule makes its own optimizer, so those keys would have no effect."
             raise refusal("optimizer with recipe=lightning", why, "Use its own arguments, as in recipe.module.lr=0.01.")
@@ -62,7 +63,8 @@ class Lightning(Adapter):
         loader, config = self._loader, super().for_engine(config)
         workers = config.loader.workers or (0 if loaders.is_stream(loader) else loader.num_workers)
         drop_last = config.drop_last or loaders.drops_last(loader)
-        return replace(config, drop_last=drop_last, loader=replace(config.loader, workers=workers))
+        # Only `training_step` is compiled, and not the code around it.
+        return replace(config, compile=False, drop_last=drop_last, loader=replace(config.loader, workers=workers))
 
     def dataset(self, split: str) -> Any:
         """Of several loaders for validation, it is the first one's. `validate` reads them all."""
