@@ -1,4 +1,4 @@
-"""LightningModules as people write them. Nothing here knows the launcher."""
+"""LightningModules as people write them."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 from torchmetrics import F1Score, MaxMetric, MeanMetric, MetricCollection, Precision
 from torchmetrics.classification import Accuracy
+
+from tests.evaluation.recipes import Stream
 
 
 class Template(lightning.LightningModule):
@@ -180,14 +182,6 @@ class Small(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-class Rows(torch.utils.data.IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
-
-
 class Traced(Small):
     """It notes each hook with its counters and the rate, and averages its weights after each batch."""
 
@@ -198,7 +192,7 @@ class Traced(Small):
 
     def train_dataloader(self):
         if self.loader == "stream":
-            return DataLoader(Rows(self.x), 4, drop_last=True)
+            return DataLoader(Stream(self.x), 4, drop_last=True)
         return DataLoader(self.x, batch_sampler=[[3, 1], [0, 2, 4, 5, 6], [13]])
 
     def val_dataloader(self):
