@@ -41,7 +41,7 @@ class ExitStatus:
     others_go_on: bool = False  # only this node has stopped
     # After a failed GPU kernel, its micro-batches can be repeated. Only the failed rank's node has these `Suspects`.
     can_repeat: bool = False
-    suspects: Any = field(default=None, repr=False)
+    suspects: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
     def failure(cls, cause: str, error: str) -> "ExitStatus":

@@ -249,6 +249,16 @@ def test_ctrl_c_skips_the_repeat(cli):
     assert cli.leftovers() == []
 
 
+@pytest.mark.long
+@pytest.mark.simulated
+@pytest.mark.usefixtures("toys_on_path")
+def test_under_torchrun_the_error_lists_the_steps_micro_batches(cli):
+    sizes = (f"{key}={value}" for key, value in SIZES.items())
+    job = f"recipe={__file__}:Classifier", *sizes, "device=simulated", "run_dir=r"
+    code, output = cli.finish(cli.torchrun(2, "-m", "launcher.simulated", "-m", "launcher", *job))
+    assert code == 1 and re.findall(r"- indices (\d+, \d+)", summary("r")["error"]) == ["40, 41", "44, 45"], output
+
+
 MODULE = """
     import lightning, torch
 
