@@ -101,6 +101,23 @@ def test_two_hosts_match_one(cli, train, two_hosts):
 
 
 @pytest.mark.long
+def test_a_lost_node_costs_one_step(cli, train, two_hosts, toys_on_path):
+    """The guest's launcher is killed with its workers while they are in step 6."""
+    job = (f"recipe={Path(__file__).parents[1]}/training/test_last_step.py:Hooks", *JOB[1:], "max_length.steps=12")
+    place = ("nodes=2", "rendezvous=10.77.0.1:29400", "slots=1", "run_dir=run", "max_restarts=1")
+    words = (*job, *place, "+recipe.fault=sleep", "+recipe.place=before_step")
+    host, guest = (cli.start(*words, prefix=each) for each in two_hosts)
+    until(lambda: Path("failed").exists() and len(records("run")) == 5)
+    guest.kill()
+    until(lambda: len(records("run", "events.jsonl")) > 1)
+    guest = cli.start(*words, prefix=two_hosts[1])
+    (code, output), (other, _) = cli.finish(host), cli.finish(guest)
+    assert (code, other) == (0, 0) and "Lost the node" in output
+    assert [event["step"] for event in records("run", "events.jsonl") if event["kind"] == "start"] == [0, 5]
+    assert summary("run")["checksum"] == train(*job).summary["checksum"]
+
+
+@pytest.mark.long
 def test_a_cut_link_ends_in_a_clear_error_on_both_hosts(cli, two_hosts):
     nodes = [cli.start(*ACROSS, "max_length.steps=1000000", "timeout=3", prefix=host) for host in two_hosts]
     until(lambda: len(records("run")) > 2)

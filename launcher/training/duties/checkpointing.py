@@ -1,5 +1,6 @@
 """`checkpoint.every`, and all else that a run saves: its final weights and its config."""
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -20,6 +21,7 @@ from launcher.training.duties.interval import Interval
 # For a model with more bytes than this, the memory for the first save is prepared ahead of time.
 _RESERVE_ABOVE_BYTES = 1 << 25
 _FINAL = ".final-weights.partial"
+_NAMING_SECONDS = 2.0
 
 
 class Checkpointing(Duty):
@@ -123,6 +125,10 @@ class Checkpointing(Duty):
         except Exception:
             if run.rank == 0:  # The weights are kept even if the checkpoint cannot be written.
                 self._name_final_weights()
+            # All workers are killed as soon as one reports its error.
+            deadline = time.monotonic() + _NAMING_SECONDS
+            while (run.run_dir / _FINAL).exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
             raise
         engine.context.run_on_rank_0(self._name_final_weights)
         self._checksum = checksum

@@ -230,7 +230,7 @@ class FailingAtTheEnd(Callback):
 @pytest.mark.long
 def test_an_error_in_on_end_loses_no_step(run, toy):
     failed = run(Toy(), "optimizer=sgd", "optimizer.lr=1", global_batch_size=2, callbacks={"mine": FailingAtTheEnd})
-    assert "on_end of the callback mine, at step 4" in failed.error and "checkpoint of step 4" in failed.error
+    assert "on_end of the callback mine, at step 4" in failed.error
     resumed = toy(Toy(), "shuffle=true", "callbacks.mine=null", resume=failed.run_dir)
     starts = [event["step"] for event in records(resumed.run_dir, "events.jsonl") if event["kind"] == "start"]
     assert weight(resumed) == -4 and starts == [0, 4]

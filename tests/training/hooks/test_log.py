@@ -232,7 +232,7 @@ def test_a_callback_that_raises_on_one_rank_is_named_and_the_resume_logs_everyth
     failed = run(recipe, *keys, "validate.every=2", callbacks={"mine": Logging(fails_at=3)})
     assert failed.status == "failed" and failed.error.count("Traceback") == 1
     assert re.search(r"Rank 1 failed:.*in after_step\n.*KeyError: 'planted'", failed.error, re.S)
-    assert "after_step of the callback mine, at step 3" in failed.error and "checkpoint of step 2" in failed.error
+    assert "after_step of the callback mine, at step 3" in failed.error and "Step 3 is saved." in failed.error
 
     logger = {"_target_": f"{__file__}:PlainLogger", "out": str(tmp_path / "out")}
     new = toy(recipe, resume=failed.run_dir, run_dir="new", slots=1, callbacks={"mine": Logging()}, logger=logger)
