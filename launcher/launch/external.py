@@ -29,6 +29,7 @@ from launcher.launch import network
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.elastic.nodes import serve_store
 from launcher.launch.exit_status import ExitStatus
+from launcher.launch.last_save import with_save_note
 from launcher.launch.monitor import Result, RunMonitor
 from launcher.launch.placement import hardware_of, place
 from launcher.launch.plan import Plan
@@ -94,7 +95,7 @@ def run_as_worker(plan: Plan, cluster: Cluster, callbacks: JobCallbacks | None =
                 exit_status = exit_status_of(_train(replace(plan, config=config), context, cluster))
         except BaseException as error:
             exit_status = with_suspects(ExitStatus.of(error, f"Rank {context.rank}"), error)
-            exit_status = replace(exit_status, error=f"{exit_status.error}\n{heartbeat.status.last_save_note}".rstrip())
+            exit_status = with_save_note(exit_status, heartbeat.status.last_save_note)
             log_failure(exit_status)
         if exit_status.status in ("failed", "refused"):
             exit_status = _first_fault(exit_status, store, monitor)

@@ -8,15 +8,24 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from launcher.distributed.heartbeat import Heartbeat
+from launcher.launch.exit_status import ExitStatus
 from launcher.training.last_step import LastStep, Whole
 
 _HOLD_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)
 # The main thread may go on this long, since it may be about to finish a step. In an update it has longer.
 _SECONDS, SECONDS_IN_UPDATE = 1.0, 10.0
 _POLL_SECONDS = 0.002
+
+
+def with_save_note(exit_status: ExitStatus, note: str) -> ExitStatus:
+    """A traceback stays last."""
+    first, _, rest = exit_status.error.partition("\n")
+    lines = (first, f"  {note}", rest) if first.endswith(":") and "failed" in first else (exit_status.error, note)
+    return replace(exit_status, error="\n".join(lines)) if note else exit_status
 
 
 def serve_last_save(channel: Connection, heartbeat: Heartbeat) -> None:

@@ -104,19 +104,26 @@ class Snapshot:
         has_changed = {id(each.live): each for each in filterfalse(is_same, self._far)}
         self._first, self._new = Found(self._roots, self._skipped), Found({}, {})
         self._steady: list[Holder] = []
-        self._far = []
-        room = _MAX_COMPARED_ITEMS
+        self._far, room = [], _MAX_COMPARED_ITEMS
         for each in self._with_copies(self._first.holders):
-            is_free = self._is_model and (isinstance(each.owner, torch.nn.Module) or not each.copy)
-            size = 0 if is_free else 1 + len(each.copy)
-            (self._steady if size <= room else self._far).append(has_changed.get(id(each.live), each))
-            room -= size * (size <= room)
+            if (size := self._cost(each)) <= room:
+                self._steady.append(each)
+                room -= size
+            else:
+                self._far.append(has_changed.get(id(each.live), each))
         self._changing: list[Holder] = []
         self._new_holders: list[Holder] = []
         self._has_new = self._is_overloaded = False
         self._forget_unreachable()
         self._list_steady()
         self._list_numbers(is_first=True)
+
+    def _cost(self, holder: Holder) -> int:
+        """Each step compares all of a model's attributes. It leaves out hooks, which no checkpoint can hold."""
+        if "_hooks" in holder.name.rpartition("._")[2] and "._" in holder.name:
+            return _MAX_COMPARED_ITEMS + 1
+        is_free = self._is_model and (isinstance(holder.owner, torch.nn.Module) or not holder.copy)
+        return 0 if is_free else 1 + len(holder.copy)
 
     def _forget_unreachable(self) -> None:
         self._long = {key: each for key, each in self._long.items() if key in self._first.seen or key in self._new.seen}

@@ -20,7 +20,7 @@ ENDLESS = (target("Net"), "recipe.pause=0.02", "slots=2", "max_length.steps=1000
 @pytest.mark.long
 def test_one_traceback_comes_last_and_names_the_rank(cli):
     code, output = cli(target("Net"), "slots=2", "recipe.fault=raise", *JOB, "run_dir=run")
-    assert code == 1 and output.count("Traceback") == 1 and "KeyError: 'planted'" in output.splitlines()[-3]
+    assert code == 1 and output.count("Traceback") == 1 and output.rstrip().endswith("KeyError: 'planted'")
     assert "Rank 1 failed:" in output and "launcher/training" not in output and not cli.leftovers()
     assert (
         summary("run")["status"] == "failed" and summary("run")["steps"] == 2 and "planted" in summary("run")["error"]

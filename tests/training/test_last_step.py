@@ -217,7 +217,7 @@ def test_a_large_model_is_not_copied_in_each_step(restart, kind, why):
 
 def test_without_restarts_a_later_resume_has_the_step(run, train):
     failed = run(Faulty("raise"), *JOB)
-    assert failed.error.startswith("Rank 1 failed") and failed.error.endswith("Step 5 is saved.")
+    assert failed.error.startswith("Rank 1 failed:\n  Step 5 is saved.\n")
     assert (failed.run_dir / "checkpoints/step-5/config.yaml").read_text() == (
         failed.run_dir / "config.yaml"
     ).read_text()

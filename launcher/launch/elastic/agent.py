@@ -34,6 +34,7 @@ from launcher.launch.elastic.supervisor import Supervisor
 from launcher.launch.elastic.worker_group import NodeWorkers
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
+from launcher.launch.last_save import with_save_note
 from launcher.launch.placement import count_workers, hardware_of, place
 from launcher.launch.plan import Plan
 from launcher.launch.repeat.search import STARTING, with_cause
@@ -180,7 +181,7 @@ class Agent(SimpleElasticAgent):
         self._handler = Rendezvous(plan.config, nodes, listener)
         self._workers: NodeWorkers | None = None
         self._exit_status = ExitStatus("completed")
-        self._saved_step = 0  # after the last fault
+        self._saved_step, self._save_note = 0, ""  # after the last fault
         self._own_fault: ExitStatus | None = None
         self._script = script_file(plan.config.script, plan.config.python_path)
         self._script_digest = digest_of(self._script)
@@ -202,7 +203,7 @@ class Agent(SimpleElasticAgent):
             arguments = self._own_fault, store, self._requests, self._plan
             self._exit_status = with_cause(self._exit_status, *arguments, self._gives_up_repeat)
         self._handler.leave()
-        return self._exit_status
+        return with_save_note(self._exit_status, self._save_note)
 
     def _gives_up_repeat(self) -> bool:
         return bool(self._launcher.signal or self._handler.silent_nodes())
@@ -277,7 +278,7 @@ class Agent(SimpleElasticAgent):
         exit_status = supervisor.poll()
         if exit_status is None:
             return RunResult(WorkerState.HEALTHY)
-        self._saved_step, saved = supervisor.save_last_step(exit_status)
+        self._saved_step, self._save_note = supervisor.save_last_step(exit_status)
         if stack := supervisor.stack():
             exit_status = replace(
                 exit_status, error=f"{exit_status.error}\nIts Python stack, innermost call first:\n{stack}"
@@ -298,7 +299,7 @@ class Agent(SimpleElasticAgent):
                 reason = f"The joining node {', '.join(self._handler.joiners)} is turned away. {cause}"
             self._handler.restarts += not regroups
             self._launcher.send(
-                Restarting(f"{reason}\n{saved}".rstrip(), self._handler.restarts, is_counted=not regroups)
+                Restarting(f"{reason}\n{self._save_note}".rstrip(), self._handler.restarts, is_counted=not regroups)
             )
             if self._is_host:
                 add_event(self._token.locate(), "restart", reason=reason)
@@ -307,7 +308,7 @@ class Agent(SimpleElasticAgent):
         if exit_status.status == "refused" and self._handler.rounds > 1:
             # The job has started before, so this is no mistake in its command.
             exit_status = ExitStatus.failure("fatal", f"The workers cannot restart.\n{exit_status.error}")
-        return self._end(replace(exit_status, error=f"{exit_status.error}\n{saved}") if saved else exit_status, group)
+        return self._end(exit_status, group)
 
     def _end(self, exit_status: ExitStatus, group: WorkerGroup) -> RunResult:
         self._exit_status, self._remaining_restarts = exit_status, 0

@@ -247,4 +247,4 @@ def test_a_callback_that_raises_on_one_rank_is_named_and_the_resume_logs_everyth
     ]
     images = [each["images"]["image"] for each in logged if "images" in each]
     assert [pixels(new.run_dir, image)[0][0] for image in images] == [255, 128, 85, 64]
-    assert [each["w"] for each in records(tmp_path, "out") if "w" in each] == [-6, -8]
+    assert [each["w"] for each in records(tmp_path, "out") if "w" in each] == [-8]
