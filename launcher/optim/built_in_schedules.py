@@ -27,7 +27,10 @@ class ScheduleLength:
 
     def updates(self, what: str) -> int:
         if self.steps is None:
-            why = "The schedule needs the number of steps, which is not known for a stream, or with max_time alone."
+            why = (
+                "The schedule needs the number of steps, which is not known for a stream, or with max_time alone, "
+                "or if order() gives more batches in some epochs than in others."
+            )
             fix = "Add scheduler.total_steps=N, or give the length as max_length.steps or .batches."
             raise refusal(what, why, fix)
         return max(1, self.steps // self.every)

@@ -53,7 +53,7 @@ def describe_job(config: Config, world_size: int = 1, hardware: Hardware = _UNKN
     if config.aggregation_frequency > 1:
         batch += f" ({config.aggregation_frequency} x {config.global_batch_size})"
     size = "auto" if config.micro_batch_size == "auto" else config.fixed_micro_batch_size(world_size)
-    batch += f", micro-batch {size}"
+    batch += f", micro-batch {f'of up to {config.micro_batch_tokens} tokens' if config.micro_batch_tokens else size}"
     if config.global_batch_size == OF_THE_LOADER:
         batch = "with the loader's batch size"
     return f"Training {split_target(config.recipe['_target_'])[1]} on {describe_hardware(config, hardware)}, {batch}."

@@ -227,9 +227,13 @@ def carry_over(earlier: Config, config: Config, warn: Callable[[str], None]) -> 
     """`config` with the values that were chosen at the first start. Refuses changes that make it a different run."""
     if config.global_batch_size == OF_THE_LOADER:
         config = replace(config, global_batch_size=earlier.global_batch_size)
-    if config.micro_batch_size is None:
+    # With `auto`, the key may be a recipe's default that the run has never used.
+    keeps_size = config.resume == "auto" and config.micro_batch_tokens and earlier.micro_batch_size
+    if keeps_size or not (config.micro_batch_size or config.micro_batch_tokens):
         size = fitted_micro_batch_size(vars(earlier), config.global_batch_size)
-        config = replace(config, micro_batch_size=size)
+        config = replace(config, micro_batch_size=size, micro_batch_tokens=earlier.micro_batch_tokens)
+    if keeps_size:
+        warn(f"The run keeps micro_batch_size={size}. To change to micro_batch_tokens, use resume=FOLDER.")
     if config.schedule.total_steps is None:
         config = config.with_schedule_steps(earlier.schedule.total_steps)
     if config.tf32 is None and earlier.tf32 is not True:
