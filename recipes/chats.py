@@ -1,9 +1,12 @@
 """Chats as tokens, through the tokenizer's chat template. Only the assistant's turns are learnt."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
 from os.path import commonprefix
 from typing import Any
 
@@ -85,10 +88,20 @@ class Template:
     def _render(self, messages: list[Message], row: Row, **options: bool) -> str:
         try:
             tools = _parsed(row.get("tools")) or None
-            return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
+            template = _with_fixed_date(self._tokenizer.get_chat_template(tools=tools))
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, tokenize=False, **options
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             why = f"The chat template does not take this chat: {error}"
             raise refusal(row.where, why, "Change the chat, or use another model.") from None
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """Some templates write today's date, but all nodes and each resume must get the same tokens."""
+    call = r"""strftime_now\((['"])(.*?)\1\)"""
+    return re.sub(call, lambda found: repr(datetime(2025, 1, 1).strftime(found[2])), template)
 
 
 def encode_chats(source: Source, column: str, tokenizer: Any, template: Template, context: int) -> Iterator[TokenPair]:

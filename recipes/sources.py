@@ -182,7 +182,7 @@ def _parts_of_dataset(data: str, setting: str) -> dict[str, list[Path]]:
 
 
 def _splits_of_dataset(names: list[str], setting: str) -> dict[str, list[str]]:
-    splits = {}
+    splits: dict[str, list[str]] = {}
     for split in ("train", "validation", "test"):
         found = [split] if split in names else [name for name in names if _split_in(name) == split]
         if split == "train" and len(found := found or [name for name in names if not _split_in(name)]) > 1:

@@ -26,5 +26,6 @@ scheduler:
 clip_norm: 1.0
 cuda_graphs: true
 global_batch_size: 8
+micro_batch_tokens: 1024
 max_length:
   epochs: 1

@@ -15,11 +15,12 @@ from tests.toys import column, records, same_weights
 
 EACH, PROMPT = "<s>{% for m in messages %}", "{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
 PLAIN = EACH + "{{ m.role }} {{ m.content }}<end>\n" + PROMPT
+WHOLE = ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e *f *<end>"]
 TEMPLATES = {
-    "plain": (PLAIN, ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e *f *<end>"]),
+    "plain": (PLAIN, WHOLE),
     "more after the end": (
         PLAIN.replace("{% endif %}", "{% else %}</s>{% endif %}"),
-        ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e *f *<end>"],
+        WHOLE,
     ),
     "no generation prompt": (
         EACH + "{% if m.role == 'user' %}g {{ m.content }} h{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
@@ -41,7 +42,11 @@ TEMPLATES = {
     ),
     "a prompt that begins the answer": (
         PLAIN.replace("assistant {% endif", "assistant h {% endif"),
-        ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e *f *<end>"],
+        WHOLE,
+    ),
+    "today's date": (
+        "{{ 'h' if strftime_now('%F') != '2025-01-01' }}" + PLAIN,
+        WHOLE,
     ),
     "no end of turn": (
         EACH + "{{ m.role }} {{ m.content }} " + PROMPT,
@@ -89,7 +94,7 @@ def test_chats_are_the_same_in_any_table_and_a_last_question_is_dropped():
     with open("a.csv", "w", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["id", "Messages"], [1, json.dumps(messages)]])
     for arguments in ({"data": "a.parquet", "text_field": "talk"}, {"data": "a.csv"}):
-        assert learnt(Finetune(**on_chats(**arguments))) == TEMPLATES["plain"][1]
+        assert learnt(Finetune(**on_chats(**arguments))) == WHOLE
 
 
 def test_a_long_chat_is_cut_and_one_without_room_for_an_answer_is_counted(capsys):
@@ -97,6 +102,13 @@ def test_a_long_chat_is_cut_and_one_without_room_for_an_answer_is_counted(capsys
     assert learnt(recipe) == ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e"]
     recipe.prepare()
     assert "1 more are left out, as no answer starts within recipe.context=13" in capsys.readouterr().out
+
+
+def test_a_chats_length_is_its_padded_width():
+    recipe = Finetune(**on_chats([CHAT, chat("a " * 12, "b"), chat("a " * 140, "b")]))
+    dataset = recipe.dataset("train")
+    widths = [recipe.collate([example])[0].shape[1] for example in dataset]
+    assert recipe.lengths(dataset).tolist() == widths == [16, 32, 160]
 
 
 def test_predict_answers_the_last_question():

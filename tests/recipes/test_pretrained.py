@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from launcher import Refusal
+from launcher.config.compose.composer import Request, compose
 from launcher.recipes.finetune import Finetune
+from launcher.runs.resume import check_folder
 from tests.recipes.tiny_models import ids, load, tiny, write
 from tests.toys import column
 
@@ -107,3 +109,12 @@ def test_a_stored_run_goes_on_with_the_tokens_and_the_loss_that_it_began_with(tr
     run = train(None, f"recipe.data={data}", resume=f"{name}/checkpoints/step-2", slots=1)
     assert column(run, "loss")[2:] == pytest.approx(losses, abs=1e-4)
     assert run.validation["loss"] == pytest.approx(validation, abs=1e-4)
+
+
+def test_the_command_of_a_stored_run_goes_on_with_resume_auto():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    command = "recipe=finetune recipe.model=model recipe.data=text global_batch_size=4 optimizer.lr=0.02"
+    request = Request([*command.split(), "max_length.steps=4", "run_dir=on-text", "resume=auto"])
+    config = check_folder(compose(request).config, print)
+    assert [config.recipe[name] for name in ("version", "context", "export_dtype")] == [1, 4, "fp32"]
+    assert (config.micro_batch_size, config.micro_batch_tokens) == (4, None)

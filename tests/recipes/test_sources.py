@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Refusal
+from launcher.config.compose.composer import Request, compose
 from launcher.recipes.gpt import Gpt
 
 TEXTS = ['Grüße, "Welt"; ok', "two\nlines", "007"]
@@ -112,6 +113,13 @@ def test_the_first_version_reads_a_folder_whole_and_a_csv_file_as_text():
     data = folder(**{"README.md": "a", "b.csv": CSV, "test.txt": "c", "train.txt": "d"})
     assert text_of(data, validation_tokens=0, version=1) == "a\n\nc\n\nd\n\n"
     assert text_of("data/b.csv", validation_tokens=0, version=1) == CSV + "\n"
+
+
+def test_a_datasets_name_is_no_path_unless_it_looks_like_a_file():
+    assert compose(Request(["recipe=gpt", "recipe.data=owner/name:small"])).config.recipe["data"] == "owner/name:small"
+    for data in ("owner/a.csv", f"{folder(a='')}/typo", "typo"):
+        with pytest.raises(Refusal, match="no such file"):
+            compose(Request(["recipe=gpt", f"recipe.data={data}"]))
 
 
 @pytest.mark.long
