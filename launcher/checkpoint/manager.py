@@ -27,6 +27,7 @@ from launcher.checkpoint.transfer import FileTransfer
 from launcher.checkpoint.weights import weights_metadata
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
+from launcher.distributed.heartbeat import SYNCING
 from launcher.errors import Refusal, TrainingError, refusal
 from launcher.runs import checkpoints
 from launcher.runs.folder import CONFIG, MODEL, Record, sync, writing
@@ -225,6 +226,7 @@ class Checkpoints:
                         return tensors[key].cpu()
 
                     write_tensors(folder / name, tensors, metadata, name.startswith("model"), fetch)
+                self._context.heartbeat.status.last_save = SYNCING
                 described = self._synced(partial, list(files), config, records)
                 checkpoints.complete(folder, step, described, {"world_size": 1, **best})
                 checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(best))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 # The value of `waiting_on_device` while the driver has not answered the question.
 NO_ANSWER = -1
 # The values of `last_save`, which is the save after a fault.
-BEGUN, ENDED = 1, 2
+BEGUN, SYNCING, ENDED = 1, 2, 3
 
 
 def not_saved(why: str) -> str:

@@ -16,8 +16,8 @@ from launcher.launch.exit_status import ExitStatus
 from launcher.training.last_step import LastStep, Whole
 
 _HOLD_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)
-# The main thread may go on this long, since it may be about to finish a step. In an update it has longer.
-_SECONDS, SECONDS_IN_UPDATE = 1.0, 10.0
+# The main thread may go on this long until it waits for another rank. In an update it has longer.
+_SECONDS, MAX_SECONDS = 3.0, 10.0
 _POLL_SECONDS = 0.002
 
 
@@ -48,7 +48,7 @@ def _save(heartbeat: Heartbeat, has_stood_still: bool) -> None:
     status, started, stuck_at = heartbeat.status, time.monotonic(), None
     while (last := LastStep.current) and not status.last_save and not has_stood_still:
         beats = status.beats if status.waiting_on_host or status.waiting_on_device == 1 else None
-        seconds = _SECONDS if last.whole is Whole.ALWAYS else SECONDS_IN_UPDATE
+        seconds = _SECONDS if last.whole is Whole.ALWAYS else MAX_SECONDS
         if (beats is not None and beats == stuck_at) or time.monotonic() > started + seconds:
             break
         stuck_at = beats

@@ -34,10 +34,11 @@ _UPDATES_TO_SECOND_WALK = 16
 class Found(StateWalk):
     """What `roots` hold now, apart from the objects in `seen`, which are given by their `id`."""
 
-    def __init__(self, roots: Mapping[str, Any], seen: Mapping[int, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], seen: dict[int, Any]) -> None:
         super().__init__(())
-        self.seen: Any = ChainMap({}, seen)  # type: ignore[arg-type]
-        self._seen = self.seen
+        both: Any = ChainMap({}, seen)
+        self.seen: Any = both
+        self._seen = both
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.others: list[tuple[str, Any, Callable[[], Any]]] = []  # each with the function that reads its state
         self._walk(roots)

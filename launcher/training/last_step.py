@@ -1,11 +1,13 @@
 """Saving the last whole step after a fault. Any rank that still has it can do that alone."""
 
 import enum
+import inspect
 import json
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -222,7 +224,8 @@ class LastStep(StepWatch):
         schedulers = [each for schedule in engine.schedules for each in schedule.schedulers]
         self._rollback = Rollback(engine, [*data, *schedulers, *owners.values()], self._has_before_step)
         of_model = [*engine.model.modules(), *engine.model.parameters(), *engine.model.buffers()]
-        self._own = Snapshot(owners, [*data, *schedulers, *self._optimizers, *of_model])
+        roots = owners | {each["__name__"]: each for each in map(_saved_globals, owners.values()) if each}
+        self._own = Snapshot(roots, [*data, *schedulers, *self._optimizers, *of_model])
         return self._rollback
 
     def _compare(self) -> None:
@@ -320,6 +323,14 @@ class LastStep(StepWatch):
             raise CannotUndo("the GPU has not finished its update")
 
 
+def _saved_globals(owner: Any) -> dict[str, Any] | None:
+    """The global variables of its own `state_dict`, if that reads one."""
+    if not inspect.isfunction(function := type(owner).state_dict):
+        return None
+    values = [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
+    return None if all(callable(each) or inspect.ismodule(each) for each in values) else function.__globals__
+
+
 def _sharded_by(engine: Engine, optimizers: list[torch.optim.Optimizer]) -> str | None:
     if engine.sharded:
         return "shard_model"
@@ -342,7 +353,7 @@ def _one_rank_at_a_time(ranks: int, seconds: float) -> Iterator[None]:
         store.add("last step/ended", 1)
 
 
-def _last_step_in(path: Any) -> int | None:
-    from launcher.reporting.records import read_records
+def _last_step_in(path: Path) -> int | None:
+    from launcher.reporting.records import read_records  # A start does not need it.
 
     return next((record.get("step") for record in reversed(read_records(path))), None)

@@ -106,8 +106,8 @@ class Loop:
                 after(engine.model, last_result)
             last_step.end_step(flags.signature)
             self._timing.count_as_compute()
-            for hook in after_all_hooks:
-                hook()
+            for finish in after_all_hooks:
+                finish()
             if run.loop.validation_owed and not run.stop_signal:
                 self._validate(scheduled=True)
             if run.should_stop or data.train.is_done:

@@ -13,6 +13,7 @@ from scripts.bench.lengths import lengths
 from scripts.bench.measure import RECIPES, TOOLS
 from scripts.bench.own_parts import own_parts
 from scripts.bench.peers import peers
+from scripts.bench.restart import restart
 from scripts.bench.search import search
 from scripts.bench.sharding import sharding
 from scripts.bench.status import status
@@ -31,6 +32,7 @@ PARTS = {
             batch_loss,
             lengths,
             search,
+            restart,
             sharding,
             quality.accuracy,
             quality.tolerances,

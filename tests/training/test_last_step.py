@@ -94,8 +94,10 @@ TOTAL = [0.0]
 
 
 class InGlobal(Faulty):
+    def before_step(self, model):
+        TOTAL[0] += 1
+
     def loss(self, model, batch):
-        TOTAL[0] += batch[0].mean().item() * model.training
         return (1 + TOTAL[0] / 100) * super().loss(model, batch)
 
     def state_dict(self):
@@ -103,6 +105,20 @@ class InGlobal(Faulty):
 
     def load_state_dict(self, state):
         TOTAL[0] = state["total"]
+
+
+class InClass(Faulty):
+    total = 0.0
+
+    def loss(self, model, batch):
+        type(self).total += batch[0].mean().item() * model.training
+        return (1 + self.total / 100) * super().loss(model, batch)
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        type(self).total = state["total"]
 
 
 class OnOneRank(Faulty):
@@ -169,6 +185,7 @@ def restart(train, capfd):
         pytest.param(Hooks, "SIGKILL", "after_step", 0, "", 6, marks=long),
         pytest.param(TwoPhases, "SIGKILL", "loss", 0, "scheduler=cosine", 5, marks=long),
         pytest.param(InLoss, "raise", "loss", 0, "slots=1", 5, marks=long),
+        pytest.param(InGlobal, "raise", "loss", 0, "slots=1", 5, marks=long),
         pytest.param(InUpdate, "SIGKILL", "update", 0, "", 6, marks=long),
     ],
 )
@@ -194,7 +211,7 @@ def test_with_restarts_the_default_does_not_shard(restart):
     [
         (OnOneRank, "SIGKILL", "loss", 1, "", "state that may differ between the ranks"),
         pytest.param(InLoss, "SIGKILL", "loss", 1, "", "state that may differ between the ranks", marks=long),
-        pytest.param(InGlobal, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
+        pytest.param(InClass, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
         pytest.param(Perturbing, "raise", "perturbed", 0, "slots=1", "has changed model.0.weight", marks=long),
         pytest.param(Hooks, "raise", "after_step", 0, "slots=1", "the hooks after it were cut off", marks=long),
         pytest.param(InUpdate, "raise", "update", 0, "slots=1", "an update or the hooks", marks=long),

@@ -14,7 +14,6 @@ _LISTEN_SECONDS = 0.2
 # After a lost connection or a hang, wait this long for a worker or another node to report the cause.
 _CAUSE_SECONDS = 2.0
 _PING_CHECK_SECONDS = 1.0
-_MIN_SAVE_SECONDS = 60.0  # A sync of a large file shows no progress.
 
 
 class Supervisor:
@@ -66,8 +65,7 @@ class Supervisor:
         rendezvous = self._rendezvous
         if self._config.script or exit_status.cause not in ("error", "hang", "node"):
             return 0, ""
-        timeout = max(self._config.timeout, _MIN_SAVE_SECONDS)
-        step, note = self._workers.save_last_step(exit_status.cause == "hang", timeout)
+        step, note = self._workers.save_last_step(exit_status.cause == "hang", self._config.timeout)
         if step and rendezvous.count("nodes that saved", 1) == 1:
             rendezvous.count("saved step", step)
         rendezvous.count("tried to save", 1)

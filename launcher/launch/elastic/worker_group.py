@@ -11,11 +11,11 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from launcher.distributed.heartbeat import BEGUN, ENDED, RankStatus, not_saved
+from launcher.distributed.heartbeat import BEGUN, ENDED, SYNCING, RankStatus, not_saved
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.exit_status import ExitStatus
 from launcher.launch.forkserver.client import Child
-from launcher.launch.last_save import SECONDS_IN_UPDATE
+from launcher.launch.last_save import MAX_SECONDS
 from launcher.launch.plan import Plan
 from launcher.launch.worker import STACK_SIGNAL
 from launcher.lifetime import signal_main_thread
@@ -24,6 +24,8 @@ from launcher.runs.folder import log_path, writing
 
 # How long scripts get to act on the SIGTERM that ends a failed round.
 _SCRIPT_EXIT_SECONDS = 5.0
+# The save after a fault is given up once it has made no progress for this long.
+_SAVE_SECONDS = 30.0
 
 
 class NodeWorkers:
@@ -135,7 +137,7 @@ class NodeWorkers:
     def save_last_step(self, is_hang: bool, timeout: float) -> tuple[int, str]:
         """After a fault: the step that a worker has saved, or 0, and a note for the user.
 
-        It gives up on a save that makes no progress for `timeout` seconds. A rank that hangs is asked last.
+        The sync of the files shows no progress, and may take `timeout` seconds. A rank that hangs is asked last.
         """
         alive = [rank for rank in self._running() if rank not in self.frozen()]
         asked = [rank for rank in alive if not (is_hang and rank in self.behind())] or alive
@@ -144,13 +146,13 @@ class NodeWorkers:
         beats, since = self.beats, time.monotonic()
         while not any(status.saved_step for status in self._status.values()):
             stages = {self._status[rank].last_save for rank in asked if rank not in self._exits} - {ENDED}
-            limit = timeout if BEGUN in stages else 2 + SECONDS_IN_UPDATE * (not is_hang)
+            limits = {0: 2 + MAX_SECONDS * (not is_hang), BEGUN: _SAVE_SECONDS, SYNCING: max(timeout, _SAVE_SECONDS)}
             if not stages:
                 break
-            if time.monotonic() > since + limit:
+            if time.monotonic() > since + max(limits[stage] for stage in stages):
                 return 0, not_saved("no rank that has it could finish the save")
             self.listen(0.002)
-            if self.beats != beats and BEGUN in stages:
+            if self.beats != beats and stages != {0}:
                 beats, since = self.beats, time.monotonic()
         best = max(self._status.values(), key=lambda status: (status.saved_step, bool(status.why_not_saved)))
         if not any(status.last_save for status in self._status.values()) and self.has_stepped:
