@@ -184,7 +184,7 @@ def _parts_of_dataset(data: str, setting: str) -> dict[str, list[Path]]:
 def _splits_of_dataset(names: list[str], setting: str) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for split in ("train", "validation", "test"):
-        found = [split] if split in names else [name for name in names if _split_in(name) == split]
+        found: list[str] = [split] if split in names else [name for name in names if _split_in(name) == split]
         if split == "train" and len(found := found or [name for name in names if not _split_in(name)]) > 1:
             why = f"Each of {_listed(found)} could be the split to train on."
             raise refusal(setting, why, "Save the one that you mean with to_parquet, and name that file.")

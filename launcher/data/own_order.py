@@ -87,7 +87,8 @@ class OwnOrder:
         def differs(epoch: int) -> bool:
             set_epoch(epoch)
             with self._batcher.seeded(derive_seed(self._batcher.seed, "order", epoch)):
-                return np.shape(self._call(epoch).ends) != np.shape(self.ends)
+                later, now = (None if ends is None else len(ends) for ends in (self._call(epoch).ends, self.ends))
+                return later != now
 
         def ask() -> bool:
             # It may need a GPU, other ranks, or what training will make.
