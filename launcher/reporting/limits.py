@@ -93,9 +93,23 @@ def describe_limit(time: TimeSpent, config: Config, graphs: Record) -> str:
     sentences = [f"Speed: {', '.join(describe_rates(time.examples, time.items, time.seconds))}.", f"Time: {spent}."]
     if slow := time.slow_rank:
         sentences.append(describe_slow_rank(*slow))
+        if key := _key_that_leaves_ranks_idle(time, config):
+            advice = f"Some slots get too few micro-batches. Try a larger global_batch_size or a smaller {key}."
+            return " ".join([*sentences, advice])
     # The others wait for a slow rank, so only what helps that rank helps the run.
     limit = _limit(time.shares(slow[0] if slow else None))
     return " ".join([*sentences, _advice(limit, config, suits_graphs=not graphs.get("reason"))]).rstrip()
+
+
+def _key_that_leaves_ranks_idle(time: TimeSpent, config: Config) -> str | None:
+    """The number of micro-batches that are cut by length is not recorded, so there a rank's little work is the sign."""
+    work = [rank["host"] + rank["device"] for rank in time.ranks]
+    if config.micro_batch_tokens:
+        return "micro_batch_tokens" if max(work) > 2 * min(work) else None
+    size = config.micro_batch_size
+    return (
+        "micro_batch_size" if isinstance(size, int) and 0 < config.global_batch_size <= size * (len(work) - 1) else None
+    )
 
 
 def _limit(shares: dict[str, float]) -> str:

@@ -65,6 +65,13 @@ def test_a_slow_rank_is_named_with_its_own_limit():
     assert "Rank" not in described((0, 1, 0, 99), (0, 2, 0, 98))  # It costs the other only 1%.
 
 
+def test_idle_slots_are_blamed_on_the_size_of_the_micro_batches():
+    ranks = (0, 10, 0, 0), (0, 1, 0, 9)
+    assert described(*ranks, micro_batch_tokens=1024).endswith("or a smaller micro_batch_tokens.")
+    assert described(*ranks, micro_batch_size=64).endswith("or a smaller micro_batch_size.")
+    assert described(*ranks, micro_batch_size=32).endswith("or compile=true.")
+
+
 def test_a_run_that_ends_between_two_looks_shows_the_rate_of_its_own_steady_steps(tmp_path, capsys):
     monitor = RunMonitor(Config(run_dir=str(tmp_path), device="cpu"), Display(), True, 0.0)
     add_event(tmp_path, "start", step=1, total_steps=3, world_size=1, validated=True)
