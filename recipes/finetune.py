@@ -56,7 +56,7 @@ class Finetune(Recipe):
         require_package("transformers", "recipe=finetune")
         if lora_rank:
             require_package("peft", f"recipe.lora_rank={lora_rank}")
-        self.model, self._context, self._given_new_tokens, self._version = model, context, new_tokens, version
+        self.model, self._context, self._given_new_tokens, self.version = model, context, new_tokens, version
         self._export_weights, self._export_dtype = export_weights, export_dtype
         self.data, self.text_field, self.validation_tokens = data, text_field, validation_tokens
         self._sources = Sources(data, validation_tokens, version, validation_data=validation_data, test_data=test_data)
@@ -115,11 +115,11 @@ class Finetune(Recipe):
         # Many models are published in bf16; the launcher sets the precision of training.
         auto_class = "AutoModelForSeq2SeqLM" if self._is_seq2seq else "AutoModelForCausalLM"
         model = pretrained.load(
-            auto_class, self.model, **({"dtype": torch.float32} if self._version > 1 else {})
+            auto_class, self.model, **({"dtype": torch.float32} if self.version > 1 else {})
         ).float()
         self._source_dtype = pretrained.source_dtype(model, self._config)
         token_loss.skip_masks_without_padding()
-        if self._version > 1:
+        if self.version > 1:
             self._loss = token_loss.examine(model, self._is_seq2seq)
             if self._loss.sees_ahead:
                 why = (
@@ -132,7 +132,7 @@ class Finetune(Recipe):
             pretrained.stop_at(model, self._end)
         if self._lora:
             model = self._lora.add_to(model, self._is_seq2seq)
-            if self._version > 1 and self._is_seq2seq and lora.tied_layers(model):
+            if self.version > 1 and self._is_seq2seq and lora.tied_layers(model):
                 why = "One of those layers shares its weight with the embeddings, so the adapter could not be merged."
                 raise refusal(f"recipe.lora_modules={self._lora.modules}", why, "Leave out lm_head and the embeddings.")
         return model.train()
@@ -214,7 +214,7 @@ class Finetune(Recipe):
     def _chat_column(self) -> str | None:
         """`text_field` if that holds chats, or `messages` in a table without `text`."""
         source = None if self._has_pairs else self._sources.find("test" if self._only_tests else "train")
-        if self._version == 1 or not (source and (row := source.first_row(self.text_field, "messages"))):
+        if self.version == 1 or not (source and (row := source.first_row(self.text_field, "messages"))):
             return None
         if self.text_field == "text" and row.column("text") is None:
             return row.column("messages")
@@ -267,7 +267,7 @@ class Finetune(Recipe):
             size=max(vocabulary.values()) + 1,
             encode=partial(plain_tokens, tokenizer),
             end=tokenizer.eos_token_id,
-            start=pretrained.start_tokens(tokenizer) if self._version > 1 else (),
+            start=pretrained.start_tokens(tokenizer) if self.version > 1 else (),
         )
 
     def _source(self, split: str) -> Any:
@@ -287,10 +287,10 @@ class Finetune(Recipe):
 
     def _pairs(self, source: Source) -> Pairs:
         tokenizer, encoding = self.tokenizer, self._encoding
-        settings = (encoding.name, encoding.start, encoding.end, self.context, self._version)
+        settings = (encoding.name, encoding.start, encoding.end, self.context, self.version)
         if column := self._chat_column:
             pairs = chats.encode_chats(source, column, tokenizer, self._template, self.context)
             return load_pairs(source, (*settings, column, tokenizer.chat_template), pairs)
-        start = None if self._is_seq2seq or self._version == 1 else encoding.start
+        start = None if self._is_seq2seq or self.version == 1 else encoding.start
         pairs = encode_pairs(source, self._pair_fields, tokenizer, self.context, self._is_seq2seq, start)
         return load_pairs(source, (*settings, self._pair_fields, self._is_seq2seq), pairs)

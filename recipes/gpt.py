@@ -72,7 +72,7 @@ class Gpt(Recipe):
             )
         self.data, self.text_field, self.validation_tokens = data, text_field, validation_tokens
         self.layers, self.width, self.heads, self.context, self.dropout = layers, width, heads, context, dropout
-        self._sources = Sources(data, validation_tokens, version)
+        self.version, self._sources = version, Sources(data, validation_tokens, version)
 
     def prepare(self) -> None:
         for source in [self._sources.find("train"), *self._sources.others()]:

@@ -40,6 +40,7 @@ from launcher.engine.saving import leave_out
 from launcher.errors import refusal
 from launcher.model.activation_checkpointing import checkpoint_blocks
 from launcher.optim.built_in_schedules import schedule_length
+from launcher.runs.resume import require_version_as_begun
 
 
 def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_resume: bool = False) -> Recipe:
@@ -64,6 +65,8 @@ def build_recipe(config: Config, load_given: Callable[[], Given] = Given, check_
             f"recipe={config.recipe['_target_']}", f"{name} is not a recipe.", "Derive it from launcher.Recipe."
         )
     refuse_clashes(recipe)
+    if check_resume:
+        require_version_as_begun(config, recipe)
     needed = ["build_model", "dataset", *(["loss"] if is_default(recipe, "phases") and not loss_of(recipe) else [])]
     if missing := [method for method in needed if is_default(recipe, method)]:
         why = f"{name} does not define {' or '.join(missing)}."

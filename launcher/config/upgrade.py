@@ -26,11 +26,21 @@ def upgrade_config(saved: dict[str, Any]) -> dict[str, Any]:
             config["amp"] = {"widen_weights": False, "round_inputs": True} | config["amp"]
     if "slots_per_gpu" not in saved and saved.get("tf32") is None:  # Releases without that key turned TF32 off.
         config["tf32"] = "recipe"
-    if "micro_batch_tokens" not in saved and isinstance(recipe := saved.get("recipe"), dict):
+    if is_before_versions(saved) and isinstance(recipe := saved.get("recipe"), dict):
         config["recipe"] = _first_version(recipe) | recipe
     if "logger" in saved:
         config["logger"] = _with_moved_modules(saved["logger"])
     return config
+
+
+def is_before_versions(saved: dict[str, Any]) -> bool:
+    return "micro_batch_tokens" not in saved
+
+
+def needs_first_version(recipe: Any) -> str | None:
+    """The name of the built-in class, if a recipe that is one, or derives from one, has a later version."""
+    bases = ((kind.__module__, kind.__name__) for kind in type(recipe).__mro__)
+    return next((name for module, name in bases if (module, name) in _FIRST_VERSION and recipe.version > 1), None)
 
 
 def recipe_as_begun(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

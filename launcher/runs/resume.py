@@ -15,7 +15,7 @@ from launcher.config.schema import Config, flatten, on_resume, show
 from launcher.config.secrets import differs_only_in_secrets, has_references, read_stored_values
 from launcher.config.targets import OBJECT, script_file
 from launcher.config.typed import build_config
-from launcher.config.upgrade import recipe_as_begun, upgrade_config
+from launcher.config.upgrade import is_before_versions, needs_first_version, recipe_as_begun, upgrade_config
 from launcher.config.yaml_file import read_hashes, read_yaml, to_yaml
 from launcher.errors import Problem, Refusal, TrainingError, refusal
 from launcher.object_store import is_url
@@ -145,6 +145,15 @@ def earlier_config(config: Config) -> Config | None:
     if source and (source / CONFIG).is_file() and (_checkpoints_of(source) or (source / MODEL).exists()):
         return read_config(source)
     return None
+
+
+def require_version_as_begun(config: Config, recipe: Any) -> None:
+    """The saved config gives a built-in recipe its version, but it cannot give it to an object or to a subclass."""
+    if (name := needs_first_version(recipe)) and earlier_config(config):
+        source, _ = _source_and_target(config)
+        if source and is_before_versions(read_yaml(source / CONFIG)):
+            why = f"It began with an earlier release, in which {name} had other tokens or another loss."
+            raise refusal(f"resuming {source} with version={recipe.version}", why, f"Pass version=1 to {name}.")
 
 
 def read_config(source: Path) -> Config:

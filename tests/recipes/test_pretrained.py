@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from launcher import Refusal
+from launcher.build.engine import build_recipe
 from launcher.config.compose.composer import Request, compose
+from launcher.config.targets import Given
 from launcher.recipes.finetune import Finetune
 from launcher.runs.resume import check_folder
 from tests.recipes.tiny_models import ids, load, tiny, write
@@ -118,3 +120,12 @@ def test_the_command_of_a_stored_run_goes_on_with_resume_auto():
     config = check_folder(compose(request).config, print)
     assert [config.recipe[name] for name in ("version", "context", "export_dtype")] == [1, 4, "fp32"]
     assert (config.micro_batch_size, config.micro_batch_tokens) == (4, None)
+
+
+def test_an_object_must_have_the_version_of_the_stored_run():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    config = compose(Request(["resume=on-text"])).config
+    with pytest.raises(Refusal, match="Pass version=1 to Finetune"):
+        build_recipe(config, lambda: Given(Finetune("model", "text", context=4)), check_resume=True)
+    given = Finetune("model", "text", context=4, version=1)
+    assert build_recipe(config, lambda: Given(given), check_resume=True) is given
