@@ -267,7 +267,7 @@ class Config:
     storage_options: dict[str, Any] = field(default_factory=dict, metadata={"on_resume": "free"})
     """fsspec's options for the object store."""
     max_restarts: int = setting(0, whole_number(0, 10**9), "free")
-    """How often to restart from the last checkpoint after a worker is lost, fails or freezes."""
+    """How often to restart from the last whole step after a worker is lost, fails or freezes."""
     timeout: float = setting(600.0, _SECONDS, "free")
     """The time without progress that counts as a hang. A script is watched only if it reports."""
     startup_timeout: float = setting(3600.0, _SECONDS, "free")
@@ -280,7 +280,7 @@ class Config:
     shard_model: bool | str = setting(False, _SHARDING, "free", example="node")
     """Shards the model with FSDP2 over all slots, or with `node` over those of each node."""
     shard_optimizer: bool | None = setting(None, on_resume="free")
-    """Each rank keeps only its part of the optimizer's state. By default, on for sums in shared memory."""
+    """Each rank keeps only its part of the optimizer's state. By default, on for CPU slots without `max_restarts`."""
     gradient_compression: str | None = setting(None, DTYPES, "reported")
     """Sends the gradients in this dtype, with DDP's communication hook."""
     bucket_mb: float = setting(25.0, positive_up_to(10**5), "free")

@@ -59,7 +59,7 @@ def test_hydras_flags(command):
     }
     assert yaml.safe_load(command("--cfg hydra")[1])["hydra"]["launcher"]["_target_"].endswith("SlotLauncher")
     assert (
-        "recipe: contrastive, finetune, gan, gpt, mnist" in command("--help")[1]
+        "recipe: contrastive, finetune, gan, gpt, lightning, mnist" in command("--help")[1]
         and "hydra/sweeper" in command("--hydra-help")[1]
     )
 
