@@ -14,7 +14,7 @@ from launcher.distributed.forward_collectives import ForwardCollectives
 from launcher.errors import TrainingError
 from launcher.model.master_weights import MasterWeights
 from launcher.model.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
-from launcher.model.state import running_stats
+from launcher.model.state import messages, running_stats
 from launcher.model.state.buffers import BufferCopies
 from launcher.model.state.search import ModelPlaces, Search
 
@@ -166,7 +166,7 @@ class ForwardState:
             broadcast(places, source, context)
         has_failed = True
         try:
-            with self._collectives.forbidden(_NO_COLLECTIVE_IN_TURNS):
+            with self._collectives.forbidden(messages.NO_COLLECTIVE_IN_TURNS):
                 yield
             has_failed = False
         except (RuntimeError, MemoryError):
@@ -258,7 +258,7 @@ class ForwardState:
                 if key in self._search.old or not self._place(key).is_parameter:
                     self._start[key] = self._search.old_value(key)
                 elif self._allows_turns:
-                    raise TrainingError(_CANNOT_UNDO.format(key))
+                    raise TrainingError(messages.CANNOT_UNDO.format(key))
                 else:  # A large weight has no copy, so its first change cannot be undone or merged.
                     if self._context.size > 1:
                         broadcast_in_place([self._place(key).get()], 0, self._context)
@@ -298,7 +298,7 @@ class ForwardState:
         if self.takes_turns and not self._has_printed_note and (keys := self._lasting(findings.changing)):
             self._has_printed_note = True
             if context.rank == 0:
-                print(_TURNS.format(_listed(keys)), flush=True)
+                print(messages.TURNS.format(messages.listed(keys)), flush=True)
         if self._collectives.seen and self._found and findings.follows_one_process:
             self._require_equal(self._lasting(self._changing(parameters=False)))
         if self._running:
@@ -334,7 +334,7 @@ class ForwardState:
         values = [self._place(key).get() for key in keys]
         ranks = self._context.gather([repr(fingerprint(v).item() if is_dense(v) else v) for v in values])
         if keys := [key for key, *each in zip(keys, *ranks, strict=True) if len(set(each)) > 1]:
-            raise TrainingError(_DIFFERS.format(_listed(keys)))
+            raise TrainingError(messages.DIFFERS.format(messages.listed(keys)))
 
     # After a fault
 
@@ -386,28 +386,3 @@ class ForwardState:
         for key, value in state["values"].items():
             if place := self._places.find(key):
                 place.put(value)
-
-
-_IN_THE_RECIPE = "If the result does not depend on it, as for a value that is only logged, keep it in the recipe."
-_TURNS = (
-    "The forward pass changes {}. Each micro-batch must see the changes of those before it, so the slots take turns, "
-    f"and more slots do not make this run faster.\n  {_IN_THE_RECIPE}"
-)
-_DIFFERS = (
-    "The forward pass changes {}, in another way on each slot. It also calls collectives, so the slots cannot take "
-    "turns, and the result would depend on their number.\n  Combine the changes of all ranks in the forward pass, with "
-    f"torch.distributed. {_IN_THE_RECIPE}"
-)
-_CANNOT_UNDO = (
-    "The forward pass changes the weight {}, so the slots must take turns. The model is too large to keep a copy from "
-    "which this step could start again.\n  Change the weight in a hook, such as after_step(), "
-    "or use reproducible=true."
-)
-_NO_COLLECTIVE_IN_TURNS = (
-    "The forward pass has begun to call collectives, but the slots take turns, because it also changes the model's "
-    "state.\n  Call them from the first step on, and combine that state with them. Or use slots=1."
-)
-
-
-def _listed(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
