@@ -4,6 +4,7 @@ After the loss of a rank, NCCL leaves the main thread stuck. So does a rank that
 """
 
 import _thread
+import os
 import signal
 import threading
 import time
@@ -18,7 +19,9 @@ from launcher.training.last_step import LastStep, Whole
 _HOLD_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)
 # The main thread may go on this long until it waits for another rank. In an update it has longer.
 _SECONDS, MAX_SECONDS = 3.0, 10.0
-_POLL_SECONDS = 0.002
+_POLL_SECONDS, _KERNEL_SECONDS = 0.01, 1.0
+
+_is_held = threading.Event()
 
 
 def with_save_note(exit_status: ExitStatus, note: str) -> ExitStatus:
@@ -40,24 +43,26 @@ def serve_last_save(channel: Connection, heartbeat: Heartbeat) -> None:
 
 
 def _hold(*_: object) -> None:
+    _is_held.set()
     while True:
         signal.pause()
 
 
 def _save(heartbeat: Heartbeat, has_stood_still: bool) -> None:
     status, started, stuck_at = heartbeat.status, time.monotonic(), None
+    has_peers = os.environ["WORLD_SIZE"] != "1"
     while (last := LastStep.current) and not status.last_save and not has_stood_still:
         beats = status.beats if status.waiting_on_host or status.waiting_on_device == 1 else None
-        seconds = _SECONDS if last.whole is Whole.ALWAYS else MAX_SECONDS
-        if (beats is not None and beats == stuck_at) or time.monotonic() > started + seconds:
+        seconds = _SECONDS * has_peers if last.whole is Whole.ALWAYS else MAX_SECONDS
+        if (beats is not None and beats == stuck_at) or time.monotonic() >= started + seconds:
             break
         stuck_at = beats
-        time.sleep(5 * _POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
     if not heartbeat.begin_last_save():
         return
     if last is None:
         return heartbeat.end_last_save()
     # Python runs the handler before the main thread's next line, and it never returns. So `whole` stays as it is.
     _thread.interrupt_main(_HOLD_SIGNAL)
-    time.sleep(_POLL_SECONDS)
+    _is_held.wait(_POLL_SECONDS if status.is_waiting else _KERNEL_SECONDS)  # It may be inside a kernel.
     last.save(last.whole is Whole.ALWAYS or (last.whole is Whole.WHILE_WAITING and bool(status.waiting_on_host)))

@@ -202,6 +202,16 @@ def test_a_second_thread_saves_while_the_main_one_is_stuck_in_nccl(restart, kind
 
 
 @long
+def test_a_frozen_rank_that_is_alone_is_woken_to_save(restart):
+    class Slow(Faulty):
+        def fail(self, place):
+            super().fail(place)
+            time.sleep(0.2 * bool(self.fault))
+
+    assert restart(Slow, fault="SIGSTOP", at_rank=0, slots=1)[0] >= 5
+
+
+@long
 def test_with_restarts_the_default_does_not_shard(restart):
     assert restart(Faulty, fault="SIGKILL", width=1 << 12)[0] == 5
 

@@ -23,6 +23,7 @@ class Supervisor:
         self._workers, self._rendezvous, self._config = workers, rendezvous, config
         self._stopping: tuple[int, float] | None = None
         self._done = False
+        self._stack = ""
         self._hung: int | None = None  # the rank, if it is this node's
         self._progress: tuple[int, int] = (0, 0)
         self._own_busy_count = 0
@@ -65,7 +66,10 @@ class Supervisor:
         rendezvous = self._rendezvous
         if self._config.script or exit_status.cause not in ("error", "hang", "node"):
             return 0, ""
-        step, note = self._workers.save_last_step(exit_status.cause == "hang", self._config.timeout)
+        workers, is_hang = self._workers, exit_status.cause == "hang"
+        if is_hang and rendezvous.size == len(workers.children) == len(workers.frozen()) == 1:
+            self._stack, is_hang = self.stack(), False  # That wakes the job's only rank, which then can save.
+        step, note = workers.save_last_step(is_hang, self._config.timeout)
         if step and rendezvous.count("nodes that saved", 1) == 1:
             rendezvous.count("saved step", step)
         rendezvous.count("tried to save", 1)
@@ -78,7 +82,7 @@ class Supervisor:
 
     def stack(self) -> str:
         """That of the rank that hung, if it is this node's. This kills the other workers."""
-        return "" if self._hung is None else self._workers.stack(self._hung)
+        return self._stack or ("" if self._hung is None else self._workers.stack(self._hung))
 
     def _stopped(self) -> ExitStatus | None:
         if self._stopping is None:
