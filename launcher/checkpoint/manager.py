@@ -244,7 +244,9 @@ class Checkpoints:
         if self._finishing is None or self._last_save is None:
             return
         with self._context.heartbeat.long_timeout():
+            self._context.heartbeat.waits_for_files = True
             self._finishing.result()
+            self._context.heartbeat.waits_for_files = False
             self._finishing = None
             errors = self._context.gather((self._error, self._follow_up_error))
         for error in (*(first for first, _ in errors), *(follow_up for _, follow_up in errors)):

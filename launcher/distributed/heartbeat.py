@@ -91,6 +91,7 @@ class Heartbeat:
     def __init__(self, status: RankStatus | None = None) -> None:
         self.status = RankStatus() if status is None else status
         self.waiting = HostWait(self.status)
+        self.waits_for_files = False  # The main thread waits for a checkpoint's writer, which may wait for other ranks.
         self._last_save = threading.Lock()
 
     def begin_last_save(self) -> bool:

@@ -48,11 +48,15 @@ def _hold(*_: object) -> None:
         signal.pause()
 
 
+def _waits_on_host(heartbeat: Heartbeat) -> bool:
+    return bool(heartbeat.status.waiting_on_host) or heartbeat.waits_for_files
+
+
 def _save(heartbeat: Heartbeat, has_stood_still: bool) -> None:
     status, started, stuck_at = heartbeat.status, time.monotonic(), None
     has_peers = os.environ["WORLD_SIZE"] != "1"
     while (last := LastStep.current) and not status.last_save and not has_stood_still:
-        beats = status.beats if status.waiting_on_host or status.waiting_on_device == 1 else None
+        beats = status.beats if _waits_on_host(heartbeat) or status.waiting_on_device == 1 else None
         seconds = _SECONDS * has_peers if last.whole is Whole.ALWAYS else MAX_SECONDS
         if (beats is not None and beats == stuck_at) or time.monotonic() >= started + seconds:
             break
@@ -65,4 +69,4 @@ def _save(heartbeat: Heartbeat, has_stood_still: bool) -> None:
     # Python runs the handler before the main thread's next line, and it never returns. So `whole` stays as it is.
     _thread.interrupt_main(_HOLD_SIGNAL)
     _is_held.wait(_POLL_SECONDS if status.is_waiting else _KERNEL_SECONDS)  # It may be inside a kernel.
-    last.save(last.whole is Whole.ALWAYS or (last.whole is Whole.WHILE_WAITING and bool(status.waiting_on_host)))
+    last.save(last.whole is Whole.ALWAYS or (last.whole is Whole.WHILE_WAITING and _waits_on_host(heartbeat)))

@@ -78,7 +78,7 @@ class LastStep(StepWatch):
         self._may_differ, self._sent, self._digest = True, 0, 0
         self._compare_at, self._steps_between = 0, 1
         self._logged_at: int | None = None
-        self._in_before_step = False
+        self._in_before_step = self._is_first_step = False
         has_peers_on_gpu = self._context.size > 1 and accelerator.is_gpu(self._context.device)
         self._passes_begin = accelerator.record_event(self._context.device) if has_peers_on_gpu else None
 
@@ -101,6 +101,14 @@ class LastStep(StepWatch):
             LastStep.current, self._engine.watch, run.log = None, StepWatch(), log
 
     # What the main thread does
+
+    def before_first_step(self) -> None:
+        """After a resume, the ranks compare their state now, so that they can save the first step without that."""
+        if self._run.step and self._context.size > 1 and not self._has_after_step:
+            self._mark()
+            if self._rollback:
+                self._compare()
+                self._is_first_step = True
 
     def changing(self, why: str = _UPDATING) -> None:
         self.whole, self._why_not = Whole.NEVER, why
@@ -155,13 +163,16 @@ class LastStep(StepWatch):
         run, context = self._run, self._context
         self._may_differ |= signatures != context.size * self._sent
         self._records_are_written = run.rank == 0
+        is_first, self._is_first_step = self._is_first_step, False
+        if is_first:  # It has made caches and the like, so all is looked at anew.
+            self._rollback = None
         signature = self._mark()
         if self._has_after_step:
             stops, signatures = context.sum([run.stop_called, signature])
             run.stop_requested |= stops > 0
             self._may_differ |= signatures != context.size * signature
             self._records_are_written = True
-        if self._may_differ and self._rollback and run.step >= self._compare_at:
+        if (self._may_differ or is_first) and self._rollback and run.step >= self._compare_at:
             is_soon = run.step < self._compare_at + self._steps_between
             self._steps_between = 2 * self._steps_between if is_soon else 1
             self._compare_at = run.step + self._steps_between

@@ -82,6 +82,7 @@ class Loop:
             duty.after_all_hooks for duty in self._duties if type(duty).after_all_hooks is not Duty.after_all_hooks
         ]
         exact_epoch = self._validation.interval.counts_epochs or self._checkpointing.interval.counts_epochs
+        last_step.before_first_step()
         # After a resume, a stream may need much longer than a step to get back to its position.
         with self._heartbeat.long_timeout() if run.step else nullcontext():
             run.position = data.position(exact_epoch)
