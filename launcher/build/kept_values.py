@@ -15,7 +15,7 @@ from launcher.data.streams import is_stream
 from launcher.engine.engine import Engine
 from launcher.errors import refusal
 from launcher.model.changed_values import ChangedValues
-from launcher.model.python_values import attributes_of
+from launcher.model.users_code import attributes_of
 from launcher.redaction import redact
 from launcher.torch_private import own_buffers, unsaved_buffer_names
 

@@ -19,17 +19,9 @@ from launcher.data.seeding import set_state, state_of
 from launcher.model.hashing import bits
 from launcher.model.lost_values import functions_in, has_tensor, is_iterator_of_data, is_large_state
 from launcher.model.places import fingerprint, is_dense
-from launcher.model.python_values import (
-    PLAIN,
-    Holder,
-    Walk,
-    copy_of,
-    generator_state,
-    is_ignored,
-    is_users_class,
-    position_of,
-)
+from launcher.model.users_code import is_users_class
 from launcher.model.value_packing import TOO_LARGE, CannotSave, Packer, name_of_class, unpack
+from launcher.model.walk import PLAIN, Holder, Walk, copy_of, generator_state, is_ignored, position_of
 from launcher.redaction import redact
 from launcher.structure import is_dtensor
 from launcher.torch_private import unsaved_buffer_names, version_of

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.model.python_values import Holder, is_users_file
+from launcher.model.users_code import is_users_file
+from launcher.model.walk import Holder
 from launcher.torch_private import version_of
 
 

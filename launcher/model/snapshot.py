@@ -17,8 +17,8 @@ from launcher.data.seeding import own_generators
 from launcher.model.changed_values import StateWalk, digest, is_same
 from launcher.model.hashing import bits
 from launcher.model.places import is_dense
-from launcher.model.python_values import PLAIN, Holder, copy_of, generator_state, position_of
 from launcher.model.undo import CannotUndo
+from launcher.model.walk import PLAIN, Holder, copy_of, generator_state, position_of
 from launcher.torch_private import versions_of
 
 # These keep a step fast. Of a longer container, or a list that grows, it looks only at the length and the last items.

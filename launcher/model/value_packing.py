@@ -16,7 +16,8 @@ import torch
 
 from launcher.data.seeding import GENERATORS, set_state, state_of
 from launcher.model.places import is_dense
-from launcher.model.python_values import Slots, attributes_of, is_users_class
+from launcher.model.users_code import attributes_of, is_users_class
+from launcher.model.walk import Slots
 from launcher.redaction import hide, is_secret_key, redact
 from launcher.structure import is_dtensor
 

@@ -12,7 +12,7 @@ from launcher.data.seeding import preserving_generators
 from launcher.engine.runner import Runner
 from launcher.model.changed_values import preserving_values
 from launcher.model.places import is_dense
-from launcher.model.python_values import Values
+from launcher.model.watched_values import Values
 from launcher.torch_private import copy_on_write, is_unwritten
 
 _MAX_COPIED_BYTES = 1 << 22

@@ -9,7 +9,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from launcher.engine.graphs.reasons import Reason, Unsuitable
-from launcher.model.python_values import PLAIN, is_users_class
+from launcher.model.users_code import is_users_class
+from launcher.model.walk import PLAIN
 
 _MAX_ARRAY_BYTES = 1 << 16
 _CONTAINERS = (list, tuple, dict)

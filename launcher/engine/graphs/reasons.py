@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass, replace
 
 from launcher.engine.step import is_out_of_memory
-from launcher.model.python_values import is_users_file
+from launcher.model.users_code import is_users_file
 from launcher.tracebacks import FAILED_KERNEL
 
 COLLECTIVE = "its pass calls a collective"

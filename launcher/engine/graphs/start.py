@@ -9,7 +9,7 @@ from launcher.engine.graphs.job import JobGraphs
 from launcher.engine.graphs.reasons import Reason
 from launcher.engine.graphs.stages import GraphStages
 from launcher.engine.graphs.watch import ProgressUse
-from launcher.model.python_values import count_as_users
+from launcher.model.users_code import count_as_users
 from launcher.parallel.reducers.sparse import SparseReducer
 
 

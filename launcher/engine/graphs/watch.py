@@ -15,7 +15,9 @@ import torch
 
 from launcher.engine.graphs.cuda import kernel_choices
 from launcher.engine.graphs.reasons import Reason
-from launcher.model.python_values import Values, generator_state, is_users_file
+from launcher.model.users_code import is_users_file
+from launcher.model.walk import generator_state
+from launcher.model.watched_values import Values
 from launcher.torch_private import compiled_graphs, global_module_hooks, has_post_accumulate_hooks
 
 IN_A_TENSOR = "Keep a number that changes in a tensor on the GPU, such as a buffer, and change that in place."
