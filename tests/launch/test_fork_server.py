@@ -29,7 +29,7 @@ def test_a_stop_signal_does_not_wait_for_a_busy_server(tmp_path, monkeypatch):
         wait(child.wait_handles, 1)
     os.kill(server_pid, signal.SIGSTOP)
     try:
-        child.signal_now(signal.SIGTERM)
+        child.signal(signal.SIGTERM)
         assert child.channel.poll(30) and child.channel.recv() == signal.SIGTERM
     finally:
         os.kill(server_pid, signal.SIGCONT)

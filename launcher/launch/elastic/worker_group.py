@@ -116,7 +116,7 @@ class NodeWorkers:
         for rank, status in self._status.items():
             status.request_stop(number)
             if self._is_script:
-                self.children[rank].signal_now(number)
+                self.children[rank].signal(number)
                 status.stop_sent = 1
 
     def frozen(self) -> list[int]:

@@ -103,15 +103,11 @@ class Child:
             self.channel.send(message)
 
     def signal(self, number: int) -> None:
+        """A child that has started has the signal when this returns. Any other gets it from the server."""
         with suppress(OSError):
-            self._control.send(bytes([number]))
-
-    def signal_now(self, number: int) -> None:
-        """A child that has started has the signal when this returns. `signal` leaves that to the server."""
-        if (pid := self.pid) is None:
-            self.signal(number)
-        elif self.exit_code is None:
-            with suppress(ProcessLookupError):
+            if (pid := self.pid) is None:
+                self._control.send(bytes([number]))
+            elif self.exit_code is None:
                 os.kill(pid, number)
 
     def kill(self) -> None:
