@@ -32,6 +32,7 @@ class Runner:
     has_several_phases: bool
     metric_names: list[str] = field(default_factory=lambda: ["loss"])  # those that all ranks know
     current_micro_batch: MicroBatch | None = None  # lets a forward hook know which data it sees
+    is_running: bool = False  # whether a user's function has begun and not returned
     python_calls: int = 0  # rises whenever code may have changed the Python values of the model or the recipe
     # Micro-batches besides the running step's, for which the GPU may still report an error.
     unconfirmed: deque[object] = field(default_factory=deque)
@@ -72,5 +73,8 @@ class Runner:
         self.python_calls += 1
         if seed is not None:
             seed_generators(seed, self.context.device)
+        self.is_running = True
         with self.precision.forward():
-            return self.strategy.run(function)
+            result = self.strategy.run(function)
+        self.is_running = False
+        return result

@@ -19,11 +19,11 @@ def needs_on_start(recipe: Recipe, model: torch.nn.Module) -> bool:
     """Whether the hook sets something that evaluation uses. One that only serves training is not called."""
     if is_default(recipe, "on_start"):
         return False
-    start = uses_of(type(recipe), ["on_start"])
-    forwards = [uses_of(kind, ["forward"]) for kind in {type(each) for each in model.modules()}]
+    start = uses_of([type(recipe)], ["on_start"])
+    forwards = [uses_of([kind], ["forward"]) for kind in {type(each) for each in model.modules()}]
     return any(name.startswith("register_") and "backward" not in name for name in start.read) or any(
         (start.changed - {"progress"}) & each.read or start.assigned & each.changed
-        for each in (uses_of(type(recipe), _CALLED), *forwards)
+        for each in (uses_of([type(recipe)], _CALLED), *forwards)
     )
 
 
@@ -38,7 +38,7 @@ def require_no_changed_values(weights: ChosenWeights, recipe: Recipe, model: tor
         if not (path := max((each for each in owners if name.startswith(f"{each}.")), key=len, default="")):
             return False  # It is a callback's.
         attribute = name.removeprefix(f"{path}.").partition(".")[0]
-        read = uses_of(type(recipe), _CALLED).read | uses_of(type(owners[path]), ["forward"]).read
+        read = uses_of([type(recipe)], _CALLED).read | uses_of([type(owners[path])], ["forward"]).read
         return attribute in read or attribute.endswith("_hooks")
 
     if needed := list(filter(is_read, names)):

@@ -5,6 +5,9 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.model.users_code import is_users_file
 
 
 @dataclass
@@ -16,17 +19,22 @@ class Uses:
     assigned: set[str] = field(default_factory=set)
 
 
-def uses_of(kind: type, methods: Iterable[str]) -> Uses:
-    """What these methods use, and the methods that they name."""
-    pending, uses = list(methods), Uses()
-    for name in pending:  # It grows.
-        for base in kind.__mro__:
-            function = vars(base).get(name)
-            function = function.fget if isinstance(function, property) else function
-            if inspect.isfunction(function):
-                found = _uses_in(inspect.unwrap(function))
-                pending += found.read - uses.read
-                uses = Uses(uses.read | found.read, uses.changed | found.changed, uses.assigned | found.assigned)
+def uses_of(kinds: Iterable[type], methods: Iterable[str]) -> Uses:
+    """What these methods of any of the classes use, and the methods and the user's functions that they name."""
+    namespaces = [vars(base) for base in {base for kind in kinds for base in kind.__mro__}]
+
+    def named(names: Iterable[str]) -> list[Any]:
+        found = (each.get(name) for name in names for each in namespaces)
+        return [each.fget if isinstance(each, property) else getattr(each, "__func__", each) for each in found]
+
+    pending, seen, uses = named(methods), set(), Uses()
+    for function in pending:  # It grows.
+        if inspect.isfunction(function) and function not in seen:
+            seen.add(function)
+            found = _uses_in(inspect.unwrap(function))
+            others = filter(inspect.isfunction, map(function.__globals__.get, function.__code__.co_names))
+            pending += [*named(found.read - uses.read), *(f for f in others if is_users_file(f.__code__.co_filename))]
+            uses = Uses(uses.read | found.read, uses.changed | found.changed, uses.assigned | found.assigned)
     return uses
 
 

@@ -67,7 +67,7 @@ class StateWalk(Walk):
         self._sampled += [holder.name] * is_data
         return islice(items, 0, None, len(live) // _SAMPLED_ITEMS) if is_data else items
 
-    def _may_read(self, size: int) -> bool:
+    def may_read(self, size: int) -> bool:
         fits = size <= 8 * _SAMPLED_NUMBERS or self._bytes_read + size <= _MAX_READ_BYTES
         self._bytes_read += size * fits
         return fits
@@ -116,7 +116,7 @@ class ChangedValues(StateWalk):
             self._states[name] = object, None
         elif is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject):
             is_on_gpu = isinstance(value, torch.Tensor) and not value.is_cpu
-            self._watch(name, partial(digest, value, is_on_gpu or self._may_read(value.nbytes)))
+            self._watch(name, partial(digest, value, is_on_gpu or self.may_read(value.nbytes)))
         elif isinstance(value, torch.Tensor):
             self._watch(name, partial(version_of, value))
 
@@ -339,7 +339,7 @@ class _Copies(StateWalk):
 
     def _add_numbers(self, name: str, value: Any) -> None:
         is_array = isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject
-        if (is_array or (is_dense(value) and not value.requires_grad)) and self._may_read(value.nbytes):
+        if (is_array or (is_dense(value) and not value.requires_grad)) and self.may_read(value.nbytes):
             old = value.copy() if is_array else value.clone()
             self.undo.append(lambda: _overwrite(value, old) if digest(value, True) != digest(old, True) else None)
 

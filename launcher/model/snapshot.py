@@ -23,8 +23,8 @@ from launcher.torch_private import versions_of
 
 # These keep a step fast. Of a longer container, or a list that grows, it looks only at the length and the last items.
 _MAX_ITEMS, _MAX_GROWING_ITEMS, _LAST_ITEMS = 1024, 16, 2
-# Of a larger tensor or array it keeps no copy, but a digest. Beyond the second size, that is of a sample.
-_MAX_BYTES, _MAX_READ_BYTES = 1 << 14, 1 << 23
+# Of a larger tensor or array it keeps no copy, but a digest. It is of a sample where a checkpoint's is too.
+_MAX_BYTES = 1 << 14
 _MAX_NEW_OBJECTS, _MAX_COPIED_TENSORS = 64, 8  # in one step
 # A step compares so many items, tensors and arrays, the nearest first. The others are compared only after a fault.
 _MAX_COMPARED_ITEMS, _MAX_COMPARED_TENSORS, _MAX_COMPARED_ARRAYS = 1024, 512, 8
@@ -160,7 +160,7 @@ class Snapshot:
 
     def _read(self, name: str, value: Any, read: Callable[[], Any], is_first: bool = False) -> _Numbers:
         if getattr(value, "nbytes", 0) > _MAX_BYTES:  # Reading it makes the host wait, so a steady step does not.
-            read = partial(digest, value, whole=value.nbytes <= _MAX_READ_BYTES)
+            read = partial(digest, value, whole=is_first and self._first.may_read(value.nbytes))
             return _Numbers(name, value, read, read() if is_first else None, is_large=True)
         state = read()
         if not is_first:

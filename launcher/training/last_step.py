@@ -31,6 +31,7 @@ from launcher.runs.checkpoints import list_checkpoints
 from launcher.runs.weights import step_of_best
 from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.user_hooks import UserHooks
+from launcher.training.hidden_changes import may_write_through_data, unfollowed_state
 
 SAVED_STEP = "LAUNCHER_SAVED_STEP"  # After a restart, this variable has the step that was saved after the fault.
 
@@ -293,6 +294,10 @@ class LastStep(StepWatch):
             raise CannotUndo("the recipe or a callback has state that may differ between the ranks")
         if (loader := self._loader.state_after(self._step)) is None:
             raise CannotUndo("the position in the data is known only with the state of each rank's dataset")
+        if self._engine.runner.is_running and may_write_through_data(self._recipe, self._engine.model):
+            raise CannotUndo("a pass was cut off, and its code changes tensors through .data")
+        if self._follows_model and (name := unfollowed_state([self._recipe, *run.callbacks.values()])):
+            raise CannotUndo(f"state_dict reads {name} from a class or a closure, where it may have changed")
         self._require_records()
         self._wait_for_gpu()
         with accelerator.on_new_stream(context.device), context.as_only_rank():

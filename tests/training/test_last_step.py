@@ -144,6 +144,45 @@ class Perturbing(Faulty):
         return super().loss(model, batch)
 
 
+def swap(weight, other):
+    weight.data, other.data = other.data, weight.data
+
+
+class Teacher:
+    def __init__(self):
+        self.weight = torch.ones(8, 6)
+
+    def swap_with(self, model):
+        swap(model[0].weight, self.weight)
+
+
+class Swapping(Faulty):
+    def on_start(self, model):
+        self.teacher = Teacher()
+
+    def loss(self, model, batch):
+        self.teacher.swap_with(model)
+        self.fail("swapped")
+        self.teacher.swap_with(model)
+        return super().loss(model, batch)
+
+
+class HookInClass(InClass):
+    def before_step(self, model):
+        type(self).total += 1
+
+
+class LargeArray(Faulty):
+    def on_start(self, model):
+        self.table = np.zeros(1 << 21)
+
+    def before_step(self, model):
+        self.table[1] += self.progress.step == 6
+
+    def loss(self, model, batch):
+        return (1 + self.table[1]) * super().loss(model, batch)
+
+
 class Logging(Faulty):
     def after_step(self, model, result):
         self.fail("after_step")
@@ -223,6 +262,9 @@ def test_with_restarts_the_default_does_not_shard(restart):
         pytest.param(InLoss, "SIGKILL", "loss", 1, "", "state that may differ between the ranks", marks=long),
         pytest.param(InClass, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
         pytest.param(Perturbing, "raise", "perturbed", 0, "slots=1", "has changed model.0.weight", marks=long),
+        pytest.param(Swapping, "raise", "swapped", 0, "slots=1", "through .data", marks=long),
+        pytest.param(HookInClass, "raise", "loss", 0, "slots=1", "reads total from a class", marks=long),
+        pytest.param(LargeArray, "raise", "loss", 0, "slots=1", "recipe.table has changed", marks=long),
         pytest.param(Hooks, "raise", "after_step", 0, "slots=1", "the hooks after it were cut off", marks=long),
         pytest.param(InUpdate, "raise", "update", 0, "slots=1", "an update or the hooks", marks=long),
         pytest.param(Logging, "SIGKILL", "after_step", 0, "", "progress.log()", marks=long),
