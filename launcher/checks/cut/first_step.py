@@ -94,7 +94,7 @@ class LossTrials:
                     engine.counter.rule = weak
                 return step >= _MAX_STEPS_WITHOUT_PADDING
             engine.counter.rule, engine.counter.per_example = rule, None if is_sorted else per_example
-            if rule and per_example is None and context.rank == 0:
+            if rule and per_example is None and context.rank == 0 and step:  # Step 0 is a validation.
                 print(f"The loss is a mean over {rule}, so those count as a micro-batch's items.")
         return bool(passes)
 
