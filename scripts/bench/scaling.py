@@ -4,12 +4,15 @@ import argparse
 import sys
 import time
 import tracemalloc
-from itertools import islice
+from collections import deque
+from itertools import islice, repeat
 from typing import Any
 
+import numpy as np
 import torch
 
 import launcher
+from launcher.data.by_length import cut_by_length, deal
 from launcher.data.plan import ComputedOrder, plan_epoch
 from scripts.bench.measure import measure, print_table, spread
 from scripts.bench.own_parts import milliseconds_per_step
@@ -64,6 +67,18 @@ def shuffle(flags: argparse.Namespace) -> None:
     print_table(["peak MiB", "seconds"], [[f"{peak / 2**20:.1f}", f"{seconds:.2f}"]])
 
 
+def plan(flags: argparse.Namespace) -> None:
+    """the time to shuffle 10 million examples, cut their batches of 64 by length, and deal the parts to 8 ranks"""
+    lengths = np.random.default_rng(0).lognormal(3.2, 1.2, size := 10**7).clip(1, 512).astype(np.int64)
+    seconds = []
+    for _ in range(flags.repeats):
+        started = time.perf_counter()
+        batches = cut_by_length(plan_epoch(ComputedOrder(size, 0, 0), 0, 0, size, 64, 64), lengths, 1024)
+        deque(deal(batches, 8, False, repeat(True)), maxlen=0)
+        seconds.append(time.perf_counter() - started)
+    print_table(["seconds"], [[spread(seconds)]])
+
+
 def check(flags: argparse.Namespace) -> None:
     """`check -m` of one job, and of 1,000"""
     words = [sys.executable, "-m", "launcher", "check", "-m"]
@@ -72,4 +87,4 @@ def check(flags: argparse.Namespace) -> None:
     print_table(["1 job, s", "1,000 jobs, s"], [[*map(spread, zip(*rounds, strict=True))]])
 
 
-PARTS = (large_parts, shuffle, check)
+PARTS = (large_parts, shuffle, plan, check)
