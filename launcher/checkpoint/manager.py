@@ -229,7 +229,7 @@ class Checkpoints:
                 self._context.heartbeat.status.last_save = SYNCING
                 described = self._synced(partial, list(files), config, records)
                 checkpoints.complete(folder, step, described, {"world_size": 1, **best})
-                checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(best))
+                checkpoints.prune(self._folder, self.keep, checkpoints.kept_steps(best))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         self.latest_step = step
@@ -354,4 +354,4 @@ class Checkpoints:
         files = {name: facts for receipt in receipts for name, facts in (receipt or {}).items()}
         facts = {"world_size": self._context.size, **save.best}
         checkpoints.complete(self._folder / save.partial, save.step, files, facts)
-        checkpoints.prune(self._folder, self.keep, checkpoints.best_steps(save.best))
+        checkpoints.prune(self._folder, self.keep, checkpoints.kept_steps(save.best))

@@ -140,7 +140,7 @@ def complete(partial: Path, step: int, files: Record, facts: Record) -> None:
         _remove(old)
 
 
-def best_steps(manifest: Record) -> list[int]:
+def kept_steps(manifest: Record) -> list[int]:
     """The steps whose checkpoints are kept: the best by each objective that the run has had, and before spikes."""
     lists = (manifest.get(key) for key in ("earlier_best_steps", "steps_before_spikes"))
     steps = [manifest.get("best_step"), *(step for each in lists if isinstance(each, list) for step in each)]

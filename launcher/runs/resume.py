@@ -379,7 +379,7 @@ def _copy_history(source: Path, target: Path, warn: Callable[[str], None]) -> No
     if start is None:
         return
     manifest = folder.read_json(start / folder.MANIFEST)
-    best = {step: start.with_name(f"step-{step}") for step in checkpoints.best_steps(manifest)}
+    best = {step: start.with_name(f"step-{step}") for step in checkpoints.kept_steps(manifest)}
     with folder.writing(target):
         for step, checkpoint in (best | {manifest["step"]: start}).items():
             if checkpoint.is_dir():

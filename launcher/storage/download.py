@@ -85,7 +85,7 @@ def _fetch_checkpoint(store: Store, checkpoint: StoredCheckpoint, partial: Path)
 
 
 def _fetch_best(store: Store, earlier: list[StoredCheckpoint], latest: StoredCheckpoint, local: Path) -> None:
-    missing = set(checkpoints.best_steps(latest.manifest)) - set(checkpoints.list_checkpoints(local))
+    missing = set(checkpoints.kept_steps(latest.manifest)) - set(checkpoints.list_checkpoints(local))
     for checkpoint in earlier:
         partial = local / checkpoints.partial_name(checkpoint.step)
         if checkpoint.step in missing and _fetch_checkpoint(store, checkpoint, partial) is None:

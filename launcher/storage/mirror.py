@@ -74,7 +74,7 @@ class Mirror:
                 if self._is_intact(folder, manifest):
                     if not self._upload_checkpoint(folder, manifest, is_outdated):
                         return
-                    best = checkpoints.best_steps(manifest)
+                    best = checkpoints.kept_steps(manifest)
                     break
         else:
             self._upload_results(is_final)

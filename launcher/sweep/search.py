@@ -1,21 +1,19 @@
 """`hydra/sweeper=optuna`: a new trial for each free slot, and each result told to the study."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Protocol
 
 from omegaconf import DictConfig
 
 from launcher.config.compose.composer import hydra_errors
 from launcher.config.compose.sweep import HydraSweep
 from launcher.config.schema import Objective
-from launcher.errors import Refusal, refusal
+from launcher.errors import refusal
 from launcher.reporting.records import read_records
 from launcher.runs import folder as files
 from launcher.runs.validation import NO_OBJECTIVE
 from launcher.sweep.folder import SweepFolder
+from launcher.sweep.jobs import Jobs
 from launcher.sweep.pool import RunnableJob
-from launcher.sweep.pruning import Pruner
 from launcher.sweep.results import JobRecord
 from launcher.sweep.search_settings import SearchSettings
 from launcher.sweep.space import Space, read_space
@@ -23,23 +21,6 @@ from launcher.sweep.study import Study, Trial
 
 # If this many trials in a row are refused at the start, the mistake is taken to be in the command.
 _REFUSALS_AT_START = 5
-
-
-class RunningSweep(Protocol):
-    """What a search asks of the sweep that runs its trials."""
-
-    pruner: Pruner | None
-    prunes: bool
-
-    @property
-    def folder(self) -> Path: ...
-
-    @property
-    def is_stopping(self) -> bool: ...
-
-    def refusal_of_all_jobs(self) -> Refusal | None: ...
-
-    def add_job(self, overrides: list[str], may_run: bool) -> tuple[JobRecord, RunnableJob | None]: ...
 
 
 def open_study(
@@ -58,7 +39,7 @@ def open_study(
 class Search:
     """Turns the study's trials into the sweep's jobs. `fixed` has the overrides that all of them get."""
 
-    def __init__(self, sweep: RunningSweep, study: Study, fixed: list[str], n_trials: int, config: DictConfig) -> None:
+    def __init__(self, sweep: Jobs, study: Study, fixed: list[str], n_trials: int, config: DictConfig) -> None:
         self._sweep, self._study, self._fixed, self._config = sweep, study, fixed, config
         self.n_trials = int(min(n_trials, study.size))
         self._jobs: list[tuple[Trial, JobRecord]] = []
