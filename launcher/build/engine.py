@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,7 +90,6 @@ def build_engine(
     if isinstance(recipe, Adapter):
         config = recipe.for_engine(recipe.settled(config))
     settings = resolve_settings(config, context)
-    settings = replace(settings, parallel=replace(settings.parallel, restarts=config.max_restarts > 0))
     _configure_torch(config, context.device)
     require_same_code(recipe, context)
     data = build_data(recipe, config, settings, context, saved_loader)

@@ -33,6 +33,7 @@ def resolve_settings(config: Config, context: Context) -> Settings:
             exchange=config.exchange,
             compression=config.gradient_compression,
             shard_optimizer=config.shard_optimizer,
+            restarts=config.max_restarts > 0,
             bucket_mb=config.bucket_mb,
             ordered=config.reproducible,
             allows_ddp=not rules_out_ddp(config),
