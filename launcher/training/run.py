@@ -161,9 +161,7 @@ def _build(
             data.train.load_state_dict(saved.own["loader"])
             best.restore(checkpoints, state, config.objective)
             load_checkpoint(engine, saved)
-        if saved.own["recipe"]:
-            recipe.load_state_dict(saved.own["recipe"])
-        load_hook_state(current_run(), saved.own, config, context.note)
+        load_hook_state(recipe, current_run(), saved.own, config, context.note)
         if engine.settings.shrink_on_out_of_memory:
             data.set_micro_batch_size(saved.own["loader"]["micro_batch_size"])
         return engine, data, state, best, saved.own.get("seconds", 0.0), saved.own.get(VALUES, {})

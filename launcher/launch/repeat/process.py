@@ -103,9 +103,7 @@ def _build(plan: Plan, suspects: Suspects, scratch: str) -> tuple[Recipe, Engine
         os.chdir(scratch)
     if saved:
         load_checkpoint(engine, saved)
-        if saved.own["recipe"]:
-            recipe.load_state_dict(saved.own["recipe"])
-        load_hook_state(run, saved.own, config, print)
+        load_hook_state(recipe, run, saved.own, config, print)
         run.loop = LoopState(**saved.own["loop"])
     run.start_at(Position(**saved.own["loader"]["position"]) if saved else Position())
     engine.counter.find = None  # The trials of the loss are of no use here.

@@ -1,9 +1,10 @@
-"""The callbacks' state in a checkpoint, and whether `progress.stop()` has ended the run."""
+"""The recipe's and the callbacks' state in a checkpoint, and whether `progress.stop()` has ended the run."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from launcher.api.recipe import Recipe
 from launcher.api.run_state import RunState
 from launcher.config.schema import Config
 
@@ -17,8 +18,12 @@ def hook_state(run: RunState, config: Config) -> dict[str, Any]:
     )
 
 
-def load_hook_state(run: RunState, saved: Mapping[str, Any], config: Config, note: Callable[[str], None]) -> None:
-    """A state goes to the callback of the same name and class. A callback without one starts as it was built."""
+def load_hook_state(
+    recipe: Recipe, run: RunState, saved: Mapping[str, Any], config: Config, note: Callable[[str], None]
+) -> None:
+    """The recipe gets its state, and so does each callback of the same name and class. Others start as built."""
+    if saved["recipe"]:
+        recipe.load_state_dict(saved["recipe"])
     for name, entry in saved.get("callbacks", {}).items():
         callback = run.callbacks.get(name)
         if not entry["state"]:
