@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, IterableDataset
 from launcher.data.seeding import set_state, state_of
 from launcher.model.hashing import bits
 from launcher.model.lost_values import functions_in, has_tensor, is_iterator_of_data, is_large_state
-from launcher.model.places import fingerprint, is_dense
+from launcher.model.places import fingerprint, is_dense, is_writable_array
 from launcher.model.users_code import is_users_class
 from launcher.model.value_packing import TOO_LARGE, CannotSave, Packer, name_of_class, unpack
 from launcher.model.walk import PLAIN, Holder, Walk, copy_of, generator_state, is_ignored, position_of
@@ -114,7 +114,7 @@ class ChangedValues(StateWalk):
             return
         if is_dtensor(value):  # All ranks must save their shards, and only some may have changed.
             self._states[name] = object, None
-        elif is_dense(value) or (isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject):
+        elif is_dense(value) or is_writable_array(value):
             is_on_gpu = isinstance(value, torch.Tensor) and not value.is_cpu
             self._watch(name, partial(digest, value, is_on_gpu or self.may_read(value.nbytes)))
         elif isinstance(value, torch.Tensor):
@@ -338,7 +338,7 @@ class _Copies(StateWalk):
         self.holders = [replace(each, copy=copy_of(each.live)) for each in self._holders]
 
     def _add_numbers(self, name: str, value: Any) -> None:
-        is_array = isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject
+        is_array = is_writable_array(value)
         if (is_array or (is_dense(value) and not value.requires_grad)) and self.may_read(value.nbytes):
             old = value.copy() if is_array else value.clone()
             self.undo.append(lambda: _overwrite(value, old) if digest(value, True) != digest(old, True) else None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -70,6 +71,11 @@ def is_dense(value: Any) -> bool:
     """Whether it is an ordinary tensor, whose bytes can be read."""
     ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
     return ordinary and not (value.is_quantized or value.is_meta or value.is_nested)
+
+
+def is_writable_array(value: Any) -> bool:
+    """Whether it is a NumPy array whose bytes can be read and put back."""
+    return isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:

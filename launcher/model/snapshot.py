@@ -16,7 +16,7 @@ import torch
 from launcher.data.seeding import own_generators
 from launcher.model.changed_values import StateWalk, digest, is_same
 from launcher.model.hashing import bits
-from launcher.model.places import is_dense
+from launcher.model.places import is_dense, is_writable_array
 from launcher.model.undo import CannotUndo
 from launcher.model.walk import PLAIN, Holder, copy_of, generator_state, position_of
 from launcher.torch_private import versions_of
@@ -47,7 +47,7 @@ class Found(StateWalk):
     def _add_numbers(self, name: str, value: Any) -> None:
         if is_dense(value) and value.is_leaf and not value.is_inference():
             self.tensors.append((name, value))
-        elif isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+        elif is_writable_array(value):
             self.others.append((name, value, value.tobytes))
 
     def _add_generator(self, name: str, generator: Any) -> None:

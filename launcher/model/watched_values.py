@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.model.places import bits, is_dense
+from launcher.model.places import bits, is_dense, is_writable_array
 from launcher.model.users_code import attributes_of, is_users_class, is_users_file, is_users_module
 from launcher.model.walk import Holder, Walk, are_equal, copy_of, generator_state, position_of
 from launcher.torch_private import address_of, gradient_hooks, has_post_accumulate_hooks
@@ -144,7 +144,7 @@ class Values(Walk):
 
     def _add_numbers(self, name: str, value: Any) -> None:
         if isinstance(value, np.ndarray):
-            can_write = value.flags.writeable and not value.dtype.hasobject
+            can_write = is_writable_array(value)
             return self._add_array(
                 name, lambda items: value.flat[:items].tobytes(), (lambda: value) if can_write else None
             )
