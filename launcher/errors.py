@@ -1,6 +1,6 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
@@ -52,6 +52,11 @@ def add_note(error: BaseException, note: str) -> None:
     """`error.add_note(note)`, which needs Python 3.11. A note that the error has already is not added again."""
     if note not in (notes := vars(error).setdefault("__notes__", [])):
         notes.append(note)
+
+
+def first_names(names: Sequence[object], most: int = 5) -> str:
+    """For a message, as in "a, b, c and 2 more"."""
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

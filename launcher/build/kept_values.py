@@ -13,7 +13,7 @@ from launcher.data.seeding import GENERATORS, own_generators, set_state, state_o
 from launcher.data.step_loader import StepLoader
 from launcher.data.streams import is_stream
 from launcher.engine.engine import Engine
-from launcher.errors import refusal
+from launcher.errors import first_names, refusal
 from launcher.model.changed_values import ChangedValues
 from launcher.model.users_code import attributes_of
 from launcher.redaction import redact
@@ -102,9 +102,9 @@ class KeptValues:
             raise refusal("training state is lost", " ".join(reasons[:5]), f"{fix} {OR_ALLOW_LOSS}")
         say = print if trains else self._context.note
         if failed:
-            say(f"The checkpoint has values that this run has no place for: {_shown(failed)}. They are dropped.")
+            say(f"The checkpoint has values that this run has no place for: {first_names(failed)}. They are dropped.")
         if unsaved:
-            say(f"The checkpoint could not hold {_shown(list(unsaved))}. The result may differ.")
+            say(f"The checkpoint could not hold {first_names(list(unsaved))}. The result may differ.")
         self._saved = {}  # It may be large.
 
     def _is_here(self, name: str) -> bool:
@@ -135,7 +135,7 @@ class KeptValues:
         if made and self._context.slots > 1:
             why = "It was drawn from before it could be seeded from the position, so the result depends on the slots."
             fix = "Make it in __init__. If you seed it for each batch, keep it in a local variable."
-            raise refusal(f"the generator in {_shown(list(made))} was made during a pass", why, fix)
+            raise refusal(f"the generator in {first_names(list(made))} was made during a pass", why, fix)
 
     def _seed(self) -> None:
         self._own_states = {name: state_of(each) for name, each in self._generators.items()}
@@ -176,11 +176,11 @@ class KeptValues:
         for why in dict.fromkeys(why for name, why in unsaved.items() if name not in self._named):
             names = [name for name in unsaved if unsaved[name] == why and name not in self._named]
             fix = _FIX + " A resume is refused without allow_lost_state=true." * any(map(lost.__contains__, names))
-            print(f"Checkpoints lack {_shown(names)}, which has changed, because {why}.\n  {fix}", flush=True)
+            print(f"Checkpoints lack {first_names(names)}, which has changed, because {why}.\n  {fix}", flush=True)
         if new := [name for name in self._values.new_generators if name not in self._named | self._generators.keys()]:
             print(
-                f"The generator in {_shown(new)} was made after on_start, so it is not seeded from the position. If "
-                "the loss draws from it, the result depends on the slots.\n  Make it in on_start."
+                f"The generator in {first_names(new)} was made after on_start, so it is not seeded from the position. "
+                "If the loss draws from it, the result depends on the slots.\n  Make it in on_start."
             )
         self._named.update(unsaved, new)
         return {"changes": changes, "unsaved": unsaved, "lost": lost, "seeds_generators": self._seeds_generators}
@@ -199,7 +199,3 @@ def _saved_tensors(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     for module in model.modules():
         unsaved = unsaved_buffer_names(module)
         yield from (each for name, each in own_buffers(module).items() if each is not None and name not in unsaved)
-
-
-def _shown(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

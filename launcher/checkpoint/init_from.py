@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from launcher.checkpoint.frozen import left_out_weights
-from launcher.checkpoint.published import is_of_transformers, load_part, pretrained_parts, published_config, some
+from launcher.checkpoint.published import is_of_transformers, load_part, pretrained_parts, published_config
 from launcher.checkpoint.serialization import StateReader
 from launcher.checkpoint.tensor_file import TensorFile
 from launcher.checkpoint.weights import load_into, open_weights, with_plain_names
 from launcher.config.yaml_file import read_yaml
 from launcher.distributed.context import Context
+from launcher.errors import first_names
 from launcher.model.adapters import names_without_adapters
 from launcher.runs import checkpoints
 from launcher.runs.folder import BEST, CHECKPOINTS, CONFIG, METRICS, MODEL
@@ -51,8 +52,8 @@ def _load_parts(
     context.note(
         f"init_from: the model starts from {_describe(path)}."
         + " The adapter is new." * (len(named) < len(new))
-        + (f" These are not there, and start as new: {some(named)}." if named else "")
-        + (f" These are not used: {some(unused)}." if unused else "")
+        + (f" These are not there, and start as new: {first_names(named, 3)}." if named else "")
+        + (f" These are not used: {first_names(unused, 3)}." if unused else "")
     )
     return new
 

@@ -12,7 +12,7 @@ import torch
 
 from launcher.checkpoint.shards import SavedTensor, copy_saved
 from launcher.checkpoint.weights import plain_name, with_plain_names
-from launcher.errors import Refusal, refusal
+from launcher.errors import Refusal, first_names, refusal
 from launcher.model.adapters import names_without_adapters, require_plain_lora
 from launcher.runs.folder import read_json
 
@@ -144,8 +144,8 @@ def _without_matches(names: list[str], patterns: Collection[str]) -> list[str]:
 
 
 def _require_fit(path: Path, missing: list[str], unused: list[str]) -> None:
-    reasons = [f"They lack {some(missing)}."] if missing else []
-    reasons += [f"The model has no place for {some(unused)}."] if unused else []
+    reasons = [f"They lack {first_names(missing, 3)}."] if missing else []
+    reasons += [f"The model has no place for {first_names(unused, 3)}."] if unused else []
     if reasons:
         raise _misfit(path, " ".join(reasons))
 
@@ -154,7 +154,3 @@ def _misfit(path: Path, why: str) -> Refusal:
     return refusal(
         f"the weights in {path} do not fit the model", why, "Build the model as it was when they were saved."
     )
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

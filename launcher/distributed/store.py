@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from launcher.distributed.heartbeat import RankStatus
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, first_names
 
 _NOTE_SECONDS = 10.0
 _NAMED_RANKS = 8
@@ -99,5 +99,4 @@ def _is_listening(host: str, port: int) -> bool:
 
 
 def _list_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _NAMED_RANKS} more" if len(ranks) > _NAMED_RANKS else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_NAMED_RANKS]))}{more}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {first_names(ranks, _NAMED_RANKS)}"

@@ -8,6 +8,8 @@ from operator import attrgetter
 
 import torch
 
+from launcher.errors import first_names
+
 _LOADED_IN_EVAL = "_loaded_in_eval_mode"
 
 
@@ -96,10 +98,9 @@ def describe_eval_modules(model: torch.nn.Module, trained: Collection[int]) -> s
             names.append(name)
     if not names:
         return None
-    shown = ", ".join(name or "the whole model" for name in names[:5])
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    shown = first_names([name or "the whole model" for name in names])
     return (
         f"These modules are trained in eval mode, so their dropout is off and their BatchNorm statistics stay: "
-        f"{shown}{more}.\n  from_pretrained() returns a model in eval mode. If you did not mean that, call .train() "
+        f"{shown}.\n  from_pretrained() returns a model in eval mode. If you did not mean that, call .train() "
         "on them where you build the model."
     )

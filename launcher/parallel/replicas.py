@@ -4,7 +4,7 @@ import torch
 
 from launcher.distributed.context import Context
 from launcher.distributed.fetch import fetch
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, first_names
 from launcher.model.places import Packed, fingerprint
 
 
@@ -33,10 +33,9 @@ def check_replicas(tensors: dict[str, torch.Tensor], step: int, context: Context
     for rank, checksums in enumerate(ranks):
         first = ranks[rank % shards]
         if names := [name for name in first if checksums.get(name) != first[name]]:
-            shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             raise TrainingError(
                 f"The replicas differ at step {step}: rank {rank} and rank {rank % shards} have different checksums "
-                f"for {shown}.\n"
+                f"for {first_names(names)}.\n"
                 "  Look for code that changes weights in place during a forward pass. If there is none, the hardware "
                 "may be faulty."
             )

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from launcher.distributed import accelerator
-from launcher.errors import Problem, TrainingError, refusal
+from launcher.errors import Problem, TrainingError, first_names, refusal
 
 # Takes the input, the weight as (inputs, outputs), and the bias.
 Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -114,8 +114,7 @@ def choose_layers(model: nn.Module, kept: Collection[nn.Module]) -> tuple[set[nn
     lines = []
     for reason in filter(None, dict.fromkeys(reasons.values())):
         names = [name for layer, name in layers.items() if reasons[layer] == reason]
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        lines.append(f"Not in float8: {', '.join(names[:3])}{more} ({reason}).")
+        lines.append(f"Not in float8: {first_names(names, 3)} ({reason}).")
     if not chosen:
         why = " ".join(["The model has no linear layer that can run in float8.", *lines])
         raise refusal("amp.fp8=true", why, "Use amp=bf16 amp.fp8=false.")

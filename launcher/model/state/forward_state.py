@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from launcher.distributed.context import Context
 from launcher.distributed.forward_collectives import ForwardCollectives
-from launcher.errors import TrainingError
+from launcher.errors import TrainingError, first_names
 from launcher.model.master_weights import MasterWeights
 from launcher.model.places import Place, broadcast, broadcast_in_place, different, fingerprint, is_dense, layout_of
 from launcher.model.state import messages, running_stats
@@ -298,7 +298,7 @@ class ForwardState:
         if self.takes_turns and not self._has_printed_note and (keys := self._lasting(findings.changing)):
             self._has_printed_note = True
             if context.rank == 0:
-                print(messages.TURNS.format(messages.listed(keys)), flush=True)
+                print(messages.TURNS.format(first_names(keys)), flush=True)
         if self._collectives.seen and self._found and findings.follows_one_process:
             self._require_equal(self._lasting(self._changing(parameters=False)))
         if self._running:
@@ -334,7 +334,7 @@ class ForwardState:
         values = [self._place(key).get() for key in keys]
         ranks = self._context.gather([repr(fingerprint(v).item() if is_dense(v) else v) for v in values])
         if keys := [key for key, *each in zip(keys, *ranks, strict=True) if len(set(each)) > 1]:
-            raise TrainingError(messages.DIFFERS.format(messages.listed(keys)))
+            raise TrainingError(messages.DIFFERS.format(first_names(keys)))
 
     # After a fault
 

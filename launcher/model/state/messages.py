@@ -19,7 +19,3 @@ NO_COLLECTIVE_IN_TURNS = (
     "The forward pass has begun to call collectives, but the slots take turns, because it also changes the model's "
     "state.\n  Call them from the first step on, and combine that state with them. Or use slots=1."
 )
-
-
-def listed(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
