@@ -1,4 +1,4 @@
-"""The time from killing a worker to the next new step. `python -m scripts.bench.restart` runs it alone."""
+"""The time from killing a worker to the next new step."""
 
 import argparse
 import random
@@ -75,7 +75,3 @@ def _workers(root: psutil.Process) -> dict[int, psutil.Process]:
             name = process.name()
             found[int(name.removeprefix("rank-") if name.startswith("rank-") else process.environ()["RANK"])] = process
     return found
-
-
-if __name__ == "__main__":
-    restart(argparse.Namespace(repeats=3))
