@@ -36,8 +36,9 @@ def build_phases(
         length = ScheduleLength(steps, phase.every, steps_per_epoch)
         schedule = build_schedule(optimizer, config, length, data.validation is not None, notes.append)
         specs.append(PhaseSpec(phase.name, optimizer, schedule, phase.loss, phase.every))
-    if steps and run_steps and run_steps > steps and needs_length(config):
-        notes.append(f"The schedule spans {steps} steps, and the run has {run_steps}. It is not stretched to fit.")
+    if steps and run_steps and run_steps != steps and needs_length(config):
+        fix = f"To end both together, set scheduler.total_steps={run_steps}."
+        notes.append(f"The schedule spans {steps} steps, and the run has {run_steps}. {fix}")
     for note in dict.fromkeys(notes) if context.rank == 0 else ():
         print(note)
     return specs

@@ -119,9 +119,11 @@ class Schedule:
         done = self._epoch if self._by_epoch else max(0, self._updates - self._warmup)
         with self._at_full_rates(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for count in range(min(done + 1, self._length), self._length + 1):
+            for count in range(done + 1, self._length):
                 self._step(count)
-            is_zero = all(group["lr"] <= 1e-12 * group.get("initial_lr", 0) for group in groups)
+            is_zero = all(map(_has_no_rate, groups))  # OneCycleLR is lowest in its last step.
+            self._step(self._length)
+            is_zero = is_zero or all(map(_has_no_rate, groups))
         self.load_state_dict(state)
         for group, before in zip(groups, values, strict=True):
             group.update(before)
@@ -176,6 +178,11 @@ class Schedule:
             if isinstance(saved, dict):
                 saved = {key: value for key, value in scheduler.state_dict().items() if callable(value)} | saved
             scheduler.load_state_dict(saved)
+
+
+def _has_no_rate(group: dict[str, Any]) -> bool:
+    """OneCycleLR ends at a ten-thousandth of its first rate, which trains no more than 0 does."""
+    return bool(group["lr"] <= 2e-4 * group.get("initial_lr", 0))
 
 
 def _without_functions(state: Any) -> Any:

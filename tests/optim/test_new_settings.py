@@ -75,7 +75,7 @@ def test_the_schedule_goes_on_as_if_it_had_begun_so(name, steps, lr, timing):
 
 
 @pytest.mark.parametrize("done", [1, 5, 10])
-@pytest.mark.parametrize(("name", "expected"), [("to zero", True), ("cosine", False), ("cycle", False)])
+@pytest.mark.parametrize(("name", "expected"), [("to zero", True), ("cosine", False), ("cycle", True)])
 def test_the_end_of_a_schedule_is_found_without_changing_it(name, expected, done):
     asked, other = (build(name, 8, timing={"length": 8, "warmup": 2}) for _ in range(2))
     advance(*asked, range(done)), advance(*other, range(done))

@@ -266,13 +266,14 @@ def test_one_cycle_through_a_skipped_step_and_a_longer_resume_on_other_slots(tra
     steps = [1.0, 2.0, HUGE, 1.0, 0.5, 1.0, 2.0, 1.0, 1.0]
     recipe = Wide([x for x in steps for _ in range(6)])
     job = (*ONE_CYCLE, f"optimizer=torch.optim.{optimizer}", "amp.level=O2", "amp.init_scale=6", "shuffle=false")
+    job += ("scheduler.final_div_factor=10",)  # With the default, the longer run would be refused for its rate.
     sizes = {"global_batch_size": 3, "aggregation_frequency": 2, "micro_batch_size": 1, "device": device}
     first = train(recipe, *job, "max_length.steps=6", slots=3, shard_optimizer=True, **sizes)
     run = train(recipe, "max_length.steps=9", resume=first.run_dir, slots=1, device=device)
 
     w = nn.Parameter(torch.zeros(()))
     plain, expected = getattr(torch.optim, optimizer)([w]), []
-    scheduler = lr_scheduler.OneCycleLR(plain, 0.1, total_steps=6)
+    scheduler = lr_scheduler.OneCycleLR(plain, 0.1, total_steps=6, final_div_factor=10)
     for x in steps:
         expected.append(plain.param_groups[0]["lr"])
         if x != HUGE:

@@ -54,6 +54,15 @@ def test_the_same_holds_for_a_scheduler_of_torch(toy, train):
 
 
 @long
+def test_a_larger_batch_says_that_the_schedule_is_not_finished(toy, train):
+    keys = ("scheduler=linear", "global_batch_size=2", "scheduler.total_steps=4", "max_length.steps=2")
+    folder = toy(Toy, *keys, slots=1).run_dir
+    run = train(None, "global_batch_size=4", "max_length.epochs=1", resume=folder, slots=1)
+    assert column(run, "lr") == pytest.approx([1, 0.75, 0.5])
+    assert "spans 4 steps, and the run has 3. To end both together, set scheduler.total_steps=3." in printed(run)
+
+
+@long
 def test_a_plateau_keeps_its_reductions(toy, train):
     keys = ("scheduler=plateau", "scheduler.patience=0", "scheduler.factor=0.5", "validate.every=1")
     folder = toy(Toy, "recipe.validation=[-1]", *keys, "max_length.steps=3", slots=1).run_dir
