@@ -22,7 +22,7 @@ from launcher.distributed import accelerator
 from launcher.engine.engine import Engine
 from launcher.engine.rollback import Rollback
 from launcher.engine.step import StepWatch
-from launcher.errors import Refusal, TrainingError
+from launcher.errors import Refusal, TrainingError, first_names
 from launcher.model.places import fingerprint
 from launcher.model.snapshot import Snapshot
 from launcher.model.undo import CannotUndo
@@ -76,7 +76,9 @@ class LastStep(StepWatch):
         self.whole, self._why_not = Whole.NEVER, ""
         self._step = run.step
         self._rollback: Rollback | None = None  # from the end of the first step on
-        self._may_differ, self._sent, self._digest = True, 0, 0
+        self._may_differ, self._sent = True, 0
+        self._digests: dict[str, int] = {}
+        self._differing: list[str] = []  # at the last comparison
         self._compare_at, self._steps_between = 0, 1
         self._logged_at: int | None = None
         self._in_before_step = self._is_first_step = False
@@ -243,22 +245,28 @@ class LastStep(StepWatch):
     def _compare(self) -> None:
         if self._context.size > 1 or not self._follows_model:
             with self.saving():
-                self._digest = self._digest_now()
-                digests = self._context.gather(self._digest)
-            self._may_differ = not self._digest or len(set(digests)) > 1
+                self._digests = self._digests_now()
+                ranks = self._context.gather(self._digests)
+            self._differing = _differences(ranks)
+            self._may_differ = not all(ranks) or bool(self._differing)
         else:
             self._may_differ = False
 
-    def _digest_now(self) -> int:
-        """Of what each rank saves for itself. It is 0 if that cannot be saved, which the next checkpoint reports."""
+    def _digests_now(self) -> dict[str, int]:
+        """Of what each rank saves for itself, by name. Empty if that cannot be saved, which the next save reports."""
         self._engine.runner.python_calls += 1
         with suppress(Exception):
             entries = self._checkpointing.entries()
-            values = [entries[VALUES]["changes"], entries[VALUES]["lost"]]
-            tensors, metadata = encode([entries["recipe"], entries.get("callbacks"), values])
-            sums = [fingerprint(each).item() for each in tensors.values()]
-            return 1 + zlib.crc32(json.dumps([metadata, sums]).encode())
-        return 0
+            parts = {
+                "the recipe's state_dict": [entries["recipe"]],
+                "a callback's state_dict": [entries.get("callbacks")],
+            }
+            for label, change in entries[VALUES]["changes"].items():
+                parts.setdefault(label.rpartition(" ")[0], []).append(change)
+            for name, lost in entries[VALUES]["lost"].items():
+                parts.setdefault(name, []).append(lost)
+            return {name: _digest(part) for name, part in parts.items()}
+        return {}
 
     # After a fault
 
@@ -291,7 +299,8 @@ class LastStep(StepWatch):
         assert self._rollback is not None
         run, context = self._run, self._context
         if self._may_differ:
-            raise CannotUndo("the recipe or a callback has state that may differ between the ranks")
+            names = f" ({first_names(self._differing)})" if self._differing else ""
+            raise CannotUndo(f"the recipe or a callback has state that may differ between the ranks{names}")
         if (loader := self._loader.state_after(self._step)) is None:
             raise CannotUndo("the position in the data is known only with the state of each rank's dataset")
         if self._engine.runner.is_running and may_write_through_data(self._recipe, self._engine.model):
@@ -307,8 +316,8 @@ class LastStep(StepWatch):
                 self._rollback.model.restore(self._has_before_step)
             self._hooks.kept.generator_states = self._generators
             run.step, run.epoch, stopped = self._step, self._epoch, run.stop_requested
-            if not self._follows_model and self._digest_now() != self._digest:
-                raise CannotUndo("the loss has changed state of the recipe or the model")
+            if not self._follows_model and (changed := _differences([self._digests, self._digests_now()])):
+                raise CannotUndo(f"the loss has changed state of the recipe or the model ({first_names(changed)})")
             run.stop_requested = stopped or self._stop_called
             self._checkpointing.save_alone(loader)
 
@@ -337,6 +346,15 @@ class LastStep(StepWatch):
         in_failed_step = self._passes_begin and self._rollback and self._rollback.passes_have_begun
         if not (end.query() or (in_failed_step and self._passes_begin and self._passes_begin.query())):
             raise CannotUndo("the GPU has not finished its update")
+
+
+def _digest(state: Any) -> int:
+    tensors, metadata = encode(state)
+    return zlib.crc32(json.dumps([metadata, [fingerprint(each).item() for each in tensors.values()]]).encode())
+
+
+def _differences(digests: list[dict[str, int]]) -> list[str]:
+    return sorted({name for each in digests for name, _ in each.items() ^ digests[0].items()})
 
 
 def _saved_globals(owner: Any) -> dict[str, Any] | None:

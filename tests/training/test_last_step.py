@@ -258,8 +258,8 @@ def test_with_restarts_the_default_does_not_shard(restart):
 @pytest.mark.parametrize(
     ("kind", "fault", "place", "at_rank", "more", "why"),
     [
-        (OnOneRank, "SIGKILL", "loss", 1, "", "state that may differ between the ranks"),
-        pytest.param(InLoss, "SIGKILL", "loss", 1, "", "state that may differ between the ranks", marks=long),
+        (OnOneRank, "SIGKILL", "loss", 1, "", "may differ between the ranks (recipe.factor)"),
+        pytest.param(InLoss, "SIGKILL", "loss", 1, "", "may differ between the ranks (recipe.mean)", marks=long),
         pytest.param(InClass, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
         pytest.param(Perturbing, "raise", "perturbed", 0, "slots=1", "has changed model.0.weight", marks=long),
         pytest.param(Swapping, "raise", "swapped", 0, "slots=1", "through .data", marks=long),
