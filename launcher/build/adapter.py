@@ -25,6 +25,9 @@ class Adapter(Recipe):
         """The settled config as the engine gets it. That one is not saved. The loss weights a step's batches itself."""
         return replace(config, average_aggregated_gradients=False)
 
+    def before_reading(self, model: Any) -> None:
+        """A hook between `on_start` and the reading of the first batch. What it changes is saved."""
+
     def validate(self, engine: Engine) -> dict[str, Any] | None:
         """In place of the launcher's validation, on the split that `dataset` gave last. None after a stop signal."""
         raise NotImplementedError
