@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress, islice
 from multiprocessing import sharedctypes, synchronize
 from operator import attrgetter, is_not, ne
@@ -33,6 +33,7 @@ _QUICK_ARRAYS = 64
 # These only hold values, as the levels of a config do. They do not count as library objects.
 _CONTAINERS = (Mapping, Sequence, types.SimpleNamespace, argparse.Namespace)
 _C_ARRAYS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])  # the last: any single C value
+_CACHED_FUNCTION = type(cache(len))
 _LAYOUT = (address_of, torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, attrgetter("requires_grad"))
 
 
@@ -50,6 +51,8 @@ class Values(Walk):
         # These move whenever data are read, so a move counts only during a pass. Each function gives a position.
         self.generators: dict[str, Callable[[], Any]] = {}
         self.iterators: dict[str, Callable[[], Any] | None] = {}  # None if the position cannot be read
+        self.caches: dict[str, Any] = {}  # the functions with `functools.cache`. Their results are not looked into.
+        self.has_users_functions = False
         # For all that has no `Holder`: its name, the function that reads it, and what that gave.
         self._readers: dict[str, list[tuple[str, Callable[[], Any], Any]]] = {effort: [] for effort in _ITEMS}
         self._arrays = 0
@@ -60,6 +63,10 @@ class Values(Walk):
         self._walk({name: module for name, module in self._modules.items() if is_users_module(module)})
         self._remember_items()
         self._layouts = self._layouts_now()
+        self._data = list(map(attrgetter("data"), self.tensors))  # So no other tensor can get one of these addresses.
+
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     def _remember_items(self) -> None:
         self._holders = [replace(each, copy=copy_of(each.live)) for each in self._holders]
@@ -78,10 +85,14 @@ class Values(Walk):
     def changed(self, effort: str = "thorough") -> list[str]:
         """The names of the values that differ from the remembered ones."""
         names = self._changed_items() + self._new_modules()
-        if (layouts := self._layouts_now()) != self._layouts:
-            pairs = (zip(*each, strict=True) for each in (layouts, self._layouts))
-            names += compress(self.tensor_names, map(ne, *pairs))
+        names += compress(self.tensor_names, self._have_other_layouts())
         return names + [name for name, read, old in self._readers[effort] if not are_equal(old, read())]
+
+    def _have_other_layouts(self) -> list[bool]:
+        """For each tensor, or empty if none has."""
+        if (layouts := self._layouts_now()) == self._layouts:
+            return []
+        return list(map(ne, zip(*layouts, strict=True), zip(*self._layouts, strict=True)))
 
     def _new_modules(self) -> list[str]:
         """The user's modules that have been imported since, and whose globals are therefore not known."""
@@ -102,7 +113,7 @@ class Values(Walk):
         return [name for number in holders for name in self._filled[number].changed()]
 
     def restore(self) -> None:
-        """Puts back the items, the attributes, the arrays and `requires_grad`, as after a pass that was cut off."""
+        """Puts back items, attributes, arrays, `.data` and `requires_grad`, as after a pass that was cut off."""
         if self.changed():
             for holder in self._holders:
                 if holder.changed():
@@ -112,7 +123,10 @@ class Values(Walk):
                     cell.cell_contents = contents
             for undo in self._array_undos:
                 undo()
-            for tensor, requires_grad in zip(self.tensors, self._layouts[len(_LAYOUT) - 1], strict=True):
+            old = zip(self.tensors, self._data, self._layouts[len(_LAYOUT) - 1], strict=True)
+            for tensor, data, requires_grad in compress(old, self._have_other_layouts()):
+                if not tensor.is_set_to(data):
+                    tensor.data = data
                 if tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
 
@@ -135,6 +149,10 @@ class Values(Walk):
             self._add_reader(name, value.is_set)
         elif issubclass(kind, threading.local):
             self._add_container(Holder(name, vars(value), value), 0)
+        elif kind is types.MethodWrapperType:  # such as `counter.__next__`
+            self._pending.append((name, value.__self__, 0))
+        elif kind is _CACHED_FUNCTION:
+            self.caches[name] = value
         elif kind is ContextVar:
             self._add_reader(name, read := partial(_context_value, value))
             self._pending.append((name, read(), 0))
@@ -210,7 +228,7 @@ class Values(Walk):
         self._pending.append((name, vars(function).get("__wrapped__"), 0))
         if not is_users_file(function.__globals__.get("__file__") or function.__code__.co_filename):
             return
-        name = function.__qualname__
+        name, self.has_users_functions = function.__qualname__, True
         self._add_globals(function.__globals__)
         self._add_container(Holder(name, vars(function), function), 0)
         self._pending.append((f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__), 0))

@@ -1,8 +1,10 @@
 """Comparing a graph's first replay with an eager pass, in such a way that neither leaves a trace."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from launcher.data.batches import MicroBatch
 from launcher.distributed import accelerator
@@ -75,7 +77,9 @@ class EagerResult:
         copies.mark()
         clear_gradients(parameters)
         try:
-            values = run_eagerly(runner, loss_function, micro, weight)
+            with _listing_additions(parameters) as additions:
+                values = run_eagerly(runner, loss_function, micro, weight)
+            self.adds_twice = len(set(additions)) < len(additions)
             # The loss may be a view of a tensor that is restored.
             self._values = [(name, value.clone() if torch.is_tensor(value) else value) for name, value in values]
             self._gradients = [parameter.grad for parameter in parameters]
@@ -109,6 +113,17 @@ class EagerResult:
             return are_alike([gradients, *others], self._tolerance)
         finally:
             self._copies.restore()
+
+
+@contextmanager
+def _listing_additions(parameters: Sequence[torch.Tensor]) -> Iterator[list[int]]:
+    """The list gets a parameter's index whenever autograd adds to its `.grad`."""
+    additions: list[int] = []
+    nodes = {index: get_gradient_edge(each).node for index, each in enumerate(parameters) if each.requires_grad}
+    with ExitStack() as hooks:
+        for index, node in nodes.items():
+            hooks.enter_context(node.register_hook(lambda *_, index=index: additions.append(index)))
+        yield additions
 
 
 def _on_host(values: NamedValues) -> list[tuple[str, str | None]]:

@@ -16,7 +16,7 @@ from launcher.engine.graphs.inputs import Inputs, inputs_of
 from launcher.engine.graphs.job import JobGraphs
 from launcher.engine.graphs.reasons import COLLECTIVE, NO_MEMORY, Reason, Unsuitable, reason_of
 from launcher.engine.graphs.rest_of_step import RestOfStep
-from launcher.engine.graphs.watch import Watch
+from launcher.engine.graphs.watch import Watch, finding_calls
 from launcher.engine.metrics import MetricSums, NamedValues
 from launcher.engine.runner import Runner
 from launcher.engine.step import Stages, TrainingPhase, is_out_of_memory, loss_weights, run_micro_steps
@@ -24,6 +24,7 @@ from launcher.parallel.norms import Norms
 from launcher.parallel.reducers.base import Gradients, LocalReducer, clear_gradients
 from launcher.parallel.reducers.sums import GradientSums, OneRankReducer, ReplayableReducer
 from launcher.parallel.replicated.optimizer import ReplicatedOptimizer
+from launcher.torch_private import has_step_hooks
 
 # A pass may fill a cache once or twice. What it does this often on the same shapes, it does always.
 _MAX_FINDINGS = 3
@@ -31,6 +32,10 @@ _MAX_REMEMBERED_KEYS = 4096
 _DIFFERS = Reason(
     "a replay did not give the loss and the gradients of an eager pass",
     "Look for a value on the host that the pass uses, such as the time, a seed or a file.",
+)
+_ADDS_TWICE = Reason(
+    "its pass adds to a weight's gradient twice, and a step has several passes",
+    "Use torch.autograd.grad in the place of backward(), and checkpoint with use_reentrant=False.",
 )
 _TAKES_TURNS = Reason("its slots take turns, as the forward pass changes the model's state")
 _MAX_STEPS_IN_TURNS = 4  # in a row; filling a cache takes fewer
@@ -55,6 +60,7 @@ class GraphStages(Stages):
         # What replays fill. A single rank gets it with its first graph, and it then takes the place of its own reducer.
         self._replayable = parallel.reducer if isinstance(parallel.reducer, ReplayableReducer) else None
         self._rest = RestOfStep(phase.optimizer, parallel, job, device)
+        self._optimizer = phase.optimizer
         self._watch: Watch | None = None
         self._weights = WrittenWeights()
         self._graphs: dict[Hashable, CapturedPass] = {}
@@ -170,8 +176,8 @@ class GraphStages(Stages):
         else:
             super().update(runner, phase, factor, used, closure)
         self._has_updated = True  # The optimizer's state has its memory now.
-        if not phase.optimizer.is_torchs_own:
-            runner.python_calls += 1
+        has_own_code = not phase.optimizer.is_torchs_own or any(map(has_step_hooks, phase.optimizer.members))
+        runner.python_calls += has_own_code or bool(self._watch and self._watch.sees_update)
 
     # Watching
 
@@ -191,7 +197,7 @@ class GraphStages(Stages):
         return names
 
     def _current_watch(self) -> Watch:
-        self._watch = self._watch or Watch(self._job.roots, self._job.progress, self._parallel.parameters)
+        self._watch = self._watch or Watch(self._job.roots, self._job.progress, self._optimizer)
         return self._watch
 
     def _eager_pass(self, runner: Runner, phase: TrainingPhase, one: _Pass) -> NamedValues:
@@ -238,6 +244,7 @@ class GraphStages(Stages):
         else:
             self._findings.pop(key, None)
             self._watched[key] = None
+            watch.follow_caches()
         return values
 
     # Capturing. It comes before the step's first pass, when the sums of the gradients are not in use.
@@ -276,6 +283,8 @@ class GraphStages(Stages):
         if watch.changed():  # The real pass will make this change, and is watched.
             watch.values.restore()
             return None
+        if eager.adds_twice and not one.overwrites:  # An eager pass adds each part to the earlier passes' sum.
+            raise Unsuitable(_ADDS_TWICE)
         if eager.has_overflowed():  # Any replay would look right.
             return None
         graph = self._graphs[one.inputs.key] = self._capture(runner, phase, one.micro, one.overwrites)
@@ -300,11 +309,12 @@ class GraphStages(Stages):
         # With another seed than the check's, a value that the host derives from the seed makes the check fail.
         seed_generators(derive_seed(micro.seed, "capture"), self._device)
         watch.begin_pass()
-        with job.adding_graph() as pool:
+        calls: list[Reason] = []
+        with job.adding_graph() as pool, finding_calls(calls):
             graph = CapturedPass(runner, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool)
-        if finding := watch.finding():
+        if finding := calls[0] if calls else watch.finding():
             graph.free()
-            raise Unsuitable(finding.at(_first_line(phase.loss)))
+            raise Unsuitable(finding.at(finding.line or _first_line(phase.loss)))
         if sums is None:
             self._replayable = _one_rank_reducer(parameters, [parameter.grad for parameter in parameters])
             clear_gradients(parameters)

@@ -1,7 +1,10 @@
 """Turning graphs on for an engine, if its settings allow them."""
 
+import sys
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
@@ -23,9 +26,28 @@ def start_graphs(engine: Engine, recipe: Any, progress: ProgressUse, stack: Exit
         job.stay_eager(reason)
         return job
     stack.callback(job.close)
+    _keep_attention_without_mask(stack)
     for phase in engine.phases.values():
         phase.stages = GraphStages(job, phase, engine.context.device)
     return job
+
+
+def _keep_attention_without_mask(stack: ExitStack) -> None:
+    """In a capture, Transformers 5.17 builds a dense mask even if it has no padding mask to look at.
+
+    That means a slower attention kernel than in an eager pass, which also draws another dropout.
+    """
+    masking = sys.modules.get("transformers.masking_utils")
+    if masking is None or (is_tracing := vars(masking).get("is_tracing")) is None:
+        return
+
+    def cannot_look_at(tensor: Any = None) -> bool:
+        if tensor is None and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            return False
+        return is_tracing(tensor)
+
+    vars(masking).update(is_tracing=cannot_look_at)
+    stack.callback(vars(masking).update, is_tracing=is_tracing)
 
 
 def _unsuitable_setting(engine: Engine) -> Reason | None:

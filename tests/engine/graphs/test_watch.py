@@ -148,6 +148,10 @@ def draw_with_own_torch(self, model, x):
     return 2.0 if torch.rand((), generator=self.torch) < 0.2 else 1.0  # here
 
 
+def use_the_seed(self, model, x):
+    return 1 + torch.initial_seed() % 1000 / 1000  # here
+
+
 def read_progress(self, model, x):
     return 1 + self.progress.step // 8  # here
 
@@ -214,6 +218,7 @@ def case(action, cause, quick=False, **settings):
         case(draw_with_own_numpy, "on the host, from recipe.numpy"),
         case(draw_with_own_python, "on the host, from recipe.python"),
         case(draw_with_own_torch, "on the host, from recipe.torch"),
+        case(use_the_seed, "makes a seed"),
         case(read_progress, "uses progress"),
         case(branch_on_value, "makes the host wait", quick=True),
         case(select_by_mask, "makes the host wait"),
@@ -233,18 +238,13 @@ def test_such_a_pass_stays_eager_and_its_line_is_named(both_ways, action, cause,
     assert (run.run_dir / "logs/rank-0.log").read_text().count("runs without CUDA graphs") == 1
 
 
-def use_the_seed(self, model, x):
-    return 1 + torch.initial_seed() % 1000 / 1000
-
-
 def draw_and_rewind(self, model, x):
     with torch.random.fork_rng([]):
         return 1 + torch.rand(())
 
 
-@pytest.mark.parametrize("action", [use_the_seed, pytest.param(draw_and_rewind, marks=pytest.mark.long)])
-def test_what_the_watch_cannot_see_fails_the_check_of_the_first_replay(both_ways, action):
-    run = both_ways(Doing(action))
+def test_what_the_watch_cannot_see_fails_the_check_of_the_first_replay(both_ways):
+    run = both_ways(Doing(draw_and_rewind))
     assert passes(run) == (0, 10) and "a replay did not give" in run.summary["cuda_graphs"]["reason"]
 
 
