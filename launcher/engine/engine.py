@@ -198,12 +198,13 @@ class Engine:
         shrink: Callable[[], StepData],
         flags: FlagSource = ControlFlags,
         repeat: Callable[[str, StepResult], bool] | None = None,
-        meanwhile: Callable[[], None] | None = None,
+        meanwhile: Callable[[], MicroBatch | None] | None = None,
     ) -> tuple[StepData, dict[str, StepResult], ControlFlags]:
         """Runs the phases that are due. Returns the data that were used, each phase's result, and the agreed flags.
 
         After running out of memory, `shrink()` gives the step in smaller micro-batches. A phase is run once more if
         `repeat(name, result)` is true. `meanwhile` is called between the last pass and the host's wait for it.
+        It returns the next step's first micro-batch, if it has read that.
         """
         results: dict[str, StepResult] = {}
         for phase in self.phases.values():
@@ -254,7 +255,11 @@ class Engine:
         return result
 
     def _run_phase(
-        self, phase: TrainingPhase, step: StepData, flags: FlagSource, meanwhile: Callable[[], None] | None = None
+        self,
+        phase: TrainingPhase,
+        step: StepData,
+        flags: FlagSource,
+        meanwhile: Callable[[], MicroBatch | None] | None = None,
     ) -> tuple[StepResult, ControlFlags]:
         if phase.optimizer.parallel.added_parameters():
             raise TrainingError(

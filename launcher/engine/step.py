@@ -81,8 +81,8 @@ class Stages:
     def norms(self, phase: TrainingPhase, gradients: Gradients, used: list[bool]) -> Norms:
         return phase.optimizer.parallel.local_norms(gradients)
 
-    def after_reading_ahead(self, runner: Runner) -> None:
-        """Comes while the GPU works on the step's last pass."""
+    def after_reading_ahead(self, runner: Runner, upcoming: MicroBatch | None) -> None:
+        """Comes while the GPU works on the step's last pass. `upcoming` is the next step's first, if it is read."""
 
     def update(
         self, runner: Runner, phase: TrainingPhase, factor: float, used: Sequence[bool], closure: Callable[[], float]
@@ -115,7 +115,7 @@ def take_step(
     phase: TrainingPhase,
     step: StepData,
     flags: FlagSource,
-    meanwhile: Callable[[], None] | None,
+    meanwhile: Callable[[], MicroBatch | None] | None,
     watch: StepWatch,
 ) -> tuple[StepResult, ControlFlags]:
     """One update of one phase. The ranks agree on `flags` in the same all-reduce as on the overflow."""
@@ -184,7 +184,7 @@ def _sum_gradients(
     step: StepData,
     scale: float,
     flags: FlagSource,
-    meanwhile: Callable[[], None] | None,
+    meanwhile: Callable[[], MicroBatch | None] | None,
 ) -> tuple[Accumulated, Agreement]:
     """Runs the passes, and sums over the ranks. The host waits for the GPU once, at the end."""
     context, state, parallel = runner.context, runner.strategy.state, phase.optimizer.parallel
@@ -199,8 +199,7 @@ def _sum_gradients(
         if on_gpu:  # A skipped step needs them, and must not wait a second time.
             local.own_norms = parallel.reducer.own_norms()
         if meanwhile:
-            meanwhile()
-            phase.stages.after_reading_ahead(runner)
+            phase.stages.after_reading_ahead(runner, meanwhile())
         agreed = agree(context, runner.metric_names, local, flags, on_device=sums_on_device)
         if agreed.out_of_memory:
             state.restore()

@@ -11,6 +11,7 @@ from launcher.data.batches import MicroBatch
 from launcher.data.seeding import seed_generators
 from launcher.engine.graphs import cuda
 from launcher.engine.graphs.inputs import inputs_of
+from launcher.engine.graphs.uploads import Uploads
 from launcher.engine.loss import LossFunction, call_loss
 from launcher.engine.metrics import MetricSums, NamedValues
 from launcher.engine.runner import Runner
@@ -45,8 +46,9 @@ class CapturedPass:
         sent_groups: Sequence[Sequence[int]],
         overwrites: bool,
         pool: cuda.Pool,
+        uploads: Uploads,
     ) -> None:
-        self._device, self.overwrites = runner.context.device, overwrites
+        self._device, self.overwrites, self._uploads = runner.context.device, overwrites, uploads
         batch = micro.on(self._device)
         # The pass may change an input's shape or `requires_grad` in place, and these keep theirs.
         self._inputs = [tensor.detach() for tensor in inputs_of(batch).tensors]
@@ -81,8 +83,7 @@ class CapturedPass:
 
     def replay(self, inputs: Sequence[torch.Tensor], seed: int, weight: float) -> None:
         """`values` are valid until the next replay of any graph in the pool."""
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            static.copy_(tensor, non_blocking=True)
+        self._uploads.fill(self._inputs, inputs)
         if weight != self._weight_value:
             self._weight.fill_(weight)
             self._weight_value = weight

@@ -11,6 +11,7 @@ from launcher.distributed import accelerator
 from launcher.distributed.context import Context
 from launcher.engine.graphs import cuda
 from launcher.engine.graphs.reasons import Reason
+from launcher.engine.graphs.uploads import Uploads
 from launcher.engine.graphs.watch import IN_A_TENSOR, ProgressUse
 
 _MAX_GRAPHS = 64
@@ -30,6 +31,7 @@ class JobGraphs:
     def __init__(self, roots: Mapping[str, Any], progress: ProgressUse, context: Context) -> None:
         self.roots, self.progress, self._context = roots, progress, context
         self.on_drop: list[Callable[[], None]] = []  # Each phase frees its graphs.
+        self.uploads = Uploads(context.device)
         self.pool: cuda.Pool | None = None  # None while there is no graph
         self._graphs = self._pool_bytes = self.replayed = 0
         self.reason: Reason | None = None  # why the job stays eager
@@ -68,6 +70,7 @@ class JobGraphs:
         """Frees all graphs. They are captured again if their micro-batches come again."""
         for free in self.on_drop:
             free()
+        self.uploads.send_ahead(None)
         if self.pool is not None:
             self.pool, self._graphs, self._pool_bytes = None, 0, 0
             accelerator.empty_cache(self._context.device)

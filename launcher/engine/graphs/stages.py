@@ -137,6 +137,8 @@ class GraphStages(Stages):
                 if not one.overwrites:
                     reducer.sums.prepare_for_adding()
                 graph.replay(one.inputs.tensors, micro.seed, one.weight)
+                if place + 1 in passes:
+                    self._job.uploads.send_ahead(passes[place + 1].micro)
                 reducer.sums.mark_filled(graph.used)
                 local.sums.add_values(graph.values, micro.count, copy=place < last_place)
                 replayed, self._has_replayed = graph, True
@@ -164,7 +166,8 @@ class GraphStages(Stages):
             return self._rest.norms(gradients, used)
         return super().norms(phase, gradients, used)
 
-    def after_reading_ahead(self, runner: Runner) -> None:
+    def after_reading_ahead(self, runner: Runner, upcoming: MicroBatch | None) -> None:
+        self._job.uploads.send_ahead(upcoming if self._graphs else None)
         # The GPU is busy now, so this costs no time. The next step does without it, unless Python code runs before.
         self._is_unchanged = self._has_replayed and not self._changed(runner)
 
@@ -311,7 +314,9 @@ class GraphStages(Stages):
         watch.begin_pass()
         calls: list[Reason] = []
         with job.adding_graph() as pool, finding_calls(calls):
-            graph = CapturedPass(runner, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool)
+            graph = CapturedPass(
+                runner, phase.compiled_loss, micro, parameters, sums, groups, overwrites, pool, job.uploads
+            )
         if finding := calls[0] if calls else watch.finding():
             graph.free()
             raise Unsuitable(finding.at(finding.line or _first_line(phase.loss)))

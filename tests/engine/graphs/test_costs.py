@@ -123,6 +123,33 @@ def test_a_job_that_fits_without_graphs_also_runs_with_them(both_ways, widths, r
     assert passes(run)[0] == replayed and "no memory" in run.summary["cuda_graphs"]["reason"]
 
 
+class Uploading(Wide):
+    """Each micro-batch of 4 has 1 MiB. It counts the copies to the GPU that begin on another stream."""
+
+    def build_model(self):
+        return nn.Linear(self.widths[0], 1)
+
+    def on_start(self, model):
+        to, main = torch.Tensor.to, torch.cuda.current_stream()
+        sys.early = early = []
+
+        def recording(tensor, *args, **kwargs):
+            early.append(tensor.is_pinned() and torch.cuda.current_stream() != main)
+            return to(tensor, *args, **kwargs)
+
+        torch.Tensor.to = recording
+
+    def on_end(self, model):
+        print("early:", sum(sys.early))
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.long
+def test_a_large_batch_is_sent_during_the_pass_before(both_ways):
+    run = both_ways(Uploading([1 << 16] * 5), "micro_batch_size=4", "max_length.steps=5", "optimizer.lr=1e-6")
+    assert passes(run) == (8, 2) and "early: 4" in printed(run)
+
+
 def test_kernels_that_add_in_any_order_may_differ_by_rounding():
     old = torch.tensor([3.0, 4.0, torch.nan, torch.inf])
 
