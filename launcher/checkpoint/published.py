@@ -94,9 +94,10 @@ def _converted(model: Any, saved: dict[str, Any], names: dict[str, Any], path: P
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-    except ImportError:  # Before release 5, the files differ only in the base model's prefix.
+    except ImportError:  # Before release 5, the files differ only in the base model's prefix and in LayerNorm's names.
         prefix = f"{model.base_model_prefix}."
-        for key, value in saved.items():
+        for old, value in saved.items():
+            key = old.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
             yield next((each for each in (key, prefix + key, key.removeprefix(prefix)) if each in names), key), value
         return
     mapping = get_model_conversion_mapping(model)

@@ -153,7 +153,7 @@ def require_version_as_begun(config: Config, recipe: Any) -> None:
         source, _ = _source_and_target(config)
         if source and is_before_versions(read_yaml(source / CONFIG)):
             why = f"It began with an earlier release, in which {name} had other tokens or another loss."
-            raise refusal(f"resuming {source} with version={recipe.version}", why, f"Pass version=1 to {name}.")
+            raise refusal(f"using {source} with version={recipe.version}", why, f"Pass version=1 to {name}.")
 
 
 def read_config(source: Path) -> Config:

@@ -12,6 +12,10 @@ from launcher.checkpoint.init_from import load_initial_weights
 from tests.toys import column
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+# Since release 5, Transformers joins the experts' weights.
+NO_EXPERT = (
+    "lack .*experts.3" if transformers.__version__.startswith("4.") else "cannot make model.layers.0.mlp.experts"
+)
 
 SMALL = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 MORE = {
@@ -93,7 +97,7 @@ def test_another_head_and_the_parts_around_the_model_stay_new():
         ({"num_local_experts": 4}, None, None, r"shape \(11, 16\) there, and \(4, 16\) here"),
         ({"tie_word_embeddings": True}, None, None, "differ there, and are one tied weight here"),
         ({}, "lm_head.weight", None, "They lack lm_head.weight"),
-        ({}, "model.layers.0.block_sparse_moe.experts.3.w1.weight", None, "cannot make model.layers.0.mlp.experts"),
+        ({}, "model.layers.0.block_sparse_moe.experts.3.w1.weight", None, NO_EXPERT),
         ({}, None, "lm_head.weight_scale", "no place for lm_head.weight_scale"),
     ],
 )

@@ -83,7 +83,8 @@ def test_a_causal_model_runs_the_same_ops_in_a_capture_and_reads_no_value(monkey
     monkeypatch.setattr(token_loss, "_may_read_values", lambda targets: False)  # as on a GPU
     with Calls() as eager:
         recipe.loss(model, batch)
-    monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+    if not transformers.__version__.startswith("4."):  # That does not ask.
+        monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
     with Calls() as captured:
         recipe.loss(model, batch)
     assert captured.names == eager.names and not {"aten::_local_scalar_dense", "aten::nonzero"} & {*eager.names}

@@ -124,7 +124,7 @@ def test_the_command_of_a_stored_run_goes_on_with_resume_auto():
 
 def test_an_object_must_have_the_version_of_the_stored_run():
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    config = compose(Request(["resume=on-text"])).config
+    config = compose(Request(["resume=on-text", "recipe.data=text"])).config
     with pytest.raises(Refusal, match="Pass version=1 to Finetune"):
         build_recipe(config, lambda: Given(Finetune("model", "text", context=4)), check_resume=True)
     given = Finetune("model", "text", context=4, version=1)

@@ -49,7 +49,7 @@ def tiny(name, template=None, dtype=torch.float32, generation=None, **settings):
 
 
 def load(name, folder):
-    return getattr(transformers, MODELS[name][0]).from_pretrained(folder)
+    return getattr(transformers, MODELS[name][0]).from_pretrained(folder, dtype="auto")
 
 
 def write(name, lines):
