@@ -1,6 +1,5 @@
 """Reading text as a stream of lines, and of pieces that suit a tokenizer."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,10 +11,7 @@ from launcher import refusal
 
 MAX_LINE = 128 << 20
 PIECE = 1 << 16
-
-# A decoder reads ahead, so its error would not give the line number. Bad bytes become NUL, which no text file holds.
-_BAD_BYTES_TO_NUL = "amp-launcher.nul"
-codecs.register_error(_BAD_BYTES_TO_NUL, lambda error: ("\0", error.end))
+_SAVE_AS_TEXT = "Save it as text, CSV or JSON in UTF-8, or as Parquet."
 
 
 def manual() -> Iterator[Iterable[str]]:
@@ -32,20 +28,20 @@ def manual() -> Iterator[Iterable[str]]:
 
 def all_lines(path: Path) -> Iterator[str]:
     """With plain newlines, and unpacked if the file's name ends in .gz."""
+    number = 0
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-            raw.seek(0)
-            with io.TextIOWrapper(raw, encoding, errors=_BAD_BYTES_TO_NUL) as file:
-                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                    if "\0" in line:
-                        why = "It has a NUL character, or is not text in UTF-8 or UTF-16."
-                        fix = "Save it as text, CSV or JSON in UTF-8, or as Parquet."
-                        raise refusal(f"{path}, line {number}", why, fix)
-                    if len(line) > MAX_LINE:
-                        why = f"A line may hold {MAX_LINE:,} characters."
-                        raise refusal(f"{path}, line {number}", why, "Break it into shorter lines.")
-                    yield line.lstrip("\ufeff")  # Files joined with cat have a byte order mark in the middle.
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if "\0" in line:
+                    raise refusal(f"{path}, line {number}", "It has a NUL character.", _SAVE_AS_TEXT)
+                if len(line) > MAX_LINE:
+                    why = f"A line may hold {MAX_LINE:,} characters."
+                    raise refusal(f"{path}, line {number}", why, "Break it into shorter lines.")
+                yield line.lstrip("\ufeff")  # Files joined with cat have a byte order mark in the middle.
+    except UnicodeDecodeError as error:
+        number += 1 + error.object.count(b"\n", 0, error.start)  # The decoder reads ahead.
+        raise refusal(f"{path}, line {number}", "It is not text in UTF-8 or UTF-16.", _SAVE_AS_TEXT) from None
     except (OSError, EOFError, zlib.error) as error:
         why = f"{getattr(error, 'strerror', None) or error}."
         raise refusal(f"{path} cannot be read", why, "Check the file and its permissions.") from None
