@@ -116,11 +116,25 @@ def _binary_rows(path: Path, wanted: set[str]) -> Iterator[Row]:
                 names = batch.schema.names
                 # The other columns may be large, such as images.
                 read = [name for name in names if _plain(name) in wanted] or names
-                for values, number in zip(batch.select(read).to_pylist(), numbers, strict=False):
+                kinds = {name: batch.schema.field(name).type for name in read}
+                for stored, number in zip(batch.select(read).to_pylist(), numbers, strict=False):
+                    values = {name: _as_written(value, kinds[name]) for name, value in stored.items()}
                     if any(value is not None for value in values.values()):
                         yield Row(dict.fromkeys(names) | values, f"{path}, row {number}")
     except (ArrowException, OSError) as error:
         raise refusal(f"{path} cannot be read", str(error).partition("\n")[0], "Save it again.") from None
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives each object in a column the keys of all others, as None. `datasets` stores such objects as JSON."""
+    if isinstance(value, str):
+        return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+    kind = getattr(kind, "storage_type", kind)
+    if isinstance(value, dict):
+        return {key: _as_written(each, kind.field(key).type) for key, each in value.items() if each is not None}
+    return (
+        [_as_written(each, getattr(kind, "value_type", None)) for each in value] if isinstance(value, list) else value
+    )
 
 
 def _separated_rows(path: Path, wanted: set[str]) -> Iterator[Row]:

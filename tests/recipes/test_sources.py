@@ -10,6 +10,7 @@ import pytest
 from launcher import Refusal
 from launcher.config.compose.composer import Request, compose
 from launcher.recipes.gpt import Gpt
+from launcher.recipes.tables import read_rows
 
 TEXTS = ['Grüße, "Welt"; ok', "two\nlines", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -83,6 +84,16 @@ def test_parquet_is_read_without_the_readme_beside_it():
     Path("data/a.parquet").write_text("damaged")
     with pytest.raises(Refusal, match=r"a\.parquet cannot be read"):
         text_of(data)
+
+
+def test_objects_in_parquet_come_back_as_they_were_written():
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    calls = [[{"arguments": {"x": 1}}], [{"arguments": {"y": "2"}}]]
+    as_json = pyarrow.array([json.dumps(each[0]) for each in calls], pyarrow.json_())  # as `datasets` stores them
+    parquet.write_table(
+        pyarrow.table({"a": calls, "b": pyarrow.ListArray.from_arrays([0, 1, 2], as_json)}), "a.parquet"
+    )
+    assert [row.values for row in read_rows(Path("a.parquet"), "ab")] == [{"a": each, "b": each} for each in calls]
 
 
 @pytest.mark.parametrize(
