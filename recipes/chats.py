@@ -2,33 +2,42 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
-
 from launcher import refusal
 from launcher.recipes import corpus
+from launcher.recipes.messages import COLUMNS, Message, is_answer, messages_of, parsed
 from launcher.recipes.pairs import TokenPair, marked
 from launcher.recipes.sources import Source
 from launcher.recipes.tables import Row
 
-Message = dict[str, Any]
 _PLACEHOLDER = "Zq0Answer0qZ"
-_EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+_CONTENT = re.compile(r"Zq(\d+)contentqZ")
+_MAX_OUTLINES = 4096
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """A chat's text up to the end of an answer. `answers` has the ranges of characters that are learnt."""
+    """A chat's text up to the end of an answer. `answers` has the ranges of characters that are learnt, in order."""
 
     text: str
     answers: list[tuple[int, int]] = field(default_factory=list)
+
+    def filled(self, messages: list[Message]) -> "Rendered":
+        """Of an outline: with each message's content in place of its mark."""
+        text, edges, start = "", [], 0
+        for stop in (edge for answer in self.answers for edge in answer):
+            text += _CONTENT.sub(lambda found: messages[int(found[1])]["content"], self.text[start:stop])
+            edges.append(len(text))
+            start = stop
+        return Rendered(text, list(zip(edges[::2], edges[1::2], strict=True)))
 
 
 class Template:
@@ -38,8 +47,10 @@ class Template:
         if not tokenizer.chat_template:
             why = f"The data are chats, and the tokenizer of {model} has no chat template."
             fix = "Use a chat model, often named Instruct, or put a chat_template.jinja in the model's folder."
+            fix += " For two columns of plain text, set recipe.input_field and recipe.target_field."
             raise refusal(f"recipe.model={model}", why, fix)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._model = tokenizer, model
+        self._outlines: dict[object, list[Rendered]] = {}
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACEHOLDER}]
         tail = self._render(chat, Row({}, f"recipe.model={model}")).partition(_PLACEHOLDER)[2]
         tokens = tokenizer.encode(tail.strip(), add_special_tokens=False)
@@ -52,18 +63,70 @@ class Template:
             raise refusal(f"recipe.model={model}", why, "Use another model, or save its tokenizer with those.")
         self._end_text = tokenizer.decode([self.end]).strip()
 
+    @cached_property
+    def _arguments(self) -> Callable[[Any], Any]:
+        """Converts a tool call's arguments. Most templates write the JSON themselves, but DeepSeek's take a string."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        try:
+            self._tokenizer.apply_chat_template(chat, tokenize=False)
+        except Exception:  # A template is a program, and may raise anything.
+            return lambda arguments: json.dumps(parsed(arguments), ensure_ascii=False)
+        return parsed
+
     def examples(self, messages: list[Message], row: Row) -> list[Rendered]:
         """Each answer is learnt after the prompt that a user of the model would give.
 
         Mostly, that is one text for the whole chat. A template that rewrites earlier turns needs several.
         """
+        outline = self._outline(messages, row)
+        # One rendering then shows whether the outline holds, where `_turn_by_turn` needs two for each answer.
+        if len(outline) == 1 and self._render(messages, row).startswith((whole := outline[0].filled(messages)).text):
+            return [whole]
+        return self._turn_by_turn(messages, row)
+
+    def _outline(self, messages: list[Message], row: Row) -> list[Rendered]:
+        """The examples of any chat of this form, with marks in place of its texts.
+
+        A template skips what it does not know without an error, and a model would learn from the rest.
+        """
+        form = tuple(
+            (m["role"], is_answer(m), not m["content"], "</think>" in m["content"], bool(m.get("tool_calls")))
+            for m in messages
+        )
+        if (outline := self._outlines.get(form)) is not None:
+            return outline
+        outlined, needed = [], {}
+        for n, (message, (role, is_learnt, is_empty, has_thoughts, has_calls)) in enumerate(
+            zip(messages, form, strict=True)
+        ):
+            mark = f"Zq{n}contentqZ"
+            outlined.append(message if is_empty else message | {"content": mark})
+            if has_calls:  # Some templates leave out a text beside a call, as their models never write one.
+                outlined[n] = _with_calls(outlined[n], "name", f"Zq{n}callqZ{{}}".format)
+                needed[f"Zq{n}callqZ"] = f"the tool call in message {n + 1}"
+            elif not is_empty:
+                needed[mark] = f"message {n + 1}, which has the role {role}"
+            if has_thoughts and is_learnt and not has_calls:
+                outlined[n]["content"] = f"<think>\nZq{n}thoughtqZ\n</think>\n\n{mark}"
+                needed[f"Zq{n}thoughtqZ"] = f"the thoughts in message {n + 1}"
+        outline = self._turn_by_turn(outlined, row)
+        for mark, what in needed.items():
+            if not any(mark in example.text for example in outline):
+                fix = "Change the chat, use another model, or put another chat_template.jinja in the model's folder."
+                raise refusal(row.where, f"The chat template of {self._model} leaves out {what}.", fix)
+        if len(self._outlines) < _MAX_OUTLINES:
+            self._outlines[form] = outline
+        return outline
+
+    def _turn_by_turn(self, messages: list[Message], row: Row) -> list[Rendered]:
         examples: list[Rendered] = []
         for turn in reversed(range(1, len(messages))):
-            if _is_answer(messages[turn]):
+            if is_answer(messages[turn]):
                 text, start = self._answer(messages[:turn], messages[turn], row)
                 if not (examples and examples[0].text.startswith(text)):
-                    examples.insert(0, Rendered(row.checked(text)))
-                examples[0].answers.append((start, len(text)))
+                    examples.insert(0, Rendered(text))
+                examples[0].answers.insert(0, (start, len(text)))
         return examples
 
     def prompt(self, messages: list[Message], row: Row) -> str:
@@ -87,7 +150,8 @@ class Template:
 
     def _render(self, messages: list[Message], row: Row, **options: bool) -> str:
         try:
-            tools = _parsed(row.get("tools")) or None
+            tools = parsed(row.get("tools")) or None
+            messages = [_with_calls(m, "arguments", self._arguments) if m.get("tool_calls") else m for m in messages]
             template = _with_fixed_date(self._tokenizer.get_chat_template(tools=tools))
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=template, tokenize=False, **options
@@ -95,6 +159,20 @@ class Template:
         except Exception as error:  # A template is a program, and may raise anything.
             why = f"The chat template does not take this chat: {error}"
             raise refusal(row.where, why, "Change the chat, or use another model.") from None
+
+
+def _with_calls(message: Message, key: str, change: Callable[[Any], Any]) -> Message:
+    """With the name or the arguments of each tool call changed. They are in the call, or in its `function`."""
+
+    def changed(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(changed, value)) if isinstance(value, list) else value
+        return {
+            name: change(each) if name == key else changed(each) if name == "function" else each
+            for name, each in value.items()
+        }
+
+    return message | {"tool_calls": changed(parsed(message["tool_calls"]))}
 
 
 @cache
@@ -107,58 +185,33 @@ def _with_fixed_date(template: str) -> str:
 def encode_chats(source: Source, column: str, tokenizer: Any, template: Template, context: int) -> Iterator[TokenPair]:
     """The last answer within `context` tokens is the target, and all before it is the input."""
     is_test = source.split == "test"
-    chats = (each for row in source.rows(column, "tools") for each in _rendered(row, column, template, is_test))
+    chats = (each for row in source.rows(column, *COLUMNS) for each in _rendered(row, column, template, is_test))
     for batch in corpus.in_batches(chats, lambda chat: len(chat.text)):
         texts = [chat.text for chat in batch]
-        encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for chat, ids, offsets in zip(batch, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        for chat, tokens, encoding in zip(batch, encoded["input_ids"], encoded.encodings, strict=True):
             # `predict` answers the last question, so test data keep their end.
             kept = slice(-context, None) if is_test else slice(context)
-            tokens, (starts, ends) = np.array(ids[kept], int), np.array(offsets[kept]).reshape(-1, 2).T
-            is_learnt, target = np.zeros(len(tokens), bool), range(0)
-            for start, end in sorted(chat.answers):
-                if len(places := 1 + np.flatnonzero((ends[1:] > start) & (starts[1:] < end))):
-                    is_learnt[places], target = True, range(places[0], places[-1] + 1)
-            if target:
-                inputs = np.where(is_learnt, marked(tokens), tokens)[: target.start]
-                yield inputs.tolist(), tokens[target].tolist()
-            else:
-                yield tokens.tolist() if is_test else [], []
+            tokens, offsets, last = tokens[kept], encoding.offsets[kept], slice(0)
+            for start, end in chat.answers:
+                first = bisect_right(offsets, start, 1, key=itemgetter(1))
+                if first < (stop := bisect_left(offsets, end, key=itemgetter(0))):
+                    tokens[last], last = map(marked, tokens[last]), slice(first, stop)
+            yield tokens[: last.start] if last.stop or is_test else [], tokens[last]
 
 
 def _rendered(row: Row, column: str, template: Template, is_test: bool) -> list[Rendered]:
-    messages = _messages(row, column)
-    if is_test and messages and not _is_answer(messages[-1]):
-        question = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        return [Rendered(row.checked(template.prompt(question, row)))]
-    if examples := template.examples(messages, row):
-        return examples[-1:] if is_test else examples
-    roles = ", ".join(dict.fromkeys(message["role"] for message in messages)) or "none"
-    why = (
-        f"The chat has no answer: no message with the role assistant and a content follows another. Its roles: {roles}."
-    )
-    raise refusal(row.where, why, "Add the assistant's answer, or remove the chat.")
-
-
-def _messages(row: Row, column: str) -> list[Message]:
-    value = _parsed(row.require(column, "text_field"))
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        # In Parquet, each message has the keys of all others too, as None.
-        messages = [{key.lower(): each for key, each in message.items() if each is not None} for message in value]
-        if all(isinstance(m.get("role"), str) and ("content" in m or "tool_calls" in m) for m in messages):
-            return [{"content": ""} | message | {"role": message["role"].strip().lower()} for message in messages]
-    why = f"Its column {column!r} is not a list of messages, each with a role and a content."
-    raise refusal(row.where, why, f"Write it as {_EXAMPLE}.")
-
-
-def _is_answer(message: Message) -> bool:
-    content = message["content"]
-    has_content = content.strip() if isinstance(content, str) else content not in ([], {})
-    return message["role"] == "assistant" and bool(has_content or message.get("tool_calls"))
-
-
-def _parsed(value: Any) -> Any:
-    """A CSV file has its lists as JSON."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
+    messages = messages_of(row, column)
+    last = max((turn for turn, message in enumerate(messages) if is_answer(message)), default=0)
+    if is_test and messages and not is_answer(messages[-1]):
+        examples = [Rendered(template.prompt(messages[:-1] if messages[-1]["role"] == "assistant" else messages, row))]
+    elif last:
+        examples = template.examples(messages[: last + 1], row)[-1 if is_test else 0 :]
+    else:
+        roles = ", ".join(dict.fromkeys(message["role"] for message in messages)) or "none"
+        why = "The chat has no answer: no message with the role assistant and a content follows another."
+        fix = "Add the assistant's answer, or remove the chat. An instruction's answer is in the column output."
+        raise refusal(row.where, f"{why} Its roles: {roles}.", fix)
+    for example in examples:
+        row.checked(example.text)
+    return examples

@@ -20,7 +20,7 @@ from launcher.recipes.texts import PIECE, manual
 # The target that cross_entropy ignores.
 PADDING = -100
 # Raise it when the same files would give other tokens, so that old caches are not used.
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 
 Tokens = np.ndarray | list[int]
 T = TypeVar("T")

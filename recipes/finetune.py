@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from launcher import Recipe, refusal
-from launcher.recipes import chats, corpus, lora, pretrained, token_loss
+from launcher.recipes import chats, corpus, lora, messages, pretrained, token_loss
 from launcher.recipes.arguments import at_least, fraction, one_of, require_package
 from launcher.recipes.pairs import Pairs, collate_pairs, encode_pairs, load_pairs, plain_tokens
 from launcher.recipes.sources import Source, Sources
@@ -212,14 +212,9 @@ class Finetune(Recipe):
 
     @cached_property
     def _chat_column(self) -> str | None:
-        """`text_field` if that holds chats, or `messages` in a table without `text`."""
         source = None if self._has_pairs else self._sources.find("test" if self._only_tests else "train")
-        if self.version == 1 or not (source and (row := source.first_row(self.text_field, "messages"))):
-            return None
-        if self.text_field == "text" and row.column("text") is None:
-            return row.column("messages")
-        is_named = self.text_field.lower() == "messages" or isinstance(row.get(self.text_field), list)
-        return self.text_field if is_named else None
+        row = source.first_row(self.text_field, *messages.COLUMNS) if source and self.version > 1 else None
+        return messages.chat_column(row, self.text_field) if row else None
 
     @property
     def _has_targets(self) -> bool:

@@ -9,7 +9,10 @@ import torch
 
 import launcher
 from launcher import Refusal
+from launcher.recipes.chats import Template
 from launcher.recipes.finetune import Finetune
+from launcher.recipes.messages import messages_of
+from launcher.recipes.tables import Row
 from tests.recipes.tiny_models import WORDS, ids, load, overrides, tiny, transformers, write
 from tests.toys import column, records, same_weights
 
@@ -59,6 +62,11 @@ def chat(*texts):
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
 
 
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "g", "arguments": arguments}}
+    return {"messages": [*chat("a")["messages"], {"role": "assistant", "content": None, "tool_calls": [call]}]}
+
+
 CHAT = chat("a b", "c", "d", "e f")
 CHATS = [
     chat(" ".join("abcdefgh"[n % 4] * (1 + n % 4 * 7)), "efgh"[n % 4], *("a", "b c")[: n % 2 * 2]) for n in range(20)
@@ -97,6 +105,55 @@ def test_chats_are_the_same_in_any_table_and_a_last_question_is_dropped():
         assert learnt(Finetune(**on_chats(**arguments))) == WHOLE
 
 
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+TURNS, ONLY_LAST = CHAT["messages"], "<s> user a b <end> assistant c <end> user d <end> assistant *e *f *<end>"
+FORMS = {
+    "parts": (chat(parts("a ", "b"), parts("c"), "d", parts("e f")), WHOLE[0]),
+    "weight": ({"messages": [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS[2:]]}, ONLY_LAST),
+    "completion": ({"prompt": TURNS[:3], "completion": TURNS[3:]}, ONLY_LAST),
+    "ShareGPT": (
+        {"system": "g", "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        "<s> system g <end> user a <end> assistant *b *<end>",
+    ),
+    "Alpaca": ({"instruction": "a", "input": "b", "output": "c"}, "<s> user a b <end> assistant *c *<end>"),
+    "history": ({"history": [["a b", "c"]], "instruction": "d", "input": "", "output": "e f"}, WHOLE[0]),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_usual_forms_of_a_chat(name):
+    row, wanted = FORMS[name]
+    assert learnt(Finetune(**on_chats([row]))) == [wanted]
+
+
+@pytest.mark.parametrize("arguments", ["c.function.arguments | tojson", "'' + c.function.arguments"])
+def test_a_tool_calls_arguments_are_learnt_as_one_json_object(arguments):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }} {{ " + arguments + " }}{% endfor %}{{ m.content or '' }}"
+    turns = [
+        {"from": "human", "value": "a"},
+        {"from": "function_call", "value": '{"name": "g", "arguments": {"x": 1}}'},
+    ]
+    recipe = Finetune(**on_chats(template=PLAIN.replace("{{ m.content }}", calls)))
+    for values in (calling({"x": 1}), calling('{"x":1}'), {"messages": turns}):
+        row = Row(values, "")
+        (example,) = Template(recipe.tokenizer, "").examples(messages_of(row, "messages"), row)
+        assert [example.text[slice(*answer)] for answer in example.answers] == ['g {"x": 1}<end>']
+
+
+def test_a_chat_of_a_known_form_is_rendered_once_unless_the_template_changes_its_texts(monkeypatch):
+    template = PLAIN.replace("m.content", "m.content.replace('h', 'g g')")
+    recipe = Finetune(**on_chats([chat("a", "h", "b", "c"), *[CHAT] * 50], template, validation_tokens=0))
+    render, calls = type(recipe.tokenizer).apply_chat_template, []
+    monkeypatch.setattr(
+        type(recipe.tokenizer), "apply_chat_template", lambda *a, **k: calls.append(1) or render(*a, **k)
+    )
+    assert learnt(recipe) == ["<s> user a <end> assistant *g *g *<end> user b <end> assistant *c *<end>", *WHOLE * 50]
+    assert len(calls) < 70
+
+
 def test_a_long_chat_is_cut_and_one_without_room_for_an_answer_is_counted(capsys):
     recipe = Finetune(**on_chats([CHAT, chat("a " * 12, "b")], context=13))
     assert learnt(recipe) == ["<s> user a b <end> assistant *c *<end> user d <end> assistant *e"]
@@ -125,7 +182,24 @@ def test_predict_answers_the_last_question():
         ({"chats": [CHAT, chat("a")]}, "line 2.*The chat has no answer"),
         ({"chats": [chat("a", " ")]}, "line 1.*The chat has no answer"),
         ({"chats": [CHAT, {"talk": []}]}, "line 2.*no column 'messages'"),
-        ({"chats": [{"messages": [{"from": "human", "value": "a"}]}]}, "each with a role and a content"),
+        ({"chats": [{"messages": [{"who": "human", "says": "a"}]}]}, "each with a role and a content"),
+        ({"chats": [chat([{"type": "image"}], "a")]}, "line 1.*not only text"),
+        ({"chats": [{"instruction": "a", "answer": "b"}]}, "no answer.*the column output"),
+        ({"chats": [CHAT, calling({"a": 1})]}, "line 2.*leaves out the tool call in message 2"),
+        (
+            {
+                "chats": [CHAT | {"system": "g"}],
+                "template": PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+            },
+            "leaves out message 1, which has the role system",
+        ),
+        (
+            {
+                "chats": [chat("a", "<think>b</think>c")],
+                "template": PLAIN.replace("content", "content.split('</think>')[-1]"),
+            },
+            "leaves out the thoughts in message 2",
+        ),
         (
             {"template": "{{ raise_exception('Too long') if messages[2] }}" + PLAIN},
             "line 1.*not take this chat: Too long",
