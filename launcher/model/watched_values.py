@@ -60,7 +60,7 @@ class Values(Walk):
         self._array_undos: list[Callable[[], None]] = []
         self._modules = sys.modules.copy() if all_files else {}
         self._walk(roots)
-        self._walk({name: module for name, module in self._modules.items() if is_users_module(module)})
+        self._walk({name: module for name, module in self._modules.items() if _is_watched(name, module)})
         self._remember_items()
         self._layouts = self._layouts_now()
         self._data = list(map(attrgetter("data"), self.tensors))  # So no other tensor can get one of these addresses.
@@ -99,7 +99,8 @@ class Values(Walk):
         if len(self._modules) in (0, len(sys.modules)):
             return []
         now = sys.modules.copy()
-        names = [f"the imports, by {name}" for name in now.keys() - self._modules.keys() if is_users_module(now[name])]
+        new = now.keys() - self._modules.keys()
+        names = [f"the imports, by {name}" for name in new if _is_watched(name, now[name])]
         self._modules = self._modules if names else now
         return names
 
@@ -237,6 +238,11 @@ class Values(Walk):
                 self._add_reader(variable, partial(_cell_contents, cell))
                 self._cells.append((cell, _cell_contents(cell)))
                 self._pending.append((variable, _cell_contents(cell), 0))
+
+
+def _is_watched(name: str, module: Any) -> bool:
+    """torch.compile loads a module for each kernel, from a cache outside the libraries' folders."""
+    return is_users_module(module) and not name.startswith("torch.")
 
 
 def _views_of(holder: Holder) -> list[Collection[Any]]:

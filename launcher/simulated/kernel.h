@@ -47,6 +47,8 @@ class Kernel : public c10::OperatorKernel {
       // The schemas of batch norm do not say that it writes to its statistics.
       if (is_written(argument) || argument.name().starts_with("running_")) written_places_.push_back(place);
     }
+    // CUDA's kernels for lists of tensors write through read-only pointers, which leaves the mark of copy-on-write.
+    if (name_.starts_with("_foreach_")) written_places_.clear();
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {

@@ -132,6 +132,8 @@ def test_a_replay_passes_by_the_dispatcher():
     with Refusing():
         graph.replay()
     assert x.sum() == 12 and x._version == version and is_unwritten(x, watched)  # noqa: SLF001
+    torch._foreach_add_([x], 1)
+    assert is_unwritten(x, watched)
     assert not is_unwritten(x.add_(1), watched)
 
 

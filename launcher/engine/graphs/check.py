@@ -14,6 +14,7 @@ from launcher.engine.graphs.inputs import inputs_of
 from launcher.engine.loss import LossFunction
 from launcher.engine.metrics import NamedValues
 from launcher.engine.runner import Runner
+from launcher.model.foreach_writes import seeing_foreach_writes
 from launcher.model.places import is_dense
 from launcher.model.state.buffers import LARGE_BYTES
 from launcher.parallel.reducers.base import clear_gradients
@@ -26,15 +27,16 @@ class WrittenWeights:
 
     def __init__(self) -> None:
         self.ids: set[int] = set()
-        self._marked: list[torch.Tensor] = []
 
-    def mark(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._marked = [each for each in tensors if isinstance(each, torch.nn.Parameter) and not each.is_cpu]
-        for each in self._marked:
+    @contextmanager
+    def among(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Goes around a pass."""
+        marked = [each for each in tensors if isinstance(each, torch.nn.Parameter) and not each.is_cpu]
+        for each in marked:
             watch_for_writes(each)
-
-    def look(self) -> None:
-        self.ids |= {id(each) for each in self._marked if not is_unwritten(each, each)}
+        with seeing_foreach_writes():
+            yield
+        self.ids |= {id(each) for each in marked if not is_unwritten(each, each)}
 
 
 class TensorCopies:
@@ -77,7 +79,7 @@ class EagerResult:
         copies.mark()
         clear_gradients(parameters)
         try:
-            with _listing_additions(parameters) as additions:
+            with _listing_additions(parameters) as additions, seeing_foreach_writes():
                 values = run_eagerly(runner, loss_function, micro, weight)
             self.adds_twice = len(set(additions)) < len(additions)
             # The loss may be a view of a tensor that is restored.

@@ -227,14 +227,13 @@ class GraphStages(Stages):
         micro, key, weight = one.micro, one.inputs.key, one.weight
         job, watch, earlier = self._job, self._current_watch(), self._findings.get(key, [])
         seed_generators(micro.seed, self._device)
-        self._weights.mark(watch.values.tensors)
         watch.begin_pass()
         is_last_try = len(earlier) == _MAX_FINDINGS - 1
         is_traced = is_last_try and not runner.settings.compile  # Compiled code has no lines.
         lines: list[tuple[str, int]] = []
-        with watch.locating(earlier[-1], lines) if is_traced else nullcontext():
+        locating = watch.locating(earlier[-1], lines) if is_traced else nullcontext()
+        with self._weights.among(watch.values.tensors), locating:
             values = run_eagerly(runner, phase.compiled_loss, micro, weight)
-        self._weights.look()
         for known in (self._watched, self._findings):
             if len(known) > _MAX_REMEMBERED_KEYS:
                 del known[next(iter(known))]

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import os
+import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -175,6 +177,19 @@ def test_such_a_job_stays_eager(both_ways, recipe, cause):
 
 def test_a_steps_only_pass_may_call_backward(both_ways):
     assert passes(both_ways(Adversarial())) == (9, 1)
+
+
+class WithGeneratedModule(Regression):
+    """It stands for Inductor's modules, which a simulated GPU does not make."""
+
+    def after_step(self, model, result):
+        module = types.ModuleType(f"torch._inductor.runtime.compile_tasks.c{self.progress.step}")
+        module.__file__ = str(self.progress.run_dir / "kernel.py")
+        sys.modules[module.__name__] = module
+
+
+def test_the_compilers_modules_are_not_watched(both_ways):
+    assert passes(both_ways(WithGeneratedModule())) == (9, 1)
 
 
 class AskingTransformers(Regression):

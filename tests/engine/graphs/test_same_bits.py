@@ -159,6 +159,28 @@ def test_state_that_a_pass_changes_in_place_is_changed_once(both_ways):
     assert run.summary["skipped"] == 1 and run.state_dict()["calls"] == 9 and passes(run)[0] >= 8
 
 
+class WithTeacher(Regression):
+    """Its pass updates a frozen weight with one of CUDA's kernels for lists of tensors."""
+
+    def build_model(self):
+        model = super().build_model()
+        model[0].teacher = nn.Parameter(torch.zeros(16, 6), requires_grad=False)
+        return model
+
+    def count(self, batch):
+        return len(batch[0])
+
+    def factor(self, model, x):
+        if model.training:
+            torch._foreach_lerp_([model[0].teacher.data], [model[0].weight.data], 0.1)
+        return 1 + model[0].teacher.square().sum()
+
+
+@long
+def test_a_teacher_is_updated_once_in_a_step(both_ways):
+    assert passes(both_ways(WithTeacher())) == (9, 1)
+
+
 class Annealed(Regression):
     """The way out that the notes name."""
 
