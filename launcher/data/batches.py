@@ -1,5 +1,6 @@
 """What a loader yields. A step has one or more batches, and a batch has one or more micro-batches."""
 
+import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from launcher.data.examples import UNKNOWN, Examples
 from launcher.data.position import Bookmark
 from launcher.structure import copy_batch, map_batch
+
+_SMALL_BYTES = 1 << 20  # torch would wake all its threads for such a copy, which takes longer than the copy.
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,16 @@ class MicroBatch:
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return tensor
+    if type(tensor) is torch.Tensor and tensor.nbytes <= _SMALL_BYTES and _is_plain_memory(tensor):
+        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu", pin_memory=True)
+        ctypes.memmove(pinned.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+        return pinned
     # Pinning keeps the strides, and fails if elements share memory, as after `expand`. A clone has none that do.
     return (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
+
+
+def _is_plain_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -83,9 +83,9 @@ class IndexedSource:
         self.is_cut_by_length = self._lengths_now(batcher) is not None
 
     @property
-    def ready(self) -> int:
+    def ready(self) -> Sequence[Batch]:
         upcoming = self._upcoming and self._upcoming()
-        return upcoming.ready if upcoming else 0
+        return upcoming.ready if upcoming else ()
 
     def epoch_size(self) -> int:
         return self._indices_per_epoch - self.left_over

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
+from launcher.api.recipe import Recipe
 from launcher.data.batch_sizes import EarlierBatches
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.by_length import ByLength
@@ -21,6 +22,8 @@ from launcher.data.position import ReadingProgress
 from launcher.data.seeding import derive_seed, seed_generators, seeding_too
 from launcher.errors import TrainingError
 from launcher.structure import copy_batch, map_tensors
+
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,9 @@ class MicroBatcher:
             return self.make(examples, len(examples), epoch, offset, which) if examples else None
 
     def make(self, examples: Any, size: int, epoch: int, offset: int, which: Examples = UNKNOWN) -> MicroBatch:
-        batch = self.collate(examples)
+        return self._counted(self.collate(examples), size, epoch, offset, which)
+
+    def _counted(self, batch: Any, size: int, epoch: int, offset: int, which: Examples) -> MicroBatch:
         count = size if self.count is None else as_count(self.count(copy_batch(batch)))
         seed = derive_seed(self.seed, self.split, "forward", epoch, offset)
         return MicroBatch(batch, count, offset, seed, which)
@@ -135,8 +140,9 @@ class MicroBatcher:
         offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
         which = Examples(indices, self.dataset_name)
         with self.seeded(self.reading_seed(batch.epoch, offset)), which:
-            examples = examples_at(dataset, list(indices), which.source)
-            micro = self.make(examples, len(indices), batch.epoch, offset, which)
+            rows = _rows_at(dataset, indices) if getattr(self.collate, "__func__", None) is Recipe.collate else None
+            collated = rows or self.collate(examples_at(dataset, list(indices), which.source))
+            micro = self._counted(collated, len(indices), batch.epoch, offset, which)
         if batch.places is None:
             return micro
         first = (batch.epoch << 40) + batch.offset  # A step may have batches of several epochs.
@@ -146,6 +152,21 @@ class MicroBatcher:
 def examples_at(dataset: Any, indices: list[int], name: str = "the dataset") -> Any:
     get_many = getattr(dataset, "__getitems__", None)
     return get_many(indices) if get_many else Examples(indices, name).take(dataset[index] for index in indices)
+
+
+def _rows_at(dataset: Any, indices: list[int]) -> list[torch.Tensor] | None:
+    """What `collate` makes of a TensorDataset's examples, without a tensor for each. None for other datasets."""
+    if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
+        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
+    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
+        return None
+    # NumPy copies in this thread. torch would wake all its threads.
+    return [torch.from_numpy(tensor.numpy().take(indices, 0)) for tensor in dataset.tensors]
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_contiguous()
+    return is_dense and tensor.is_cpu and not tensor.requires_grad and tensor.dtype in _NUMPY_DTYPES
 
 
 def whole_if_possible(count: float) -> float:

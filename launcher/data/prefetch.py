@@ -9,7 +9,7 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
@@ -59,8 +59,8 @@ class Lookahead(Generic[T]):
         return self._ready.popleft() if self._ready else next(self._items)
 
     @property
-    def ready(self) -> int:
-        return len(self._ready)
+    def ready(self) -> Sequence[T]:
+        return self._ready
 
     def fill(self, count: int) -> None:
         self._ready.extend(itertools.islice(self._items, max(0, count - len(self._ready))))

@@ -1,6 +1,6 @@
 """What the loader needs of a dataset, whether that is indexed, a stream, or a stream in shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from launcher.config.schema import Length
@@ -19,8 +19,8 @@ class Source(Protocol):
     left_over: int  # the examples that `drop_last` has taken off `epoch_size`
 
     @property
-    def ready(self) -> int:
-        """How many of the next batches are read, so that giving them runs no code of the user's."""
+    def ready(self) -> Sequence[Batch]:
+        """The next batches that are read, so that giving them runs no code of the user's."""
 
     def epoch_size(self) -> int | None:
         """The examples that an epoch uses on all ranks together. None if a stream does not say."""

@@ -111,7 +111,7 @@ class StepLoader:
         while True:
             self._before_last_step = (source.position, source.bookmark)
             batches: list[Batch] = []
-            ready = source.ready
+            ready = len(source.ready)
             while len(batches) < self._batches_per_step and not self.is_done and (batch := next(upcoming, None)):
                 batches.append(batch)
                 if self._ends_step_with_epoch and source.position.epoch > batch.epoch:
@@ -241,6 +241,11 @@ class StepLoader:
     @property
     def reads_in_processes(self) -> bool:
         return self._workers > 0
+
+    @property
+    def upcoming(self) -> MicroBatch | None:
+        """This rank's next micro-batch, if it has been read ahead."""
+        return next((micro for batch in self._source.ready for micro in batch.micro_batches), None)
 
     def read_ahead(self) -> None:
         """Reads and counts the next step's batches, or a stream's next batch. All ranks must call it.

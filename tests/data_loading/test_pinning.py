@@ -3,10 +3,14 @@
 import threading
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
 
+from launcher import Recipe
 from launcher.data.batches import MicroBatch
+from launcher.data.micro_batches import MicroBatcher
+from launcher.data.plan import PlannedBatch
 from tests.toys import Toy, column, weight
 
 ROWS = torch.arange(12.0).reshape(3, 4)
@@ -105,3 +109,13 @@ class Expanded(Toy):
 def test_an_expanded_batch_trains_and_each_rank_pins_it_for_its_own_gpu(toy, workers):
     run = toy(Expanded([1, 2, 3, 6]), f"loader.workers={workers}", device="cuda", global_batch_size=4)
     assert (weight(run), column(run, "own_gpu"), column(run, "main")) == (-3, [1], [1 - workers])
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: torch.utils.data.Subset(data, [2, 0, 1, 2])])
+def test_a_tensor_dataset_is_read_without_a_tensor_for_each_example(wrap, monkeypatch):
+    data = wrap(torch.utils.data.TensorDataset(ROWS[:, None], ROWS[:, 0].long()))
+    expected = torch.utils.data.default_collate([data[2], data[0]])
+    monkeypatch.delattr(torch.utils.data.TensorDataset, "__getitem__")
+    batcher = MicroBatcher(2, 2, 0, 1, 0, "train", Recipe().collate, None)
+    (micro,) = batcher.read_indexed(data, PlannedBatch(0, 0, np.array([2, 0]), [(0, 2)])).micro_batches
+    torch.testing.assert_close(micro.batch, expected, rtol=0, atol=0, check_stride=True)

@@ -29,7 +29,7 @@ class StreamedSource(ABC):
     examples: int | None = None
     is_shared = True
     left_over = 0
-    ready = 0  # The step after an epoch's end may have run the user's code, so a stream promises nothing.
+    ready = ()  # The step after an epoch's end may have run the user's code, so a stream promises nothing.
 
     def __init__(self, name: str, drop_last: bool) -> None:
         self.name, self.drop_last = name, drop_last
