@@ -190,6 +190,8 @@ class Values(Walk):
         super()._add_script_module(name, module)
 
     def _add_container(self, holder: Holder, depth: int) -> None:
+        if _is_lazy(holder.live):
+            return
         if holder.owner is not None or len(holder.live) <= _ITEMS["quick"]:
             return super()._add_container(holder, depth)
         # That is data, and its items are not looked into.
@@ -243,6 +245,12 @@ class Values(Walk):
 def _is_watched(name: str, module: Any) -> bool:
     """torch.compile loads a module for each kernel, from a cache outside the libraries' folders."""
     return is_users_module(module) and not name.startswith("torch.")
+
+
+def _is_lazy(container: Any) -> bool:
+    """A dict that computes its items. Those of Transformers' `MODEL_MAPPING` would import every model."""
+    kind = type(container)
+    return issubclass(kind, dict) and isinstance(kind.items, types.FunctionType) and not dict.__len__(container)
 
 
 def _views_of(holder: Holder) -> list[Collection[Any]]:

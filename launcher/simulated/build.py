@@ -118,6 +118,7 @@ def _compile(compiler: list[str], library: Path) -> None:
     version, torch_folder, partial = _torch_version()["__version__"], _torch_folder(), library.with_suffix(".partial")
     print(f"Building the simulated GPU for torch {version}. This takes about a minute, once.", file=sys.stderr)
     command = [*compiler, *_FLAGS, f"-I{torch_folder / 'include'}", str(_SOURCES / "library.cpp"), "-o", str(partial)]
+    command += [f"-idirafter{sys.prefix}/include"]  # conda's torch has its headers there.
     command += [f"-L{torch_folder / 'lib'}", "-ltorch_cpu", "-lc10"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:

@@ -192,6 +192,18 @@ def test_the_compilers_modules_are_not_watched(both_ways):
     assert passes(both_ways(WithGeneratedModule())) == (9, 1)
 
 
+class Lazy(dict):
+    def items(self):
+        raise AssertionError("This would import every model.")
+
+
+MODELS = Lazy()
+
+
+def test_a_lazy_mapping_in_the_globals_is_not_read(both_ways):
+    assert passes(both_ways(WithGlobalShare())) == (9, 1)
+
+
 class AskingTransformers(Regression):
     """Some releases of Transformers ask this before they leave out a mask that does not exist."""
 
