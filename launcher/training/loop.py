@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from launcher.api.recipe import is_default
 from launcher.api.run_state import RunState
-from launcher.data.batches import StepData
+from launcher.data.batches import MicroBatch, StepData
 from launcher.data.own_order import OrderError
 from launcher.data.recipe_data import RecipeData
 from launcher.engine.agreement import ControlFlags
@@ -48,7 +48,7 @@ class Loop:
         checkpointing: Checkpointing,
         timing: Timing,
         last_step: LastStep,
-        read_ahead: Callable[[], None] | None = None,
+        read_ahead: Callable[[], MicroBatch | None] | None = None,
     ) -> None:
         self._engine, self._data, self._run, self._duties = engine, data, run, duties
         for duty in duties:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from launcher.data.batches import MicroBatch
 from launcher.data.step_loader import StepLoader
 from launcher.distributed import accelerator
 from launcher.distributed.context import Context
@@ -44,7 +45,8 @@ class ReadAhead(Duty):
             is_unsafe = self._context.sum([self._has_called_model or not self._is_safe])[0]
             self._is_safe, self._is_decided = not is_unsafe, True
 
-    def __call__(self) -> None:
+    def __call__(self) -> MicroBatch | None:
+        """Returns the next micro-batch, if it is read."""
         if self._is_safe:
             self._timing.count_as_compute()
             self._queued.record()
@@ -53,3 +55,4 @@ class ReadAhead(Duty):
                 self._timing.count_as_data()
             else:
                 self._timing.count_as_device()
+        return self._loader.upcoming

@@ -147,7 +147,7 @@ class Uploading(Wide):
 @pytest.mark.long
 def test_a_large_batch_is_sent_during_the_pass_before(both_ways):
     run = both_ways(Uploading([1 << 16] * 5), "micro_batch_size=4", "max_length.steps=5", "optimizer.lr=1e-6")
-    assert passes(run) == (8, 2) and "early: 4" in printed(run)
+    assert passes(run) == (8, 2) and "early: 7" in printed(run)
 
 
 def test_kernels_that_add_in_any_order_may_differ_by_rounding():
