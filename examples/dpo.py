@@ -60,6 +60,6 @@ def log_likelihood(model, tokens, labels):
 
 
 if __name__ == "__main__":
-    job = ["optimizer=adamw", "optimizer.lr=1e-6", "global_batch_size=16", "micro_batch_size=4", "max_length.epochs=1"]
+    job = ["optimizer=adamw", "optimizer.lr=1e-6", "global_batch_size=16", "micro_batch_size=4"]
     job += ["keep_eval_mode=true", "checkpoint.frozen=false", "validate.at_start=true"]
     launcher.train(f"{__file__}:Preferences", *job, *sys.argv[1:])
