@@ -71,7 +71,8 @@ def load_part(part: Any, saved: dict[str, Any], path: Path) -> tuple[list[Any], 
             if uses[id(target)] > 1:
                 other, values = tied.setdefault(id(target), (name, value))
                 if other != name and not torch.equal(_whole(values), _whole(value)):
-                    raise _misfit(path, f"{other} and {name} differ there, and are one tied weight here.")
+                    why = f"{other} and {name} differ there, and are one tied weight here."
+                    raise _misfit(path, why, "Give each its own Parameter, or build the model with from_pretrained.")
             filled[id(target)] = copy_saved(target, value)
     # The files have a tied weight under only one of its names.
     missing = [name for name, tensors in targets.items() if any(id(each) not in filled for each in tensors)]
@@ -151,7 +152,5 @@ def _require_fit(path: Path, missing: list[str], unused: list[str]) -> None:
         raise _misfit(path, " ".join(reasons))
 
 
-def _misfit(path: Path, why: str) -> Refusal:
-    return refusal(
-        f"the weights in {path} do not fit the model", why, "Build the model as it was when they were saved."
-    )
+def _misfit(path: Path, why: str, fix: str = "Build the model as it was when they were saved.") -> Refusal:
+    return refusal(f"the weights in {path} do not fit the model", why, fix)
