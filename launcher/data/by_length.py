@@ -100,6 +100,18 @@ def deal(
         yield replace(batch, owners=owners[::-1])
 
 
+def note_idle_slots(batch: PlannedBatch, lengths: np.ndarray, batches_per_step: int, context: Context) -> None:
+    """The cut must not know the ranks, so the user has to choose a limit that gives each of them a part."""
+    if (passes := len(batch.parts) * batches_per_step) < context.size:
+        share = int(lengths[batch.indices].sum()) * batches_per_step // context.size
+        can_cut = share and len(batch.indices) * batches_per_step >= context.size
+        cut = f", or set micro_batch_tokens={1 << share.bit_length() - 1}" if can_cut else ""
+        context.note(
+            f"A step has work for only about {passes} of the {context.size} slots. "
+            f"To use all, raise global_batch_size{cut}."
+        )
+
+
 def checked_lengths(given: Any, examples: int, name: str, context: Context) -> np.ndarray | None:
     """What `lengths` has returned for a dataset. None for `NotImplemented`. All ranks must call it."""
     lengths = None if given is NotImplemented else _as_array(given)

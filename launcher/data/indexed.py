@@ -14,7 +14,7 @@ import torch
 
 from launcher.config.schema import Length
 from launcher.data.batches import Batch, LocalBatch
-from launcher.data.by_length import checked_lengths, cut_by_length, deal
+from launcher.data.by_length import checked_lengths, cut_by_length, deal, note_idle_slots
 from launcher.data.dataset_state import having_set_epoch, is_plain, keeping_state, keeps_state
 from launcher.data.inspection import find_generators, fingerprint
 from launcher.data.micro_batches import MicroBatcher
@@ -105,12 +105,8 @@ class IndexedSource:
             if local.changed_state:
                 why = f"Reading {self._name} changes its state_dict(), and a loader worker's copy cannot be saved."
                 raise refusal(f"loader.workers={self._workers}", why, "Use loader.workers=0, or remove that state.")
-            passes = len(batch.parts) * batcher.batches_per_step
-            if batch.work and passes < batcher.ranks and self.position.batches == first:
-                self._context.note(
-                    f"A step has work for only about {passes} of the {batcher.ranks} slots. "
-                    "To use all, lower micro_batch_tokens or raise global_batch_size."
-                )
+            if self.position.batches == first and (lengths := next(iter(self._lengths.values()))) is not None:
+                note_idle_slots(batch, lengths, batcher.batches_per_step, self._context)
             size = len(batch.indices)
             counts = [size] if batcher.count is None else self._context.sum(batcher.counts_to_sum(local))
             whole = batcher.whole_batch(local, counts, size, batch.epoch, pad=False)

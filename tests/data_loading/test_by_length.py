@@ -235,20 +235,37 @@ def test_batchnorm_does_not_depend_on_the_dealing_and_predict_keeps_the_order(tr
 
 
 @pytest.mark.long
-@pytest.mark.gpus(1)
-def test_fp16_and_graphs(train):
+@pytest.mark.parametrize("slots", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 3)])
+def test_fp16_with_aggregation_graphs_and_a_resume_is_a_plain_loop_over_the_same_micro_batches(train, slots):
     recipe = Counted(sizes=(2, 2, 2, 8, 8, 30) * 6)
-    settings = (*SETTINGS, "global_batch_size=6", "aggregation_frequency=2", "max_length.epochs=2", "device=cuda")
+    settings = (*SETTINGS, "global_batch_size=6", "aggregation_frequency=2", "device=cuda", "cuda_graphs=true")
     settings += ("amp=default", "amp.dtype=fp16", "amp.init_scale=64")
-    graphs, eager = (train(recipe, *settings, slots=1, cuda_graphs=each) for each in (True, False))
-    assert distance(graphs.state_dict(), eager.state_dict()) < 1e-5 and not any(column(graphs, "skipped"))
-    assert json.loads((graphs.run_dir / "summary.json").read_text())["cuda_graphs"]["replayed"]
+    first = train(recipe, *settings, "max_length.steps=1", slots=slots)
+    run = train(recipe, "max_length.steps=6", resume=first.run_dir, slots=slots, device="cuda")
+
+    torch.manual_seed(0)
+    model, texts = recipe.build_model().cuda(), recipe.dataset("train")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    scale = 64 * 3  # The launcher multiplies the loss scale by a batch's micro-batches, and fp16 rounds after that.
+    for step in [0, 12, 24] * 2:
+        optimizer.zero_grad()
+        for start, stop in [(0, 3), (3, 5), (5, 6), (6, 9), (9, 11), (11, 12)]:
+            batch = recipe.collate(texts[step + start : step + stop]).cuda()
+            with torch.autocast("cuda", torch.float16):
+                loss = recipe.loss(model, batch)
+            (loss * scale * batch.count_nonzero() / 104).backward()  # A step has 104 tokens.
+        for parameter in model.parameters():
+            parameter.grad /= scale
+        optimizer.step()
+    assert distance(run.state_dict(), model.cpu().state_dict()) < 1e-5
+    assert run.summary["cuda_graphs"]["replayed"] and not any(column(run, "skipped"))
 
 
 @pytest.mark.long
 def test_idle_slots_are_named_and_a_resume_may_change_the_cut(train, capfd):
     first = train(Counted(), *SETTINGS, "micro_batch_tokens=100000", "max_length.steps=1")
-    assert "work for only about 1 of the 2 slots" in "".join(capfd.readouterr())
+    note = "work for only about 1 of the 2 slots. To use all, raise global_batch_size, or set micro_batch_tokens=128."
+    assert note in "".join(capfd.readouterr())  # The batch has 391 tokens.
     train(Counted(), "micro_batch_size=5", "max_length.steps=2", resume=first.run_dir, slots=1)
     last = train(Counted(), *SETTINGS, "max_length.steps=3", resume="auto", run_dir=first.run_dir, slots=1)
     assert "The run keeps micro_batch_size=5" in "".join(capfd.readouterr())
