@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from launcher.data.seeding import own_generators
-from launcher.model.changed_values import StateWalk, digest, is_same
 from launcher.model.hashing import bits
 from launcher.model.places import is_dense, is_writable_array
+from launcher.model.state_walk import StateWalk, digest, is_same
 from launcher.model.undo import CannotUndo
 from launcher.model.walk import PLAIN, Holder, copy_of, generator_state, position_of
 from launcher.torch_private import versions_of

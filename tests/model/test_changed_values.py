@@ -16,7 +16,8 @@ from torch import nn
 from launcher import StepResult
 from launcher.checkpoint.serialization import encode, read_state
 from launcher.checkpoint.tensor_file import write_tensors
-from launcher.model.changed_values import ChangedValues, preserving_values
+from launcher.model.changed_values import ChangedValues
+from launcher.model.state_walk import preserving_values
 from launcher.redaction import remember_secret
 
 CPU, MIB = torch.device("cpu"), 1 << 20

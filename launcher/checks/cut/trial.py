@@ -10,8 +10,8 @@ import torch
 from launcher.api.progress import current_run
 from launcher.data.seeding import preserving_generators
 from launcher.engine.runner import Runner
-from launcher.model.changed_values import preserving_values
 from launcher.model.places import is_dense
+from launcher.model.state_walk import preserving_values
 from launcher.model.watched_values import Values
 from launcher.torch_private import copy_on_write, is_unwritten
 

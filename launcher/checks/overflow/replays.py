@@ -15,7 +15,7 @@ from launcher.engine.batch_loss.accumulate import WholeStepAccumulator, whole_st
 from launcher.engine.engine import Engine
 from launcher.engine.loss import LossFunction, call_loss
 from launcher.engine.step import TrainingPhase, accumulation_scale, loss_weights
-from launcher.model.changed_values import preserving_values
+from launcher.model.state_walk import preserving_values
 from launcher.precision.diagnose.fixes import lower_scales
 from launcher.precision.diagnose.isolation import frozen, restoring_attributes
 from launcher.precision.diagnose.recorder import OpRecord
