@@ -39,9 +39,14 @@ class CountRule:
     ignored: int | Literal["NaN"] | None
     is_shifted: bool = False  # A causal model has no target for the first position.
     class_weights: tuple[float, ...] | None = None
+    is_time_first: bool = False  # The positions are the first dimension, and not the last.
+
+    def values(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.path]
+        return tensor if not self.is_shifted else tensor[1:] if self.is_time_first else tensor[..., 1:]
 
     def count(self, tensors: Mapping[str, torch.Tensor]) -> float:
-        values = tensors[self.path][..., 1:] if self.is_shifted else tensors[self.path]
+        values = self.values(tensors)
         if self.ignored is None:
             return whole_if_possible(values.sum(dtype=torch.float64).item())
         if self.ignored == "NaN":
@@ -55,7 +60,7 @@ class CountRule:
         return torch.tensor(self.class_weights, dtype=torch.float64, device="cpu")
 
     def __str__(self) -> str:
-        values = self.path + "[..., 1:]" * self.is_shifted
+        values = self.path + ("[1:]" if self.is_time_first else "[..., 1:]") * self.is_shifted
         if self.ignored is None:
             return f"the sum of {values}"
         return f"the {'class weights' if self.class_weights else 'elements'} of {values} that are not {self.ignored}"

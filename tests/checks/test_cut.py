@@ -62,8 +62,33 @@ def of_each_example(logits, batch):
     return sum(functional.cross_entropy(*pair) for pair in zip(logits, batch["labels"], strict=True)) / len(logits)
 
 
+def of_stacked_examples(logits, batch):
+    return torch.stack([functional.cross_entropy(*pair) for pair in zip(logits, batch["labels"], strict=True)]).mean()
+
+
+def of_stacked_heads(logits, batch):
+    weights = (logits.sum() * 0 + torch.tensor([9.0, 5.0])).sqrt()  # They have gradients, as learned ones do.
+    return (torch.stack([of_labels(logits, batch), of_labels(2 * logits, batch)]) / weights).mean()
+
+
+def of_normalized_mask(logits, batch):
+    mask = batch["mask"].float()
+    mask /= mask.mean()
+    return (logits.square().sum(2) * mask).nan_to_num().mean()
+
+
+def of_normalized_weights(logits, batch):
+    return (logits.square().mean((1, 2)) * (batch["weights"] / batch["weights"].sum())).sum()
+
+
+def of_time_first(logits, batch):
+    return functional.cross_entropy(logits[:-1].flatten(0, 1), batch["ids"][1:].flatten(), ignore_index=3)
+
+
 class Tokens(Recipe):
     """Examples of 2 to 6 tokens, padded with token 3."""
+
+    function = None
 
     def __init__(self, function):
         self.function = function
@@ -82,6 +107,10 @@ class Tokens(Recipe):
             others = {"classes": index % 4, "weights": 1.0 + index % 7, "rarely_ignored": rarely_ignored}
             rows.append({"ids": ids, "mask": mask, "labels": ids.masked_fill(mask == 0, -100), **others})
         return rows
+
+    def collate(self, examples):
+        batch = super().collate(examples)
+        return {"ids": batch["ids"].T.contiguous()} if self.function is of_time_first else batch
 
     def loss(self, model, batch):
         return self.function(model(batch["ids"]), batch)
@@ -114,6 +143,11 @@ def plain_loop(recipe):
         pytest.param(of_weighted_classes, "slots=3", marks=long),
         pytest.param(of_weighted_examples, "slots=3", marks=long),
         pytest.param(of_each_example, "slots=2", marks=long),
+        (of_stacked_examples, "slots=1 micro_batch_size=1"),
+        (of_stacked_heads, "slots=1 micro_batch_size=2"),
+        (of_normalized_mask, "slots=1 micro_batch_size=3"),
+        (of_normalized_weights, "slots=1 micro_batch_size=3"),
+        (of_time_first, "slots=1 micro_batch_size=3"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

@@ -104,6 +104,8 @@ def _candidates(mean: Mean, tensors: Mapping[str, torch.Tensor]) -> Iterator[Cou
             if value is None or tensor.dtype.is_signed or value >= 0:
                 for is_shifted in (False, True) if tensor.dim() > 1 else (False,):
                     yield CountRule(path, value, is_shifted, mean.class_weights)
+                if tensor.dim() == 2 and mean.targets is not None and torch.equal(tensor[1:].flatten(), mean.targets):
+                    yield CountRule(path, value, True, mean.class_weights, is_time_first=True)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
@@ -120,7 +122,7 @@ def _fit(rule: CountRule, mean: Mean, tensors: Mapping[str, torch.Tensor], examp
     if not count or not abs(count - mean.divisor) <= (_TOLERANCE * count if is_rounded else 0.01):
         return None
     tensor = tensors[rule.path]
-    values, is_mask = tensor[..., 1:] if rule.is_shifted else tensor, _is_mask(tensor)
+    values, is_mask = rule.values(tensors), _is_mask(tensor)
     is_all = count == values.numel()
     if is_all:
         # Any value that is not there would fit, so only those count that are known to mean "ignored".
