@@ -17,6 +17,7 @@ from launcher.training.duties.checkpointing import Checkpointing
 from launcher.training.duties.duty import Duty
 from launcher.training.duties.timing import Timing
 from launcher.training.hooks.caller import HookCaller
+from launcher.training.hooks.first_start import CHANGED_AT_START
 from launcher.training.hooks.log_writer import LogWriter
 from launcher.training.hooks.saved_state import hook_state
 
@@ -103,7 +104,9 @@ class UserHooks(Duty):
     def _state(self, recipe: Recipe, config: Config) -> dict[str, Any]:
         """The keys are stored in checkpoints."""
         with self._kept.unseeded():
-            return {"recipe": recipe.state_dict(), VALUES: self._kept.state_dict()} | hook_state(self.run, config)
+            own = recipe.state_dict()
+            values = self._kept.state_dict() | {CHANGED_AT_START: self._caller.changed_at_start}
+            return {"recipe": own, VALUES: values} | hook_state(self.run, config)
 
     def _add_to_log(self, name: str, value: Any) -> None:
         # The loss runs once per micro-batch. Its first value counts, since rank 0 has the first one on any slots.

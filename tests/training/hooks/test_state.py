@@ -99,6 +99,33 @@ def test_tensors_that_are_sharded_like_the_weights_load_on_other_slots(train):
     torch.testing.assert_close(run.state_dict(), whole.state_dict())
 
 
+class Starting(Toy):
+    def on_start(self, model):
+        model.w.data += 16
+        self.progress.optimizers["main"].param_groups[0]["lr"] /= 2
+
+
+class OnlyOnResume(Callback):
+    def on_start(self, model):
+        model.w.data += 32 * bool(self.progress.step)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "slots=1",
+        pytest.param("slots=2 amp.level=O2 amp.dtype=bf16", marks=pytest.mark.long),
+        pytest.param("slots=2 shard_model=true", marks=pytest.mark.long),
+    ],
+)
+def test_what_on_start_did_when_the_run_began_is_not_done_twice(toy, more):
+    run = toy(Starting, "max_length.steps=2", "global_batch_size=2", *more.split(), callbacks=[OnlyOnResume])
+    for steps in (3, 4):
+        keys = (f"max_length.steps={steps}", *more.split())
+        run = toy(Starting, *keys, callbacks=[OnlyOnResume], resume=run.run_dir)
+    assert weight(run) == 16 + 2 * 32 - 4 / 2
+
+
 class LoggingIn(Toy):
     def __init__(self, api_key):
         super().__init__()
