@@ -1,6 +1,6 @@
 """What training changes in the model, the recipe and the callbacks: it is saved, and their generators are seeded."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from launcher.data.step_loader import StepLoader
 from launcher.data.streams import is_stream
 from launcher.engine.engine import Engine
 from launcher.errors import first_names, refusal
-from launcher.model.changed_values import ChangedValues
+from launcher.model.changed_values import ONLY_FOR_TRAINING, ChangedValues
 from launcher.model.users_code import attributes_of
 from launcher.redaction import redact
 from launcher.torch_private import own_buffers, unsaved_buffer_names
@@ -72,14 +72,17 @@ class KeptValues:
         self._known |= {id(each): each for each in self._new_generators(self._modules).values()}
         self._seed()
 
-    def require_whole(self, allow_lost_state: bool, trains: bool = True, has_all_places: bool = True) -> None:
+    def require_whole(
+        self, allow_lost_state: bool, is_read: Callable[[str], bool] | None = None, has_all_places: bool = True
+    ) -> None:
         """Refuses if training state of `saved` is lost, and names all else that is. All ranks must call it.
 
+        A job that does not train gives `is_read`, which says by a value's name whether the job may need it.
         Without `has_all_places`, a value may have no place just because only training makes that.
         """
         if not self._saved:
             return
-        values, lost = self._values, self._saved.get("lost", {})
+        values, lost, trains = self._values, self._saved.get("lost", {}), is_read is None
         unsaved = {
             name: why
             for name, why in self._saved["unsaved"].items()
@@ -90,6 +93,7 @@ class KeptValues:
             f"{name} was not saved, because {why}."
             for name, why in unsaved.items()
             if name in lost and values.has_place(lost[name][0])
+            if is_read is None or (is_read(name) and why not in ONLY_FOR_TRAINING)
         ]
         reasons += [
             f"The saved {name} does not fit the code."

@@ -1,5 +1,7 @@
 """Which attributes evaluation needs, of those that `on_start` sets or that training has changed."""
 
+import re
+
 import torch
 
 from launcher.api.recipe import Recipe, is_default
@@ -7,12 +9,23 @@ from launcher.build.kept_values import OR_ALLOW_LOSS, VALUES, changed_names
 from launcher.checkpoint.loaded import LoadedCheckpoint
 from launcher.distributed.context import Context
 from launcher.errors import refusal
-from launcher.model.attribute_uses import uses_of
+from launcher.model.attribute_uses import Uses, uses_of
 from launcher.runs.checkpoints import latest_intact
 from launcher.runs.folder import CHECKPOINTS, MODEL_STEP, read_json
 from launcher.runs.weights import ChosenWeights
 
 _CALLED = ("loss", "encode", "batch_loss", "make_batch", "count", "collate", "predict", "summarize")
+
+
+def _uses_in_evaluation(recipe: Recipe) -> Uses:
+    """Without a `loss` method, validation has the loss of a phase."""
+    return uses_of([type(recipe)], [*_CALLED, *["phases"] * is_default(recipe, "loss")])
+
+
+def may_read(recipe: Recipe, name: str) -> bool:
+    """False for an attribute of the recipe that evaluation does not name, such as an average of the weights."""
+    found = re.match(r"recipe\.(\w+)", name)
+    return found is None or found[1] in _uses_in_evaluation(recipe).read
 
 
 def needs_on_start(recipe: Recipe, model: torch.nn.Module) -> bool:
@@ -23,7 +36,7 @@ def needs_on_start(recipe: Recipe, model: torch.nn.Module) -> bool:
     forwards = [uses_of([kind], ["forward"]) for kind in {type(each) for each in model.modules()}]
     return any(name.startswith("register_") and "backward" not in name for name in start.read) or any(
         (start.changed - {"progress"}) & each.read or start.assigned & each.changed
-        for each in (uses_of([type(recipe)], _CALLED), *forwards)
+        for each in (_uses_in_evaluation(recipe), *forwards)
     )
 
 
@@ -38,7 +51,7 @@ def require_no_changed_values(weights: ChosenWeights, recipe: Recipe, model: tor
         if not (path := max((each for each in owners if name.startswith(f"{each}.")), key=len, default="")):
             return False  # It is a callback's.
         attribute = name.removeprefix(f"{path}.").partition(".")[0]
-        read = uses_of([type(recipe)], _CALLED).read | uses_of([type(owners[path])], ["forward"]).read
+        read = _uses_in_evaluation(recipe).read | uses_of([type(owners[path])], ["forward"]).read
         return attribute in read or attribute.endswith("_hooks")
 
     if needed := list(filter(is_read, names)):

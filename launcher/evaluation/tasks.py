@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from launcher.api.progress import current_run
@@ -23,13 +24,14 @@ from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
 from launcher.engine.make_batch import BatchMaker
 from launcher.errors import add_note, refusal
-from launcher.evaluation.missing_state import needs_on_start, require_no_changed_values
+from launcher.evaluation.missing_state import may_read, needs_on_start, require_no_changed_values
 from launcher.evaluation.predict import predict_set
 from launcher.evaluation.saved_model import SavedModel
 from launcher.evaluation.splits import split_loaders
 from launcher.evaluation.validate import find_count, validate_sets
 from launcher.reporting.records import read_records
 from launcher.runs.folder import EVENTS, TIMING, JsonLinesWriter, Record, writing
+from launcher.runs.resume import require_version_as_begun
 from launcher.runs.sources import changed_files, current_sources, read_record
 from launcher.runs.weights import ChosenWeights
 
@@ -60,10 +62,10 @@ def predict(
     weights: ChosenWeights,
     split: str,
     is_given: bool,
-    partial: Path,
+    unfinished: Path,
     out: Path,
 ) -> Record:
-    """Rank 0 writes to `partial`, which the launcher then renames to `out`."""
+    """Rank 0 writes to `unfinished`, which the launcher then renames to `out`."""
     if is_default(recipe, "predict"):
         fix = "Add predict(self, model, batch), which returns a dict with one entry per example under each key."
         raise refusal(f"{type(recipe).__name__} does not define predict", "So there is nothing to write.", fix)
@@ -84,7 +86,7 @@ def predict(
     with closing(engine), _explaining_missing(recipe), ExitStack() as stack:
         if context.rank == 0:
             with writing(out):
-                file = stack.enter_context(partial.open("xb", buffering=0))
+                file = stack.enter_context(unfinished.open("xb", buffering=0))
         for loader in loaders.values():
             with _recording_progress(loader, split, config, context):
                 total += predict_set(engine, loader, recipe, write)
@@ -95,6 +97,7 @@ def _prepare(
     recipe: Recipe, config: Config, context: Context, weights: ChosenWeights, split: str, is_given: bool, counted: bool
 ) -> tuple[Engine, dict[str, StepLoader]]:
     with context.heartbeat.long_timeout():
+        require_version_as_begun(replace(config, resume=str(weights.run)), recipe)
         if not is_given and OBJECT not in config.recipe:
             _note_missing_arguments(recipe, config, context)
         saved = SavedModel(weights, context)
@@ -126,7 +129,7 @@ def _prepare(
             context.note(f"The code has changed since this run was trained: {', '.join(changed)}.")
         # What only training makes, as `dataset("train")` or a callback does, is missing here with any code.
         is_other_code = any(context.gather(bool(changed))) and is_default(recipe, "on_start") and not config.callbacks
-        kept.require_whole(config.allow_lost_state, trains=False, has_all_places=is_other_code)
+        kept.require_whole(config.allow_lost_state, partial(may_read, recipe), has_all_places=is_other_code)
         if not (saved.state or config.allow_lost_state):
             require_no_changed_values(weights, recipe, engine.model, context)
     for loader in loaders.values():

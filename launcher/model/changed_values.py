@@ -9,12 +9,19 @@ from typing import Any
 import torch
 
 from launcher.data.seeding import set_state, state_of
-from launcher.model.lost_values import functions_in, has_tensor, is_iterator_of_data, is_large_state
+from launcher.model.lost_values import (
+    functions_in,
+    has_tensor,
+    hooks_of,
+    is_copy_of,
+    is_iterator_of_data,
+    is_large_state,
+)
 from launcher.model.places import is_dense, is_writable_array
-from launcher.model.state_walk import MAX_ENTERED, StateWalk, are_plain, digest, is_open, is_same, overwrite
+from launcher.model.state_walk import MAX_ENTERED, StateWalk, digest, is_public, is_same, overwrite
 from launcher.model.users_code import is_users_class
-from launcher.model.value_packing import TOO_LARGE, CannotSave, Packer, name_of_class, unpack
-from launcher.model.walk import Holder, copy_of, generator_state, position_of
+from launcher.model.value_packing import ITERATOR, TOO_LARGE, CannotSave, Packer, name_of_class, unpack
+from launcher.model.walk import Holder, copy_of, generator_state, is_name, position_of
 from launcher.redaction import redact
 from launcher.structure import is_dtensor
 from launcher.torch_private import unsaved_buffer_names, version_of
@@ -23,6 +30,8 @@ _MAX_COMPARED_KEYS = 1 << 18
 # A dict with more changed keys is saved as one value.
 _MAX_SINGLE_KEYS = 64
 _HOOK = "a hook was added or removed"
+_GRADIENT_HOOK = "a hook of its gradient was added or removed"
+ONLY_FOR_TRAINING = (ITERATOR, _GRADIENT_HOOK)  # reasons for a loss that `evaluate` can bear
 _UNKNOWN = object()  # In a copy, it differs from any value.
 
 
@@ -44,6 +53,7 @@ class ChangedValues(StateWalk):
         self._too_long: dict[str, int] = {}  # A cache that was too large is not packed again until it is shorter.
         self._times_named: Counter[str] = Counter()
         self._requires_grad: dict[str, Any] = {}
+        self._gradient_hooks: dict[str, list[str]] = {}
         # For tensors, arrays, generators and iterators: a function that reads their state, and what it gave.
         self._states: dict[str, tuple[Callable[[], Any], Any]] = {}
         for name, root in roots.items():
@@ -62,7 +72,7 @@ class ChangedValues(StateWalk):
 
     def _add_numbers(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
-            self._requires_grad[name] = value.requires_grad
+            self._requires_grad[name], self._gradient_hooks[name] = value.requires_grad, hooks_of(value)
         if id(value) in self._saved_elsewhere:
             return
         if is_dtensor(value):  # All ranks must save their shards, and only some may have changed.
@@ -122,6 +132,8 @@ class ChangedValues(StateWalk):
 
     def _as_lost(self, action: str, target: str, key: Any, value: Any, why: str) -> list[Any] | None:
         """The entry of `lost` for a change that cannot be saved. None unless it is plainly training state."""
+        if why == _GRADIENT_HOOK:
+            return [target, None, hooks_of(self._objects[target])]
         if (holder := self._copies.get(target)) is None:
             is_state = why == TOO_LARGE if action == "numbers" else is_iterator_of_data(self._objects[target])
             return [target, None, None] if is_state else None
@@ -129,12 +141,16 @@ class ChangedValues(StateWalk):
             old, new = (functions_in(holder, each, key) for each in (holder.copy, holder.live))
             if old != new if why == _HOOK else old and new and why != TOO_LARGE:
                 return [target, key, new if old != new else None]
+        if action == "set" and is_copy_of(value, self._objects.values()):
+            return [target, None, None]
         if action == "set" and why == TOO_LARGE and holder.owner is not None:
             return [target, None, None] if is_large_state(value, holder.copy.get(key)) else None
         return [target, None, None] if is_iterator_of_data(value) else None
 
     def has_again(self, target: str, key: Any, functions: list[str] | None) -> bool:
         """For an entry of `lost`: whether the user's code has put those functions back."""
+        if target in self._gradient_hooks:
+            return self._gradient_hooks[target] == functions
         holder = self._copies.get(target)
         return holder is not None and functions is not None and functions_in(holder, holder.live, key) == functions
 
@@ -150,11 +166,13 @@ class ChangedValues(StateWalk):
         for name, old in self._requires_grad.items():
             if (tensor := self._objects[name]).is_leaf and tensor.requires_grad is not old:
                 yield name, "requires_grad", name, None, tensor.requires_grad
+            if hooks_of(tensor) != self._gradient_hooks[name]:
+                yield name, "", name, None, CannotSave(_GRADIENT_HOOK)
         for name, (read, old) in self._states.items():
             if read() != old:
                 value = self._objects[name]
                 if isinstance(value, Iterator):
-                    yield name, "", name, None, CannotSave("it is an iterator")
+                    yield name, "", name, None, CannotSave(ITERATOR)
                 elif name in self.generators:
                     yield name, "state", name, None, state_of(value)
                 else:  # Another object, since this one would be packed as its name.
@@ -193,10 +211,7 @@ class ChangedValues(StateWalk):
             holder, entries = self._copies[target], {key: value} if action == "set" else value
             holder.copy.update(dict.fromkeys(entries, _UNKNOWN))
             for each in entries:
-                if action == "delete":
-                    holder.live.pop(each, None)
-                else:
-                    holder.live[each] = entries[each]
+                holder.remove(each) if action == "delete" else holder.put(each, entries[each])
 
 
 def _start_of(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -212,13 +227,13 @@ def _differences_in(holder: Holder) -> Iterator[tuple[str, str, Any, Any]]:
         yield name, "", None, CannotSave(TOO_LARGE)
         return
     keys = [key for key in holder.changed_keys() if _is_state(holder, key)]
-    if "_hooks" in name.rpartition("._")[2] and "._" in name:  # A module's. Its keys differ between processes.
+    if holder.has_hooks:
         yield from [(name, "", None, CannotSave(_HOOK))] * bool(keys)
         return
     entries = {key: live[key] for key in keys if key in live}
     if len(entries) < len(keys):
         yield name + holder.part, "delete", None, [key for key in keys if key not in live]
-    if holder.owner is None and (len(entries) > _MAX_SINGLE_KEYS or not are_plain(entries)):
+    if holder.owner is None and (len(entries) > _MAX_SINGLE_KEYS or not all(map(is_name, entries))):
         yield name, "update", None, entries
     else:
         yield from ((holder.label(key), "set", key, value) for key, value in entries.items())
@@ -234,7 +249,7 @@ def _is_state(holder: Holder, key: Any) -> bool:
         return False  # an output that was kept, or a weight that each pass computes
     if _is_mark_of_a_library(holder, key, value):
         return False
-    return owner is None or is_open(owner) or not str(key).startswith("_")
+    return owner is None or is_public(owner, key)
 
 
 def _is_mark_of_a_library(holder: Holder, key: Any, value: Any) -> bool:

@@ -1,16 +1,18 @@
 """Which lost changes are plainly training state. A writer, a client, a cache or a secret is not."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.prune import BasePruningMethod
 
 from launcher.model.users_code import is_users_file
 from launcher.model.walk import Holder
-from launcher.torch_private import version_of
+from launcher.torch_private import gradient_hooks, version_of
 
 
 def is_iterator_of_data(value: Any) -> bool:
@@ -27,6 +29,17 @@ def is_large_state(value: Any, old: Any) -> bool:
     return value.is_leaf and (torch.is_tensor(old) or (not value.is_inference() and version_of(value) > 0))
 
 
+def is_copy_of(value: Any, known: Iterable[Any]) -> bool:
+    """Whether it is a module with weights like those among `known`, as a teacher or an average has them."""
+    if not issubclass(type(value), torch.nn.Module) or not (shapes := _shapes_of_weights(value.parameters())):
+        return False
+    return shapes <= _shapes_of_weights(known)
+
+
+def _shapes_of_weights(values: Iterable[Any]) -> set[torch.Size]:
+    return {each.shape for each in values if isinstance(each, torch.nn.Parameter) and not is_lazy(each)}
+
+
 def functions_in(holder: Holder, entries: Any, key: Any) -> list[str]:
     """The names of the user's and torch's functions under `key` of `entries`, or of all if it is None."""
     if key is None:
@@ -35,11 +48,18 @@ def functions_in(holder: Holder, entries: Any, key: Any) -> list[str]:
     return [name] if (name := _name_of(value)) else []
 
 
+def hooks_of(tensor: torch.Tensor) -> list[str]:
+    """The names of the user's functions that `register_hook` has put on it."""
+    return [name for each in (gradient_hooks(tensor) or {}).values() if (name := _name_of(each))]
+
+
 def _name_of(function: Any) -> str | None:
     while isinstance(function, partial):
         function = function.func
     if not callable(function):
         return None
+    if isinstance(function, BasePruningMethod):  # Each round replaces this hook, and all of them only apply the mask.
+        return BasePruningMethod.__name__
     named = function if inspect.isroutine(function) else type(function)
     code = getattr(function if named is function else named.__call__, "__code__", None)
     package = f"{getattr(named, '__module__', '')}."

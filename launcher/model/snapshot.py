@@ -121,7 +121,7 @@ class Snapshot:
 
     def _cost(self, holder: Holder) -> int:
         """Each step compares all of a model's attributes. It leaves out hooks, which no checkpoint can hold."""
-        if "_hooks" in holder.name.rpartition("._")[2] and "._" in holder.name:
+        if holder.has_hooks:
             return _MAX_COMPARED_ITEMS + 1
         is_free = self._is_model and (isinstance(holder.owner, torch.nn.Module) or not holder.copy)
         return 0 if is_free else 1 + len(holder.copy)

@@ -11,7 +11,6 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from launcher.data.seeding import set_state, state_of
@@ -45,14 +44,23 @@ class StateWalk(Walk):
             return None if is_ignored(kind) else self._add_iterator(name, value)
         super()._visit(name, value, depth)
 
+    def _add_object(self, name: str, value: Any, depth: int) -> None:
+        """The attributes of the user's classes count as those of their first object."""
+        for base in type(value).__mro__:
+            if id(base.__mro__) not in self._seen:  # The class itself may have been seen as a value.
+                self._seen[id(base.__mro__)] = base.__mro__
+                if is_users_class(base):
+                    self._add_container(Holder(name, vars(base), base, base.__name__), 0)
+        super()._add_object(name, value, depth - _is_omegaconf(value))
+
     def _items_to_enter(self, holder: Holder) -> Iterable[tuple[Any, Any]]:
         items, live = super()._items_to_enter(holder), holder.live
-        if issubclass(type(holder.owner), Dataset):  # Its transforms count, and its examples do not.
+        if issubclass(_class_of(holder.owner), Dataset):  # Its transforms count, and its examples do not.
             return [each for each in items if callable(each[1]) or issubclass(type(each[1]), Dataset)]
         if holder.owner is not None:
-            return items if is_open(holder.owner) else [each for each in items if not str(each[0]).startswith("_")]
+            return items if _is_open(holder.owner) else [each for each in items if is_public(holder.owner, each[0])]
         is_data = len(live) > (MAX_ENTERED if self._items_entered < _MAX_OBJECTS else _SAMPLED_ITEMS)
-        if len(live) > _SAMPLED_ITEMS and are_plain(live.values() if isinstance(live, dict) else live):
+        if len(live) > _SAMPLED_ITEMS and _are_plain(live.values() if isinstance(live, dict) else live):
             return ()
         self._items_entered += _SAMPLED_ITEMS if is_data else len(live)
         self._sampled += [holder.name] * is_data
@@ -64,12 +72,25 @@ class StateWalk(Walk):
         return fits
 
 
-def is_open(owner: Any) -> bool:
+def is_public(owner: Any, key: Any) -> bool:
+    """Whether the attribute can be state."""
+    return not str(key).startswith("_") or _is_open(owner) or (key in ("_content", "_val") and _is_omegaconf(owner))
+
+
+def _is_open(owner: Any) -> bool:
     """Whether its private attributes are state too. In a client or a writer of a library, they are not."""
-    return is_users_class(type(owner)) or hasattr(type(owner), "load_state_dict")
+    return is_users_class(_class_of(owner)) or hasattr(type(owner), "load_state_dict")
 
 
-def are_plain(items: Iterable[Any]) -> bool:
+def _class_of(owner: Any) -> type:
+    return owner if issubclass(type(owner), type) else type(owner)
+
+
+def _is_omegaconf(value: Any) -> bool:
+    return str(type(value).__module__).startswith("omegaconf.")
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
     return all(issubclass(kind, PLAIN) for kind in set(map(type, items)))
 
 

@@ -1,12 +1,13 @@
 """A Python value as lists, tensors and plain values, which a checkpoint can hold without pickle, and back."""
 
 import enum
+import inspect
 import os
 import re
 import sys
 import types
 from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,21 @@ import torch
 
 from launcher.data.seeding import GENERATORS, set_state, state_of
 from launcher.model.places import is_dense
-from launcher.model.users_code import attributes_of, is_users_class
+from launcher.model.users_code import attributes_of, is_users_class, is_users_file
 from launcher.model.walk import Slots
 from launcher.redaction import hide, is_secret_key, redact
 from launcher.structure import is_dtensor
 
 # The work of packing one value is limited. Numbers in a list cost next to nothing, and a tensor much.
 _MAX_COST, _COST_OF_TENSOR = 100_000, 10
-TOO_LARGE = "it is too large"
+TOO_LARGE, ITERATOR = "it is too large", "it is an iterator"
 _MIN_SECRET_LENGTH = 8
 _NUMBERS: dict[type, Any] = {float: np.float64, int: np.int64}
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-_FACTORIES: dict[str, Any] = _SEQUENCES | _MAPPINGS | {"int": int, "float": float}
+_FACTORIES: dict[str, Any] = _SEQUENCES | _MAPPINGS | {kind.__name__: kind for kind in (int, float, str, bool, deque)}
+# Objects of these libraries are values, such as a model's config. Those of others may be clients, with secrets.
+_OF_VALUES = ("torch.distributions.", "transformers.", "peft.", "sklearn.", "argparse.")
 
 
 class CannotSave(Exception):
@@ -75,6 +78,8 @@ class Packer:
     def _pack(self, value: Any, key: Any = "") -> Any:
         kind = type(value)
         self._spend(1)
+        if kind is int and value in self._names:
+            return ["id", self._names[value]]
         if value is None or kind in (bool, int, float, torch.dtype):
             return value
         if isinstance(value, enum.Enum):
@@ -107,13 +112,15 @@ class Packer:
             return ["deque", self._items(value, key), value.maxlen]
         if kind in _MAPPINGS.values():
             return [kind.__name__, *self._entries(value)]
-        if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return ["defaultdict", *self._entries(value), value.default_factory.__name__]
+        if kind is defaultdict:
+            return ["defaultdict", *self._entries(value), self._factory(value.default_factory)]
         if kind in GENERATORS:
             self.with_generators.append(self._label)
             is_numpy = isinstance(value, np.random.Generator)
             detail = type(value.bit_generator).__name__ if is_numpy else getattr(value, "device", None)
             return ["generator", GENERATORS.index(kind), self._pack(detail), self._pack(state_of(value))]
+        if isinstance(value, Iterator) and not is_users_class(kind):
+            raise CannotSave(ITERATOR)
         if kind is torch.device:
             return ["device", value.type]
         if kind is torch.Size:
@@ -128,9 +135,23 @@ class Packer:
             self._pack(dict(Slots(value)) if is_users_class(kind) else {}),
         ]
 
+    def _factory(self, factory: Any) -> Any:
+        """What makes a defaultdict's items. Of the user's class or lambda, only the place in the code is saved."""
+        if factory in _FACTORIES.values():
+            return factory.__name__
+        if isinstance(factory, type) and is_users_class(factory):
+            return ["class", self._class_name(factory)]
+        if isinstance(factory, types.FunctionType):
+            name = f"{factory.__module__}:{factory.__qualname__.partition('.<locals>')[0]}"
+            if factory.__code__ in (codes := _factories_in(name)):
+                cells = [self._pack(cell.cell_contents) for cell in factory.__closure__ or ()]
+                return ["function", name, codes.index(factory.__code__), cells]
+        return self._pack(factory)
+
     def _items(self, items: Any, key: Any = "") -> Any:
-        kind = type(next(iter(items), None))
-        if len(items) > 16 and kind in _NUMBERS and set(map(type, items)) == {kind}:
+        first: Any = next(iter(items), None)
+        kind = type(first)
+        if len(items) > 16 and kind in _NUMBERS and first not in self._names and set(map(type, items)) == {kind}:
             self._spend(len(items) // 16, 8 * len(items))
             if kind is float or max(map(abs, items)) < 1 << 63:
                 return np.fromiter(items, _NUMBERS[kind], len(items))
@@ -155,12 +176,23 @@ def name_of_class(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+def _loaded(name: str) -> Any:
+    module, _, path = name.partition(":")
+    return reduce(lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module))
+
+
+def _factories_in(name: str) -> list[types.CodeType]:
+    """The code that takes no arguments, of a function of the user's and of those inside it."""
+    code = getattr(inspect.unwrap(_loaded(name)), "__code__", None)
+    codes = [code] if code and is_users_file(code.co_filename) else []
+    for each in codes:  # It grows.
+        codes += filter(inspect.iscode, each.co_consts)
+    return [each for each in codes if not each.co_argcount]
+
+
 def _find_class(name: str, classes: Mapping[str, type]) -> Any:
     """Only a class that is loaded, and whose objects are no more than their attributes. Otherwise None."""
-    module, _, path = name.partition(":")
-    kind = classes.get(name) or reduce(
-        lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module)
-    )
+    kind = classes.get(name) or _loaded(name)
     if not isinstance(kind, type):
         return None
     if (
@@ -172,7 +204,8 @@ def _find_class(name: str, classes: Mapping[str, type]) -> Any:
     is_simple = (
         is_users_class(kind)
         or issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
-        or module.startswith("launcher.api.step")
+        or name.startswith("launcher.api.step")
+        or (f"{kind.__module__}.".startswith(_OF_VALUES) and not hasattr(kind, "__del__"))
     )
     return kind if is_simple and kind.__new__ is object.__new__ else None
 
@@ -196,6 +229,8 @@ def unpack(packed: Any, objects: dict[str, Any], classes: Mapping[str, type], de
     match packed:
         case ["same", name]:
             return objects[name]
+        case ["id", name]:
+            return id(objects[name])
         case ["first", name, value]:
             objects[name] = one(value)
             return objects[name]
@@ -204,7 +239,13 @@ def unpack(packed: Any, objects: dict[str, Any], classes: Mapping[str, type], de
         case ["deque", items, most]:
             return deque(many(items), most)
         case ["defaultdict", keys, values, factory]:
-            return defaultdict(_FACTORIES[factory], zip(many(keys), many(values), strict=True))
+            entries = list(zip(many(keys), many(values), strict=True))
+            return defaultdict(_FACTORIES[factory] if isinstance(factory, str) else one(factory), entries)
+        case ["class", name]:
+            return find(name)
+        case ["function", name, number, cells]:
+            namespace, closure = vars(sys.modules[name.partition(":")[0]]), tuple(map(types.CellType, many(cells)))
+            return types.FunctionType(_factories_in(name)[number], namespace, closure=closure)
         case ["generator", number, detail, state]:
             generator = _new_generator(GENERATORS[number], one(detail))
             set_state(generator, one(state))

@@ -26,6 +26,7 @@ _MAX_LIBRARY_OBJECTS = 3  # in a row, each an attribute of the one before
 # Objects of these packages change by themselves, and no result depends on them.
 _IGNORED = ("logging", "threading", "queue", "multiprocessing", "concurrent", "tqdm", "rich", "launcher")
 _IGNORED_IN_TORCH = ("torch._dynamo", "torch._inductor", "torch.distributed")
+_LOWEST_ID = 1 << 32
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 
 
@@ -53,7 +54,12 @@ class Holder:
             return f"{self.name}.{key}"
         if not isinstance(self.live, dict | list | tuple):
             return self.name
-        return f"{self.name}[{key!r}]" if isinstance(key, (*PLAIN, tuple)) else f"{self.name}[...]"
+        return f"{self.name}[{key!r}]" if is_name(key) or isinstance(key, tuple) else f"{self.name}[...]"
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether it is one of the dicts in which a module keeps its hooks. Their keys differ between processes."""
+        return "._" in self.name and "_hooks" in self.name.rpartition("._")[2]
 
     def changed_keys(self) -> list[Any]:
         old, new = (dict(each if isinstance(each, Mapping) else enumerate(each)) for each in (self.copy, self.live))
@@ -63,10 +69,24 @@ class Holder:
     def changed(self) -> list[str]:
         return list(map(self.label, self.changed_keys()))
 
+    @property
+    def _is_of_class(self) -> bool:
+        return isinstance(self.live, types.MappingProxyType)
+
+    def put(self, key: Any, value: Any) -> None:
+        if self._is_of_class:
+            setattr(self.owner, key, value)
+        else:
+            self.live[key] = value
+
+    def remove(self, key: Any) -> None:
+        if key in self.live:
+            delattr(self.owner, key) if self._is_of_class else self.live.pop(key)
+
     def fill(self, items: Any) -> None:
-        if isinstance(self.live, types.MappingProxyType):  # a class's attributes
+        if self._is_of_class:
             for key in replace(self, copy=items).changed_keys():
-                setattr(self.owner, key, items[key]) if key in items else delattr(self.owner, key)
+                self.put(key, items[key]) if key in items else self.remove(key)
         else:
             self.live.clear()
             (self.live.extend if isinstance(self.live, list | deque) else self.live.update)(items)
@@ -97,6 +117,11 @@ class Slots(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def is_name(key: Any) -> bool:
+    """Whether a dict's key is the same in another process. An object is not, and neither is its `id`."""
+    return isinstance(key, PLAIN) and not (type(key) is int and key >= _LOWEST_ID)
 
 
 def _is_special(key: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from launcher.api.recipe import Recipe
 from launcher.model.attribute_uses import uses_of
-from launcher.model.users_code import attributes_of, is_users_class
+from launcher.model.users_code import attributes_of
 
 _IN_A_PASS = ("loss", "phases", "encode", "batch_loss", "make_batch", "predict", "forward", "training_step")
 
@@ -21,13 +21,10 @@ def may_write_through_data(recipe: Recipe, model: torch.nn.Module) -> bool:
 
 
 def unfollowed_state(owners: Iterable[Any]) -> str | None:
-    """The name of a class attribute or a closure's variable that an own `state_dict` reads."""
+    """The name of a closure's variable that an own `state_dict` reads."""
     for owner in owners:
         if inspect.isfunction(function := type(owner).state_dict):
-            classes = list(filter(is_users_class, type(owner).__mro__))
-            names = [name for name in function.__code__.co_names if name not in attributes_of(owner)]
-            found = {name: vars(kind)[name] for kind in classes for name in names if name in vars(kind)}
-            for name, value in (found | dict(inspect.getclosurevars(function).nonlocals)).items():
+            for name, value in inspect.getclosurevars(function).nonlocals.items():
                 if not (callable(value) or inspect.ismodule(value) or hasattr(value, "__get__")):
                     return name
     return None

@@ -306,7 +306,7 @@ class LastStep(StepWatch):
         if self._engine.runner.is_running and may_write_through_data(self._recipe, self._engine.model):
             raise CannotUndo("a pass was cut off, and its code changes tensors through .data")
         if self._follows_model and (name := unfollowed_state([self._recipe, *run.callbacks.values()])):
-            raise CannotUndo(f"state_dict reads {name} from a class or a closure, where it may have changed")
+            raise CannotUndo(f"state_dict reads {name} from a closure, where it may have changed")
         self._require_records()
         self._wait_for_gpu()
         with accelerator.on_new_stream(context.device), context.as_only_rank():

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from launcher import StepResult
@@ -103,6 +104,75 @@ def test_a_module_an_optimizer_and_generators_that_were_made_later_go_on():
     owner.sgd.step()
     assert not unsaved and owner.teacher.weight.item() == -1 - 1.5
     assert owner.draws[0].random() == np.random.default_rng(1).random() and owner.draws[2].initial_seed() == 1
+
+
+def test_the_attributes_of_a_class_are_state():
+    def build():
+        class Base:
+            history, gone = [], 1
+
+        return type("Mine", (Base,), {"_scale": 1})()
+
+    def change(owner):
+        owner.history.append(3)
+        type(owner)._scale = 2  # noqa: SLF001
+        del type(owner).__base__.gone
+
+    owner, unsaved = resumed(build, change)
+    assert not unsaved and not vars(owner) and not hasattr(owner, "gone")
+    assert (owner.history, vars(type(owner))["_scale"]) == ([3], 2)
+
+
+def counters(start):
+    return defaultdict(lambda: defaultdict(lambda: start + 1)), defaultdict(Slotted), defaultdict(deque)
+
+
+def test_a_defaultdict_keeps_its_factory():
+    def change(owner):
+        owner.nested, owner.meters, owner.windows = counters(6)
+        owner.nested["a"]["b"] += 1
+
+    owner, unsaved = resumed(Owner, change)
+    assert not unsaved and [owner.nested[a][b] for a, b in ("ab", "ac", "cc")] == [8, 7, 7]
+    assert (owner.meters["new"], owner.windows["new"]) == (Slotted(), deque())
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_a_key_that_is_an_id_becomes_that_of_the_new_object(size):
+    def build():
+        weights = [torch.zeros(1) for _ in range(size)]
+        return Owner(weights=weights, early={id(each): torch.zeros(1) for each in weights}, late={})
+
+    def change(owner):
+        for number, each in enumerate(owner.weights):
+            owner.early[id(each)] += number
+            owner.late[id(each)] = number
+
+    owner, unsaved = resumed(build, change)
+    assert not unsaved and list(owner.late) == list(map(id, owner.weights))
+    assert all(owner.early[id(each)] == owner.late[id(each)] == number for number, each in enumerate(owner.weights))
+
+
+def test_a_distribution_and_a_config_of_omegaconf_are_state():
+    def change(owner):
+        owner.noise, owner.config.a.b.c.rate = torch.distributions.Normal(1.0, 2.0), 0.5
+
+    owner, unsaved = resumed(lambda: Owner(config=OmegaConf.create({"a": {"b": {"c": {"rate": 1.0}}}})), change)
+    assert not unsaved and (owner.noise.variance, owner.config.a.b.c.rate) == (4, 0.5)
+
+
+@pytest.mark.long
+def test_a_copy_of_a_model_of_transformers_that_was_made_later_is_saved():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 4, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    ids, outputs = torch.tensor([[1, 2]]), []
+
+    def change(owner):
+        owner.teacher = deepcopy(owner.model).eval()
+        outputs.append(owner.teacher(ids).pooler_output)
+
+    owner, unsaved = resumed(lambda: Owner(model=transformers.BertModel(transformers.BertConfig(**sizes))), change)
+    assert not unsaved and torch.equal(owner.teacher(ids).pooler_output, outputs[0])
 
 
 def test_only_what_changed_is_saved_and_what_was_restored_stays_state():

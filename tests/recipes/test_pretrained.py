@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from launcher import Refusal
+from launcher import Refusal, evaluate
 from launcher.build.engine import build_recipe
 from launcher.config.compose.composer import Request, compose
 from launcher.config.targets import Given
@@ -120,6 +120,13 @@ def test_the_command_of_a_stored_run_goes_on_with_resume_auto():
     config = check_folder(compose(request).config, print)
     assert [config.recipe[name] for name in ("version", "context", "export_dtype")] == [1, 4, "fp32"]
     assert (config.micro_batch_size, config.micro_batch_tokens) == (4, None)
+
+
+@pytest.mark.long
+def test_evaluate_refuses_an_object_without_the_version_of_the_stored_run():
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    with pytest.raises(Refusal, match="Pass version=1 to Finetune"):
+        evaluate("on-text", "recipe.data=text", recipe=Finetune("model", "text", context=4), slots=1, device="cpu")
 
 
 def test_an_object_must_have_the_version_of_the_stored_run():

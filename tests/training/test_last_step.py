@@ -172,6 +172,28 @@ class HookInClass(InClass):
         type(self).total += 1
 
 
+def with_closure(total):
+    class InClosure(Faulty):
+        def loss(self, model, batch):
+            total[0] += batch[0].mean().item() * model.training
+            return (1 + total[0] / 100) * super().loss(model, batch)
+
+        def state_dict(self):
+            return {"total": total[0]}
+
+        def load_state_dict(self, state):
+            total[0] = state["total"]
+
+    class HookInClosure(InClosure):
+        def before_step(self, model):
+            total[0] += 1
+
+    return InClosure, HookInClosure
+
+
+InClosure, HookInClosure = with_closure([0.0])
+
+
 class LargeArray(Faulty):
     def on_start(self, model):
         self.table = np.zeros(1 << 21)
@@ -225,6 +247,7 @@ def restart(train, capfd):
         pytest.param(TwoPhases, "SIGKILL", "loss", 0, "scheduler=cosine", 5, marks=long),
         pytest.param(InLoss, "raise", "loss", 0, "slots=1", 5, marks=long),
         pytest.param(InGlobal, "raise", "loss", 0, "slots=1", 5, marks=long),
+        pytest.param(HookInClass, "raise", "loss", 0, "slots=1", 5, marks=long),
         pytest.param(InUpdate, "SIGKILL", "update", 0, "", 6, marks=long),
     ],
 )
@@ -260,10 +283,10 @@ def test_with_restarts_the_default_does_not_shard(restart):
     [
         (OnOneRank, "SIGKILL", "loss", 1, "", "may differ between the ranks (recipe.factor)"),
         pytest.param(InLoss, "SIGKILL", "loss", 1, "", "may differ between the ranks (recipe.mean)", marks=long),
-        pytest.param(InClass, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
+        pytest.param(InClosure, "raise", "loss", 0, "slots=1", "the loss has changed state", marks=long),
         pytest.param(Perturbing, "raise", "perturbed", 0, "slots=1", "has changed model.0.weight", marks=long),
         pytest.param(Swapping, "raise", "swapped", 0, "slots=1", "through .data", marks=long),
-        pytest.param(HookInClass, "raise", "loss", 0, "slots=1", "reads total from a class", marks=long),
+        pytest.param(HookInClosure, "raise", "loss", 0, "slots=1", "reads total from a closure", marks=long),
         pytest.param(LargeArray, "raise", "loss", 0, "slots=1", "recipe.table has changed", marks=long),
         pytest.param(Hooks, "raise", "after_step", 0, "slots=1", "the hooks after it were cut off", marks=long),
         pytest.param(InUpdate, "raise", "update", 0, "slots=1", "an update or the hooks", marks=long),

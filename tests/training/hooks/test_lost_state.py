@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel
 
 import launcher
 from launcher.model.changed_values import ChangedValues
@@ -22,7 +24,8 @@ def double(module, inputs, output):
 class Owner:
     def __init__(self):
         self.layer, self.act, self.average, self.cache = torch.nn.ReLU(), torch.relu, torch.zeros(100), {}
-        self.log = print
+        self.log, self.linear, self.pruned = print, torch.nn.Linear(1, 1), torch.nn.Linear(2, 1)
+        prune.l1_unstructured(self.pruned, "weight", 1)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +37,8 @@ class Owner:
         (lambda owner: setattr(owner, "batches", itertools.cycle([1, 2])), True),
         (lambda owner: owner.average.add_(1), True),
         (lambda owner: setattr(owner, "average", owner.average + 1), True),
+        (lambda owner: owner.linear.weight.register_hook(lambda gradient: -gradient), True),
+        (lambda owner: setattr(owner, "mean", AveragedModel(owner.linear, avg_fn=lambda *_: 0)), True),
         (lambda owner: setattr(owner, "table", torch.ones(100)), False),
         (lambda owner: owner.cache.update(a=torch.ones(100)), False),
         (lambda owner: setattr(owner, "cursor", sqlite3.connect(":memory:").cursor()), False),
@@ -48,6 +53,12 @@ def test_only_training_state_counts_as_lost(change, is_state):
     change(owner)
     _, unsaved = values.changes(max_bytes=100)
     assert len(unsaved) == 1 and list(values.lost) == list(unsaved) * is_state
+
+
+def test_another_round_of_pruning_loses_nothing():
+    values = ChangedValues({"recipe": (owner := Owner())}, (), ())
+    prune.l1_unstructured(owner.pruned, "weight", 1)
+    assert "recipe.pruned._forward_pre_hooks" in values.changes(1 << 20)[1] and not values.lost
 
 
 class Hooked(Toy):
@@ -76,6 +87,27 @@ def test_a_lost_hook_is_refused_unless_it_is_put_back_or_that_is_accepted(toy):
 
     part = toy(HookedAgain, "max_length.steps=2", global_batch_size=2, slots=1)
     assert weight(toy(HookedAgain, "max_length.steps=3", resume=part.run_dir, slots=1)) == -5
+
+
+class Unsaved(Toy):
+    """The loss names the iterator, but only training draws from it. Evaluation does not name the average."""
+
+    def on_start(self, model):
+        self.factors = itertools.count(1)
+
+    def after_step(self, model, result):
+        self.average = AveragedModel(model, avg_fn=lambda *_: 0)
+
+    def loss(self, model, batch):
+        return model(batch).mean() * (next(self.factors) if model.training else 1)
+
+
+@pytest.mark.long
+def test_evaluate_is_not_refused_for_lost_state_that_only_training_needs(toy):
+    run = toy(Unsaved(validation=[1]), "max_length.steps=1", slots=1)
+    assert launcher.evaluate(run, recipe=Unsaved(validation=[1]))["loss"] == -1
+    with pytest.raises(launcher.Refusal, match=r"recipe\.average was not saved.*recipe\.factors was not saved"):
+        launcher.train(Unsaved(validation=[1]), "max_length.steps=2", resume=run.run_dir)
 
 
 RENAMED = """
