@@ -58,8 +58,9 @@ class HookCaller:
                 self.running = f"{hook} of {owner}"
                 # Its draws depend neither on the rank, nor on which other callbacks there are.
                 seed_generators(derive_seed(engine.settings.seed, hook, owner, self.run.step), context.device)
-                # Sampling code often leaves the model in eval mode. Right before a step, that is taken as meant.
-                with nullcontext() if hook == "before_step" else undoing_eval(self._modules):
+                # Sampling code often leaves the model in eval mode. Right before a step, or in Lightning, it is meant.
+                is_meant = hook == "before_step" or isinstance(self._recipe, Adapter)
+                with nullcontext() if is_meant else undoing_eval(self._modules):
                     method(engine.model, *arguments)
                 engine.wait_for_passes()
                 context.heartbeat.beat()
