@@ -105,7 +105,9 @@ def source_file(target: str, folders: Sequence[str] = ()) -> Path | None:
     if not rest:
         return Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
     # A package that is already imported may have extended its path.
-    extended = None if nearby else getattr(sys.modules.get(top), "__path__", None)
+    imported = sys.modules.get(top)
+    is_same = not nearby or (spec.origin and spec.origin == getattr(imported, "__file__", None))
+    extended = getattr(imported, "__path__", None) if is_same else None
     for root in extended or spec.submodule_search_locations or ():
         base = Path(root, *rest)
         for candidate in (base / "__init__.py", base.with_suffix(".py")):
