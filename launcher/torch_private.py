@@ -70,6 +70,18 @@ def hide_worker_info() -> None:
     torch.utils.data._utils.worker._worker_info = None
 
 
+@contextmanager
+def as_loader_worker(number: int, workers: int, seed: int, dataset: Any) -> Iterator[None]:
+    """Inside, `get_worker_info()` returns these values."""
+    worker = torch.utils.data._utils.worker
+    before = worker._worker_info
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+    try:
+        yield
+    finally:
+        worker._worker_info = before
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

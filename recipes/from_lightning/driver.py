@@ -16,6 +16,7 @@ from launcher.config.schema import Config
 from launcher.data.seeding import preserving_generators
 from launcher.distributed.slots import seeming_to_be
 from launcher.errors import refusal
+from launcher.model.attribute_uses import uses_of
 from launcher.recipes.from_lightning import hooks
 from launcher.recipes.from_lightning.logged import Entry, Totals, entry_of
 from launcher.recipes.from_lightning.optimization import SchedulerConfig
@@ -48,8 +49,10 @@ class Driver:
         self.counters, self.stage, self.hook, self.is_loading = Counters(), "train", "", False
         self.optimizers: list[Any] = []
         self.schedulers: list[SchedulerConfig] = []
-        self.latest: dict[str, torch.Tensor] = {}  # Lightning's `callback_metrics`
+        self.latest: dict[str, Any] = {}  # Lightning's `callback_metrics`
         self.effects = SideEffects(module)
+        self.shares_validation = not config.reproducible  # Joining a metric's states may round differently.
+        self.is_reading = False  # a training batch, which may be far ahead of training
         self._entries: list[Entry] | None = None
         self._loaders: dict[str, Any] = {}
         self._set_up: str | None = None
@@ -93,6 +96,8 @@ class Driver:
             with self._loading():
                 if self._set_up is None:
                     self._set_up = split if split in ("test", "predict") else "fit"
+                    for each in self.owners:
+                        _prepare_attributes(each)
                     for each in self.owners:
                         each.setup(self._set_up)
                     self.module.configure_model()
@@ -138,7 +143,7 @@ class Driver:
         entries: list[Entry] = []
         self.hook, self._entries = hook, entries
         try:
-            return hooks.call(self._compiled.get(hook) or getattr(self.module, hook), *arguments), entries
+            return hooks.call(getattr(self.module, hook), *arguments, compiled=self._compiled.get(hook)), entries
         finally:
             self.hook, self._entries = "", None
 
@@ -161,7 +166,7 @@ class Driver:
 
     def show(self, values: dict[str, float]) -> dict[str, float]:
         """Makes them part of `trainer.callback_metrics`."""
-        self.latest.update({name: torch.tensor(value) for name, value in values.items()})
+        self.latest.update(values)
         return values
 
     def end_epoch(self, totals: Totals, call: Any) -> tuple[dict[str, float], dict[str, float]]:
@@ -175,3 +180,14 @@ class Driver:
         for name in logged:
             metrics[name].reset()
         return results, more
+
+
+def _prepare_attributes(owner: Any) -> None:
+    """`prepare_data` has run in one process. What it assigns is needed in all, as on Lightning's one device."""
+    if hooks.overrides(owner, "prepare_data") and uses_of([type(owner)], ["prepare_data"]).assigned:
+        world = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
+        for rank in range(world.size() if world else 1):  # in turn, since it may write files
+            if not world or rank == world.rank():
+                owner.prepare_data()
+            if world:
+                torch.distributed.barrier()

@@ -9,10 +9,14 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from launcher.config.lightning import OF_THE_LOADER
 from launcher.config.schema import Config
+from launcher.data.forking import CheckedForks
 from launcher.data.micro_batches import examples_at
 from launcher.data.prefetch import map_ahead
 from launcher.data.seeding import seed_generators
 from launcher.errors import refusal
+from launcher.recipes.from_lightning.worker_init import dataset_of
+
+Task = tuple[int, Any]  # a batch's number and its indices
 
 _WHAT = "train_dataloader()"
 
@@ -39,17 +43,26 @@ def single_loader(given: Any, hook: str) -> DataLoader:
     return given
 
 
-def batches_of(loader: DataLoader, config: Config, seed: Callable[[int], int]) -> Iterator[Any]:
-    """The batches of a validation. `seed` gives each its seed, so that they do not depend on the workers."""
-    if is_stream(loader) or loader.batch_sampler is None or loader.worker_init_fn or _has_own_loop(loader):
-        return islice(loader, config.validate.batches)
+def tasks_of(loader: DataLoader, config: Config) -> list[Task] | None:
+    """For a validation. None if only the loader itself can make its batches."""
+    if is_stream(loader) or loader.batch_sampler is None or _has_own_loop(loader):
+        return None
+    return list(islice(enumerate(loader.batch_sampler), config.validate.batches))
 
-    def read(task: tuple[int, Any]) -> Any:
+
+def batches_of(loader: DataLoader, config: Config, seed: Callable[[int], int], tasks: list[Task] | None) -> Iterator:
+    """A validation's batches with their numbers. `seed` gives each its seed, so that it is the same in any process."""
+    if tasks is None:
+        if loader.num_workers and loader.multiprocessing_context is None:
+            loader.multiprocessing_context = CheckedForks()
+        return enumerate(islice(loader, config.validate.batches))
+    dataset = dataset_of(loader, config.seed)
+
+    def read(task: Task) -> Any:
         seed_generators(seed(task[0]))
-        return loader.collate_fn(examples_at(loader.dataset, list(task[1])))
+        return task[0], loader.collate_fn(examples_at(dataset, list(task[1])))
 
-    tasks = list(islice(enumerate(loader.batch_sampler), config.validate.batches))
-    return map_ahead(read, tasks, config.loader.workers or loader.num_workers, pin=False)
+    return map_ahead(read, tasks, min(len(tasks), config.loader.workers or loader.num_workers), pin=False)
 
 
 def _has_own_loop(loader: DataLoader) -> bool:
@@ -67,10 +80,7 @@ def own_batch_sampler(loader: DataLoader) -> Any:
 
 def batch_size_of(loader: DataLoader, config: Config) -> int:
     """The job's `global_batch_size`. It also refuses the keys that this loader cannot follow."""
-    given, init = config.global_batch_size, loader.worker_init_fn
-    if loader.num_workers and init and getattr(init, "func", init).__name__ != "pl_worker_init_function":
-        why = "The launcher reads the dataset in its own processes, and would not call that."
-        raise refusal(f"the worker_init_fn of {_WHAT}", why, "Remove it. The launcher seeds each batch itself.")
+    given = config.global_batch_size
     if is_stream(loader) and config.aggregation_frequency > 1:
         why = "Lightning ends a step with the epoch, and a stream does not tell that in time."
         fix = "Use a larger global_batch_size with micro_batch_size instead."

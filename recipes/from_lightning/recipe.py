@@ -18,8 +18,10 @@ from launcher.optim.schedule import Schedule
 from launcher.recipes.from_lightning import hooks, loaders
 from launcher.recipes.from_lightning.driver import LOADER_HOOKS, Counters, Driver
 from launcher.recipes.from_lightning.evaluation import evaluate, loss_in
+from launcher.recipes.from_lightning.once_per_batch import refuse_moving_averages
 from launcher.recipes.from_lightning.optimization import read_optimizers
 from launcher.recipes.from_lightning.training import Training
+from launcher.recipes.from_lightning.worker_init import dataset_of
 
 
 class Lightning(Adapter):
@@ -54,6 +56,7 @@ class Lightning(Adapter):
         config = self._driver.config = replace(config, global_batch_size=loaders.batch_size_of(loader, config))
         if problems := [each for each in check_rules(config) if "global_batch_size" in each.what + each.fix]:
             raise Refusal(*problems)
+        self._dataset = dataset_of(loader, config.seed)
         if not loaders.is_stream(loader):
             vars(self)["order"] = partial(loaders.order_of, loader, config)
         self._trains = True
@@ -71,18 +74,23 @@ class Lightning(Adapter):
         if split not in LOADER_HOOKS:
             raise refusal(f"the split {split}", "Lightning has none such.", f"Use one of {', '.join(LOADER_HOOKS)}.")
         if self._trains and split == "train":
-            return self._loader.dataset
+            return self._dataset
         given = loaders.loaders_in(self._driver.given_loaders(split), LOADER_HOOKS[split])
         if not self._trains:
             self._split, self._loaders, self._loader = split, given, next(iter(given), None)
         is_used = not self._trains or hooks.overrides(self.module, "validation_step")
-        return given[0].dataset if given and is_used else None
+        return dataset_of(given[0], self._driver.config.seed) if given and is_used else None
 
     def collate(self, examples: Sequence[Any]) -> Any:
         is_batched = self._loader.batch_sampler is not None
         if not is_batched and len(examples) > 1:
             raise refusal("a loader with batch_size=None", "Each of its items is a batch.", "Add global_batch_size=1.")
-        return self._driver.before_transfer(self._loader.collate_fn(examples if is_batched else examples[0]))
+        batch = self._loader.collate_fn(examples if is_batched else examples[0])
+        self._driver.is_reading = self._trains
+        try:
+            return self._driver.before_transfer(batch)
+        finally:
+            self._driver.is_reading = False
 
     def build_model(self) -> torch.nn.Module:
         return self.module
@@ -102,7 +110,7 @@ class Lightning(Adapter):
             return self._training.run_pass(batch, None, 1)
         if self._training.is_in_step:
             return self._training.run_pass(batch, engine.runner.current_micro_batch, engine.context.size)
-        with self._driver.effects.taken_out(1):  # This is no part of a validation, but a trial or a comparison.
+        with self._driver.effects.taken_out():  # This is no part of a validation, but a trial or a comparison.
             step = "test_step" if self._split == "test" else "validation_step"
             return loss_in(self._driver.call(step, self._driver.after_transfer(batch), 0, 0)[0])
 
@@ -140,20 +148,29 @@ class Lightning(Adapter):
         self._training.hook("on_fit_start")
         self._training.hook("on_train_start")
         self._driver.effects.find_metrics()
+        if self._trains and hooks.overrides(self.module, "on_save_checkpoint"):
+            self.state_dict()  # A refusal at the first save would cost all training before it.
+
+    def before_reading(self, model: Any) -> None:
+        run: Any = current_run()
+        is_stopped = run.engine().context.sum([run.stop_called])[0] or run.ended_by
+        if not (is_stopped or (run.step and run.position.has_reached(self._driver.config.max_length))):
+            self._training.begin_epoch()
 
     def before_step(self, model: Any) -> None:
         self._training.before_step(current_run().data)
 
     def after_step(self, model: Any, result: StepResult) -> None:
         run: Any = current_run()
+        if run.data.micro_batches_per_batch > 1:
+            refuse_moving_averages(run.engine())
         self._training.after_step(run.data, result, run.engine().context, run.position.epoch > run.data.epoch)
         if not run.loop.validation_owed:
             self.after_validation(model, {})
 
     def after_validation(self, model: Any, metrics: dict[str, Any]) -> None:
-        run = current_run()
-        is_last = run.position.has_reached(self._driver.config.max_length) or run.out_of_patience
-        self._training.after_validation(goes_on=not is_last)
+        if self._training.after_validation():
+            self.before_reading(model)  # The next epoch's hook may change the dataset.
 
     def on_end(self, model: Any) -> None:
         if self._driver.counters.batches:

@@ -2,6 +2,7 @@
 
 import warnings
 from bisect import bisect_right
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,15 +13,16 @@ from launcher.api.progress import current_run
 from launcher.api.step_result import StepResult
 from launcher.build.adapter import RunningStep
 from launcher.data.batches import MicroBatch, StepData
+from launcher.data.seeding import derive_seed, seed_generators
 from launcher.distributed.context import Context
 from launcher.errors import refusal
 from launcher.recipes.from_lightning import hooks
 from launcher.recipes.from_lightning.driver import Driver
 from launcher.recipes.from_lightning.evaluation import loss_in
 from launcher.recipes.from_lightning.logged import Entry, Totals, examples_in, joined, recorded_name
-from launcher.recipes.from_lightning.side_effects import Additions
-from launcher.recipes.from_lightning.trainer import Missing
-from launcher.structure import map_tensors
+from launcher.recipes.from_lightning.once_per_batch import refusing_changes
+from launcher.recipes.from_lightning.side_effects import Additions, of_all_ranks
+from launcher.recipes.from_lightning.trainer import AsTensors, Missing
 
 _ONLY_IN_THE_STEP = "The batch is cut into micro-batches, which only training_step gets. Move that code there."
 
@@ -60,8 +62,10 @@ class Training:
         return result
 
     def begin_epoch(self) -> None:
-        if not self._driver.counters.has_begun_epoch:
-            self._driver.counters.has_begun_epoch = True
+        if not (counters := self._driver.counters).has_begun_epoch:
+            counters.has_begun_epoch = True
+            # After a resume it comes from another of the launcher's hooks, which has another seed.
+            seed_generators(derive_seed(self._driver.config.seed, "epoch", counters.epoch), self._driver.module.device)
             self.hook("on_train_epoch_start")
             self._driver.effects.find_metrics()
 
@@ -84,7 +88,8 @@ class Training:
         if self._step.data and micro:
             ends = list(accumulate(each.examples for each in self._step.data.batches))
             index += bisect_right(ends, micro.offset - counters.examples, hi=len(ends) - 1)
-        with driver.effects.taken_out(ranks) as additions:
+        is_cut = self._step.data and (ranks > 1 or self._step.data.micro_batches_per_batch > 1)
+        with driver.effects.taken_out() as additions, refusing_changes(driver) if is_cut else nullcontext():
             outputs, entries = driver.call("training_step", driver.after_transfer(batch), index)
         if (loss := loss_in(outputs)) is None:
             what = f"training_step returned {'no scalar loss' if outputs is not None else None}"
@@ -106,8 +111,7 @@ class Training:
             parts = ((entry, each.items, each.examples) for each in of_batch for entry in each.entries)
             for entry in joined(parts, driver.config.global_batch_size):
                 self._add(entry, 0, is_recorded=entry.reduction == "mean")
-        for each in passes:
-            driver.effects.add(each.additions)
+            driver.effects.add([each.additions for each in of_batch])
         counters.steps, counters.batches = counters.steps + 1, counters.batches + len(step.batches)
         counters.examples, counters.owes = counters.examples + step.examples, "epoch" if ends_epoch else "step"
         self._step_schedulers("step", on_plateau=False)
@@ -121,10 +125,7 @@ class Training:
     def _of_all_ranks(self, step: StepData, context: Context) -> list[_Pass]:
         own, self._step.data, self._step.passes = self._step.passes, None, {}
         passes = [own[micro.offset] for micro in step.local_micro_batches() if micro.offset in own]
-        if context.size > 1:
-            of_ranks = context.gather(_to_host(passes))
-            passes = [each for sent, moved in of_ranks for each in _from_host(sent, moved, context.device)]
-        return sorted(passes, key=lambda each: each.offset)
+        return sorted(of_all_ranks(passes, context), key=lambda each: each.offset)
 
     def _add(self, entry: Entry, examples: int, is_recorded: bool) -> None:
         """For an entry of a whole batch. `is_recorded` says that the step's record has its value already."""
@@ -135,16 +136,15 @@ class Training:
         if entry.on_epoch:
             self.totals.add(entry, examples)
 
-    def after_validation(self, goes_on: bool) -> None:
-        """What Lightning does after a step and its validation, if it has one."""
+    def after_validation(self) -> bool:
+        """What Lightning does after a step and its validation, if it has one. Returns whether an epoch has ended."""
         counters = self._driver.counters
         owes, counters.owes = counters.owes, None
         if owes:
             self._step_schedulers("step", on_plateau=True)
         if owes == "epoch":
             self.end_epoch()
-            if goes_on:  # The hook may change the dataset, so it comes before the next batch is read.
-                self.begin_epoch()
+        return owes == "epoch"
 
     def end_epoch(self, is_whole: bool = True) -> None:
         driver = self._driver
@@ -168,24 +168,8 @@ class Training:
         done = driver.counters.batches if interval == "step" else driver.counters.epoch + 1
         for each in driver.schedulers:
             if (each.interval, each.reduce_on_plateau) == (interval, on_plateau) and done % each.frequency == 0:
-                value = each.monitored(driver.latest) if on_plateau else None
+                value = each.monitored(AsTensors(driver.latest)) if on_plateau else None
                 if value is not None or not on_plateau:
                     with warnings.catch_warnings():  # After a resume or an overflow, torch has not seen a step.
                         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                         driver.module.lr_scheduler_step(each.scheduler, value)
-
-
-def _to_host(value: Any) -> tuple[Any, list[bool]]:
-    """The value with its tensors on the CPU, and for each whether it was on the device."""
-    moved: list[bool] = []
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        moved.append(not tensor.is_cpu)
-        return tensor.to("cpu", copy=True)  # A view would be sent with all the memory of its base.
-
-    return map_tensors(move, value), moved
-
-
-def _from_host(value: Any, moved: list[bool], device: torch.device) -> Any:
-    flags = iter(moved)
-    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, value)

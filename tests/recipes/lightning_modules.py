@@ -1,5 +1,6 @@
 """LightningModules as people write them."""
 
+import collections
 import json
 import os
 import signal
@@ -9,8 +10,8 @@ import lightning
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, Sampler, TensorDataset
-from torchmetrics import F1Score, MaxMetric, MeanMetric, MetricCollection, Precision
+from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset, get_worker_info
+from torchmetrics import CatMetric, F1Score, MaxMetric, MeanMetric, MetricCollection, PearsonCorrCoef, Precision
 from torchmetrics.classification import Accuracy
 
 from tests.evaluation.recipes import Stream
@@ -180,6 +181,88 @@ class Small(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Opened(Dataset):
+    """It can be read only after `open_rows`."""
+
+    rows, factor = None, 1.0
+
+    def __init__(self, file):
+        self.file = file
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.rows[index] * self.factor
+
+
+def open_rows(number):
+    dataset = get_worker_info().dataset
+    dataset.rows = dataset.file
+
+
+class Collecting(Small):
+    """Its steps collect in many ways. In epoch `counts_from`, validation begins to keep a sum of its own."""
+
+    def __init__(self, counts_from):
+        super().__init__()
+        self.counts_from, self.outputs, self.recent, self.total = counts_from, collections.defaultdict(list), [], 0.0
+        self.train_r, self.val_r, self.mean = PearsonCorrCoef(), PearsonCorrCoef(), MeanMetric()
+        self.values = MetricCollection({"a": CatMetric(), "b": CatMetric()})
+
+    def prepare_data(self):
+        self.rows = torch.randn(20, 4)
+
+    def setup(self, stage):
+        self.steps = self.trainer.estimated_stepping_batches
+
+    def train_dataloader(self):
+        return DataLoader(Opened(self.rows), 6, num_workers=1, worker_init_fn=open_rows)
+
+    def val_dataloader(self):
+        return DataLoader(Opened(self.rows), 4, num_workers=1, worker_init_fn=open_rows)
+
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.factor = 1 + self.current_epoch / 4
+        self.optimizers().optimizer.param_groups[0]["lr"] = 1 / (self.steps + self.current_epoch)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch + self.global_step / 10
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 1:
+            self.mean.reset()
+            self.recent = []
+        outputs = self.net(batch)[:, 0]
+        self.mean.update(outputs)
+        self.recent.append(outputs)
+        self.outputs[self.trainer.state.stage.value].extend(outputs.tolist())
+        self.train_r(outputs, batch[:, 0])
+        self.log("train_r", self.train_r, on_step=False, on_epoch=True)
+        return (outputs - 1).square().mean()
+
+    def on_train_epoch_end(self):
+        self.log_dict({"mean": self.mean.compute(), "recent": torch.cat(self.recent).cumsum(0).mean()})
+        self.log("seventh", self.outputs.pop("train")[7])
+
+    def validation_step(self, batch, batch_idx):
+        with open("validated", "a") as file:
+            file.write(str(self.current_epoch))
+        outputs = self.net(batch)[:, 0]
+        self.val_r.update(outputs, batch[:, 0])
+        self.values.update(outputs)
+        self.outputs["val"].append(outputs)
+        self.log("val_r", self.val_r)
+        self.log("val_loss", outputs.square().mean(), on_step=True, on_epoch=True)
+        if self.current_epoch >= self.counts_from:
+            self.total += outputs.sum().item()
+
+    def on_validation_epoch_end(self):
+        self.log_dict({name: each.cumsum(0).mean() for name, each in self.values.compute().items()})
+        self.log_dict({"in_order": torch.cat(self.outputs.pop("val")).cumsum(0).mean(), "total": self.total})
+        self.values.reset()
 
 
 class Traced(Small):

@@ -10,15 +10,17 @@ import pytest
 import torch
 from hydra.utils import instantiate
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import launcher
 from launcher.build.engine import build_recipe
 from launcher.config.compose.composer import Request, compose
-from launcher.config.schema import flatten
+from launcher.config.schema import Config, flatten
 from launcher.config.targets import Given
+from launcher.data.forking import CheckedForks
 from launcher.distributed.context import Context
 from launcher.recipes.from_lightning import Lightning
+from launcher.recipes.from_lightning.loaders import batches_of
 from launcher.recipes.from_lightning.optimization import read_optimizers
 from launcher.runs.ownership import TOKEN_VARIABLE, FolderToken
 from launcher.training.run import run_recipe
@@ -120,6 +122,56 @@ def test_own_loaders_counters_and_aggregation_are_as_in_lightning(modules, train
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:The variance of predictions")
+def test_what_the_steps_collect_is_joined_and_the_slots_share_a_validation_that_allows_it(modules, train):
+    recipe = {"module": {"_target_": f"{MODULES}.Collecting", "counts_from": 2}}
+    module, _, epochs = fit(recipe, max_epochs=4)
+    Path("validated").unlink()
+    assert_as_lightning(train(*job(recipe), "max_length.epochs=4", slots=2), module, epochs)
+    # Both slots run the first of 5 batches. In epoch 2 they find the sum, and from then on both run all.
+    assert [Path("validated").read_text().count(epoch) for epoch in "0123"] == [6, 6, 14, 10]
+
+
+@pytest.mark.long
+def test_a_generator_from_worker_init_fn_follows_the_data_and_not_the_workers(modules, train_here):
+    class Noise(modules.Opened):
+        def __getitem__(self, index):
+            return torch.randn(4, generator=self.generator)
+
+    def init(number):
+        get_worker_info().dataset.generator = torch.Generator().manual_seed(number)
+
+    def weights(workers):
+        torch.manual_seed(0)
+        loader = DataLoader(Noise(None), 4, num_workers=workers, worker_init_fn=init)
+        module = type("Mine", (modules.Small,), {"train_dataloader": lambda self: loader})()
+        return train_here("recipe=lightning", module=module)
+
+    torch.testing.assert_close(weights(1), weights(2), rtol=0, atol=0)
+
+
+def test_a_validation_streams_processes_are_forked_with_the_check(modules):
+    loader = DataLoader(modules.Stream(torch.arange(3)), 2, num_workers=1)
+    assert [(index, batch.tolist()) for index, batch in batches_of(loader, Config(), int, None)] == [
+        (0, [0, 1]),
+        (1, [2]),
+    ]
+    assert isinstance(loader.multiprocessing_context, CheckedForks)
+
+
+@pytest.mark.long
+def test_the_logger_takes_tensorboards_calls(modules, train_here):
+    def on_train_start(self):
+        assert self.trainer.max_epochs == 1 and not hasattr(self.logger.experiment, "log_image")
+        self.logger.experiment.add_scalars("both", {"a": 1, "b": 2}, 0)
+        self.logger.experiment.add_scalar(tag="one", scalar_value=3, global_step=0)
+
+    train_here("recipe=lightning", module=type("Mine", (modules.Small,), {"on_train_start": on_train_start})())
+    (file,) = Path().glob("*/logged.jsonl")
+    assert records(file.parent, file.name)[0]["numbers"] == {"both/a": 1, "both/b": 2, "one": 3}
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("loader", ["batch_sampler", "stream"])
 def test_the_hooks_come_in_lightnings_order_with_its_counters(train_here, loader):
     def traced(file):
@@ -152,6 +204,29 @@ def test_on_gpus_it_ends_as_in_lightning(modules, train):
     assert_as_lightning(result, module, epochs)
 
 
+def counts(self, batch):
+    self.calls += 1
+    return self.net(batch).mean() * self.calls
+
+
+class Meter:
+    total = 0.0
+
+    def add(self, value):
+        self.total += value.item()
+        return value
+
+
+def lowers_the_rate(self, batch):
+    self.optimizers().param_groups[0]["lr"] /= 2
+    return self.net(batch).mean()
+
+
+def moves_a_teacher(self, batch):
+    self.teacher.data.lerp_(self.net.bias.data, 0.1)
+    return self.net(batch).mean()
+
+
 def computes_a_metric(self, batch):
     self.mean.update(batch.mean())
     return self.net(batch).mean() * self.mean.compute()
@@ -172,6 +247,11 @@ def computes_a_metric(self, batch):
         ({"training_step": lambda self, batch: self.all_gather(batch)}, "", "all_gather in training_step"),
         ({"training_step": lambda self, batch: None}, "", "training_step returned None"),
         ({"training_step": computes_a_metric}, "", "self.mean.compute() in training_step"),
+        ({"training_step": counts}, "micro_batch_size=2", "training_step changes self.calls"),
+        ({"training_step": lambda self, x: self.meter.add(self.net(x).mean())}, "micro_batch_size=2", "meter.total"),
+        ({"training_step": lowers_the_rate}, "micro_batch_size=2", "training_step changes the learning rate"),
+        ({"training_step": moves_a_teacher}, "micro_batch_size=2", "training_step changes self.teacher"),
+        ({"log": lambda self, name, value: None}, "", "Mine.log"),
         ({"train_dataloader": lambda self: [DataLoader(self.x)]}, "", "train_dataloader() gave a list"),
         ({"train_dataloader": lambda self: DataLoader(self.x, sampler=[1, 0])}, "shuffle=false", "shuffle=false"),
         ({}, "optimizer.lr=0.5", "optimizer with recipe=lightning"),
@@ -181,7 +261,8 @@ def computes_a_metric(self, batch):
 )
 def test_what_cannot_be_served_is_refused_by_name(modules, train_here, members, override, named):
     module = type("Mine", (modules.Small,), members)()
-    module.mean = modules.MeanMetric()
+    module.mean, module.teacher = modules.MeanMetric(), torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    module.calls, module.meter = 0, Meter()
     with pytest.raises(launcher.Refusal, match=re.escape(named)):
         train_here("recipe=lightning", *override.split(), module=module)
 
