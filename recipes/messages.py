@@ -77,8 +77,8 @@ def _listed(row: Row, column: str) -> list[Message]:
                     call = {"type": "function", "function": parsed(message["content"])}
                     message.update(role="assistant", content="", tool_calls=[call])
             return messages
-    why = f"Its column {column!r} is not a list of messages, each with a role and a content."
-    raise refusal(row.where, why, f"Write it as {_EXAMPLE}.")
+    why = f"Its column {column!r} is not a list of messages, each with a role and a content: {value!r:.60}"
+    raise refusal(row.where, why, f"Write it as JSON, with double quotes: {_EXAMPLE}")
 
 
 def _text(message: Message, row: Row) -> str:

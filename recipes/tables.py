@@ -81,7 +81,8 @@ def _plain(column: str) -> str:
 
 
 def _json_rows(path: Path, wanted: Collection[str]) -> Iterator[Row]:
-    fix = f"Write one object per line, such as {json.dumps(dict.fromkeys(wanted, '...'))}, or one JSON array of them."
+    example = json.dumps(dict.fromkeys(itertools.islice(wanted, 2), "..."))
+    fix = f"Write one object per line, such as {example}, or one JSON array of them."
 
     def parse(text: str, line: int) -> Any:
         try:
@@ -122,7 +123,7 @@ def _binary_rows(path: Path, wanted: set[str]) -> Iterator[Row]:
                     if any(value is not None for value in values.values()):
                         yield Row(dict.fromkeys(names) | values, f"{path}, row {number}")
     except (ArrowException, OSError) as error:
-        raise refusal(f"{path} cannot be read", str(error).partition("\n")[0], "Save it again.") from None
+        raise refusal(f"{path} cannot be read", str(error).partition("\n")[0], "Save it again, as Parquet.") from None
 
 
 def _as_written(value: Any, kind: Any) -> Any:
