@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from launcher.api.recipe import Recipe
 from launcher.data.batch_sizes import EarlierBatches
 from launcher.data.batches import Batch, LocalBatch, MicroBatch
 from launcher.data.by_length import ByLength
@@ -140,7 +139,7 @@ class MicroBatcher:
         offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
         which = Examples(indices, self.dataset_name)
         with self.seeded(self.reading_seed(batch.epoch, offset)), which:
-            rows = _rows_at(dataset, indices) if getattr(self.collate, "__func__", None) is Recipe.collate else None
+            rows = _rows_at(dataset, indices) if self.collate is collate else None
             collated = rows or self.collate(examples_at(dataset, list(indices), which.source))
             micro = self._counted(collated, len(indices), batch.epoch, offset, which)
         if batch.places is None:

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from launcher import Recipe
 from launcher.data.batches import MicroBatch
-from launcher.data.micro_batches import MicroBatcher
+from launcher.data.micro_batches import MicroBatcher, collate
 from launcher.data.plan import PlannedBatch
 from tests.toys import Toy, column, weight
 
@@ -116,6 +115,6 @@ def test_a_tensor_dataset_is_read_without_a_tensor_for_each_example(wrap, monkey
     data = wrap(torch.utils.data.TensorDataset(ROWS[:, None], ROWS[:, 0].long()))
     expected = torch.utils.data.default_collate([data[2], data[0]])
     monkeypatch.delattr(torch.utils.data.TensorDataset, "__getitem__")
-    batcher = MicroBatcher(2, 2, 0, 1, 0, "train", Recipe().collate, None)
+    batcher = MicroBatcher(2, 2, 0, 1, 0, "train", collate, None)
     (micro,) = batcher.read_indexed(data, PlannedBatch(0, 0, np.array([2, 0]), [(0, 2)])).micro_batches
     torch.testing.assert_close(micro.batch, expected, rtol=0, atol=0, check_stride=True)

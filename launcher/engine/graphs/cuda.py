@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,26 @@ def record_external_event() -> Any:
     event = torch.cuda.Event(external=True)
     event.record()
     return event
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+class SideStream:
+    """A stream that works beside the current one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def make_current_wait(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def wait_for_current(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
 
 def kernel_choices() -> tuple[Any, ...]:

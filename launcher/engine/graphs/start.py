@@ -8,6 +8,7 @@ import torch
 
 from launcher.engine.batch_loss.functions import BatchLoss
 from launcher.engine.engine import Engine
+from launcher.engine.graphs import cuda
 from launcher.engine.graphs.job import JobGraphs
 from launcher.engine.graphs.reasons import Reason
 from launcher.engine.graphs.stages import GraphStages
@@ -42,7 +43,7 @@ def _keep_attention_without_mask(stack: ExitStack) -> None:
         return
 
     def cannot_look_at(tensor: Any = None) -> bool:
-        if tensor is None and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        if tensor is None and not torch.compiler.is_compiling() and cuda.is_capturing():
             return False
         return is_tracing(tensor)
 
