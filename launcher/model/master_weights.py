@@ -94,8 +94,8 @@ class MasterWeights:
         if reshaped:
             raise TrainingError(f"A hook has given {reshaped[0]}.\n  Give it its final shape before training starts.")
         for parameter, version, view in marks:
-            if not is_unwritten(parameter, view):
-                self._refuse_second_change(parameter, version_of(parameter) != version)
+            if (is_certain := version_of(parameter) != version) or not is_unwritten(parameter, view):
+                self._refuse_second_change(parameter, is_certain)
 
     def _refuse_second_change(self, parameter: torch.Tensor, is_certain: bool) -> None:
         """One change of a 16-bit weight is rounded once, as the passes would round it. More changes would drift."""

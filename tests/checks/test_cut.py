@@ -352,3 +352,27 @@ def test_a_pass_without_padding_does_not_hide_what_the_others_ignore():
     padded, whole = fits(torch.tensor([[5, 6, 7], [8, 0, 0]])), fits(torch.tensor([[5, 6, 7, 8, 9]]))
     assert best_rule([whole, padded]) == (CountRule("tokens", 0), None)
     assert best_rule([whole]) == (None, None)
+
+
+class WithTeacher(Tokens):
+    """Its pass changes a frozen weight and a large buffer with a kernel that copy-on-write does not see."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.teacher = nn.Parameter(torch.zeros(4), requires_grad=False)
+        model.register_buffer("large", torch.zeros(1 << 15))
+        return model
+
+    def loss(self, model, batch):
+        if model.training:
+            torch._foreach_add_([model.teacher.data], 1)
+            torch._foreach_add_([model.large], int(self.progress.step > 1))
+            torch.autograd.graph.increment_version(model.large)  # as that kernel does on a real GPU
+        return of_labels(model(batch["ids"]), batch)
+
+
+@long
+@pytest.mark.gpus(2)
+def test_writes_of_the_kernels_for_lists_are_seen(train):
+    state = train(WithTeacher(None), *JOB, device="cuda", slots=2).state_dict()
+    assert (state["teacher"][0], state["large"][0]) == (6, 4)

@@ -9,13 +9,16 @@ import torch
 
 from launcher.api.progress import current_run
 from launcher.data.seeding import preserving_generators
+from launcher.distributed.accelerator import is_gpu
 from launcher.engine.runner import Runner
+from launcher.model.foreach_writes import seeing_foreach_writes
 from launcher.model.places import is_dense
 from launcher.model.state_walk import preserving_values
 from launcher.model.watched_values import Values
 from launcher.torch_private import copy_on_write, is_unwritten
 
 _MAX_COPIED_BYTES = 1 << 22
+_outer_trials: list[Values] = []  # A trial may begin inside another.
 
 
 @contextmanager
@@ -47,6 +50,10 @@ def trial(runner: Runner, roots: Mapping[str, Any]) -> Iterator[Callable[[], Non
         with others, ExitStack() as stack:
             others.enter_context(preserving_values(dict(roots)))
             stack.enter_context(preserving_generators(runner.context.device))
+            if is_gpu(runner.context.device) and not _outer_trials:
+                stack.enter_context(seeing_foreach_writes())
+            _outer_trials.append(values)
+            stack.callback(_outer_trials.pop)
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield start_again

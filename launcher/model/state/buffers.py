@@ -8,7 +8,7 @@ import torch
 
 from launcher.distributed.context import Context
 from launcher.model.places import Packed, Place, broadcast_in_place, is_dense
-from launcher.torch_private import buffer_slots, is_unwritten, watch_for_writes
+from launcher.torch_private import buffer_slots, is_unwritten, version_of, watch_for_writes
 
 LARGE_BYTES = 1 << 16
 _LAYOUT = attrgetter("shape", "dtype")
@@ -17,6 +17,10 @@ _LAYOUT = attrgetter("shape", "dtype")
 def _can_be_written(value: Any) -> bool:
     """A buffer that is expanded from fewer elements cannot."""
     return isinstance(value, torch.Tensor) and 0 not in value.stride()
+
+
+def _version(view: torch.Tensor | None) -> int:
+    return 0 if view is None or view.is_inference() else version_of(view)
 
 
 class BufferCopies:
@@ -32,6 +36,7 @@ class BufferCopies:
         large = (key for key, value in values.items() if is_dense(value) and value.nbytes >= LARGE_BYTES)
         # For each large buffer, a view of it as it was when it was copied.
         self._large: dict[str, torch.Tensor | None] = dict.fromkeys(large)
+        self._versions: dict[str, int] = {}  # These show the writes of CUDA's `_foreach` kernels, which a view misses.
         self._copies: dict[str, Any] = {}
         self._changing: set[str] | None = None
         self.written: set[str] = set()  # the large buffers that may have changed since the last applied step
@@ -81,9 +86,14 @@ class BufferCopies:
         for key in keys:
             value, self._copies[key] = self._places[key].get(), self._places[key].copy()
             self._large[key] = value.detach() if is_dense(value) and watch_for_writes(value) else None
+            self._versions[key] = _version(self._large[key])
 
     def _look_for_writes(self) -> set[str]:
-        found = {key for key, view in self._large.items() if not is_unwritten(self._places[key].get(), view)}
+        found = {
+            key
+            for key, view in self._large.items()
+            if not is_unwritten(self._places[key].get(), view) or _version(view) != self._versions[key]
+        }
         self.written |= found
         return found
 
