@@ -22,6 +22,7 @@ from launcher.model.state_walk import MAX_ENTERED, StateWalk, digest, is_public,
 from launcher.model.users_code import is_users_class
 from launcher.model.value_packing import ITERATOR, TOO_LARGE, CannotSave, Packer, name_of_class, unpack
 from launcher.model.walk import Holder, copy_of, generator_state, is_name, position_of
+from launcher.precision.modules import CastForward, Scope
 from launcher.redaction import redact
 from launcher.structure import is_dtensor
 from launcher.torch_private import unsaved_buffer_names, version_of
@@ -60,6 +61,9 @@ class ChangedValues(StateWalk):
             self._walk({name: root})
         holders = {f"{each.name} {each.part} {each.owner is None}": each for each in self._holders}
         self._copies = {name: replace(each, copy=copy_of(each.live)) for name, each in holders.items()}
+        # A copy of the model shares this with it. In a job without AMP, it is one that casts nothing.
+        scopes = (each.scope for each in self._objects.values() if type(each) is CastForward)
+        self._objects["the precision"] = next(scopes, Scope("none", "cpu", torch.float32, False, False))
         self._names = {id(value): name for name, value in self._objects.items()}
         self._classes = {name_of_class(kind): kind for kind in set(map(type, self._objects.values()))}
 

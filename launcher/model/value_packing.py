@@ -16,9 +16,11 @@ import numpy as np
 import torch
 
 from launcher.data.seeding import GENERATORS, set_state, state_of
+from launcher.model.activation_checkpointing import CheckpointedForward
 from launcher.model.places import is_dense
 from launcher.model.users_code import attributes_of, is_users_class, is_users_file
 from launcher.model.walk import Slots
+from launcher.precision.modules import CastForward
 from launcher.redaction import hide, is_secret_key, redact
 from launcher.structure import is_dtensor
 
@@ -45,6 +47,7 @@ class Packer:
         self._names: ChainMap[int, str] = ChainMap({}, names)  # type: ignore[arg-type]
         self._classes, self._max_bytes, self._bytes, self._cost, self._label = classes, max_bytes, 0, 0, ""
         self.with_generators: list[str] = []  # labels
+        self._open: set[int] = set()  # the values that are being packed
         self._alive: list[Any] = []  # so that no `id` is used twice
         texts = {name: text for name, text in os.environ.items() if len(text) >= _MIN_SECRET_LENGTH}
         self._secrets = [text for name, text in texts.items() if is_secret_key(name)]
@@ -54,6 +57,7 @@ class Packer:
         """The value, and the key under which it is kept. It is all or nothing."""
         self._cost, self._label, before = 0, label, self._bytes
         self._names = self._names.new_child()
+        self._open.clear()
         try:
             self._require_no_secret("", label)
             return [self._pack(key), self._pack(value, key)]
@@ -91,12 +95,28 @@ class Packer:
             return value
         if id(value) in self._names:
             return ["same", self._names[id(value)]]
-        packed = self._pack_new(value, key)
+        if isinstance(value, types.MethodType):
+            return self._method(value)
         if isinstance(value, tuple | np.generic):
-            return packed
+            return self._pack_new(value, key)
+        if id(value) in self._open:
+            raise CannotSave("it contains itself")
         self._alive.append(value)
-        self._names[id(value)] = name = f"{self._label}#{len(self._names.maps[0])}"
+        name = f"{self._label}#{len(self._alive)}"
+        if kind.__new__ is object.__new__:  # It is made before its attributes, so those may refer to it.
+            self._names[id(value)] = name
+        self._open.add(id(value))
+        packed = self._pack_new(value, key)
+        self._open.remove(id(value))
+        self._names[id(value)] = name
         return ["first", name, packed]
+
+    def _method(self, method: types.MethodType) -> Any:
+        kind = type(method.__self__)
+        names = (getattr(method, "__name__", ""), "forward") if _has_methods(kind) else ()
+        if name := next((each for each in names if inspect.getattr_static(kind, each, None) is method.__func__), None):
+            return ["method", self._pack(method.__self__), name]
+        raise CannotSave("it has a method, and checkpoints do not use pickle")
 
     def _pack_new(self, value: Any, key: Any) -> Any:
         kind = type(value)
@@ -176,6 +196,11 @@ def name_of_class(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+def _has_methods(kind: type) -> bool:
+    """Whether a checkpoint may name the methods of such an object."""
+    return issubclass(kind, torch.nn.Module) or is_users_class(kind)
+
+
 def _loaded(name: str) -> Any:
     module, _, path = name.partition(":")
     return reduce(lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module))
@@ -205,6 +230,7 @@ def _find_class(name: str, classes: Mapping[str, type]) -> Any:
         is_users_class(kind)
         or issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
         or name.startswith("launcher.api.step")
+        or kind in (CastForward, CheckpointedForward)  # in a copy of the model
         or (f"{kind.__module__}.".startswith(_OF_VALUES) and not hasattr(kind, "__del__"))
     )
     return kind if is_simple and kind.__new__ is object.__new__ else None
@@ -231,6 +257,11 @@ def unpack(packed: Any, objects: dict[str, Any], classes: Mapping[str, type], de
             return objects[name]
         case ["id", name]:
             return id(objects[name])
+        case ["first", name, ["object", kind, attributes, slots]]:
+            made = objects[name] = find(kind).__new__(find(kind))  # No code of the class runs.
+            attributes_of(made).update(one(attributes))
+            Slots(made).update(one(slots))
+            return made
         case ["first", name, value]:
             objects[name] = one(value)
             return objects[name]
@@ -258,11 +289,10 @@ def unpack(packed: Any, objects: dict[str, Any], classes: Mapping[str, type], de
             return find(name)(one(value))
         case ["namedtuple", name, items]:
             return tuple.__new__(find(name), many(items))
-        case ["object", name, attributes, slots]:
-            made = find(name).__new__(find(name))  # No code of the class runs.
-            attributes_of(made).update(one(attributes))
-            Slots(made).update(one(slots))
-            return made
+        case ["method", owner, name]:
+            if not _has_methods(type(owner := one(owner))):
+                raise LookupError(name)
+            return types.MethodType(inspect.getattr_static(type(owner), name), owner)
         case [tag, keys, values]:
             return _MAPPINGS[tag](dict(zip(many(keys), many(values), strict=True)))
     return _SEQUENCES[packed[0]](many(packed[1]))

@@ -175,6 +175,23 @@ def test_a_copy_of_a_model_of_transformers_that_was_made_later_is_saved():
     assert not unsaved and torch.equal(owner.teacher(ids).pooler_output, outputs[0])
 
 
+class Node(Owner):
+    def size(self):
+        return 1 + len(self.children)
+
+
+def test_objects_may_refer_to_each_other_and_to_their_methods():
+    def change(owner):
+        owner.root = Node(children=[])
+        owner.root.children.append(Node(parent=owner.root))
+        owner.measure, owner.loop = owner.root.size, []
+        owner.loop.append(Node(siblings=owner.loop))
+
+    owner, unsaved = resumed(Owner, change)
+    assert owner.root.children[0].parent is owner.root is owner.measure.__self__ and owner.measure() == 2
+    assert unsaved == {"recipe.loop": "it contains itself"}
+
+
 def test_only_what_changed_is_saved_and_what_was_restored_stays_state():
     values = watch(owner := Owner(same=torch.ones(9), table=list(range(100_000)), step=0))
     owner.step = 5
@@ -215,8 +232,9 @@ def test_what_cannot_be_saved_is_named_and_the_rest_is_saved(monkeypatch):
 
 
 def test_a_checkpoint_cannot_make_an_object_of_any_class():
-    packed = ["object", "subprocess:Popen", ["dict", [], []], ["dict", [], []]]
-    assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", packed]}, CPU) == {"recipe.x": False}
+    made = ["first", "x", ["object", "subprocess:Popen", ["dict", [], []], ["dict", [], []]]]
+    for packed in (made, ["method", Path("file"), "unlink"]):
+        assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", packed]}, CPU) == {"recipe.x": False}
     assert watch(Owner()).apply({"recipe.x set": ["set", "recipe  False", "x", 1]}, CPU) == {}
 
 

@@ -99,6 +99,31 @@ def test_tensors_that_are_sharded_like_the_weights_load_on_other_slots(train):
     torch.testing.assert_close(run.state_dict(), whole.state_dict())
 
 
+class WithLateTeacher(Net):
+    teacher = None
+
+    def blocks(self, model):
+        return [model[0]]
+
+    def after_step(self, model, result):
+        if self.progress.step == 1:
+            self.teacher = copy.deepcopy(model).eval().requires_grad_(False)
+
+    def loss(self, model, batch):
+        return super().loss(model, (batch[0], batch[1] + (self.teacher(batch[0]) if self.teacher else 0)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("more", ["amp.level=O1 activation_checkpointing=true", "amp.level=O2"])
+def test_a_later_copy_of_the_model_is_saved_with_its_casts(train, more):
+    keys = ("global_batch_size=8", "amp.dtype=bf16", *more.split())
+    whole, part = (train(WithLateTeacher(norm=True), *keys, f"max_length.steps={steps}") for steps in (4, 2))
+    run = train(WithLateTeacher(norm=True), "max_length.steps=4", resume=part.run_dir)
+    assert same_weights(run, whole) and "heckpoints lack" not in printed(run)
+    in_fp32 = launcher.evaluate(run, "amp.level=O0", recipe=WithLateTeacher(norm=True), weights="last", slots=1)
+    assert in_fp32["loss"] == pytest.approx(run.validation["loss"], rel=0.02)
+
+
 class Starting(Toy):
     def on_start(self, model):
         model.w.data += 16
