@@ -268,11 +268,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 address_of = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_ptr`, it does not count as a write.
-gradient_hooks = attrgetter("_backward_hooks")
+gradient_hooks, post_accumulate_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
 def has_post_accumulate_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
+    return bool(post_accumulate_hooks(tensor))
 
 
 def global_module_hooks() -> tuple[dict[int, Any], ...]:

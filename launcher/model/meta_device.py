@@ -14,6 +14,7 @@ from torch import nn
 from launcher.data.seeding import derive_seed, seed_generators
 from launcher.errors import refusal
 from launcher.model.adapters import adapter_initializers
+from launcher.model.gradient_hooks import share_hooks
 from launcher.structure import is_dtensor
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -137,6 +138,7 @@ def _like(tensor: Any, device: torch.device) -> Any:
     if isinstance(tensor, nn.Parameter):
         new = nn.Parameter(new, tensor.requires_grad)
         vars(new).update(vars(tensor))
+        share_hooks(tensor, new)
     return new
 
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from launcher.distributed.context import Context
 from launcher.distributed.fetch import fetch
 from launcher.errors import TrainingError
+from launcher.model.gradient_hooks import call_hooks
 from launcher.model.places import fingerprint
 from launcher.parallel.fsdp.mesh import make_mesh
 from launcher.parallel.fsdp.requests import LEAVE_OUT, Requests, Unit
@@ -42,6 +43,7 @@ class ShardedModel:
         self.model, self.shards, self._context = model, shards, context
         broadcast_model(model, context)
         self.units, self.replaced = shard(model, blocks, make_mesh(shards, context), precision)
+        self._originals: dict[torch.Tensor, torch.Tensor] = {new: old for old, new in self.replaced.items()}
         self.root = self.units[0].module
         self.requests = Requests(self.units, shards, context)
         # Called with a parameter, and with its whole copy that has just got a gradient on this rank.
@@ -152,6 +154,7 @@ class ShardedModel:
             self._fingerprints[index] = [fingerprint(whole) for whole in unit.current_parameters()]
 
     def _got_gradient(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        call_hooks(self._originals[parameter], parameter, whole)
         self.on_gradient(parameter, whole)
         if parameter in self._last_to_get_gradients:
             self.requests.stalls.has_gradients()

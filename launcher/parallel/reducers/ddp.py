@@ -9,6 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.distributed.context import Context
+from launcher.model.gradient_hooks import only_with_gradients
 from launcher.parallel.norms import norms
 from launcher.parallel.reducers.base import (
     Fp32Sums,
@@ -86,7 +87,8 @@ class DdpReducer:
             self._ddp.register_comm_hook(None, self._sum_bucket)
             # DDP regroups its buckets after its first backward pass, which changes the order of the sum. An empty
             # pass fixes the buckets now, last parameter first, so that a resumed run adds in the same order.
-            self._ddp(self._zero_loss, one_by_one=True).backward()
+            with only_with_gradients(parameters):
+                self._ddp(self._zero_loss, one_by_one=True).backward()
         self._in_bucket.clear()
         context.on_close.callback(self.close)
         self.begin()
@@ -121,7 +123,8 @@ class DdpReducer:
         if last:
             # DDP waits for every parameter, also for one that has been frozen since it was made.
             frozen = [parameter.requires_grad_(True) for parameter in self._parameters if not parameter.requires_grad]
-            self._ddp(self._zero_loss if loss is None else loss).backward()
+            with only_with_gradients(self._parameters):
+                self._ddp(self._zero_loss if loss is None else loss).backward()
             for parameter in frozen:
                 parameter.requires_grad_(False)
             self._context.collective.__exit__()
