@@ -20,7 +20,7 @@ from launcher.config.schema import ENDLESS, Config, Length
 from launcher.config.targets import arguments_of
 from launcher.data.batch_sizes import EARLIER_BATCHES
 from launcher.data.by_length import ByLength
-from launcher.data.micro_batches import MicroBatcher, collate
+from launcher.data.micro_batches import MicroBatcher
 from launcher.data.named_sets import UNNAMED, dataset_name
 from launcher.data.position import OR_ALLOW_CHANGES, ReadingProgress
 from launcher.data.recipe_data import RecipeData
@@ -243,9 +243,10 @@ class _Builder:
             context.size,
             config.seed,
             split,
-            collate if is_default(recipe, "collate") else recipe.collate,
+            recipe.collate,
             count,
             set_name,
             config.allow_changed_data,
             by_length=ByLength(tokens, recipe.lengths, in_rounds) if tokens else None,
+            collate_is_default=is_default(recipe, "collate"),
         )

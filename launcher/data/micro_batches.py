@@ -45,6 +45,7 @@ class MicroBatcher:
     progress: ReadingProgress | None = None
     # These take the place of `micro_batch_size`. `shares` is the most parts of a batch that the recipe's `order` gives.
     by_length: ByLength | None = None
+    collate_is_default: bool = False
     shares: int | None = None
     batches_per_step: int = 1
     # Those that the user's code may draw from while it reads. The copies of a batcher share this dict.
@@ -139,7 +140,7 @@ class MicroBatcher:
         offset, indices = batch.offset + start, batch.indices[start:stop].tolist()
         which = Examples(indices, self.dataset_name)
         with self.seeded(self.reading_seed(batch.epoch, offset)), which:
-            rows = _rows_at(dataset, indices) if self.collate is collate else None
+            rows = _rows_at(dataset, indices) if self.collate_is_default else None
             collated = rows or self.collate(examples_at(dataset, list(indices), which.source))
             micro = self._counted(collated, len(indices), batch.epoch, offset, which)
         if batch.places is None:

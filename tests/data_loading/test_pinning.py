@@ -115,6 +115,6 @@ def test_a_tensor_dataset_is_read_without_a_tensor_for_each_example(wrap, monkey
     data = wrap(torch.utils.data.TensorDataset(ROWS[:, None], ROWS[:, 0].long()))
     expected = torch.utils.data.default_collate([data[2], data[0]])
     monkeypatch.delattr(torch.utils.data.TensorDataset, "__getitem__")
-    batcher = MicroBatcher(2, 2, 0, 1, 0, "train", collate, None)
+    batcher = MicroBatcher(2, 2, 0, 1, 0, "train", collate, None, collate_is_default=True)
     (micro,) = batcher.read_indexed(data, PlannedBatch(0, 0, np.array([2, 0]), [(0, 2)])).micro_batches
     torch.testing.assert_close(micro.batch, expected, rtol=0, atol=0, check_stride=True)

@@ -89,11 +89,12 @@ def test_parquet_is_read_without_the_readme_beside_it():
 def test_objects_in_parquet_come_back_as_they_were_written():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     calls = [[{"arguments": {"x": 1}}], [{"arguments": {"y": "2"}}]]
-    as_json = pyarrow.array([json.dumps(each[0]) for each in calls], pyarrow.json_())  # as `datasets` stores them
-    parquet.write_table(
-        pyarrow.table({"a": calls, "b": pyarrow.ListArray.from_arrays([0, 1, 2], as_json)}), "a.parquet"
-    )
-    assert [row.values for row in read_rows(Path("a.parquet"), "ab")] == [{"a": each, "b": each} for each in calls]
+    columns = {"plain": calls}
+    if hasattr(pyarrow, "json_"):  # From pyarrow 19 on, `datasets` can store them so.
+        as_json = pyarrow.array([json.dumps(each[0]) for each in calls], pyarrow.json_())
+        columns["json"] = pyarrow.ListArray.from_arrays([0, 1, 2], as_json)
+    parquet.write_table(pyarrow.table(columns), "a.parquet")
+    assert [row.values for row in read_rows(Path("a.parquet"), columns)] == [dict.fromkeys(columns, c) for c in calls]
 
 
 @pytest.mark.parametrize(
