@@ -131,7 +131,7 @@ def test_a_generator_that_is_seeded_from_torchs_gives_the_same_draws_on_any_slot
 
 
 def test_a_batch_that_cannot_leave_its_loader_worker_is_an_error_and_no_hang(loader):
-    with pytest.raises(Exception, match="Can't (pickle|get) local object"):  # Python 3.12 says "get".
+    with pytest.raises(Exception, match=r"Can't (pickle|get) local object"):  # Python 3.12 says "get".
         list(loader(range(4), workers=1, collate=lambda examples: lambda: examples))
 
 
