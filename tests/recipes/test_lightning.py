@@ -160,6 +160,19 @@ def test_a_validation_streams_processes_are_forked_with_the_check(modules):
 
 
 @pytest.mark.long
+def test_the_first_batch_gets_the_data_and_the_mode_that_its_epochs_hook_has_set(modules, train_here):
+    def on_train_epoch_start(self):
+        self.eval().x.fill_(self.current_epoch)
+
+    def training_step(self, batch):
+        assert not self.training and not self.net.training and batch.eq(self.current_epoch).all()
+        return self.net(batch).mean()
+
+    members = {"on_train_epoch_start": on_train_epoch_start, "training_step": training_step}
+    train_here("recipe=lightning", "max_length.epochs=2", module=type("Mine", (modules.Small,), members)())
+
+
+@pytest.mark.long
 def test_the_logger_takes_tensorboards_calls(modules, train_here):
     def on_train_start(self):
         assert self.trainer.max_epochs == 1 and not hasattr(self.logger.experiment, "log_image")
