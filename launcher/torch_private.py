@@ -257,14 +257,30 @@ def unmark_as_sharded(module: torch.nn.Module) -> None:
     vars(module).pop("_is_fsdp_managed_module", None)
 
 
-def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+def _step_hook_tables(optimizer: torch.optim.Optimizer, when: str) -> tuple[dict[int, Any], dict[int, Any]]:
+    own = vars(optimizer).get(f"_optimizer_step_{when}_hooks", {})  # A wrapper of an optimizer may have none.
+    return (_global_optimizer_pre_hooks, own) if when == "pre" else (own, _global_optimizer_post_hooks)
+
+
+def step_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    """The "pre" or "post" hooks of this optimizer's `step` and of all optimizers, in torch's order."""
+    return [hook for table in _step_hook_tables(optimizer, when) for hook in table.values()]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook of this optimizer, or of all optimizers, runs before or after its `step`."""
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_post_hooks or _global_optimizer_pre_hooks)
+    return any(_step_hook_tables(optimizer, "pre")) or any(_step_hook_tables(optimizer, "post"))
+
+
+@contextmanager
+def without_step_hooks(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[None]:
+    kept = [(t, t.copy()) for each in optimizers for when in ("pre", "post") for t in _step_hook_tables(each, when)]
+    for table, _ in kept:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in kept:
+            table.update(hooks)
 
 
 address_of = torch._C._data_address  # type: ignore[attr-defined]  # Unlike `data_ptr`, it does not count as a write.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim import Optimizer
 
 from launcher.api.step_result import StepResult
 from launcher.checkpoint.frozen import FrozenParameters
@@ -36,7 +37,7 @@ from launcher.optim.schedule import Schedule, require_lr_scale_applied
 from launcher.parallel.hook_view import HookView
 from launcher.parallel.optimizer_list import needs_closure
 from launcher.parallel.replicated.strategy import ReplicatedStrategy
-from launcher.parallel.strategy import Strategy
+from launcher.parallel.strategy import ParallelOptimizer, Strategy
 from launcher.precision.levels import Precision
 from launcher.precision.scale import LossScale
 from launcher.torch_private import splitting_graphs
@@ -62,7 +63,7 @@ class PhaseSpec:
     """The user's objects from which the engine makes one phase."""
 
     name: str
-    optimizer: torch.optim.Optimizer  # an `OptimizerList` for several
+    optimizer: Optimizer  # an `OptimizerList` for several
     scheduler: Schedule | None = None
     loss: LossFunction = _no_loss
     every: int = 1
@@ -96,9 +97,8 @@ class Engine:
             from launcher.parallel.fsdp.strategy import ShardedStrategy  # Importing FSDP2 is slow.
 
             self.strategy = ShardedStrategy(sharded, self.precision, trained, context)
-        names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self.phases = {spec.name: self._make_phase(spec, names, trained) for spec in specs}
-        self._frozen = {names[id(p)]: p for p in model.parameters() if not p.requires_grad and id(p) not in trained}
+        self.phases = {spec.name: self._make_phase(spec, trained) for spec in specs}
+        self._frozen = {n: p for n, p in model.named_parameters() if not p.requires_grad and id(p) not in trained}
         self.runner = Runner(model, settings, context, self.precision, self.strategy, len(specs) > 1)
         self._hook_view = self._new_hook_view()
         self._has_stepped = False
@@ -109,7 +109,7 @@ class Engine:
         self.watch = StepWatch()
         self._paused: list[torch.Tensor] = []  # the parameters that are frozen while another phase runs
 
-    def _make_phase(self, spec: PhaseSpec, names: dict[int, str], trained: dict[int, torch.Tensor]) -> TrainingPhase:
+    def _make_phase(self, spec: PhaseSpec, trained: dict[int, torch.Tensor]) -> TrainingPhase:
         parallel = self.strategy.distribute(spec.optimizer)
         return TrainingPhase(
             name=spec.name,
@@ -119,11 +119,17 @@ class Engine:
             if self.settings.compile
             else spec.loss,
             scale=LossScale.initial(self.settings.amp),
-            optimizer=ManagedOptimizer(spec.optimizer, parallel, spec.scheduler, names, self.settings.ema_decay),
+            optimizer=self._managed(spec.optimizer, parallel, spec.scheduler),
             other_parameters=_without(trained, parallel.parameters),
             stages=WholeStepAccumulator() if isinstance(spec.loss, BatchLoss) else Stages(),
             has_closure=needs_closure(spec.optimizer),
         )
+
+    def _managed(
+        self, optimizer: Optimizer, parallel: ParallelOptimizer, schedule: Schedule | None
+    ) -> ManagedOptimizer:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        return ManagedOptimizer(optimizer, parallel, schedule, names, self.settings.ema_decay, lambda: self._hook_view)
 
     def _compile(self, overlaps: bool, function: LossFunction) -> LossFunction:
         # The random numbers of Inductor's own kernels depend on how the graph is split, and so on the slot count.
@@ -135,18 +141,14 @@ class Engine:
         """Takes in the parameters that a hand-written loop has added to its optimizers."""
         for phase in self.phases.values():
             old = phase.optimizer
-            if added := old.parallel.added_parameters():
-                names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+            if old.parallel.added_parameters():
                 parallel = self.strategy.redistribute(old.optimizer, old.parallel)
-                phase.optimizer = ManagedOptimizer(
-                    old.optimizer, parallel, old.scheduler, names, self.settings.ema_decay
-                )
+                phase.optimizer = self._managed(old.optimizer, parallel, old.scheduler)
                 trained = {id(p): p for each in self.phases.values() for p in each.optimizer.parallel.parameters}
                 for each in self.phases.values():
                     each.other_parameters = _without(trained, each.optimizer.parallel.parameters)
                 self._hook_view = self._new_hook_view()
-                for parameter in added:
-                    self._frozen.pop(names.get(id(parameter), ""), None)
+                self._frozen = {name: p for name, p in self._frozen.items() if id(p) not in trained}
 
     # Facts. `name` is a phase's name, and defaults to the first phase.
 
@@ -159,7 +161,7 @@ class Engine:
         return self._phase().optimizer.parallel.reducer.name
 
     @property
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+    def optimizers(self) -> dict[str, Optimizer]:
         """The user's own optimizers by their phase's name. Those of a list are `NAME.0`, `NAME.1` and so on."""
         self._hook_view.show_optimizers()
         return {

@@ -14,10 +14,12 @@ from launcher.checkpoint.shards import copy_saved
 from launcher.checkpoint.weights import plain_name
 from launcher.errors import refusal
 from launcher.optim.schedule import Schedule
+from launcher.parallel.hook_view import HookView
 from launcher.parallel.local_optimizer import Piece
 from launcher.parallel.optimizer_list import members_of, needs_closure, parameters_of
+from launcher.parallel.step_hooks import step_with_hooks
 from launcher.parallel.strategy import ParallelOptimizer
-from launcher.torch_private import foreach_copy_, foreach_lerp_
+from launcher.torch_private import foreach_copy_, foreach_lerp_, has_step_hooks
 
 
 def _has_modes(optimizer: Optimizer) -> bool:
@@ -43,7 +45,9 @@ class ManagedOptimizer:
         scheduler: Schedule | None,
         names: dict[int, str],
         ema_decay: float | None,
+        hook_view: Callable[[], HookView],
     ) -> None:
+        self._hook_view = hook_view
         self.optimizer, self.parallel, self.scheduler = optimizer, parallel, scheduler
         self.names = [names.get(id(p), f"(parameter {i} of the optimizer)") for i, p in enumerate(parallel.parameters)]
         self._outside_model = [i for i, parameter in enumerate(parallel.parameters) if id(parameter) not in names]
@@ -74,7 +78,11 @@ class ManagedOptimizer:
 
     def change_weights(self, closure: Callable[[], float]) -> None:
         """Only an optimizer that requires `closure`, such as L-BFGS, gets it."""
-        self.parallel.step(*([closure] if self._needs_closure else []))
+        arguments = [closure] if self._needs_closure else []
+        if any(map(has_step_hooks, self.members)):
+            step_with_hooks(self._hook_view(), self.parallel, self.members, *arguments)
+        else:
+            self.parallel.step(*arguments)
 
     def after_update(self) -> None:
         """The part of an update whose numbers change in each step, and which a CUDA graph must not have."""

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import optim
 
-from launcher.parallel.optimizer_list import members_of
+from launcher.parallel.optimizer_list import has_replaced_step, members_of
 from launcher.torch_private import (
     foreach_add_,
     fused_adam_,
     fused_adamw_,
     fused_sgd_,
     has_step_hooks,
-    has_step_pre_hooks,
+    step_hooks,
 )
 
 _ADAMS = (optim.Adam, optim.AdamW)
@@ -28,18 +28,15 @@ _ADAMS = (optim.Adam, optim.AdamW)
 def can_unscale(optimizer: optim.Optimizer) -> bool:
     """Whether the kernels can unscale the gradients, which saves one pass over them. They leave those in `.grad`."""
     return all(
-        type(each) in _ADAMS and _is_fused(each) and not has_step_pre_hooks(each) for each in members_of(optimizer)
+        type(each) in _ADAMS and _is_fused(each) and not step_hooks(each, "pre") for each in members_of(optimizer)
     )
 
 
 def _is_fused(optimizer: optim.Optimizer) -> bool:
     """Whether its `step` does nothing but call its hooks and fused kernels."""
-    if type(optimizer) not in (*_ADAMS, optim.SGD):
+    if type(optimizer) not in (*_ADAMS, optim.SGD) or has_replaced_step(optimizer):
         return False
-    # A scheduler wraps the class's own function. Any other wrapper may do more.
-    wrapper = vars(optimizer).get("step")
-    is_plain = wrapper is None or getattr(wrapper, "__wrapped__", None) is type(optimizer).step
-    return is_plain and all(group["fused"] for group in optimizer.param_groups)
+    return all(group["fused"] for group in optimizer.param_groups)
 
 
 def step_through_torch(optimizer: optim.Optimizer, divisor: torch.Tensor | None, *closure: Callable[[], float]) -> None:

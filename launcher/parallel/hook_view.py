@@ -50,6 +50,14 @@ class HookView:
         for parameter, gradient in zip(self._trained, before, strict=True):
             parameter.grad = gradient
 
+    @contextmanager
+    def opened_in_update(self) -> Iterator[None]:
+        """Goes around an optimizer's own step hooks."""
+        with self.opened(with_gradients=True):
+            self.show_optimizers()
+            yield
+            self._strategy.wait_for_passes()
+
     def show_optimizers(self) -> None:
         """Once a hook has asked for the optimizers, they have the model's own parameters in every hook."""
         if self._open and not self._shows_optimizers:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import optim
 
-from launcher.parallel.optimizer_list import members_of, parameters_of
+from launcher.parallel.optimizer_list import has_replaced_step, members_of, parameters_of
 from launcher.parallel.reducers.base import Gradients
 from launcher.parallel.slices import ParameterSlice, Shard
 
@@ -30,7 +30,11 @@ _ELEMENTWISE = (
 
 def not_elementwise(optimizer: optim.Optimizer) -> list[str]:
     """The names of those of the user's optimizers that cannot be given slices."""
-    return [type(member).__name__ for member in members_of(optimizer) if type(member) not in _ELEMENTWISE]
+    return [
+        type(member).__name__ + (" with a replaced step()" if type(member) in _ELEMENTWISE else "")
+        for member in members_of(optimizer)
+        if type(member) not in _ELEMENTWISE or has_replaced_step(member)
+    ]
 
 
 def can_shard(optimizer: optim.Optimizer, weights: Sequence[torch.Tensor]) -> bool:
@@ -86,6 +90,7 @@ class LocalOptimizer:
                 index += 1
             group["params"][:] = tensors
         self._tensors = [target.tensor for target in self._targets]
+        self.has_parameters = shard is None and not with_master  # whether the groups still have the model's own
 
     def set_gradients(self, gradients: Gradients, used: Sequence[bool]) -> None:
         """A parameter that no rank used gets no gradient, so the optimizer skips it, as in plain PyTorch."""
@@ -130,7 +135,7 @@ class LocalOptimizer:
     @contextmanager
     def showing(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         """For a while, the optimizer has the parameters. Their state is that of the tensors that this rank updates."""
-        if len(parameters) == len(self._tensors) and all(map(is_, parameters, self._tensors)):
+        if self.has_parameters:
             yield
             return
         tensors = {index: tensor for index, _, tensor in self._targets}

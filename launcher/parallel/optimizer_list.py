@@ -112,6 +112,12 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """A scheduler's wrapper does not count: it wraps the class's own function. Any other may do more."""
+    wrapper = vars(optimizer).get("step")
+    return wrapper is not None and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
     """Whether `step` cannot do without a closure, as in L-BFGS."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")

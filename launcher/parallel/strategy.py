@@ -26,6 +26,7 @@ class ParallelOptimizer(Protocol):
     weights: list[torch.Tensor]  # what an update changes: each parameter's fp32 master weight, or else its own data
     reducer: GradientReducer
     shard: Shard | None  # the slices of `weights` that this rank updates; None if it is not given slices
+    has_plain_parameters: bool  # whether the torch optimizer updates the model's parameters, and those are whole
 
     @property
     def overlaps(self) -> bool:
@@ -59,6 +60,9 @@ class ParallelOptimizer(Protocol):
 
     def applied_gradients(self) -> Gradients:
         """For a hook: each parameter's whole gradient, as `set_gradients` gave it. One rank may call it alone."""
+
+    def replace_gradients(self, gradients: Gradients) -> None:
+        """Gives the optimizer what a hook has made of `applied_gradients`."""
 
     def forget_gradients(self) -> None:
         """From now on until the next update, `applied_gradients` has none."""

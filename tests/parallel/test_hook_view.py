@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from launcher import Phase, Recipe
+from launcher import Phase, Recipe, Refusal
 from launcher.model import master_weights
 from launcher.parallel.replicated.optimizer import ReplicatedOptimizer
 from tests.toys import INF, Toy, column
@@ -124,6 +124,56 @@ def test_every_way_of_changing_a_weight_lasts(toy, options):
     expected[-1] += 2**-12
     expected[-1, :2] = torch.tensor([7, 8])
     assert torch.equal(toy(Changing(), *JOB, *options.split()).state_dict()["unused.weight"], expected)
+
+
+class Hooked(Linear):
+    """Its optimizer's step hooks center the rows of the gradient, drop one gradient, and limit the weights."""
+
+    def on_start(self, model):
+        def center(optimizer, *_):
+            for parameter in optimizer.param_groups[0]["params"]:
+                if parameter.grad is not None and parameter.dim() == 2:
+                    parameter.grad = parameter.grad - parameter.grad.mean(1, keepdim=True)
+
+        def freeze(*_):
+            model["wide"].weight.grad[0].zero_()
+            if self.progress.step == 1:
+                model["wide"].weight.grad = None
+
+        def limit(*_):
+            model["wide"].weight.data.clamp_(max=10 + 2**-10)
+
+        optimizer = self.progress.optimizers["main"]
+        optimizer.register_step_pre_hook(center)
+        optimizer.register_step_pre_hook(freeze)
+        optimizer.register_step_post_hook(limit)
+
+    def after_step(self, model, result):
+        if self.progress.step == 2:
+            assert model["wide"].weight.grad[[0, -1]].tolist() == [[0] * 4, [-6, -2, 2, 6]]
+
+
+@pytest.mark.parametrize("options", LAYOUTS)
+def test_an_optimizers_step_hooks_see_and_change_the_same_tensors(toy, options):
+    expected = (4 + 1 + 4 + 2) * torch.tensor([1.5, 0.5, -0.5, -1.5]).repeat(48, 1)
+    expected[0] = 0
+    weights = toy(Hooked(), *JOB, *options.split()).state_dict()
+    assert torch.equal(weights["wide.weight"], expected.clamp(max=10 + 2**-10))
+
+
+@long
+def test_an_optimizer_with_a_replaced_step_is_not_given_slices(run):
+    class Wrapped(Linear):
+        def phases(self, model):
+            def build(groups):
+                optimizer = torch.optim.SGD(groups, lr=1)
+                optimizer.step = lambda step=optimizer.step: step()
+                return optimizer
+
+            return [Phase("main", model, self.loss, optimizer=build)]
+
+    with pytest.raises(Refusal, match=r"SGD with a replaced step\(\)"):
+        run(Wrapped(), *JOB, slots=2, shard_optimizer=True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
@@ -27,6 +27,8 @@ class ShardedOptimizer(ParallelOptimizer):
     An optimizer that updates each element independently is given this rank's parts as plain tensors, which is faster.
     Any other is given the DTensors, whose ops communicate where they must.
     """
+
+    has_plain_parameters = False
 
     def __init__(self, optimizer: Optimizer, model: ShardedModel, context: Context) -> None:
         members = members_of(optimizer)
@@ -71,6 +73,16 @@ class ShardedOptimizer(ParallelOptimizer):
         """Those of sharded parameters are DTensors."""
         pairs = zip(self._applied, self.weights, strict=True)
         return [g if g is None or isinstance(g, DTensor) else g.to(w.dtype, copy=True) for g, w in pairs]
+
+    def replace_gradients(self, gradients: Gradients) -> None:
+        self._applied = [
+            distribute_tensor(g, p.device_mesh, p.placements, src_data_rank=None)
+            if isinstance(p, DTensor) and type(g) is torch.Tensor
+            else g
+            for p, g in zip(self.parameters, gradients, strict=True)
+        ]
+        own = [_part(g) if index in self._as_parts else g for index, g in enumerate(self._applied)]
+        self._local.set_gradients(own, [gradient is not None for gradient in own])
 
     def forget_gradients(self) -> None:
         self._applied = [None] * len(self.parameters)

@@ -33,7 +33,7 @@ from launcher.parallel.replicated.shard_gather import ShardGather
 from launcher.parallel.settings import ParallelSettings
 from launcher.parallel.slices import Shard, split_into_shards
 from launcher.parallel.strategy import ParallelOptimizer
-from launcher.torch_private import foreach_copy_, sparse_rows
+from launcher.torch_private import foreach_copy_, sparse_rows, step_hooks
 
 # With fewer elements than this, the extra barrier of a sharded update costs more time than the sharding saves.
 _MIN_ELEMENTS_TO_SHARD = 1 << 15
@@ -83,7 +83,8 @@ class ReplicatedOptimizer(ParallelOptimizer):
         )
         if self._sparse:
             self.reducer = SparseReducer(self.reducer, self.parameters, self._sparse, context, settings.ordered)
-        self._applied: tuple[Gradients, Sequence[bool]] | None = None
+        # The gradients, which are used, and the reducer in whose shared memory the other ranks' shards of them are
+        self._applied: tuple[Gradients, Sequence[bool], FlatReducer | None] | None = None
         self._gather: ShardGather | None = None
         # The other reducers multiply a few large buffers, which costs the host little.
         is_alone_on_gpu = isinstance(self.reducer, LocalReducer) and accelerator.is_gpu(context.device)
@@ -92,6 +93,7 @@ class ReplicatedOptimizer(ParallelOptimizer):
         self.unscales_in_step = self._has_stepped = False
         self.calls_kernels = False  # whether the last `step` ran nothing but fused kernels and copies
         self._local = LocalOptimizer(optimizer, self.weights, set(self._with_master), self.shard)
+        self.has_plain_parameters = self._local.has_parameters
 
     def _facts(self, model: torch.nn.Module) -> Facts:
         context = self._context
@@ -146,17 +148,23 @@ class ReplicatedOptimizer(ParallelOptimizer):
         self.unscales_in_step = self._divisor is not None and 0 < factor != 1.0 and can_unscale(self._optimizer)
         if self._divisor is not None and self.unscales_in_step:
             self._divisor.fill_(1 / factor)
-        self._applied = self.reducer.scaled(1.0 if self.unscales_in_step else factor), used
+        self._applied = self.reducer.scaled(1.0 if self.unscales_in_step else factor), used, self.shared_shards
+        if self.shared_shards and any(step_hooks(each, "pre") for each in members_of(self._optimizer)):
+            self._context.shared_memory_barrier()  # They may read the other ranks' shards.
         return self._applied[0]
 
     def applied_gradients(self) -> Gradients:
         if self._applied is None:
             return [None] * len(self.parameters)
-        gradients, used = self._applied
-        shared = self.shared_shards
+        gradients, used, shared = self._applied
         triples = zip(shared.joined(self._shards) if shared else gradients, used, self.weights, strict=True)
         # They are copies, because a hook may keep them, and the next step writes to the reducer's memory.
         return [g.to(w.dtype, copy=not shared) if is_used and g is not None else None for g, is_used, w in triples]
+
+    def replace_gradients(self, gradients: Gradients) -> None:
+        used = [gradient is not None for gradient in gradients]
+        self._applied = gradients, used, None
+        self.give_gradients(gradients, used)
 
     def forget_gradients(self) -> None:
         self._applied = None
