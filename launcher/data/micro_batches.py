@@ -45,8 +45,8 @@ class MicroBatcher:
     progress: ReadingProgress | None = None
     # These take the place of `micro_batch_size`. `shares` is the most parts of a batch that the recipe's `order` gives.
     by_length: ByLength | None = None
-    collate_is_default: bool = False
     shares: int | None = None
+    collate_is_default: bool = False  # A TensorDataset is then read without calling it.
     batches_per_step: int = 1
     # Those that the user's code may draw from while it reads. The copies of a batcher share this dict.
     generators: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -59,6 +59,10 @@ class MicroBatcher:
     @property
     def micro_batches_per_batch(self) -> int:
         return math.ceil(self.global_batch_size / self.micro_batch_size)
+
+    def without_collating(self) -> "MicroBatcher":
+        """A copy whose micro-batches hold the examples themselves."""
+        return dataclasses.replace(self, collate=lambda examples: examples, collate_is_default=False, count=None)
 
     def size_of_micro_batch(self, index: int) -> int:
         """In a full batch, whose last micro-batch may be smaller than the others."""

@@ -324,7 +324,7 @@ class StepLoader:
 
         It does not disturb a running epoch. The list is empty if the examples cannot be had one by one.
         """
-        plain = replace(self._batcher, rank=0, ranks=1, collate=lambda each: each, count=None, progress=None)
+        plain = replace(self._batcher.without_collating(), rank=0, ranks=1, progress=None)
 
         def read() -> bytes:
             try:
