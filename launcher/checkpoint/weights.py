@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from launcher.checkpoint.shards import SavedTensor, read_like, sharded_tensors
 from launcher.checkpoint.tensor_file import TensorFile, Tensors, file_layout, write_tensors
 from launcher.distributed.context import Context
-from launcher.errors import refusal
+from launcher.errors import Refusal, refusal
 from launcher.runs import checkpoints
 from launcher.runs.folder import MODEL, read_json, replacing
 from launcher.structure import is_dtensor
@@ -144,6 +144,8 @@ def open_weights(path: Path) -> SavedWeights:
                 state |= _load_torch_file(file) or _open_files([file]).state
         elif (state := _load_torch_file(file)) is None:
             return _open_files([file])
+    except Refusal:
+        raise
     except (OSError, SafetensorError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged, or holds more than weights"
         why = f"{getattr(error, 'filename', None) or file}: {reason}."
@@ -158,8 +160,14 @@ def _load_torch_file(file: Path) -> Any:
     """None if `torch.save` has not written the file."""
     with file.open("rb") as opened:
         start = opened.read(len(_OLD_TORCH_FILE))
-    is_zip = start.startswith(b"PK\x03\x04")
-    return torch.load(file, "cpu", weights_only=True, mmap=is_zip) if is_zip or start == _OLD_TORCH_FILE else None
+    if start.startswith(b"PK\x03\x04"):
+        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    try:
+        return torch.load(file, "cpu", weights_only=True) if start == _OLD_TORCH_FILE else None
+    except pickle.UnpicklingError:  # Newer versions of torch refuse all such files.
+        why = f"It has the format from before torch 1.6, and torch {torch.__version__} cannot read it safely."
+        fix = "If you trust it, read it with torch.load(file, weights_only=False), and save its state_dict again."
+        raise refusal(f"init_from={file}", why, fix) from None
 
 
 def open_checkpoint_weights(checkpoint: Path) -> SavedWeights:

@@ -1,5 +1,6 @@
 """`init_from` with weights as Transformers publishes them, held against `from_pretrained`."""
 
+import pickle
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,8 +69,24 @@ def test_the_weights_are_those_of_from_pretrained(family, saved, built):
     torch.testing.assert_close(model.state_dict(), pretrained(built).state_dict(), rtol=0, atol=0)
 
 
+def torch_reads_the_old_format():
+    torch.save({}, "old.bin", _use_new_zipfile_serialization=False)
+    try:
+        return torch.load("old.bin", weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+def test_a_file_of_the_old_format_that_torch_refuses_is_named_with_the_fix():
+    torch.save({"net": torch.nn.Linear(1, 1)}, "old.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(Refusal, match=r"(?s)old\.bin.*before torch 1\.6.*save its state_dict again"):
+        load(torch.nn.Linear(1, 1), "old.bin")
+
+
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_folder_with_a_torch_file_and_old_names(is_zip):
+    if not is_zip and not torch_reads_the_old_format():
+        pytest.skip("this torch refuses all files of the format from before 1.6")
     publish("bert", "")
     expected, file = pretrained("").state_dict(), Path("published/model.safetensors")
     state = {name.replace("Norm.weight", "Norm.gamma"): value + 1 for name, value in load_file(file).items()}
