@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from launcher.anonymous_file import anonymous_file
+
 Gather = Callable[[Any], list[Any]]
 Handle = tuple[str, int, int]
 
@@ -36,8 +38,6 @@ class SharedMemoryGroup:
     @classmethod
     def connect(cls, rank: int, gather: Gather) -> "SharedMemoryGroup | None":
         """None on all ranks if any of them cannot reach rank 0 this way."""
-        if not all(gather(hasattr(os, "memfd_create"))):
-            return None
         (up_read, up_write), (down_read, down_write) = os.pipe(), os.pipe()
         handles = gather((_handle(up_read), _handle(down_write)))
         readers, writers, reached = [down_read], [up_write], True
@@ -75,7 +75,7 @@ class SharedMemoryGroup:
         fd, memory = None, None
         try:
             if self._rank == 0:
-                fd = os.memfd_create("amp-launcher")
+                fd = anonymous_file()
                 # Reserving it now turns a shortage into an error here, not a SIGBUS later.
                 os.posix_fallocate(fd, 0, size)
             handle = None if fd is None else _handle(fd)

@@ -5,12 +5,12 @@ import mmap
 import os
 import signal
 import socket
-import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from launcher.anonymous_file import anonymous_file
 from launcher.distributed.heartbeat import BEGUN, ENDED, SYNCING, RankStatus, not_saved
 from launcher.launch.cores import threads_per_slot
 from launcher.launch.exit_status import ExitStatus
@@ -36,9 +36,9 @@ class NodeWorkers:
         self._is_script, self._folder = bool(plan.config.script), Path(str(plan.config.run_dir))
         self._grace = plan.config.grace_seconds
         self._exits: dict[int, ExitStatus] = {}
-        self._stacks = {rank: _anonymous_file() for rank in environments}
+        self._stacks = {rank: anonymous_file() for rank in environments}
         self.children: dict[int, Child] = {}
-        shared = _anonymous_file()
+        shared = anonymous_file()
         layout = RankStatus * len(environments)
         os.ftruncate(shared, ctypes.sizeof(layout))
         self._status = dict(zip(environments, layout.from_buffer(mmap.mmap(shared, 0)), strict=True))
@@ -189,10 +189,3 @@ class NodeWorkers:
             child.close()
         for fd in self._stacks.values():
             os.close(fd)
-
-
-def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("amp-launcher")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
