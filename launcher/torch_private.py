@@ -1,5 +1,6 @@
 """Every private torch call that the project makes, so that a new torch release has one file to break."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -80,6 +81,35 @@ def as_loader_worker(number: int, workers: int, seed: int, dataset: Any) -> Iter
         yield
     finally:
         worker._worker_info = before
+
+
+def share_tensors_in(new_file: Callable[[], int]) -> None:
+    """From now on, this process shares CPU tensors in files from `new_file`, and not in /dev/shm.
+
+    Torch 2.11 cannot give a storage other memory, and keeps its own files.
+    """
+    storages: Any = torch.UntypedStorage
+    if not hasattr(storages, "_swap_data_ptr_"):
+        return
+    descriptor_and_size = storages._share_fd_cpu_
+
+    def allocate(size: int) -> Any:
+        if not size:
+            return storages(0)
+        fd = new_file()
+        try:
+            os.ftruncate(fd, size)
+            return storages._new_shared_fd_cpu(fd, size)
+        finally:
+            os.close(fd)
+
+    def share(storage: Any) -> Any:
+        # In place, as torch does it: a large tensor whose slices are sent is copied only once.
+        if not storage.is_shared():
+            storage._swap_data_ptr_(allocate(storage.nbytes()).copy_(storage))
+        return descriptor_and_size(storage)
+
+    storages._new_using_fd_cpu, storages._share_fd_cpu_ = staticmethod(allocate), share
 
 
 def in_backward() -> bool:

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
             _row(name, text)
         if os.path.isdir("/dev/shm"):
             free = shutil.disk_usage("/dev/shm").free / 2**30
-            _row("shared memory", f"{free:.2f} GiB free in /dev/shm, which loader.workers and NCCL use")
+            _row("shared memory", f"{free:.2f} GiB free in /dev/shm, which NCCL and torch's DataLoader use")
         # One GPU cannot show that slots can talk, so two CPU slots are tried too.
         trials = [(gpu, min(devices.gpus, 2))] if devices.gpus else []
         trials += [("cpu", 2)] if devices.gpus < 2 else []

@@ -15,9 +15,11 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from launcher.anonymous_file import anonymous_file
 from launcher.data.forking import CheckedForks
 from launcher.errors import TrainingError
 from launcher.lifetime import holding_stops
+from launcher.torch_private import share_tensors_in
 
 T = TypeVar("T")
 
@@ -144,6 +146,8 @@ def _start_loader_process(_: int) -> None:
 
     gc.freeze()
     gc.enable()
+    # Torch's file in /dev/shm has a name for a moment, and stays there if the process is killed just then.
+    share_tensors_in(anonymous_file)
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=exit_on_parents_sigterm, daemon=True).start()
     else:

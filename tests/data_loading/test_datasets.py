@@ -1,8 +1,6 @@
 """Indexed datasets get the calls of a plain loop, and their mistakes get clear messages."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -133,27 +131,3 @@ def test_a_generator_that_is_seeded_from_torchs_gives_the_same_draws_on_any_slot
 def test_a_batch_that_cannot_leave_its_loader_worker_is_an_error_and_no_hang(loader):
     with pytest.raises(Exception, match=r"Can't (pickle|get) local object"):  # Python 3.12 says "get".
         list(loader(range(4), workers=1, collate=lambda examples: lambda: examples))
-
-
-LARGE_BATCHES = """
-import torch, launcher
-
-with launcher.join("cpu") as team:
-    # Torch's collate allocates shared memory itself. Other tensors are moved there when they are sent.
-    for options in ({}, {"collate": torch.stack}):
-        try:
-            list(launcher.Loader([torch.zeros(2**20)] * 20, team, global_batch_size=20, workers=1, **options))
-        except launcher.TrainingError as error:
-            print(error)
-"""
-
-
-@pytest.mark.long
-def test_too_little_shared_memory_is_named_with_the_fix():
-    # A mount namespace gives this one command the /dev/shm that Docker gives by default.
-    command = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
-    if sys.platform != "linux" or subprocess.run([*command, "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
-    done = subprocess.run([*command, sys.executable, "-c", LARGE_BATCHES], capture_output=True, text=True)
-    assert done.stdout.count("which has 64 MB here") == done.stdout.count("--shm-size") == 2, done.stderr
-    assert "Traceback" not in done.stderr
