@@ -4,8 +4,6 @@ import inspect
 import itertools
 import random
 import types
-from collections import deque
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,45 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.engine.graphs.recipes import Regression, passes
-from tests.toys import printed
+from tests.engine.graphs.recipes import Doing, Regression, passes
 
 pytestmark = pytest.mark.gpus(1)
 
 CALLS = 0
-SETTINGS = {"weights": [1.0]}
-
-
-class Slotted:
-    __slots__ = ("value",)
-
-
-class Doing(Regression):
-    """`action(self, model, x)` runs in each pass, and its result multiplies the loss."""
-
-    shared = 0
-
-    def __init__(self, action, hook=None):
-        super().__init__()
-        self.action, self.hook = action, hook
-
-    def build_model(self):
-        self.calls, self.share, self.history, self.nested = 0, 1.0, deque(maxlen=3), {"counts": [0]}
-        self.array, self.on_host, self.on_gpu = np.ones(3), torch.ones(()), torch.ones((), device="cuda")
-        self.numpy, self.python, self.torch = np.random.default_rng(0), random.Random(0), torch.Generator()
-        self.counter, self.options, self.slotted = itertools.count(1), types.SimpleNamespace(share=1.0), Slotted()
-        self.slotted.value, self.table = 1.0, [1.0] * 10_000
-        model = super().build_model()
-        model.calls = 0
-        return model
-
-    def factor(self, model, x):
-        result = self.action(self, model, x) if model.training else None
-        return 1.0 if result is None else result
-
-    def before_step(self, model):
-        if self.hook:
-            self.hook(self, model, self.progress.step)
 
 
 def count_in_recipe(self, model, x):
@@ -315,97 +279,3 @@ class WithNumber(WithObject):
 def test_such_a_job_stays_eager(both_ways, recipe, options, cause):
     run = both_ways(recipe(), *options.split())
     assert passes(run) == (0, 10) and cause in run.summary["cuda_graphs"]["reason"]
-
-
-def all_shares(self, model, x):
-    numbers = self.share * self.options.share * SETTINGS["weights"][0] * self.array[0] * self.table[5000]
-    return numbers * self.on_host * self.on_gpu
-
-
-def set_data(self, model):
-    model[0].weight.data = model[0].weight.data * 0.5
-
-
-CHANGES = {
-    "attribute": lambda self, model: setattr(self, "share", 2.0),
-    "namespace": lambda self, model: setattr(self.options, "share", 2.0),
-    "global": lambda self, model: SETTINGS["weights"].insert(0, 2.0),
-    "long list": lambda self, model: self.table.__setitem__(5000, 2.0),
-    "array": lambda self, model: self.array.fill(2.0),
-    "host tensor": lambda self, model: self.on_host.fill_(2.0),
-    "new tensor": lambda self, model: setattr(self, "on_gpu", self.on_gpu * 2),
-    "dropout": lambda self, model: setattr(model[3], "p", 0.5),
-    "mode": lambda self, model: model[1].eval(),
-    "requires_grad": lambda self, model: model[0].requires_grad_(False),
-    "storage": set_data,
-    "module": lambda self, model: model.__setitem__(2, nn.ReLU()),
-    "forward hook": lambda self, model: model[2].register_forward_hook(lambda _, __, output: output * 2),
-    "gradient hook": lambda self, model: model[0].bias.register_hook(lambda gradient: gradient * 2),
-}
-
-
-def change_in_step_6(change, self, model, step):
-    if step == 6:
-        CHANGES[change](self, model)
-
-
-@pytest.mark.parametrize(
-    "change", [name if name in ("mode", "storage") else pytest.param(name, marks=pytest.mark.long) for name in CHANGES]
-)
-def test_a_change_between_steps_gives_a_new_graph(both_ways, change):
-    assert passes(both_ways(Doing(all_shares, partial(change_in_step_6, change)), "optimizer=adamw")) == (8, 2)
-
-
-def test_a_value_that_keeps_changing_is_named(both_ways):
-    run = both_ways(Doing(all_shares, lambda self, model, step: setattr(self, "share", 1 / step)))
-    assert run.summary["cuda_graphs"]["reason"] == "recipe.share keeps changing between steps"
-    assert printed(run).count("in a tensor on the GPU") == 1
-
-
-@pytest.mark.long
-def test_a_value_that_is_set_again_is_no_change(both_ways):
-    run = both_ways(Doing(all_shares, lambda self, model, step: setattr(self, "share", step / step / 2)))
-    assert passes(run) == (9, 1)
-
-
-class ChangedByReading(Regression):
-    """No hook runs, so the values are looked at only while the GPU works."""
-
-    share = 1.0
-
-    def __init__(self, is_stream):
-        super().__init__()
-        self.is_stream = is_stream
-
-    def dataset(self, split):
-        data = super().dataset(split)
-        return Stream(data) if self.is_stream else data
-
-    def collate(self, examples):
-        if any(torch.equal(x, super(ChangedByReading, self).dataset("train")[50][0]) for x, _ in examples):
-            self.share = 2.0
-        return super().collate(examples)
-
-    def factor(self, model, x):
-        return self.share
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, data):
-        self.data = data
-
-    def __iter__(self):
-        return (self.data[index] for index in range(len(self.data)))
-
-
-@pytest.mark.parametrize(
-    ("is_stream", "options"),
-    [
-        (False, "loader.read_ahead=true"),
-        pytest.param(False, "loader.read_ahead=false", marks=pytest.mark.long),
-        pytest.param(True, "aggregation_frequency=2", marks=pytest.mark.long),
-    ],
-)
-def test_a_change_made_while_reading_data_gives_a_new_graph(both_ways, is_stream, options):
-    replayed, eager = passes(both_ways(ChangedByReading(is_stream), "optimizer=adamw", "shuffle=false", options))
-    assert replayed >= 8 and eager >= 2
