@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from launcher.anonymous_file import anonymous_file
@@ -99,7 +100,8 @@ def _load(dataset: Dataset, workers: int, pin: bool, sampler: Iterable[Any] | No
     gc.disable()
     try:
         with holding_stops():
-            return _explaining_shared_memory(iter(loader))
+            items = _explaining_shared_memory(iter(loader))
+            return _keeping_thread_count(items) if pin else items
     finally:
         if was_collecting:
             gc.enable()
@@ -116,6 +118,18 @@ class _Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._data,)
+
+
+def _keeping_thread_count(items: Iterator[Any]) -> Iterator[Any]:
+    """The DataLoader's pinning thread sets torch to one thread, for itself and for every thread that starts later.
+
+    Autograd's thread for a GPU is one of those, and its sums on the CPU would then be rounded differently.
+    """
+    for first in itertools.islice(items, 1):  # It has come through the pinning thread.
+        torch.set_num_threads(torch.get_num_threads())  # This thread still has its own number.
+        yield first
+        del first
+    yield from items
 
 
 def _explaining_shared_memory(items: Iterator[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from launcher import Callback
 from tests.engine.graphs.recipes import Regression, passes
-from tests.toys import records
+from tests.toys import records, same_weights
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.long]
 OFTEN = "validate.every=3 checkpoint.every=2"
@@ -147,3 +147,21 @@ class OneRankWaits(Regression):
 def test_one_rank_may_stay_eager_while_another_replays(both_ways):
     run = both_ways(OneRankWaits(), "optimizer=adamw", "micro_batch_size=2", "bucket_mb=0.0001", slots=2)
     assert passes(run) == (18, 2) and "without CUDA graphs" in (run.run_dir / "logs/rank-1.log").read_text()
+
+
+class Images(Regression):
+    def build_model(self):
+        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).to(memory_format=torch.channels_last)
+
+    def dataset(self, split):
+        return torch.randn(80, 3, 32, 32) if split == "train" else None
+
+    def loss(self, model, batch):
+        return model(batch).tanh().square().mean()
+
+
+@pytest.mark.simulated
+def test_loader_workers_leave_the_backward_pass_its_threads(both_ways, on_gpus, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # BatchNorm's sums are rounded by the number of threads.
+    run = both_ways(Images(), "loader.workers=1")
+    assert passes(run) == (9, 1) and same_weights(run, on_gpus(Images(), "loader.workers=0"))
